@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from learn.ahead import begun, one_ahead
 from learn.channel import Channel
 from learn.columns import Appetite, Batch, Rows, Selection
 from learn.pieces import Dealer, Pieces
@@ -18,6 +19,9 @@ from learn.shipping import Parcel
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+# Of one worker. Fewer are not worth a thread, and more would take too much memory twice.
+_ROWS_PLANNED_AHEAD = (10_000, 4_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +99,9 @@ class TableSource:
         )
         self._kept: Rows | None = None
         self._first: Rows | None = None
+        self._all: Rows | None = None
+        self._coming: dict[BatchPlan, Future[list[Window]]] = {}
+        self.rows = self._plan.rows
 
     @property
     def steps(self) -> int:
@@ -102,14 +109,30 @@ class TableSource:
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Batch]]:
         plan = replace(self._plan, epoch=epoch, first_step=first_step)
-        loaded = map(self._load, plan.windows())
-        for batches, rows in loaded if plan.is_one_window else _one_ahead(loaded):
-            for positions in batches:
-                if rows is not None and len(positions):
-                    yield Share(rows.batch(positions), len(positions))
-                else:
-                    yield Share(self.filler(), 0)
-            del batches, rows  # or three windows would be held at once
+        known = self._coming.pop(plan, None)
+        loaded = map(self._load, known.result() if known else plan.windows())
+        for batches, rows in loaded if plan.is_one_window else one_ahead(loaded):
+            self._plan_next(plan)
+            filled = [positions for positions in batches if len(positions)]
+            gathered = iter(()) if rows is None else rows.batches(filled)
+            for count in map(len, batches):
+                yield Share(next(gathered) if count else self.filler(), count)
+            del batches, filled, gathered, rows  # or three windows would be held at once
+
+    def _plan_next(self, plan: BatchPlan) -> None:
+        """Where an epoch is one window, the next one's order is worked out meanwhile."""
+        least, most = _ROWS_PLANNED_AHEAD
+        if plan.shuffle and plan.is_one_window and least <= plan.rows / plan.workers <= most:
+            following = replace(plan, epoch=plan.epoch + 1, first_step=0)
+            self._coming = {following: begun(lambda: list(following.windows()))}
+
+    def take(self, numbers: np.ndarray) -> Batch:
+        """Any rows, in any order. Data of more than one window is read anew for each batch."""
+        if self._plan.is_one_window:
+            self._all = self._all or self._decode(np.arange(self.rows))
+            return self._all.batch(numbers)
+        distinct, positions = np.unique(numbers, return_inverse=True)
+        return self._decode(distinct).batch(positions)
 
     def _load(self, window: Window) -> tuple[list[np.ndarray], Rows | None]:
         rows = self._kept
@@ -125,19 +148,8 @@ class TableSource:
         return self._first.batch(first)
 
     def _decode(self, numbers: np.ndarray, again: BatchPlan | None = None) -> Rows:
-        return Rows(self._pieces.read(numbers, again), self.selection, self._appetite)
-
-
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Makes the next item on another thread while the caller uses this one."""
-    thread = ThreadPoolExecutor(1, "prefetch")
-    try:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
-    finally:
-        thread.shutdown(wait=False)
+        tables = self._pieces.tables(numbers, again)
+        return Rows(tables, len(numbers), self.selection, self._appetite)
 
 
 class OpaqueSource(Generic[T]):

@@ -1,7 +1,7 @@
 """A runner's only link outward, and what it sends through it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 _PROGRESS_SECONDS = 0.25
@@ -12,7 +12,7 @@ class Channel(Protocol):
         """The Arrow table that a block's reference stands for."""
 
     def send(self, message: Any) -> None:
-        """Sends a Progress, a File or a Snapshot to the driver, without waiting."""
+        """Sends a Progress, a File, a Notice or a Snapshot to the driver, without waiting."""
 
     def stop_requested(self) -> bool:
         """Whether the driver wants the call to end early."""
@@ -23,9 +23,12 @@ class Progress:
     """Also the sign of life that the driver's timeout waits for."""
 
     epoch: int | None = None  # from 1, while training
+    epochs: int | None = None  # the number of the call's last
     step: int = 0
     steps: int | None = None
+    rows: int | None = None  # of this pass so far, if every worker has had as many as this one
     loss: float | None = None
+    sent: float = field(default_factory=time.monotonic, compare=False)  # on the worker's clock
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class File:
     content: bytes
     append: bool = False  # for a log that grows
     companions: tuple["File", ...] = ()  # the rest of one model, written with it or not at all
+
+
+@dataclass(frozen=True)
+class Notice:
+    """From a callback's copy in a worker to the original on the driver."""
+
+    key: str
+    content: Any
 
 
 class Pace:

@@ -29,11 +29,13 @@ def check_type(name: str, kind: pa.DataType, shown: str, *, takes_text: bool) ->
         raise _text_error(name, f" of type {shown}")
 
 
-def check_survey(name: str, survey: ColumnSurvey, *, allow_nan: bool) -> None:
+def check_survey(
+    name: str, survey: ColumnSurvey, *, allow_nan: bool, allow_ragged: bool = False
+) -> None:
     if survey.nulls:
         raise _null_error(name, survey.nulls)
     for shortest, longest in survey.lengths.values():
-        if shortest != longest:
+        if shortest != longest and not allow_ragged:
             raise ragged_error(name, shortest, longest)
     if survey.nans and not allow_nan:
         raise _nan_error(name, survey.nans)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,13 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from learn import checks
-from learn.decode import Column, Value, decode, gather
+from learn.ahead import one_ahead
+from learn.decode import Value, decode, gather
 from learn.errors import DataError
+from learn.stacking import Stack, stacked
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 
-# Stacking this many rows at a time keeps the strided writes inside the CPU's cache.
-_STACK_ROWS = 1024
+_RUN_BYTES = 8 << 20
+# Each batch of a run is aligned as the first is, since that can change a product's last bit.
+_ALIGNED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Selection:
     weight: str | None = None
     transform: Transform | None = None
     allow_nan: bool = False
+    allow_ragged: bool = False  # for a collate function to pad
 
     @property
     def names(self) -> list[str]:
@@ -65,26 +68,73 @@ class Batch:
     feature_slots: tuple[Slot, ...] = ()
     label_slots: tuple[Slot, ...] = ()
 
+    def part(self, start: int, stop: int) -> Batch:
+        rows = slice(start, stop)
+        return Batch(
+            [_sliced(value, rows) for value in self.features],
+            [_sliced(value, rows) for value in self.labels],
+            None if self.weight is None else self.weight[rows],
+            self.feature_slots,
+            self.label_slots,
+        )
+
 
 class Rows:
-    """A table decoded once, from which batches are gathered by position."""
+    """Tables decoded once, from which batches are gathered by position."""
 
-    def __init__(self, table: pa.Table, selection: Selection, appetite: Appetite) -> None:
+    def __init__(
+        self, tables: Iterable[pa.Table], rows: int, selection: Selection, appetite: Appetite
+    ) -> None:
+        """There is at least one table, and they have `rows` rows in all."""
         self._selection = selection
         self._appetite = appetite
         self._floats = np.dtype(appetite.floats)
         self._features = _merged(selection.features) if appetite.one_input else selection.features
         self._labels = _merged(selection.labels) if appetite.one_label else selection.labels
-        self._columns: dict[str, Column] = {}
-        self._stacks: dict[Slot, np.ndarray] = {}
-        if selection.transform is not None:
-            self._columns = {name: decode(table[name]) for name in selection.names}
+        stacks: dict[Slot, Stack] = {}
+        apart: dict[str, list[pa.Array]] = {}
+        for number, table in enumerate(tables):
+            if not number:
+                stacks = {s: Stack(s.names, rows, self._floats) for s in self._stacked_early(table)}
+                apart = {name: [] for s in self._slots() if s not in stacks for name in s.names}
+            for stack in stacks.values():
+                stack.add(table)
+            for name, chunks in apart.items():
+                chunks += table[name].chunks or [table[name].combine_chunks()]
+        floats = self._floats if selection.transform is None else None
+        self._stacks = {slot: stack.array for slot, stack in stacks.items()}
+        self._columns = {n: decode(pa.chunked_array(apart.pop(n)), floats) for n in list(apart)}
+
+    def _stacked_early(self, table: pa.Table) -> list[Slot]:
+        """A vector may have to stay sparse, and a transform needs its columns apart."""
+        vectors = {field.name for field in table.schema if pa.types.is_struct(field.type)}
+        wanted = (s for s in self._slots() if s.form == "stacked" and vectors.isdisjoint(s.names))
+        return list(wanted) if self._selection.transform is None else []
+
+    def batches(self, positions: list[np.ndarray]) -> Iterator[Batch]:
+        """Another thread gathers small ones many at a time.
+
+        A transform stays on the caller's, where its random draws fall in the order of the steps.
+        """
+        count = 0
+        if self._selection.transform is None and len(positions) > 1:
+            row = self.batch(positions[0][:1])
+            stride = -(-max(map(len, positions)) // _ALIGNED_ROWS) * _ALIGNED_ROWS
+            count = _RUN_BYTES // max(1, stride * sum(map(_nbytes, row.features + row.labels)))
+        if count < 2:
+            yield from map(self.batch, positions)
             return
-        for slot in self._slots():
-            if slot.form == "stacked" and not any(_is_struct(table[n]) for n in slot.names):
-                self._stacks[slot] = self._stack_table(table.select(list(set(slot.names))), slot)
-            else:
-                self._columns |= {name: decode(table[name], self._floats) for name in slot.names}
+
+        def gathered(run: list[np.ndarray]) -> list[Batch]:
+            padded = np.full((len(run), stride), run[0][0])
+            for line, own in zip(padded, run, strict=True):
+                line[: len(own)] = own
+            whole = self.batch(padded.ravel())
+            return [whole.part(n * stride, n * stride + len(own)) for n, own in enumerate(run)]
+
+        runs = (gathered(positions[i : i + count]) for i in range(0, len(positions), count))
+        for batches in one_ahead(runs) if len(positions) > count else runs:
+            yield from batches
 
     def batch(self, positions: np.ndarray) -> Batch:
         values = {name: gather(column, positions) for name, column in self._columns.items()}
@@ -104,8 +154,7 @@ class Rows:
         if slot in self._stacks:
             return self._stacks[slot].take(positions, axis=0)
         if slot.form == "stacked":
-            parts = self._stackable(slot, values)
-            return np.concatenate(parts, axis=1, dtype=self._floats, casting="unsafe")
+            return stacked(slot.names, values, self._floats)
         members = [_widened(values[name], self._floats) for name in slot.names]
         return dict(zip(slot.keys, members, strict=True)) if slot.form == "dict" else members[0]
 
@@ -130,44 +179,11 @@ class Rows:
             for name, value in result.items()
         }
 
-    def _stack_table(self, table: pa.Table, slot: Slot) -> np.ndarray:
-        stack, filled = np.empty((0, 0), self._floats), 0
-        for piece in filter(len, table.to_batches()):
-            parts = self._stackable(slot, {name: decode(piece[name]) for name in slot.names})
-            if not filled:
-                width = sum(part.shape[1] for part in parts)
-                stack = np.empty((table.num_rows, width), self._floats)
-            for start in range(0, len(piece), _STACK_ROWS):
-                rows = slice(start, start + _STACK_ROWS)
-                out = stack[filled : filled + len(piece)][rows]
-                np.concatenate([part[rows] for part in parts], 1, out, casting="unsafe")
-            filled += len(piece)
-        return stack
-
-    def _stackable(self, slot: Slot, values: Mapping[str, Any]) -> list[np.ndarray]:
-        """Each column as (rows, width)."""
-        parts = []
-        for name in slot.names:
-            part = values[name]
-            if not isinstance(part, np.ndarray) or part.ndim > 2 or part.dtype == object:
-                raise DataError(
-                    f"Column {name!r} cannot be stacked with {list(slot.names)}: only numbers, "
-                    "flat arrays and vectors can. Give the model a separate input for it."
-                )
-            if part.dtype.kind in "iu":
-                _warn_if_rounded(name, part, self._floats)
-            parts.append(part.reshape(len(part), -1))
-        return parts
-
 
 def _merged(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
     if len(slots) < 2 or slots[0].key:
         return slots
     return (replace(slots[0], names=sum((slot.names for slot in slots), ()), form="stacked"),)
-
-
-def _is_struct(column: pa.ChunkedArray) -> bool:
-    return pa.types.is_struct(column.type)  # a vector, which may have to stay sparse
 
 
 def _widened(value: Value, floats: np.dtype | None) -> Value:
@@ -180,14 +196,11 @@ def _widened(value: Value, floats: np.dtype | None) -> Value:
     return np.require(value, requirements=["C", "W"])
 
 
-def _warn_if_rounded(name: str, integers: np.ndarray, floats: np.dtype) -> None:
-    limit = 2 ** (np.finfo(floats).nmant + 1)
-    large = integers[(integers > limit) | (integers < -limit)]
-    with np.errstate(invalid="ignore", over="ignore"):
-        rounded = (large.astype(floats).astype(integers.dtype) != large).any()
-    if rounded:
-        warnings.warn(
-            f"Column {name!r} has integers that {floats} cannot hold exactly, and is stacked into "
-            f"a {floats} tensor. Give the model a separate input for it to keep them exact.",
-            stacklevel=1,
-        )
+def _nbytes(value: Value) -> int:
+    return sum(map(_nbytes, value.values())) if isinstance(value, dict) else value.nbytes
+
+
+def _sliced(value: Value, rows: slice) -> Value:
+    if isinstance(value, dict):
+        return {key: _sliced(member, rows) for key, member in value.items()}
+    return value[rows]

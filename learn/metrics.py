@@ -20,6 +20,11 @@ class Metric:
 class StockMetric(Metric):
     """One that each framework implements itself."""
 
+    def get_pytorch_metric(self) -> Any:
+        from learn.pytorch.metrics import Accumulator  # only now, since torch is optional
+
+        return Accumulator(self)
+
 
 class ScoreMetric(StockMetric):
     """Reads class scores. `from_logits=None` decides what they are from the loss."""

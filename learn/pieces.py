@@ -41,18 +41,22 @@ class Pieces:
         self._kept: dict[int, Any] = {}
 
     def read(self, numbers: np.ndarray, again: BatchPlan | None = None) -> pa.Table:
-        """The rows with these numbers, which ascend. Only the blocks that hold them are touched.
+        return pa.concat_tables(self.tables(numbers, again))
+
+    def tables(self, numbers: np.ndarray, again: BatchPlan | None = None) -> Iterator[pa.Table]:
+        """The rows with these numbers, which ascend, as a table for each block that holds some.
 
         With `again`, a plan that has these rows and will come back for more, all its rows of a far
         block are fetched once and kept, so that nothing moves between epochs.
         """
-        tables, asked = [], deque[Iterator[pa.Table]]()
+        asked = deque[Iterator[pa.Table]]()
         cuts = np.searchsorted(numbers, self._starts)
         for block in map(int, np.flatnonzero(np.diff(cuts))):
             asked.append(self._ask(block, numbers[cuts[block] : cuts[block + 1]], again))
             if len(asked) > _ASKED_AHEAD:
-                tables.append(next(asked.popleft()))
-        return pa.concat_tables([*tables, *map(next, asked)])
+                yield next(asked.popleft())
+        while asked:
+            yield next(asked.popleft())
 
     def _ask(self, block: int, numbers: np.ndarray, again: BatchPlan | None) -> Iterator[pa.Table]:
         """Sends any request now. The one table is fetched when it is taken."""

@@ -17,6 +17,8 @@ ORDER_VERSION = 1
 
 CHUNK_BYTES = 16 << 20
 WINDOW_BYTES = 512 << 20
+# Lanes are shuffled a few at a time, so that the work stays in the CPU's cache.
+_CACHED_ROWS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -110,11 +112,13 @@ class BatchPlan:
         positions = positions.reshape(dealt.shape)  # (R, L) positions in `rows`
         rows = dealt.ravel()[by_row[: np.count_nonzero(dealt < self.rows)]]
 
-        if self.shuffle:
-            keys = _mix(dealt, self._key(2, self.epoch))  # (R, L), all different
-            keys[dealt == self.rows] = np.iinfo(np.uint64).max
-            order = np.argsort(np.ascontiguousarray(keys.T))  # (L, R): sorts faster than strided
-            positions = np.take_along_axis(positions, order.T, axis=0)
+        key, step = self._key(2, self.epoch), max(8, _CACHED_ROWS // len(rounds))
+        for first in range(0, dealt.shape[1], step) if self.shuffle else ():
+            lanes = np.s_[:, first : first + step]
+            numbers = np.ascontiguousarray(dealt[lanes].T)  # (step, R)
+            keys = _mix(numbers, key)  # all different
+            keys[numbers == self.rows] = np.iinfo(np.uint64).max
+            positions[lanes] = np.take_along_axis(positions[lanes].T, np.argsort(keys), 1).T
         batches = list(positions)
         batches[-1] = batches[-1][batches[-1] < len(rows)]
         return Window(rows, batches)

@@ -23,8 +23,13 @@ def predict_tables(
             if selection.transform is None:
                 seen += Survey.of(table.select(selection.names), digest=False)
                 for name, column in seen.columns.items():
-                    checks.check_survey(name, column, allow_nan=selection.allow_nan)
-            rows = Rows(table, selection, runner.appetite)
+                    checks.check_survey(
+                        name,
+                        column,
+                        allow_nan=selection.allow_nan,
+                        allow_ragged=selection.allow_ragged,
+                    )
+            rows = Rows([table], len(table), selection, runner.appetite)
             positions = np.arange(table.num_rows)
             parts = (positions[i : i + batch_size] for i in range(0, len(positions), batch_size))
             yield concatenate([_predict(predict, rows.batch(part), len(part)) for part in parts])

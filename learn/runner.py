@@ -55,6 +55,12 @@ class Blueprint:
     is_spent: Callable[[], bool] | None = None
     # Whether the workers need Horovod's rendezvous, and creators may ask `hvd` for their number.
     uses_horovod: bool = False
+    hook: Parcel[Callable[[], object]] | None = None
+
+    def initialize(self) -> None:
+        """In a worker or a task, before anything is built. Never on the driver."""
+        if self.hook is not None:
+            self.hook.open()()
 
     def build(self, seat: Seat, channel: Channel, snapshot: Snapshot) -> Runner:
         # Opened first: an import that fails must not leave the peers waiting at the rendezvous.
@@ -67,9 +73,14 @@ class Blueprint:
             raise
 
     def build_alone(
-        self, snapshot: Snapshot, *, predict_only: bool, threads: int | None = None
+        self,
+        snapshot: Snapshot,
+        *,
+        predict_only: bool,
+        threads: int | None = None,
+        has_gpu: bool = False,
     ) -> Runner:
-        strategy = self.lone_strategy(Seat(threads=threads))
+        strategy = self.lone_strategy(Seat(threads=threads, has_gpu=has_gpu))
         return self.runner(
             self.spec.open(), strategy, LocalChannel(), snapshot, predict_only=predict_only
         )

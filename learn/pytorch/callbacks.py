@@ -26,16 +26,16 @@ class Callback:
         """Once, at the end of `fit`."""
 
     def before_epoch(self, runner: TorchRunner) -> None:
-        pass
+        """Before each pass of training, validation or prediction."""
 
     def after_epoch(self, runner: TorchRunner) -> None:
-        pass
+        """After each pass of training, validation or prediction."""
 
     def before_iter(self, runner: TorchRunner) -> None:
-        pass
+        """Before each batch of training, validation or prediction."""
 
     def after_iter(self, runner: TorchRunner) -> None:
-        pass
+        """After each batch of training, validation or prediction."""
 
     def before_train_epoch(self, runner: TorchRunner) -> None:
         self.before_epoch(runner)
@@ -93,7 +93,7 @@ class MainCallback(Callback):
             raise ArgumentError(
                 f"A batch must be (*features, target), and this one holds only "
                 f"{tensors.describe(runner.batch)} in a {type(runner.batch).__name__}. For other "
-                "forms, override MainCallback.on_iter_forward."
+                "forms, override MainCallback.on_iter_forward, or an operator's hooks."
             )
         *features, runner.target = runner.batch
         runner.output = _forward(runner, features)
@@ -103,22 +103,23 @@ class MainCallback(Callback):
             runner.loss = runner.criterion(*tensors.spread(runner.output), *labels)
 
     def on_train_forward(self, runner: TorchRunner) -> None:
+        """In training. By default, `on_iter_forward`."""
         self.on_iter_forward(runner)
 
     def on_val_forward(self, runner: TorchRunner) -> None:
+        """In validation and `evaluate`. By default, `on_iter_forward`."""
         self.on_iter_forward(runner)
 
     def on_iter_backward(self, runner: TorchRunner) -> None:
         """When `backward()` returns, the gradients are those of the whole global batch."""
         for optimizer in runner.optimizers:
             optimizer.zero_grad()
-        runner.loss.backward()
-        for optimizer in runner.optimizers:
-            optimizer.step()
+        runner.scaler.scale(runner.loss).backward()
+        runner._apply_gradients()
 
     def on_lr_adjust(self, runner: TorchRunner) -> None:
-        """After an epoch's steps. ReduceLROnPlateau is stepped later, when the loss is known."""
-        for scheduler in runner.schedulers:
+        """After an epoch's steps, or after each. ReduceLROnPlateau is stepped after validation."""
+        for scheduler in runner.schedulers if runner._scheduler_step != "manual" else ():
             if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
 
@@ -129,7 +130,10 @@ class MainCallback(Callback):
 
 def _forward(runner: TorchRunner, features: list[Any]) -> Any:
     if len(runner.models) > 1:
-        raise ArgumentError("With several models, pass a MainCallback that says how to use them.")
+        raise ArgumentError(
+            "With several models, pass a MainCallback or a training_operator_cls that says how "
+            "to use them."
+        )
     if len(features) == 1 and not runner.appetite.one_input:
         features = list(tensors.spread(features[0]))
     try:

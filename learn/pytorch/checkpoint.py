@@ -15,11 +15,12 @@ from torch import nn
 
 from learn.errors import CheckpointError
 from learn.plan import ORDER_VERSION
-from learn.pytorch import layout
+from learn.pytorch import devices, layout
 from learn.snapshot import Snapshot
 
 FORMAT_VERSION = 1
 PARTS = ("models", "optimizers", "schedulers")
+SINGLES = ("operator", "scaler")  # each is saved only if it has a state
 # What a pickled array of numbers is made by, such as a scheduler's table of rates.
 _ARRAYS: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0]]
 _ARRAYS += [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
@@ -33,16 +34,17 @@ def dumps(value: Any) -> bytes:
 
 def parts_of(snapshot: Snapshot) -> dict[str, Any]:
     # Our own bytes. What came from a file has been through `read`.
-    return torch.load(io.BytesIO(snapshot.state or b""), weights_only=False)
+    return torch.load(io.BytesIO(snapshot.state or b""), map_location="cpu", weights_only=False)
 
 
-def capture(**parts: list[Any]) -> bytes:
+def capture(singles: Mapping[str, Any], **parts: list[Any]) -> bytes:
     states = {part: [x.state_dict() for x in objects] for part, objects in parts.items() if objects}
+    states |= {name: s for name, x in singles.items() if (s := x.state_dict()) is not None}
     # For rebuilding workers only. After `load`, what is frozen is the creators' choice.
     return dumps(states | {"layout": layout.capture(parts["models"], parts["optimizers"])})
 
 
-def restore(snapshot: Snapshot, **parts: list[Any]) -> None:
+def restore(snapshot: Snapshot, singles: Mapping[str, Any], **parts: list[Any]) -> None:
     """Parts that either side lacks are left alone, so weights can be loaded on their own."""
     saved = {} if snapshot.state is None else parts_of(snapshot)
     if "layout" in saved:
@@ -65,6 +67,10 @@ def restore(snapshot: Snapshot, **parts: list[Any]) -> None:
             raise CheckpointError(
                 f"The saved {part} do not fit this estimator's: {error}\n{remedy}"
             ) from None
+    for name in singles.keys() & saved.keys():
+        device = next(nn.ModuleList(parts["models"]).parameters(), torch.empty(0)).device
+        state = saved[name] if device.type == "cpu" else devices.moved(saved[name], device)
+        singles[name].load_state_dict(state)
 
 
 def _load(target: Any, state: Any) -> None:
@@ -88,11 +94,16 @@ def _check_same_kind(target: Any) -> None:
 
 def to_state_dict(snapshot: Snapshot) -> dict[str, Any]:
     saved = parts_of(snapshot)
-    return {"epoch": snapshot.epoch, **{part: saved[part] for part in PARTS if part in saved}}
+    return {"epoch": snapshot.epoch} | _only(saved, *PARTS, *SINGLES)
 
 
 def weights_of(snapshot: Snapshot) -> Snapshot:
-    return replace(snapshot, history=(), state=dumps({"models": parts_of(snapshot)["models"]}))
+    kept = _only(parts_of(snapshot), "models", "operator")
+    return replace(snapshot, history=(), state=dumps(kept))
+
+
+def _only(saved: Mapping[str, Any], *parts: str) -> dict[str, Any]:
+    return {part: saved[part] for part in parts if saved.get(part) is not None}
 
 
 def to_file(snapshot: Snapshot) -> bytes:
@@ -171,7 +182,7 @@ def read(content: bytes, path: str, *, trusted: bool) -> Any:
         if is_refusal and content.startswith((b"PK", pickle.PROTO)):
             raise CheckpointError(
                 f"{path} holds Python objects, and loading them runs code from the file. Pass "
-                "trusted=True if you trust its source."
+                "trusted=True, or set OrcaContext.trust_saved_code, if you trust its source."
             ) from None
         cause = "" if is_refusal else f" ({error})"  # torch's refusal advises unsafe loading
         raise CheckpointError(
@@ -200,5 +211,7 @@ def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
         epoch=int(saved.get("epoch", 0)),
         global_step=extra.get("global_step", 0),
         history=tuple(extra.get("history", ())),
-        state=dumps({part: saved[part] for part in PARTS if saved.get(part)}),
+        state=dumps(
+            {part: saved[part] for part in PARTS if saved.get(part)} | _only(saved, *SINGLES)
+        ),
     )

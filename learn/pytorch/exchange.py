@@ -5,7 +5,8 @@ vote to stop. DistributedDataParallel has no room for the last three, each of wh
 round trip, and it cannot add a summed loss's pass to gradients that are already global.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -18,15 +19,17 @@ from learn.pytorch.objective import Step
 from learn.pytorch.strategies import Strategy
 
 
-def vote(strategy: Strategy, stop: bool, interrupt: bool, in_backward: bool = False) -> list[bool]:
-    """Whether any worker says `stop`, and whether any says `interrupt`."""
-    votes = torch.tensor([stop, interrupt, in_backward], dtype=torch.float32)
+def vote(
+    strategy: Strategy, stop: bool, interrupt: bool, leave: bool, in_backward: bool = False
+) -> list[bool]:
+    """Whether any worker says `stop`, whether any says `interrupt`, and whether any `leave`."""
+    votes = torch.tensor([stop, interrupt, leave, in_backward], dtype=torch.float32)
     strategy.sum_(votes)
     *counts, passes = votes.tolist()
     if 0 < passes < strategy.seat.size:
         raise InputError(
             "The workers are out of step: they did not all call backward() equally often. "
-            "Whether a MainCallback calls it must not depend on the worker's own rows."
+            "Whether a MainCallback or an operator calls it must not depend on the worker's rows."
         )
     return [count > 0 for count in counts]
 
@@ -40,16 +43,18 @@ class GradientExchange:
         """
         self._wary = wary
         self._strategy = strategy
-        self._step = step
+        self._step, self._device = step, strategy.device
         self._watched: dict[torch.Tensor, Any] = {}  # the hook lives only as long as its node
         self._apart: set[torch.Tensor] = set()  # have had a sparse gradient on some worker
         self._earlier: dict[torch.Tensor, torch.Tensor | None] | None = None
         self._wants_stop = False
+        self._is_held = False
         self.stop_agreed = False
+        self.passes = 0  # backward ones in this step. A lone worker notices them only if `wary`
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         """Frozen parameters too, since they may be thawed at any time."""
-        if self._strategy.seat.size == 1:
+        if self._strategy.seat.size == 1 and not self._wary:
             return
         for parameter in parameters:
             if parameter in self._watched or is_lazy(parameter):
@@ -66,15 +71,34 @@ class GradientExchange:
         self._watched.clear()
 
     def step_begins(self, wants_stop: bool) -> None:
-        self._wants_stop, self._earlier = wants_stop, None
+        self._wants_stop, self._earlier, self.passes = wants_stop, None, 0
         self.stop_agreed = wants_stop and self._strategy.seat.size == 1
 
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """The block's backward passes add up, from no gradients, and are exchanged as one."""
+        # Those of parameters that no optimizer clears are global already.
+        earlier = self._set_aside()
+        self._is_held = True
+        yield
+        self._is_held, self.passes = False, 1
+        if self._strategy.seat.size > 1:
+            self._earlier = dict.fromkeys(p for p in self._watched if p.requires_grad) | earlier
+            self._pass_ends()
+
+    def _set_aside(self) -> dict[torch.Tensor, torch.Tensor | None]:
+        earlier = {p: p.grad for p in self._watched if p.requires_grad}
+        for parameter in earlier:
+            parameter.grad = None
+        return earlier
+
     def _pass_begins(self, _: Any) -> None:
-        if self._earlier is None:
+        if self._strategy.seat.size == 1:
+            self.passes = 1
+        elif self._earlier is None and not self._is_held:
+            self.passes += 1
             # Gradients of earlier passes are global already, and must not be summed again.
-            self._earlier = {p: p.grad for p in self._watched if p.requires_grad}
-            for parameter in self._earlier:
-                parameter.grad = None
+            self._earlier = self._set_aside()
             # The only way to run at the end of a pass; DistributedDataParallel and FSDP use it too.
             torch.autograd.Variable._execution_engine.queue_callback(self._pass_ends)
 
@@ -82,7 +106,7 @@ class GradientExchange:
     def _pass_ends(self) -> None:
         earlier, self._earlier = self._earlier or {}, None
         if self._wary:
-            vote(self._strategy, False, False, in_backward=True)
+            vote(self._strategy, False, False, False, in_backward=True)
         step = self._step()
         # Dropped rather than multiplied by 0, since a filler's gradients may be NaN.
         local = {p: p.grad for p in earlier if step.rows and p.grad is not None}
@@ -105,14 +129,12 @@ class GradientExchange:
         sparse = [p in local and local[p].is_sparse for p in parameters]
         notes = [weight, self._wants_stop, *(p in local for p in parameters), *sparse]
         parts = [
-            local[p].reshape(-1)
-            if p in local and not local[p].is_sparse
-            else p.new_zeros(p.numel())
+            local[p].flatten() if p in local and not local[p].is_sparse else p.new_zeros(p.numel())
             for p in dense
         ]
         # Promotes to float32 at least, which also keeps sums of half precision accurate.
-        flat = torch.cat([*parts, torch.tensor(notes, dtype=torch.float32)])
-        values, tail = flat[: -len(notes)], flat[-len(notes) :]
+        flat = torch.cat([*parts, torch.tensor(notes, dtype=torch.float32, device=self._device)])
+        values, tail = flat.split_with_sizes([flat.numel() - len(notes), len(notes)])
         values.mul_(weight)
         self._strategy.sum_(flat)
 
@@ -125,7 +147,7 @@ class GradientExchange:
             p for p, f in zip(parameters, flags[len(parameters) :], strict=True) if f
         )
 
-        pieces = zip(dense, values.split([p.numel() for p in dense]), strict=True)
+        pieces = zip(dense, values.split_with_sizes([p.numel() for p in dense]), strict=True)
         summed = {p: _like(p, piece) for p, piece in pieces if p in used}
         if apart := [p for p in parameters if p in self._apart and p in used]:
             own = [local[p] * (weight * scale) if p in local else None for p in apart]
@@ -136,7 +158,7 @@ class GradientExchange:
 
 def _like(parameter: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
     if flat.dtype == parameter.dtype and parameter.is_contiguous():
-        return flat.view(parameter.shape)
+        return flat if parameter.ndim == 1 else flat.view_as(parameter)
     values = flat if parameter.is_complex() else flat.real
     return torch.empty_like(parameter).copy_(values.view(parameter.shape))
 

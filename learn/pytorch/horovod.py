@@ -45,13 +45,14 @@ class Horovod(_ForPortedCreators):
 
     def sum_(self, tensor: torch.Tensor) -> None:
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        with _blaming_peers():
+        with _blaming_peers(), _on_cpu(values) as staged:
             # Horovod saves a round of talk on a name that it has seen with the same shape.
-            hvd.allreduce_(values, name=f"orca.sum.{values.numel()}", op=hvd.Sum)
+            hvd.allreduce_(staged, name=f"orca.sum.{values.numel()}", op=hvd.Sum)
 
     def broadcast_(self, tensor: torch.Tensor) -> None:
-        with _blaming_peers():  # as bytes, since Horovod lacks some types
-            hvd.broadcast_(tensor.view(-1).view(torch.uint8), 0, name="orca.broadcast")
+        # As bytes, since Horovod lacks some types.
+        with _blaming_peers(), _on_cpu(tensor.view(-1).view(torch.uint8)) as staged:
+            hvd.broadcast_(staged, 0, name="orca.broadcast")
 
     def gather(self, value: Any) -> list[Any]:
         own = torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
@@ -87,6 +88,15 @@ def _unwrap(optimizer: Any) -> None:
     # Horovod's recipe for clipping calls these. Gradients are global once backward() returns.
     optimizer.synchronize = lambda: None
     optimizer.skip_synchronize = nullcontext
+
+
+@contextmanager
+def _on_cpu(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Only a build with NCCL takes tensors on a GPU."""
+    staged = tensor.cpu() if tensor.is_cuda and not hvd.nccl_built() else tensor
+    yield staged
+    if staged is not tensor:
+        tensor.copy_(staged)
 
 
 @contextmanager

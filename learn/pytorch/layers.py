@@ -1,7 +1,7 @@
 """Makes stock layers behave on any share of a batch."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from learn.plan import derive_seed
+from learn.pytorch.seeding import seeded
 
 
 class Replica(nn.Module):
@@ -90,6 +91,23 @@ def keeping_buffers(models: Iterable[nn.Module]) -> Iterator[None]:
         setattr(layer, name, buffer)
 
 
+@contextmanager
+def after_lazy_layers(models: Iterable[nn.Module], action: Callable[[], None]) -> Iterator[None]:
+    """Calls `action` when a lazy layer has got its weights, before they are first used."""
+
+    def once(layer: nn.Module, _: Any) -> None:
+        hooks.pop(layer).remove()
+        action()
+
+    lazy: list[nn.Module] = [x for x in _layers(models) if isinstance(x, LazyModuleMixin)]
+    hooks = {layer: layer.register_forward_pre_hook(once) for layer in dict.fromkeys(lazy)}
+    try:
+        yield
+    finally:
+        for hook in hooks.values():
+            hook.remove()
+
+
 def seed_lazy_layers(models: Iterable[nn.Module], seed: int) -> None:
     """Lazy layers draw their weights in the first step, when each worker has its own generator."""
     for number, layer in enumerate(_layers(models)):
@@ -99,6 +117,5 @@ def seed_lazy_layers(models: Iterable[nn.Module], seed: int) -> None:
 
 def _draw(seed: int, layer: Any, args: tuple[Any, ...]) -> None:
     if isinstance(layer, LazyModuleMixin):  # it becomes an ordinary layer after its first call
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             layer.initialize_parameters(*args)  # type: ignore[misc]

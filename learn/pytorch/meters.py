@@ -120,6 +120,12 @@ class Meter:
         return {"num_samples": self.rows} | {name: m.value for name, m in self.means.items()}
 
 
+@dataclass(frozen=True)
+class Stats:
+    overall: dict[str, Any]
+    own: dict[str, Any]  # the counts, losses and times that differ for this worker alone
+
+
 class Timers:
     """What `profile=True` reports."""
 
@@ -131,6 +137,8 @@ class Timers:
         began = time.perf_counter()
         yield
         self._means[name].add(time.perf_counter() - began, 1)
+
+    record = __call__
 
     def take(self) -> dict[str, float]:
         means, self._means = self._means, defaultdict(Mean)

@@ -1,23 +1,38 @@
 """Metrics over all workers' rows: their states are merged, never their means."""
 
+from __future__ import annotations
+
 import copy
+import importlib
+import sys
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torchmetrics
 
 from learn import metrics
 from learn.creators import unwrapped
 from learn.errors import ArgumentError, DataError
-from learn.pytorch import labels, stock_metrics, tensors
+from learn.pytorch import labels, tensors
 from learn.pytorch.objective import Scores
+
+if TYPE_CHECKING:
+    import torchmetrics
+
+
+def load_stock() -> Any:
+    """On first use: torchmetrics is a third of a worker's start, with what it imports."""
+    return importlib.import_module("learn.pytorch.stock_metrics")
+
+
+def _is_torchmetrics(thing: Any, kind: str = "Metric") -> bool:
+    return isinstance(thing, getattr(sys.modules.get("torchmetrics"), kind, ()))
 
 
 def by_name(given: Any) -> dict[str, Any]:
     """Checks what `metrics=` was given: one metric, or a list or a dict of them."""
-    if isinstance(given, Mapping | torchmetrics.MetricCollection):
+    if isinstance(given, Mapping) or _is_torchmetrics(given, "MetricCollection"):
         pairs = [(str(name), metric) for name, metric in given.items()]
     else:
         pairs = [(None, m) for m in ([] if given is None else tensors.spread(given))]  # type: ignore[misc]
@@ -56,8 +71,8 @@ class Scoreboard:
             name: _tally(metric, scores, ignored_label) for name, metric in named.items()
         }
 
-    def update(self, output: Any, target: Any, rows: int) -> None:
-        for tally in self._tallies.values():
+    def update(self, output: Any, target: Any, rows: int, only: str | None = None) -> None:
+        for tally in self._tallies.values() if only is None else [self._tallies[only]]:
             tally.update(output, target, rows)
 
     def state(self) -> dict[str, Any]:
@@ -72,13 +87,28 @@ class Scoreboard:
         return results
 
 
-def _tally(metric: Any, scores: Scores | None, ignored_label: int | None) -> "_Tally":
+class Accumulator:
+    """A stock metric on its own, outside any loop."""
+
+    def __init__(self, metric: metrics.StockMetric) -> None:
+        self.metric, self._board = metric, Scoreboard({"": metric}, None, None)
+
+    def __call__(self, preds: Any, targets: Any) -> None:
+        self._board.update(preds, targets, len(targets))
+
+    def compute(self) -> Any:
+        return self._board.compute([self._board.state()])[""]
+
+
+def _tally(metric: Any, scores: Scores | None, ignored_label: int | None) -> _Tally:
     if isinstance(metric, metrics.StockMetric):
         return _Stock(metric, scores, ignored_label)
     is_own_kind = isinstance(metric, metrics.Metric)
     if is_own_kind:
         metric = metric.get_pytorch_metric()
-    if isinstance(metric, torchmetrics.Metric):
+    if all(getattr(type(metric), n, None) is vars(Accumulator)[n] for n in ("__call__", "compute")):
+        return _Stock(metric.metric, scores, ignored_label)
+    if _is_torchmetrics(metric):
         return _Torchmetric(metric, scores)
     return _Replayed(metric) if is_own_kind or hasattr(metric, "compute") else _Function(metric)
 
@@ -92,7 +122,7 @@ class _Tally:
     def compute(self, states: list[Any]) -> Any:
         """By default, states are torchmetrics objects."""
         for parts in zip(*(state.modules() for state in states), strict=True):
-            if isinstance(parts[0], torchmetrics.Metric):
+            if _is_torchmetrics(parts[0]):
                 _merge_into_first(parts)
         return states[0].compute()
 
@@ -104,7 +134,8 @@ class _Stock(_Tally):
         from_logits = getattr(metric, "from_logits", None)
         logits = scores in ("logits", "class logits") if from_logits is None else from_logits
         self._metric = metric
-        self._reading = stock_metrics.Reading(logits, scores == "class logits", ignored_label)
+        self._stock = load_stock()
+        self._reading = self._stock.Reading(logits, scores == "class logits", ignored_label)
         cuts = isinstance(
             metric, metrics.Accuracy | metrics.BinaryAccuracy | metrics.AveragedMetric
         )
@@ -125,7 +156,7 @@ class _Stock(_Tally):
                 "pass from_logits=True to it; from_logits=False silences this warning.",
                 stacklevel=1,
             )
-        make, arguments = stock_metrics.prepare(self._metric, self._reading, output, target)
+        make, arguments = self._stock.prepare(self._metric, self._reading, output, target)
         if arguments[0].numel():
             self.state = make() if self.state is None else self.state
             self.state.update(*arguments)

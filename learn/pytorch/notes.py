@@ -12,9 +12,9 @@ from torch import nn
 from learn import seeding
 from learn.marker import UNSHARED
 from learn.plain import Codec
-from learn.pytorch import checkpoint
+from learn.pytorch import checkpoint, devices
 from learn.pytorch.callbacks import Hooks
-from learn.pytorch.meters import Meter
+from learn.pytorch.meters import Meter, Stats
 from learn.recall import Hook, Recall
 from learn.snapshot import Notes
 
@@ -29,13 +29,15 @@ class _TorchCodec(Codec):
         if value.layout is not torch.strided or value.is_quantized or not value.numel():
             return checkpoint.dumps(value.detach())
         flat = value.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
-        return str(value.dtype).removeprefix("torch."), tuple(value.shape), flat.numpy().tobytes()
+        kind, place = str(value.dtype).removeprefix("torch."), ("cuda",) * value.is_cuda
+        return kind, tuple(value.shape), flat.numpy().tobytes(), *place
 
     def unpack_tensor(self, packed: Any) -> Any:
         if isinstance(packed, bytes):
-            return torch.load(io.BytesIO(packed), weights_only=True)
-        kind, shape, content = packed
-        return torch.frombuffer(bytearray(content), dtype=getattr(torch, kind)).view(shape).clone()
+            return torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
+        kind, shape, content, *place = packed
+        tensor = torch.frombuffer(bytearray(content), dtype=getattr(torch, kind)).view(shape)
+        return tensor.cuda() if place and torch.cuda.is_initialized() else tensor.clone()
 
     def state_of(self, thing: Any) -> Any:
         if isinstance(thing, nn.Parameter):
@@ -65,18 +67,30 @@ def _metric_states(thing: Any) -> list[str]:
 CODEC = _TorchCodec()
 
 
+def encode_stats(stats: Stats) -> bytes:
+    parts = {name: CODEC.dumps_entries(part) for name, part in vars(stats).items()}
+    return CODEC.dumps_entries(parts)
+
+
+def decode_stats(content: bytes) -> Stats:
+    return Stats(**{name: CODEC.loads(part) for name, part in CODEC.loads(content).items()})
+
+
 class Notebook:
     def __init__(self, runner: TorchRunner, hooks: Hooks) -> None:
         self._runner = runner
-        self._accumulates = hooks.overrides("on_iter_backward")
+        self._accumulates = hooks.overrides("on_iter_backward") or runner._overrides(
+            "train_epoch", "train_batch"
+        )
         owners = {f"{type(c).__name__} {n}": c for n, c in enumerate(hooks.callbacks)}
+        owners |= {} if runner.operator is None else {"operator": runner.operator}
         self.recall = Recall(owners, CODEC, self._in_the_snapshot, runner._pocket)
 
     def between_epochs(self) -> Notes:
         runner = self._runner
         values: dict[str, Any] = {"epoch stats": runner.epoch_stats}
         if self._accumulates:
-            values["gradients"] = dict(enumerate(p.grad for p in self._parameters()))
+            values["gradients"] = dict(enumerate(p.grad for p in runner._parameters()))
         return {key: CODEC.dumps_entries(v) for key, v in values.items()} | self.recall.capture()
 
     def midway(self, meter: Meter) -> Notes:
@@ -84,6 +98,8 @@ class Notebook:
             "meter": meter.to_plain(),
             "random": {"torch": torch.get_rng_state(), "python": seeding.python_state()},
         }
+        if self._runner.device.type == "cuda":
+            values["random"]["cuda"] = torch.cuda.get_rng_state()
         if self._runner.size > 1:
             values |= {f"{UNSHARED}{n}": {"buffer": b} for n, b in enumerate(self._buffers())}
         return {key: CODEC.dumps_entries(v) for key, v in values.items()} | self.between_epochs()
@@ -92,9 +108,9 @@ class Notebook:
     def restore(self, notes: Notes, fresh: tuple[Hook, ...]) -> None:
         self._runner.epoch_stats = CODEC.loads(notes["epoch stats"])
         gradients = CODEC.loads(notes["gradients"]) if "gradients" in notes else {}
-        for number, parameter in enumerate(self._parameters()):
+        for number, parameter in enumerate(self._runner._parameters()):
             if number in gradients:
-                parameter.grad = gradients[number]
+                parameter.grad = devices.moved(gradients[number], parameter.device)
         for number, buffer in enumerate(self._buffers()):
             if own := notes.get(f"{UNSHARED}{number}"):
                 buffer.copy_(CODEC.loads(own).get("buffer", buffer))
@@ -103,10 +119,9 @@ class Notebook:
     def restore_random(self, notes: Notes) -> None:
         states = CODEC.loads(notes["random"])
         torch.set_rng_state(states["torch"])
+        if "cuda" in states and self._runner.device.type == "cuda":
+            torch.cuda.set_rng_state(states["cuda"])
         seeding.set_python_state(states["python"])
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return list(dict.fromkeys(self._runner._parameters()))
 
     def _buffers(self) -> list[torch.Tensor]:
         """Those that the snapshot has rank 0's of."""
@@ -117,6 +132,7 @@ class Notebook:
     def _in_the_snapshot(self) -> Iterator[Any]:
         runner = self._runner
         yield from (*runner.models, *runner.optimizers, *runner.schedulers, runner.config)
+        yield from (runner, runner.scaler)
         for model in runner._bare_models:
             yield from (*model.modules(), *model.parameters(), *model.buffers())
         for optimizer in runner.optimizers:

@@ -51,7 +51,7 @@ class Objective:
     _loss: Any
 
     def __init__(self, loss: Callable[..., Any]) -> None:
-        loss = _as_stock_module(loss)
+        loss = as_stock_module(loss)
         forward = getattr(type(loss), "forward", None)
         vars(self).update(
             _loss=loss,
@@ -172,7 +172,7 @@ class Step:
         return self.weights
 
 
-def _as_stock_module(loss: Any) -> Any:
+def as_stock_module(loss: Any) -> Any:
     """A function of torch.nn.functional, or a partial of one, as the module that does the same."""
     is_partial = isinstance(loss, functools.partial) and not loss.args
     function, settings = (loss.func, loss.keywords) if is_partial else (loss, {})

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import numbers
 import os
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch.optim import Optimizer
 
 from learn.batches import Feed
 from learn.channel import Channel, File
 from learn.columns import Appetite, Batch
 from learn.creators import takes_exactly
 from learn.marker import Attempt
-from learn.pytorch import checkpoint, layers, tensors
-from learn.pytorch.loop import Loop, Options, Stats
-from learn.pytorch.objective import Objective, Scores, Step
+from learn.pytorch import checkpoint, devices, layers, lockstep, precision, rows, tensors
+from learn.pytorch.callbacks import Hooks
+from learn.pytorch.loop import Loop, Options
+from learn.pytorch.meters import Stats, Timers
+from learn.pytorch.metrics import load_stock
+from learn.pytorch.objective import Objective, Scores, Step, as_stock_module
+from learn.pytorch.operator import overrides
 from learn.pytorch.seeding import seeded
-from learn.pytorch.sources import Loader, open_source
+from learn.pytorch.sources import Loader, open_sources
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategies import Strategy
 from learn.pytorch.training import Training
@@ -41,6 +43,7 @@ class TorchRunner:
     stop = False
     train_loader: Loader | None = None
     val_loader: Loader | None = None
+    _pass: Any = None  # the Steps or the Validation under way
 
     def __init__(
         self,
@@ -53,7 +56,11 @@ class TorchRunner:
     ) -> None:
         self._strategy, self._channel, self._seat = strategy, channel, strategy.seat
         self._seed, self._history, self._metrics = snapshot.seed, snapshot.history, spec.metrics
-        self._step = Step(0, None)
+        if spec.metrics and not predict_only:
+            load_stock()  # now, while the driver still allows the time for a start
+        self._recipe, self._scheduler_step = spec.recipe, spec.scheduler_step
+        self._use_tqdm = bool(spec.use_tqdm)
+        self._step, self._hooks, self._timers = Step(0, None), Hooks(None), Timers()
         self._found_defaults = (
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
@@ -61,24 +68,23 @@ class TorchRunner:
         )
         self._pocket: dict[Any, Any] = {}
         self.rank, self.size, self.config = self._seat.rank, self._seat.size, spec.config
+        self.device = strategy.device
+        self.scaler = torch.amp.GradScaler(
+            self.device.type, enabled=spec.recipe.precision == "fp16"
+        )
         self.epochs = self.num_epochs = snapshot.epoch
         self.global_step = snapshot.global_step
         self.epoch_stats: dict[str, Any] = {}
         self.metrics_stats: dict[str, Any] = {}
 
         with seeded(self._seed), strategy.creating():
-            self.models = self._bare_models = spec.build_models()
-            self.optimizers = [] if predict_only else spec.build_optimizers(self.models)
-            for optimizer in self.optimizers:
-                strategy.adopt(optimizer)
-            self.schedulers = [] if predict_only else spec.build_schedulers(self.optimizers)
-            loss = None if predict_only else spec.build_loss()
-        self.criterion: Any = Objective(loss) if callable(loss) else loss
-        checkpoint.restore(snapshot, **self._parts())
+            # An operator's setup may use any of them.
+            self._create(spec, predict_only and spec.operator is None)
+        self._restore(snapshot)
         layers.seed_lazy_layers(self.models, self._seed)
         if snapshot.state is None:  # a creator may draw from a generator that is not seeded
-            self._share(self._parameters())
-            self._share_buffers()
+            lockstep.share(self._parameters(), strategy)
+            lockstep.share_buffers(self._bare_models, strategy)
 
         floats = (p.dtype for p in self._parameters() if p.is_floating_point())
         self._floats = next(floats, torch.get_default_dtype())
@@ -87,6 +93,24 @@ class TorchRunner:
             one_label=isinstance(self.criterion, Objective) and self.criterion.takes_one_label,
             floats="float64" if self._floats == torch.float64 else "float32",
         )
+
+    def _create(self, spec: TorchSpec, models_only: bool) -> None:
+        self.models = self._bare_models = [self._placed(model) for model in spec.build_models()]
+        self.optimizers = [] if models_only else spec.build_optimizers(self.models)
+        for optimizer in self.optimizers:
+            self._strategy.adopt(optimizer)
+            if self._seat.has_gpu and optimizer.state:  # a ready one, whose state is on the CPU
+                optimizer.load_state_dict(optimizer.state_dict())
+        self.schedulers = [] if models_only else spec.build_schedulers(self.optimizers)
+        loss = None if models_only else self._placed(as_stock_module(spec.build_loss()))
+        self.criterion: Any = Objective(loss) if callable(loss) else loss
+        self.operator = None if spec.operator is None else spec.operator(self)
+        if self.operator is not None:
+            self.operator.setup(self.config)
+        precision.apply(spec.recipe, self.models, self._all_optimizers())
+
+    def _placed(self, thing: Any) -> Any:
+        return devices.moved(thing, self.device) if self._seat.has_gpu else thing
 
     @property
     def model(self) -> Any:
@@ -116,8 +140,7 @@ class TorchRunner:
     def get(self, key: Any, default: Any = None) -> Any:
         return self._pocket.get(key, default)
 
-    def update(self, key: Any, value: Any) -> None:
-        self._pocket[key] = value
+    update = put
 
     def remove(self, key: Any) -> None:
         del self._pocket[key]
@@ -153,12 +176,14 @@ class TorchRunner:
     def predicting(self, options: Options) -> Iterator[Callable[[Batch, int], Output]]:
         loop = Loop(self, options)
 
-        def predict(batch: Batch, rows: int) -> Output:
+        to_tensors = rows.for_predicting(self)
+
+        def predict(batch: Batch, count: int) -> Output:
             # For each batch, since the caller's own code runs in between.
             with torch.no_grad():
-                self._begin_step(rows, None)
-                output = loop.predict(tensors.from_batch(batch, self._floats), rows)
-            return tensors.to_output(output, rows)
+                self._begin_step(count, None)
+                output = loop.predict(self._placed(to_tensors(batch)), count)
+            return tensors.to_output(output, count)
 
         for model in self.models:
             model.eval()
@@ -173,7 +198,7 @@ class TorchRunner:
             epoch=self.epochs,
             global_step=self.global_step,
             history=self._history,
-            state=checkpoint.capture(**self._parts()),
+            state=checkpoint.capture(self._singles(), **self._parts()),
         )
 
     def close(self) -> None:
@@ -188,10 +213,10 @@ class TorchRunner:
     @contextmanager
     def _reading(self, train: Feed | None, validation: Feed | None) -> Iterator[None]:
         try:
-            if train is not None:
-                self.train_loader = Loader(open_source(train, self, training=True), self)
-            if validation is not None:
-                self.val_loader = Loader(open_source(validation, self, training=False), self)
+            self.train_loader, self.val_loader = (
+                None if source is None else Loader(source, self)
+                for source in open_sources(train, validation, self)
+            )
             yield
         finally:  # an idle worker must not keep the rows alive
             self.train_loader = self.val_loader = None
@@ -209,8 +234,8 @@ class TorchRunner:
         finally:
             self.models = self._bare_models
 
-    def _begin_step(self, rows: int, weights: torch.Tensor | None) -> None:
-        self._step = Step(rows, weights)
+    def _begin_step(self, count: int, weights: torch.Tensor | None) -> None:
+        self._step = Step(count, weights)
         self.output = self.target = self.loss = None
         if isinstance(self.criterion, Objective):
             self.criterion.step = self._step
@@ -225,40 +250,33 @@ class TorchRunner:
         objects = (self._bare_models, self.optimizers, self.schedulers)
         return dict(zip(checkpoint.PARTS, objects, strict=True))
 
-    def _parameters(self) -> Iterator[torch.Tensor]:
-        yield from (p for model in self._bare_models for p in model.parameters())
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        yield from (p for group in groups for p in group["params"])
+    def _singles(self) -> dict[str, Any]:
+        singles = {"operator": self.operator, "scaler": self.scaler.is_enabled() and self.scaler}
+        return {name: single for name, single in singles.items() if single}
 
-    @torch.no_grad()
-    def _checksums(self) -> list[float]:
-        """Of each parameter. Alone, there is nobody to compare them with."""
-        present = (p for p in self._parameters() if self.size > 1 and not nn.parameter.is_lazy(p))
-        return [p.abs().sum(dtype=torch.float64).nan_to_num().item() for p in present]
+    def _overrides(self, *methods: str) -> bool:
+        """Whether the operator has its own of any of these."""
+        return self.operator is not None and overrides(type(self.operator), *methods)
 
-    def _realign(self, checksums: Sequence[list[float]]) -> None:
-        """Gives all rank 0's weights if they differ, as they may in rounding on unlike CPUs."""
-        if any(own != checksums[0] for own in checksums):
-            self._share(self._parameters())
-            if not np.allclose(checksums, checksums[0], rtol=1e-4):
-                warnings.warn(
-                    "The workers' weights drifted apart in this epoch, and rank 0's were kept. "
-                    "Something changes them from a worker's own rows, such as Embedding(max_norm=) "
-                    "or a callback. Use one worker for the single-process result.",
-                    stacklevel=1,
-                )
+    def _all_optimizers(self) -> list[Optimizer]:
+        """With those that the operator has made for itself."""
+        held = vars(self.operator).values() if self.operator is not None else ()
+        own = (thing for thing in held if isinstance(thing, Optimizer))
+        return list(dict.fromkeys([*self.optimizers, *own]))
 
-    def _share_buffers(self) -> None:
-        self._share(buffer for model in self._bare_models for buffer in model.buffers())
+    def _parameters(self) -> list[torch.Tensor]:
+        """Each once: the models', then any that only an optimizer has."""
+        found = [p for model in self._bare_models for p in model.parameters()]
+        for optimizer in self._all_optimizers():
+            found += (p for group in optimizer.param_groups for p in group["params"])
+        return list(dict.fromkeys(found))
 
-    @torch.no_grad()
-    def _share(self, values: Iterator[torch.Tensor]) -> None:
-        """Gives every worker rank 0's values."""
-        for tensor in dict.fromkeys(values) if self.size > 1 else ():
-            if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse and tensor.numel():
-                shared = tensor.detach().contiguous()
-                self._strategy.broadcast_(shared)
-                tensor.copy_(shared)
+    def _apply_gradients(self) -> None:
+        if self.scaler.is_enabled():
+            precision.step_scaled(self.scaler, self.optimizers)
+            return
+        for optimizer in self.optimizers:
+            optimizer.step()
 
     def _record(self, stats: dict[str, Any]) -> None:
         plain = {k: v.item() if torch.is_tensor(v) and not v.ndim else v for k, v in stats.items()}
@@ -267,4 +285,4 @@ class TorchRunner:
     def _restore(self, snapshot: Snapshot) -> None:
         self.epochs, self.global_step = snapshot.epoch, snapshot.global_step
         self._history = snapshot.history
-        checkpoint.restore(snapshot, **self._parts())
+        checkpoint.restore(snapshot, self._singles(), **self._parts())

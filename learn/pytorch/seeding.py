@@ -16,15 +16,26 @@ T = TypeVar("T")
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Puts the generators back afterwards, since this also runs on the user's driver."""
-    with torch.random.fork_rng(devices=[]), seeded_python(seed):
-        torch.default_generator.manual_seed(seed)
+    with torch.random.fork_rng(devices=_gpus()), seeded_python(seed):
+        _seed_torch(seed)
         yield
 
 
 def reseed(seed: int) -> None:
     """Within `seeded`."""
-    torch.default_generator.manual_seed(seed)
+    _seed_torch(seed)
     seed_python(seed)
+
+
+def _seed_torch(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if _gpus():
+        torch.cuda.manual_seed(seed)
+
+
+def _gpus() -> list[int]:
+    """The one that this process is using, if any."""
+    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
 
 
 def seeded_items(iterable: Iterable[T], seed: int) -> Iterator[T]:

@@ -1,4 +1,4 @@
-"""Sums tensors through shared memory, among workers that are all on one machine.
+"""Sums tensors through shared memory, among the workers of one node.
 
 Each worker copies its tensor into its slot, tells every peer through a pipe, and when it has heard
 from all adds the slots in rank order. Two sets of slots take turns, so none is overwritten while a
@@ -12,20 +12,26 @@ import mmap
 import os
 import select
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from learn.errors import PeerError
+from learn.machine import usable_cores
 from learn.seat import Seat
 
 SWITCH = "ORCA_SHARED_MEMORY"
-# Every worker reads every slot, so beyond this a ring has less to do.
-_ALL_SLOTS_BYTES = 8 << 20
+_SET_BYTES = 8 << 20  # of all the slots of a set. A larger tensor goes a part at a time
+# Where a worker would read more than this from its peers, each adds only its own stretch.
+_READ_BYTES = 1 << 20
 _NOTE_BYTES = 8
+# A peer is seldom later than this, and a core that goes to sleep is slow to wake.
+_SPIN_SECONDS = 0.0005
 
 
 class _Handle(NamedTuple):
@@ -46,25 +52,42 @@ class _Handle(NamedTuple):
 
 
 class SharedSum:
-    def __init__(self, seat: Seat, memory: int, inboxes: list[int], outboxes: list[int]) -> None:
-        self._seat, self._inboxes, self._outboxes = seat, inboxes, outboxes
-        self.capacity = _capacity(seat)
+    """Its tensors are contiguous, on the CPU and not empty."""
+
+    def __init__(
+        self, seat: Seat, ranks: list[int], memory: int, inboxes: list[int], outboxes: list[int]
+    ) -> None:
+        self._place, self._timeout = ranks.index(seat.rank), seat.timeout
+        self._outboxes, self._inboxes = outboxes, {inbox: select.poll() for inbox in inboxes}
+        for inbox, waiting in self._inboxes.items():
+            waiting.register(inbox, select.POLLIN)
+        has_own_cores = len(ranks) * (seat.threads or 1) <= usable_cores()
+        self._spin_seconds = _SPIN_SECONDS if has_own_cores else 0.0
+        self._capacity = _capacity(len(ranks))
         slots = torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8)
-        self._slots = list(slots.view(2, seat.size, self.capacity))
+        sets, self._turn = slots.view(2, len(ranks), self._capacity), 0
+        self._slots = lru_cache(16)(partial(_views, sets))
 
     @staticmethod
-    def join(seat: Seat, gather: Callable[[Any], list[Any]], life: ExitStack) -> SharedSum | None:
-        """None on every worker unless all can take part. Closing `life` leaves the group."""
-        peers = [rank for rank in range(seat.size) if rank != seat.rank]
+    def join(
+        seat: Seat, gather: Callable[[Any], list[Any]], life: ExitStack
+    ) -> tuple[SharedSum | None, list[int]]:
+        """This worker's team, and each team's first rank. Closing `life` leaves the team.
+
+        A node's workers are one team if all of them can take part. Otherwise each is on its own.
+        """
+        nodes = gather(_node(seat))
+        ranks = [rank for rank, node in enumerate(nodes) if node == nodes[seat.rank]]
+        peers = [rank for rank in ranks if rank != seat.rank]
         with ExitStack() as kept, ExitStack() as lent:
             offer, joined, inboxes = None, None, []
             with suppress(OSError):
-                if os.environ.get(SWITCH) != "0":
+                if peers and os.environ.get(SWITCH) != "0":
                     # Not memfd_create, which conda's Python lacks.
                     file = lent.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))
                     memory, doors = file.fileno(), {}
-                    if seat.rank == 0:  # now, since a page that cannot be had later is a crash
-                        os.posix_fallocate(memory, 0, 2 * seat.size * _capacity(seat))
+                    if seat.rank == ranks[0]:  # now: a page that cannot be had later is a crash
+                        os.posix_fallocate(memory, 0, 2 * len(ranks) * _capacity(len(ranks)))
                     for peer in peers:
                         inbox, door = os.pipe()
                         inboxes.append(_owned(inbox, kept))
@@ -72,33 +95,61 @@ class SharedSum:
                     offer = _Handle.of(memory), doors
             offers = gather(offer)
             with suppress(OSError):
-                if None not in offers:
+                if all(offers[rank] is not None for rank in ranks):
                     outboxes = [offers[p][1][seat.rank].open(os.O_WRONLY, kept) for p in peers]
-                    joined = SharedSum(seat, offers[0][0].open(os.O_RDWR, lent), inboxes, outboxes)
-            if not all(gather(joined is not None)):
-                return None
+                    memory = offers[ranks[0]][0].open(os.O_RDWR, lent)
+                    joined = SharedSum(seat, ranks, memory, inboxes, outboxes)
+            outcomes = zip(nodes, gather(joined is not None), strict=True)
+            apart = {node for node, has_joined in outcomes if not has_joined}
+            leaders = [r for r, node in enumerate(nodes) if node in apart or nodes.index(node) == r]
+            if nodes[seat.rank] in apart:
+                return None, leaders
             life.push(kept.pop_all())
-            return joined
+            return joined, leaders
 
     def sum_(self, tensor: torch.Tensor) -> None:
-        self._slots.reverse()
-        parts = self._slots[0][:, : tensor.nbytes].view(tensor.dtype).view(-1, *tensor.shape)
-        parts[self._seat.rank].copy_(tensor)
-        self._meet(tensor.nbytes.to_bytes(_NOTE_BYTES))
-        first, second, *others = parts.unbind()
-        torch.add(first, second, out=tensor)
-        for part in others:
-            tensor.add_(part)
+        for part in self._parts(tensor):
+            slots = self._next_slots(part)
+            slots[self._place].copy_(part)
+            self._meet(tensor)
+            if len(slots) == 2 or part.nbytes * (len(slots) - 1) <= _READ_BYTES:
+                _add(slots, out=part)
+                continue
+            stretches = [slot.tensor_split(len(slots))[self._place] for slot in slots]
+            _add(stretches, out=stretches[0])
+            self._meet(tensor)
+            part.copy_(slots[0])
 
-    def _meet(self, note: bytes) -> None:
+    def broadcast_(self, tensor: torch.Tensor) -> None:
+        """Leaves the values of the team's first rank."""
+        for part in self._parts(tensor):
+            slot = self._next_slots(part)[0]
+            if not self._place:
+                slot.copy_(part)
+            self._meet(tensor)
+            if self._place:
+                part.copy_(slot)
+
+    def _parts(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+        if tensor.ndim == 1 and tensor.nbytes <= self._capacity:
+            return (tensor,)
+        return tensor.view(-1).split(self._capacity // tensor.itemsize)
+
+    def _next_slots(self, part: torch.Tensor) -> Sequence[torch.Tensor]:
+        self._turn = 1 - self._turn
+        return self._slots(self._turn, part.nbytes, part.dtype)
+
+    def _meet(self, tensor: torch.Tensor) -> None:
+        note = tensor.nbytes.to_bytes(_NOTE_BYTES)
         for outbox in self._outboxes:
             with suppress(BrokenPipeError):  # its pipe to us tells the same
                 os.write(outbox, note)
-        for inbox in self._inboxes:
-            waiting = select.poll()
-            waiting.register(inbox, select.POLLIN)
-            if not waiting.poll(min(self._seat.timeout * 1000, 2**31 - 1)):
-                cause = f"it was silent for {self._seat.timeout:g} s"
+        until = time.perf_counter() + self._spin_seconds
+        for inbox, waiting in self._inboxes.items():
+            while time.perf_counter() < until and not waiting.poll(0):
+                os.sched_yield()
+            if not waiting.poll(min(self._timeout * 1000, 2**31 - 1)):
+                cause = f"it was silent for {self._timeout:g} s"
             elif (theirs := os.read(inbox, _NOTE_BYTES)) != note:
                 cause = "its tensor has another size" if theirs else "it has left"
             else:
@@ -106,8 +157,27 @@ class SharedSum:
             raise PeerError(f"Another worker did not take part in a collective: {cause}.")
 
 
-def _capacity(seat: Seat) -> int:
-    return _ALL_SLOTS_BYTES // seat.size // mmap.PAGESIZE * mmap.PAGESIZE
+@torch.inference_mode(False)  # or they could not be written outside it
+def _views(sets: torch.Tensor, turn: int, nbytes: int, kind: torch.dtype) -> Sequence[torch.Tensor]:
+    return sets[turn, :, :nbytes].view(kind).unbind()
+
+
+def _add(terms: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    torch.add(terms[0], terms[1], out=out)
+    for term in terms[2:]:
+        out.add_(term)
+
+
+def _capacity(workers: int) -> int:
+    return _SET_BYTES // workers // mmap.PAGESIZE * mmap.PAGESIZE
+
+
+def _node(seat: Seat) -> object:
+    """Equal for workers that have one address, and see each other's processes."""
+    try:
+        return seat.urls[seat.rank].rpartition(":")[0], _identity("/proc/self/ns/pid")
+    except OSError:
+        return seat.rank
 
 
 def _identity(path: str) -> tuple[str, int, int]:

@@ -4,30 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch.utils import data
 
 from learn import creators
-from learn.batches import BatchSource, CreatorFeed, Feed, OpaqueSource, Share, TableSource
+from learn.batches import (
+    BatchSource,
+    CreatorFeed,
+    Feed,
+    OpaqueSource,
+    Share,
+    TableFeed,
+    TableSource,
+)
 from learn.errors import DataError
 from learn.plan import BatchPlan, derive_seed
 from learn.pytorch import tensors
+from learn.pytorch.devices import OnGpu
+from learn.pytorch.rows import TensorSource, Weighted
 from learn.pytorch.seeding import seeded, seeded_items
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
 
+_SIZE = "batch_size"
+
 
 class _Offered(int):
     """The batch size that a creator is given, to tell it from an equal one of the creator's own."""
-
-
-class Weighted(NamedTuple):
-    batch: list[Any]
-    weights: torch.Tensor
 
 
 class Loader:
@@ -51,27 +57,91 @@ class Loader:
         return self.source.dataset  # type: ignore[attr-defined]
 
 
-def open_source(feed: Feed, runner: TorchRunner, *, training: bool) -> BatchSource[Any]:
-    if not isinstance(feed, CreatorFeed):
-        table = TableSource(feed, runner.appetite, runner._channel, runner._seat, runner._seed)
-        return _TensorSource(table, runner._floats)
+def open_sources(
+    train: Feed | None, validation: Feed | None, runner: TorchRunner
+) -> list[BatchSource[Any] | None]:
+    """A creator that returns two loaders gives the validation data too, unless other is given."""
+    sources: list[BatchSource[Any] | None] = [None, None]
+    for place, feed in enumerate((train, validation)):
+        if isinstance(feed, CreatorFeed):
+            creation = _Creation(feed, runner)
+            sources[place] = _from_creator(creation, runner, training=not place)
+            if validation is None and creation.has_validation:
+                sources[1] = _from_creator(creation, runner, training=False)
+        elif feed is not None:
+            sources[place] = _from_table(feed, runner, training=not place)
+    if runner._seat.has_gpu:
+        return [source and OnGpu(source, runner.device) for source in sources]
+    return sources
 
-    creator, share = feed.creator.open(), _Offered(max(1, feed.batch_size // runner.size))
 
-    def create(size: int = share) -> Any:
+def _from_table(feed: TableFeed, runner: TorchRunner, *, training: bool) -> BatchSource[Any]:
+    table = TableSource(feed, runner.appetite, runner._channel, runner._seat, runner._seed)
+    source, config = TensorSource(table, runner), runner.config
+    if not training or all(config.get(key) is None for key in ("sampler", "batch_sampler")):
+        return source
+    loader = source.sampled(config, feed.batch_size, feed.drop_last)
+    return _DatasetSource(loader, loader.batch_size, None, runner, training)
+
+
+class _Creation:
+    """Calls a data creator: once, and again only where that cannot be helped."""
+
+    def __init__(self, feed: CreatorFeed, runner: TorchRunner) -> None:
+        self.feed, self._runner, self._creator = feed, runner, feed.creator.open()
+        self.share = _Offered(max(1, feed.batch_size // runner.size))
+        offered = ("config", "batch_size")
+        self._takes_size = creators.count_arguments(self._creator, "The creator", *offered) > 1
+        self.reads_size = self._takes_size
+        self._first = self._call(self.share)
+        self.has_validation = _is_pair(self._first) and self._first[1] is not None
+
+    def made(self, training: bool, size: int | None = None) -> Any:
+        """With a `size`, it is made anew."""
+        made = self._first if size is None else self._call(size)
+        return made[int(self.has_validation and not training)] if _is_pair(made) else made
+
+    def _call(self, size: int) -> Any:
+        runner = self._runner
+        config = runner.config if self._takes_size else _WithSize(runner.config, size)
         # One seed on every worker, so that a random_split splits alike.
-        with creators.turn(feed.one_at_a_time, runner._seat.timeout), seeded(runner._seed):
-            return creators.create(creator, config=runner.config, batch_size=size)
+        with creators.turn(self.feed.one_at_a_time, runner._seat.timeout), seeded(runner._seed):
+            made = creators.create(self._creator, config=config, batch_size=size)
+        if isinstance(config, _WithSize):
+            self.reads_size |= config.has_given
+            runner.config.update(item for item in config.items() if item[0] != _SIZE)
+        return made
 
-    made = create()
+
+class _WithSize(dict[str, Any]):
+    """For a creator that takes no size. One that has a default of its own for it keeps that."""
+
+    def __init__(self, config: dict[str, Any], size: int) -> None:
+        super().__init__(config, **({_SIZE: size} if _SIZE in config else {}))
+        self._size, self.has_given = size, _SIZE in config
+
+    def __missing__(self, key: str) -> int:
+        if key != _SIZE:
+            raise KeyError(key)
+        self.has_given = True
+        return self._size
+
+
+def _is_pair(made: Any) -> bool:
+    """Of a training and a validation loader, and not of two batches."""
+    is_two = isinstance(made, list | tuple) and len(made) == 2
+    return is_two and isinstance(made[0], data.DataLoader | data.Dataset | Iterator)
+
+
+def _from_creator(creation: _Creation, runner: TorchRunner, *, training: bool) -> BatchSource[Any]:
+    feed, share, made = creation.feed, creation.share, creation.made(training)
     if isinstance(made, data.Dataset):
         shuffle = training and not isinstance(made, data.IterableDataset)
         made = data.DataLoader(made, share, shuffle=shuffle)
     if _is_plannable(made):
+        if made.batch_size is not share and creation.reads_size and share != feed.batch_size:
+            made = creation.made(training, feed.batch_size)  # whatever one process would get
         batch_size = feed.batch_size if made.batch_size is share else made.batch_size
-        takes_size = creators.count_arguments(creator, "The creator", "config", "batch_size") > 1
-        if made.batch_size is not share and takes_size and share != feed.batch_size:
-            batch_size = create(feed.batch_size).batch_size  # whatever one process would get
         return _DatasetSource(made, batch_size, feed.shuffle, runner, training)
     if not isinstance(made, Iterable):
         raise DataError(
@@ -86,7 +156,7 @@ def open_source(feed: Feed, runner: TorchRunner, *, training: bool) -> BatchSour
             sampler.set_epoch(epoch)  # type: ignore[union-attr]
         iterable = made
         if isinstance(made, Iterator):  # it can be read only once
-            iterable = unused.pop() if unused else create()
+            iterable = unused.pop() if unused else creation.made(training, share)
         # Alike on every worker, so that each can take its part of one shuffle.
         return seeded_items(iterable, derive_seed(runner._seed, epoch))
 
@@ -101,21 +171,6 @@ def _is_plannable(loader: Any) -> bool:
         and loader.batch_sampler is not None
         and not isinstance(loader.sampler, data.DistributedSampler)  # already split by the user
     )
-
-
-class _TensorSource:
-    can_seek = fits_any_size = True
-
-    def __init__(self, table: TableSource, floats: torch.dtype) -> None:
-        self._table, self._floats = table, floats
-        self.steps = table.steps
-
-    def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
-        for share in self._table.epoch(epoch, first_step):
-            batch, weight = tensors.from_batch(share.batch, self._floats), share.batch.weight
-            yield Share(
-                batch if weight is None else Weighted(batch, torch.from_numpy(weight)), share.rows
-            )
 
 
 class _DatasetSource:

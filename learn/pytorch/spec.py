@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from learn.creators import count_arguments, create, takes_exactly, unwrapped
 from learn.errors import ArgumentError
+from learn.pytorch.operator import TrainingOperator
+from learn.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,10 @@ class TorchSpec:
     scheduler_creator: Any = None
     metrics: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
+    operator: type[TrainingOperator] | None = None
+    scheduler_step: str = "epoch"  # or "batch" or "manual"
+    recipe: Recipe = field(default_factory=Recipe)
+    use_tqdm: bool | None = None
 
     def check(self) -> None:
         """What can be told without calling anything."""

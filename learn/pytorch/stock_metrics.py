@@ -18,6 +18,8 @@ from learn.pytorch.auc import BinnedAUC, ExactAUC
 _EPSILON = 1e-7
 
 Tensors = tuple[torch.Tensor, ...]
+# How to make the accumulator, and the arguments of its `update` for this batch.
+Prepared = tuple[Callable[[], torchmetrics.Metric], Tensors]
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,7 @@ class Reading:
 
 def prepare(
     metric: metrics.StockMetric, reading: Reading, output: torch.Tensor, target: torch.Tensor
-) -> tuple[Callable[[], torchmetrics.Metric], Tensors]:
-    """How to make the accumulator, and the arguments of its `update` for this batch."""
+) -> Prepared:
     is_guess = not output.is_floating_point() and output.shape == target.shape
     if is_guess and isinstance(metric, metrics.Accuracy):  # classes, and not scores
         return _mean, ((output == target).double(),)
@@ -83,7 +84,7 @@ def _mean() -> torchmetrics.Metric:
 
 def _one_score_each(
     metric: metrics.StockMetric, reading: Reading, scores: torch.Tensor, target: torch.Tensor
-) -> tuple[Callable[[], torchmetrics.Metric], Tensors]:
+) -> Prepared:
     target = _classes(metric, target).clamp(min=0)  # margin losses call the negative class -1
     if (target > 1).any():
         raise DataError(
@@ -104,12 +105,14 @@ def _one_score_each(
 
 def _score_for_each_class(
     metric: metrics.StockMetric, reading: Reading, scores: torch.Tensor, target: torch.Tensor
-) -> tuple[Callable[[], torchmetrics.Metric], Tensors]:
+) -> Prepared:
     classes, predicted = scores.shape[1], scores.argmax(1)
     if isinstance(metric, metrics.Top5Accuracy):
         top = scores.topk(min(5, classes), 1).indices
         return _mean, ((top == target[:, None]).any(1).double(),)
-    if isinstance(metric, metrics.Accuracy | metrics.BinaryAccuracy | _NEED_CLASSES[0]):
+    if isinstance(
+        metric, metrics.Accuracy | metrics.BinaryAccuracy | metrics.SparseCategoricalAccuracy
+    ):
         return _mean, ((predicted == target).double(),)
     chances = scores.softmax(1) if reading.logits else scores
     if isinstance(metric, metrics.SparseCategoricalCrossEntropy):
@@ -133,7 +136,7 @@ def _binary(
     chances: torch.Tensor,
     predicted: torch.Tensor,
     target: torch.Tensor,
-) -> tuple[Callable[[], torchmetrics.Metric], Tensors]:
+) -> Prepared:
     if isinstance(metric, metrics.AveragedMetric):
         return _averaged(metric, "multiclass", 2), (predicted, target)
     if isinstance(metric, metrics.AUC):
@@ -157,7 +160,7 @@ def _averaged(
 
 def _auc(
     metric: metrics.AUC, scores: torch.Tensor, chances: torch.Tensor, target: torch.Tensor
-) -> tuple[Callable[[], torchmetrics.Metric], Tensors]:
+) -> Prepared:
     """From (rows, columns) of each."""
     if metric.threshold_num is None:
         return ExactAUC, (scores, target)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.nn
 
 from learn.errors import PeerError
+from learn.pytorch.devices import device_of
 from learn.pytorch.shared_sum import SharedSum
 from learn.seat import Seat
 
@@ -28,7 +29,7 @@ class Strategy:
     """One process on its own."""
 
     def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+        self.seat, self.device = seat, device_of(seat)
         if seat.threads is not None:
             torch.set_num_threads(seat.threads)
 
@@ -40,7 +41,7 @@ class Strategy:
         """Takes out of a new optimizer any exchange of gradients that its creator has put in."""
 
     def sum_(self, tensor: torch.Tensor) -> None:
-        """Leaves the sum over all workers in a dense tensor, the same bits on each."""
+        """Leaves the sum over all workers in a contiguous tensor, the same bits on each."""
 
     def broadcast_(self, tensor: torch.Tensor) -> None:
         """Leaves rank 0's values in a contiguous tensor."""
@@ -54,42 +55,47 @@ class Strategy:
 
 
 class Distributed(Strategy):
-    """torch.distributed on Gloo. It is the default group, so users' code can use it too."""
+    """Gloo, and NCCL for tensors on a GPU. It is the default group, so users' code can use it."""
 
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
-        host, _, port = seat.urls[0].rpartition(":")
-        timeout = timedelta(seconds=seat.timeout)
-        listener = None
-        if seat.rank == 0:  # left to itself, the store listens on every interface
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, int(port)), family=family).detach()
         with _blaming_peers():
-            store = dist.TCPStore(
-                host, int(port), seat.size, seat.rank == 0, timeout, master_listen_fd=listener
-            )
-            dist.init_process_group(
-                "gloo", store=store, rank=seat.rank, world_size=seat.size, timeout=timeout
-            )
+            join_group(seat)
         self._life = ExitStack()
-        self._shared = SharedSum.join(seat, self.gather, self._life) if seat.size > 1 else None
+        self._team, self._leaders = SharedSum.join(seat, self.gather, self._life)
+        self._between: Any = None  # the leaders' group, unless that is the default one
+        if 1 < len(self._leaders) < seat.size:
+            with _blaming_peers():
+                self._between = dist.new_group(
+                    self._leaders, timedelta(seconds=seat.timeout), "gloo"
+                )
 
     def sum_(self, tensor: torch.Tensor) -> None:
-        if self._shared is not None and 0 < tensor.nbytes <= self._shared.capacity:
-            self._shared.sum_(tensor)
-            return
-        with _blaming_peers():
-            if tensor.nbytes * (self.seat.size - 1) > _DIRECT_BYTES:
+        """Through shared memory inside each node, and through Gloo between one worker of each."""
+        if tensor.is_cuda:
+            with _blaming_peers():
                 dist.all_reduce(tensor)
-            elif self.seat.size > 1:
-                self._sum_directly(tensor)
+            return
+        if self._team is not None:
+            self._team.sum_(tensor)
+        if len(self._leaders) == 1:
+            return
+        if self.seat.rank in self._leaders:
+            with _blaming_peers():
+                if tensor.nbytes * (len(self._leaders) - 1) > _DIRECT_BYTES:
+                    dist.all_reduce(tensor, group=self._between)
+                else:
+                    self._sum_directly(tensor)
+        if self._team is not None:
+            self._team.broadcast_(tensor)
 
     def _sum_directly(self, tensor: torch.Tensor) -> None:
-        """Each sends to all: one trip, where Gloo's ring takes several."""
-        ranks, own = range(self.seat.size), self.seat.rank
-        parts = [tensor if rank == own else torch.empty_like(tensor) for rank in ranks]
-        transfers = [dist.irecv(parts[rank], rank, tag=_TAG) for rank in ranks if rank != own]
-        transfers += [dist.isend(tensor, rank, tag=_TAG) for rank in ranks if rank != own]
+        """Each leader sends to all: one trip, where Gloo's ring takes several."""
+        own = self.seat.rank
+        others = {rank: torch.empty_like(tensor) for rank in self._leaders if rank != own}
+        transfers = [dist.irecv(part, rank, tag=_TAG) for rank, part in others.items()]
+        transfers += [dist.isend(tensor, rank, tag=_TAG) for rank in others]
+        parts = [others.get(rank, tensor) for rank in self._leaders]
         for transfer in filter(None, transfers):
             transfer.wait()
         torch.add(reduce(torch.add, parts[:-1]), parts[-1], out=tensor)  # in rank order on each
@@ -106,10 +112,26 @@ class Distributed(Strategy):
         return [cloudpickle.loads(content) for content in gathered]
 
     def close(self) -> None:
-        self._shared = None
+        self._team = self._between = None
         self._life.close()
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def join_group(seat: Seat) -> None:
+    """Makes torch.distributed's default group."""
+    host, _, port = seat.urls[0].rpartition(":")
+    timeout, listener = timedelta(seconds=seat.timeout), None
+    if seat.rank == 0:  # left to itself, the store listens on every interface
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, int(port)), family=family).detach()
+    store = dist.TCPStore(
+        host, int(port), seat.size, seat.rank == 0, timeout, master_listen_fd=listener
+    )
+    backend = "cpu:gloo,cuda:nccl" if seat.has_gpu else "gloo"
+    dist.init_process_group(
+        backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout
+    )
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A Keras runner's state as bytes: JSON and NumPy arrays in a zip, with nothing pickled.
 
-docs/keras.md describes the format.
+docs/saving.md describes the format.
 """
 
 import io

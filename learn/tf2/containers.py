@@ -10,15 +10,11 @@ import h5py
 import numpy as np
 
 RECORD = "orca.ckpt"
-_ZIP, _HDF5 = b"PK\x03\x04", b"\x89HDF"
+_ZIP = b"PK\x03\x04"
 
 
 def is_zip(content: bytes) -> bool:
     return content.startswith(_ZIP)
-
-
-def is_hdf5(content: bytes) -> bool:
-    return content.startswith(_HDF5)
 
 
 def with_record(content: bytes, record: bytes) -> bytes:

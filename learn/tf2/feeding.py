@@ -57,7 +57,7 @@ class Feeder:
         y = self._labels(batch, outputs)
         if batch.weight is None:
             return x, y
-        return x, y, _fitted_weights(tf.convert_to_tensor(batch.weight), y, outputs)
+        return x, y, _fitted_weights(tf.convert_to_tensor(batch.weight), outputs)
 
     def with_class_weights(self, data: Any, class_weight: Mapping[int, float]) -> tuple[Any, ...]:
         """A class that is not named has the weight 1, as in Keras 3."""
@@ -166,7 +166,7 @@ def _fitted_input(value: Any, shown: str, name: str, declared: Any) -> tf.Tensor
     return tf.convert_to_tensor(fitted.astype(kind.as_numpy_dtype, copy=False))
 
 
-def _fitted_weights(weights: tf.Tensor, y: Any, outputs: Any) -> Any:
+def _fitted_weights(weights: tf.Tensor, outputs: Any) -> Any:
     """With an axis for each of the loss's, or a row's weight would go to a step of a sequence."""
     if outputs is None or all(len(output.shape) <= 2 for output in tf.nest.flatten(outputs)):
         return weights

@@ -170,7 +170,15 @@ class Loop:
         self._callbacks.send_files(between_steps=True)
         loss = tally.last_logs.get("loss")
         shown = float(loss) if getattr(loss, "ndim", None) == 0 else None  # type: ignore[arg-type]
-        self._runner.channel.send(Progress(epoch=epoch, step=tally.steps, steps=steps, loss=shown))
+        progress = Progress(
+            epoch=epoch,
+            epochs=self._options.epochs.stop,
+            step=tally.steps,
+            steps=steps,
+            rows=tally.rows * self._runner.seat.size,
+            loss=shown,
+        )
+        self._runner.channel.send(progress)
 
     def _own_seed(self) -> int:
         runner = self._runner

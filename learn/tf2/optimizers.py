@@ -29,18 +29,23 @@ def optimizers_of(model: Any) -> list[Any]:
 
 def variables_of(optimizer: Any) -> list[Any]:
     variables = optimizer.variables
-    return list(variables() if callable(variables) else variables)
+    return list(variables() if callable(variables) else variables) + _loss_scale(optimizer)
+
+
+def _loss_scale(optimizer: Any) -> list[Any]:
+    """tf_keras lists neither the scale nor its counter among the variables. Keras 3 does."""
+    return list(getattr(getattr(optimizer, "_loss_scale", None), "_weights", {}).values())
 
 
 def capture(optimizer: Any, model: Any) -> OptimizerState:
     # One that has taken no step holds only what its creator gave it, which may differ on workers.
     trains = _trained(optimizer, model) if int(optimizer.iterations.numpy()) else []
-    rate = _rate(optimizer)
+    kind, rate = describe(optimizer)
     return OptimizerState(
-        kind=type(optimizer).__name__,
+        kind=kind,
         trains=trains,
         values=[np.asarray(v.numpy()) for v in variables_of(optimizer)] if trains else [],
-        learning_rate=None if rate is None else float(rate.numpy()),
+        learning_rate=rate,
     )
 
 
@@ -60,7 +65,10 @@ def restore(optimizer: Any, model: Any, state: OptimizerState) -> None:
         # tf_keras's legacy optimizers have no public way to create their slots.
         build = getattr(_inner(optimizer, model), "_create_all_weights", None)
         (build or _inner(optimizer, model).build)([weights[place] for place in state.trains])
-    assign(variables_of(optimizer), state.values, f"variables in the optimizer {state.kind}")
+    variables = variables_of(optimizer)
+    if len(state.values) == len(variables) - len(_loss_scale(optimizer)):  # saved without it
+        variables = variables[: len(state.values)]
+    assign(variables, state.values, f"variables in the optimizer {state.kind}")
     if (rate := _rate(optimizer)) is not None and state.learning_rate is not None:
         rate.assign(state.learning_rate)
 

@@ -19,13 +19,14 @@ from learn.marker import Attempt
 from learn.runner import Output
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint, lockstep, state
+from learn.tf2 import checkpoint, lockstep, recipes, state
 from learn.tf2.callbacks import Callbacks
 from learn.tf2.feeding import Feeder
 from learn.tf2.library import is_compiled
 from learn.tf2.loop import Loop, Options
-from learn.tf2.sandbox import Sandbox, seeded
+from learn.tf2.sandbox import Sandbox
 from learn.tf2.scores import Logs
+from learn.tf2.seeding import seeded
 from learn.tf2.sources import open_source
 from learn.tf2.spec import KerasSpec
 from learn.tf2.steps import Kind, Steps
@@ -44,20 +45,18 @@ class TFRunner:
         predict_only: bool = False,
     ) -> None:
         self.strategy, self.channel, self.seat = strategy, channel, strategy.seat
-        self.seed, self.epoch, self.global_step = (
-            snapshot.seed,
-            snapshot.epoch,
-            snapshot.global_step,
-        )
-        self._history = snapshot.history
+        self.seed, self._history = snapshot.seed, snapshot.history
+        self.epoch, self.global_step = snapshot.epoch, snapshot.global_step
         self._prepared: set[Kind] = set()
 
         spec, sandbox = sealed.open(), Sandbox()
         threads = {"inter_op_parallelism": 1, "intra_op_parallelism": self.seat.threads or 0}
         self.config = spec.config | threads
+        recipes.set_policy(spec.recipe, sandbox)
         with seeded(self.seed), sandbox.entered(), strategy.communicating():
             self.model = spec.build_model(self.config)
-        self.steps = Steps(self.model, strategy, sandbox, self.seed)
+        recipes.apply(spec.recipe, self.model)
+        self.steps = Steps(self.model, strategy, sandbox, self.seed, spec.recipe.accumulate_steps)
         self.feeder = Feeder(self.model, self.steps)  # first, while the model is as declared
         self.appetite = self.feeder.appetite
         saved = checkpoint.state_of(snapshot)

@@ -133,9 +133,8 @@ class SavedModel:
             version = json.loads(self.files["/metadata.json"])["keras_version"]
             return "", version, json.loads(self.files["/config.json"])
         content = self.files[""]
-        return ".keras" if containers.is_zip(content) else ".h5", *containers.description_of(
-            content
-        )
+        suffix = ".keras" if containers.is_zip(content) else ".h5"
+        return suffix, *containers.description_of(content)
 
 
 def _code_in(config: Any, known: Mapping[str, Any]) -> str | None:

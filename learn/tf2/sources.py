@@ -13,7 +13,8 @@ import tensorflow as tf
 from learn import creators
 from learn.batches import BatchSource, CreatorFeed, Feed, OpaqueSource, Share, TableSource
 from learn.errors import ArgumentError, DataError
-from learn.tf2.sandbox import seeded
+from learn.tf2.seeding import seeded
+from learn.tf2.slicing import count_rows, sliced
 from learn.tf2.strategies import Strategy
 
 if TYPE_CHECKING:
@@ -130,7 +131,8 @@ class _Dataset:
         if not self._is_own:
             return self._split()
         gather = self._strategy.gather_objects if self._strategy.seat.size > 1 else None
-        return OpaqueSource(lambda _: self._batches(), count_rows=_rows, gather=gather).epoch(0)
+        source = OpaqueSource(lambda _: self._batches(), count_rows=count_rows, gather=gather)
+        return source.epoch(0)
 
     def _split(self) -> Iterator[Share[Any]]:
         """Every worker reads each global batch, and takes its part."""
@@ -144,27 +146,11 @@ class _Dataset:
                 )
             if batch is None:
                 return
-            rows = _rows(batch)
+            rows = count_rows(batch)
             start, stop = (-(-rows * rank // seat.size) for rank in (seat.rank, seat.rank + 1))
             if rows:
                 own = slice(start, stop) if stop > start else slice(0, 1)
-                yield Share(_sliced(batch, own), stop - start)
-
-
-def _rows(batch: Any) -> int:
-    return tf.nest.flatten(batch)[0].shape[0]
-
-
-def _sliced(batch: Any, rows: slice) -> Any:
-    def part(tensor: Any) -> Any:
-        if not isinstance(tensor, tf.SparseTensor):
-            return tensor[rows]
-        rest = tensor.shape[1:].as_list()
-        return tf.sparse.slice(
-            tensor, [rows.start] + [0] * len(rest), [rows.stop - rows.start, *rest]
-        )
-
-    return tf.nest.map_structure(part, batch)
+                yield Share(sliced(batch, own), stop - start)
 
 
 def _fingerprint(batch: Any) -> tuple[int, ...] | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from learn.creators import count_arguments, create
 from learn.errors import ArgumentError
+from learn.recipe import Recipe
 from learn.shipping import Parcel
 from learn.tf2.library import KERAS_2, KERAS_3, is_compiled, library_of
 from learn.tf2.saving import SavedModel
@@ -25,6 +26,7 @@ class KerasSpec:
     model_creator: Callable[..., Any] | None = None
     compile_args_creator: Callable[..., Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
+    recipe: Recipe = field(default_factory=Recipe)
     saved: SavedModel | None = None  # takes the creator's place
     registered: dict[str, dict[str, Any]] = field(default_factory=registered_objects)
 

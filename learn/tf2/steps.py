@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,11 +13,13 @@ import tensorflow as tf
 from learn.errors import ArgumentError, InputError
 from learn.plan import derive_seed
 from learn.tf2 import layouts
+from learn.tf2.accumulation import Parts
 from learn.tf2.exchange import Exchange
 from learn.tf2.library import is_keras_2, keras_of, trainable_as_compiled, weights_of
 from learn.tf2.objective import global_losses
-from learn.tf2.sandbox import LayerNoise, Sandbox, seeded
+from learn.tf2.sandbox import Sandbox
 from learn.tf2.scores import Logs, Scores
+from learn.tf2.seeding import LayerNoise, seeded
 from learn.tf2.strategies import Strategy
 
 Kind = Literal["train", "test", "predict", "forward"]
@@ -38,11 +40,15 @@ class _Traced:
 
 
 class Steps:
-    def __init__(self, model: Any, strategy: Strategy, sandbox: Sandbox, seed: int) -> None:
+    def __init__(
+        self, model: Any, strategy: Strategy, sandbox: Sandbox, seed: int, parts: int = 1
+    ) -> None:
         self._model, self._sandbox, self._seed = model, sandbox, seed
         self._keras, self._is_keras_2 = keras_of(model), is_keras_2(model)
         variable_type = tf.Variable if self._is_keras_2 else self._keras.Variable
         self._exchanges = {k: Exchange(strategy, k, variable_type) for k in ("train", "test")}
+        self._parts = Parts(self._exchanges["train"], model, parts) if parts > 1 else None
+        self._exchanges["train"] = self._parts or self._exchanges["train"]
         self._seat = strategy.seat
         self._traced: dict[tuple[Any, ...], _Traced] = {}
         self.scores, self.noise = Scores(model, strategy), LayerNoise(model)
@@ -92,9 +98,22 @@ class Steps:
             traced = trace(kind, layout)
             if len(self.scores.custom) > custom:  # made by that trace, too late to be tested in it
                 traced = trace(kind, layout)
+            if kind == "train" and self._parts is not None:
+                traced = replace(traced, function=self._in_parts(self._parts, traced.function))
         if len(weights_of(self._model)) > weights:
             self.builds.append((kind, layouts.to_json(layout)))
         return traced
+
+    def _in_parts(self, parts: Parts, part: Callable[..., Any]) -> Callable[..., Any]:
+        def apply(rows: tf.Tensor, wants_stop: tf.Tensor) -> tf.Tensor:
+            with self._sandbox.entered():
+                self._count("train")
+                return parts.apply(rows, wants_stop)
+
+        if self._model.run_eagerly:
+            return parts.whole_step(part, apply)
+        function = tf.function(apply, autograph=False)
+        return parts.whole_step(part, function.get_concrete_function(*[tf.TensorSpec(())] * 2))
 
     def _graph(self, kind: Kind, layout: layouts.Layout) -> _Traced:
         uses_xla = self._seat.size == 1 and kind != "forward" and bool(self._model.jit_compile)
@@ -128,9 +147,13 @@ class Steps:
                 stack.enter_context(trainable_as_compiled(model))
                 logs = self._converted(getattr(model, f"{kind}_step"))(data)
         _check_weights_were_used(kind, data)
-        if self._is_keras_2:  # its TensorBoard callback numbers the batches by this
-            getattr(model, f"_{kind}_counter").assign_add(1)
+        if exchange is not self._parts:
+            self._count(kind)
         return _flat(logs or {}), exchange.stop_agreed()
+
+    def _count(self, kind: Kind) -> None:
+        if self._is_keras_2:  # its TensorBoard callback numbers the batches by this
+            getattr(self._model, f"_{kind}_counter").assign_add(1)
 
     def _converted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """tf_keras runs a model's Python control flow through AutoGraph, and Keras 3 does not."""

@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 import tensorflow as tf
 
-from learn.errors import PeerError
+from learn.errors import ArgumentError, PeerError
 from learn.seat import Seat
 
 
@@ -30,6 +30,11 @@ class Strategy:
             with contextlib.suppress(RuntimeError):  # fixed for good by the process's first op
                 tf.config.threading.set_intra_op_parallelism_threads(seat.threads)
                 tf.config.threading.set_inter_op_parallelism_threads(1)
+        if seat.has_gpu and not tf.config.list_physical_devices("GPU"):
+            raise ArgumentError(
+                f"Worker {seat.rank} was given a GPU, but its TensorFlow sees none. Install "
+                "tensorflow[and-cuda] on every node, or leave use_gpu out."
+            )
 
     def sum(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         """The sum over all workers of a float tensor of known shape, the same bits on each."""
@@ -77,6 +82,12 @@ _PEER_ERRORS = (
 )
 
 
+def is_from_a_peer(error: BaseException) -> bool:
+    return isinstance(error, _PEER_ERRORS) or (
+        isinstance(error, tf.errors.OpError) and "Collective ops is aborted" in error.message
+    )
+
+
 def is_spent() -> bool:
     """Whether this process's collectives have failed, which only a new process cures."""
     return _CLUSTER.is_broken
@@ -109,9 +120,10 @@ class MultiWorker(Strategy):
         if self.seat.size == 1:
             return tensor
         instance = self._reserve((key, tuple(tensor.shape), tensor.dtype), 1)
-        return tf.raw_ops.CollectiveReduceV2(
-            input=tensor, merge_op="Add", final_op="Id", **self._among_all(instance)
-        )
+        with self._on_cpu():
+            return tf.raw_ops.CollectiveReduceV2(
+                input=tensor, merge_op="Add", final_op="Id", **self._among_all(instance)
+            )
 
     def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         if self.seat.size == 1:
@@ -148,7 +160,7 @@ class MultiWorker(Strategy):
                 raise
             # Whichever op failed, the collectives of its graph were cancelled halfway.
             _CLUSTER.is_broken = True
-            if isinstance(error, _PEER_ERRORS) or "Collective ops is aborted" in error.message:
+            if is_from_a_peer(error):
                 raise PeerError(
                     f"Another worker did not take part in a collective: {error.message}"
                 ) from None
@@ -161,7 +173,12 @@ class MultiWorker(Strategy):
         return [row.tobytes() for row in gathered.reshape(self.seat.size, words)]
 
     def _gather_equal(self, tensor: tf.Tensor, instance: Any) -> tf.Tensor:
-        return tf.raw_ops.CollectiveGatherV2(input=tensor, **self._among_all(instance))
+        with self._on_cpu():
+            return tf.raw_ops.CollectiveGatherV2(input=tensor, **self._among_all(instance))
+
+    def _on_cpu(self) -> contextlib.AbstractContextManager[Any]:
+        """A group has one kind of device, and only CPUs have every type that is gathered."""
+        return tf.device("CPU:0") if self.seat.has_gpu else contextlib.nullcontext()
 
     def _among_all(self, instance: Any) -> dict[str, Any]:
         return {

@@ -32,7 +32,9 @@ def vector(values, sparse):
 def batch(columns, features=None, positions=None, appetite=None, **settings):
     table = pa.table(columns)
     slots = features or [Slot((name,)) for name in table.column_names]
-    rows = Rows(table, Selection(features=tuple(slots), **settings), appetite or Appetite())
+    rows = Rows(
+        [table], len(table), Selection(features=tuple(slots), **settings), appetite or Appetite()
+    )
     return rows.batch(np.arange(table.num_rows) if positions is None else np.array(positions, int))
 
 
@@ -164,7 +166,7 @@ def test_a_transform_may_change_its_batch_in_place():
         return values
 
     selection = Selection(features=(Slot(("x",)),), transform=double)
-    rows = Rows(pa.table({"x": [1.0]}), selection, Appetite())
+    rows = Rows([pa.table({"x": [1.0]})], 1, selection, Appetite())
     assert [rows.batch(np.array([0])).features[0].item() for _ in range(2)] == [2, 2]
 
 

@@ -80,16 +80,28 @@ class Team:
         results = self._run(spec, "evaluate", (feed(data, batch_size),), **arguments)
         return results[0].stats.overall
 
-    def _run(self, spec, method, feeds, *, workers=SIZE, callbacks=None, attempt=None, **options):
+    def _run(
+        self,
+        spec,
+        method,
+        feeds,
+        *,
+        workers=SIZE,
+        nodes=(),
+        callbacks=None,
+        attempt=None,
+        **options,
+    ):
+        """`nodes` has the last number of each worker's address, 1 for rank 0."""
         spec = TorchSpec(**{**spec, "metrics": by_name(spec.get("metrics"))})
         options = [Options(hooks=Hooks(callbacks), **options)] + ([attempt] if attempt else [])
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            urls = (f"127.0.0.1:{probe.getsockname()[1]}",)
+            urls = tuple(f"127.0.0.{n}:{probe.getsockname()[1]}" for n in nodes or [1] * workers)
         for rank in range(workers):
             seat = Seat(rank=rank, size=workers, threads=1, urls=urls, timeout=60)
             self._pipes[rank].send_bytes(cloudpickle.dumps((seat, spec, method, feeds, options)))
         results = [cloudpickle.loads(pipe.recv_bytes()) for pipe in self._pipes[:workers]]
-        errors = [result for result in results if isinstance(result, Exception)]
+        self.errors = errors = [result for result in results if isinstance(result, Exception)]
         if errors:
             raise min(errors, key=lambda error: getattr(error, "caused_by_peer", False))
         for text in {text for result in results for text in result.warned}:

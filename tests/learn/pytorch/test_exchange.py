@@ -247,6 +247,21 @@ def test_weights_that_drift_apart_are_pointed_out_and_made_equal(team):
     assert_matches(results, results[0].weights)
 
 
-def test_a_model_too_large_for_shared_memory(team):
-    x, y = regression(11, width=800_000)
-    check(team, partial(nn.Linear, 800_000, 1), SGD, nn.MSELoss(), x / 900, y)
+@pytest.mark.parametrize("nodes", [(1, 1, 1), (1, 1, 2), (1, 2, 2), (1, 2, 3)], ids=str)
+@pytest.mark.parametrize("width", [3, 800_000], ids=["small", "larger than a slot"])
+def test_any_spread_over_nodes_gives_the_plain_answer(team, nodes, width):
+    x, y = regression(11, width=width)
+    check(team, partial(nn.Linear, width, 1), SGD, nn.MSELoss(), x / width**0.5, y, nodes=nodes)
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2])
+def test_a_worker_that_leaves_frees_its_own_node_and_the_other(team, failing):
+    class Leave(Callback):
+        def before_train_iter(self, runner):
+            if (runner.rank, runner.global_step) == (failing, 1):
+                raise KeyError("gone")
+
+    spec = {"model": mlp, "optimizer": SGD, "loss": nn.MSELoss}
+    with pytest.raises(KeyError, match="gone"):
+        team.fit(spec, regression(16), 5, nodes=(1, 1, 2), callbacks=[Leave()])
+    assert [getattr(error, "caused_by_peer", False) for error in team.errors].count(True) == 2

@@ -1,7 +1,9 @@
 """Sums through shared memory, with a thread for each worker."""
 
+import errno
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -16,9 +18,10 @@ from learn.seat import Seat
 SIZE = 3
 
 
-def on_each(work, timeout=20, tamper=lambda rank, value: value):
+def on_each(work, timeout=20, tamper=lambda rank, value: value, nodes="a" * SIZE, leaders=(0,)):
     """The results of `work(rank, its SharedSum or None)`. It leaves no descriptor open."""
-    barrier, board = threading.Barrier(SIZE, timeout=20), [None] * SIZE
+    size, urls = len(nodes), tuple(f"{node}:1" for node in nodes)
+    barrier, board = threading.Barrier(size, timeout=20), [None] * size
 
     def worker(rank):
         def gather(value):
@@ -29,22 +32,26 @@ def on_each(work, timeout=20, tamper=lambda rank, value: value):
             return seen
 
         with ExitStack() as life:
-            seat = Seat(rank=rank, size=SIZE, timeout=timeout)
+            seat = Seat(rank=rank, size=size, urls=urls, timeout=timeout)
+            team, found = SharedSum.join(seat, gather, life)
+            assert found == list(leaders)
             try:
-                return work(rank, SharedSum.join(seat, gather, life))
+                return work(rank, team)
             except PeerError as error:
                 return str(error)
 
     before = len(os.listdir("/proc/self/fd"))
-    with ThreadPoolExecutor(SIZE) as threads:
-        results = list(threads.map(worker, range(SIZE)))
+    with ThreadPoolExecutor(size) as threads:
+        results = list(threads.map(worker, range(size)))
     assert len(os.listdir("/proc/self/fd")) <= before
     return results
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
 def test_every_worker_gets_the_sum_in_rank_order_round_after_round(dtype):
-    rounds = [torch.randn(SIZE, width, dtype=dtype) for width in [1, 999, 7, 50_000] * 25]
+    # The last two are added a stretch by each, and one of them takes several slots.
+    widths = [1, 999, 7, 50_000] * 25 + [200_001, 1_500_001] * 2
+    rounds = [torch.randn(SIZE, width, dtype=dtype) for width in widths]
 
     def work(rank, shared):
         tensors = [parts[rank].clone() for parts in rounds]
@@ -54,6 +61,16 @@ def test_every_worker_gets_the_sum_in_rank_order_round_after_round(dtype):
 
     for result in on_each(work):
         torch.testing.assert_close(result, [a + b + c for a, b, c in rounds], rtol=0, atol=0)
+
+
+def test_sums_go_on_after_some_in_inference_mode():
+    def work(rank, shared):
+        for is_inferring in (True, True, False, False):
+            with torch.inference_mode(is_inferring):
+                shared.sum_(total := torch.ones(1))
+        return total.item()
+
+    assert on_each(work) == [SIZE] * SIZE
 
 
 def test_a_peer_that_leaves_is_noticed():
@@ -82,14 +99,51 @@ def test_tensors_of_different_sizes_are_an_error():
 
 def test_none_joins_if_a_process_number_stands_for_another_machines_process():
     def from_elsewhere(rank, offer):
-        if rank != 0 or isinstance(offer, bool):
+        if rank != 0 or not (isinstance(offer, tuple) and isinstance(offer[1], dict)):
             return offer
         memory, doors = offer
         return memory._replace(identity=("another boot", *memory.identity[1:])), doors
 
-    assert on_each(lambda rank, shared: shared, tamper=from_elsewhere) == [None] * SIZE
+    teams = on_each(lambda rank, shared: shared, tamper=from_elsewhere, leaders=range(SIZE))
+    assert teams == [None] * SIZE
+
+
+def test_each_node_is_a_team_and_one_that_is_short_of_memory_falls_back_alone(monkeypatch):
+    allocate, own, refused = os.posix_fallocate, threading.local(), []
+
+    def remember(rank, value):
+        own.rank = rank
+        return value
+
+    def short_on_the_second_node(*arguments):
+        if own.rank == 2:
+            refused.append(own.rank)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        allocate(*arguments)
+
+    def work(rank, shared):
+        summed, told = torch.tensor([10.0**rank]), torch.full((2, 700_000), float(rank))
+        if shared is not None:
+            shared.sum_(summed)
+            shared.broadcast_(told)
+        return summed.item(), told.unique().item()
+
+    monkeypatch.setattr(os, "posix_fallocate", short_on_the_second_node)
+    results = on_each(work, tamper=remember, nodes="aabbcdd", leaders=[0, 2, 3, 4, 5])
+    assert refused == [2]
+    assert results == [(11, 0), (11, 0), (100, 2), (1e3, 3), (1e4, 4), (11e5, 5), (11e5, 5)]
+
+
+@pytest.mark.parametrize("cores", [SIZE - 1, SIZE])
+def test_it_spins_only_with_a_core_for_each_worker(monkeypatch, cores):
+    spins = []
+    monkeypatch.setattr(shared_sum, "_SPIN_SECONDS", 5.0)
+    monkeypatch.setattr(shared_sum, "usable_cores", lambda: cores)
+    monkeypatch.setattr(os, "sched_yield", lambda: spins.append(time.sleep(0.001)))
+    on_each(lambda rank, shared: (time.sleep(0.05 * rank), shared.sum_(torch.ones(2))))
+    assert bool(spins) == (cores == SIZE)
 
 
 def test_it_can_be_switched_off(monkeypatch):
     monkeypatch.setenv(shared_sum.SWITCH, "0")
-    assert on_each(lambda rank, shared: shared) == [None] * SIZE
+    assert on_each(lambda rank, shared: shared, leaders=range(SIZE)) == [None] * SIZE

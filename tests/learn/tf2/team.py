@@ -93,7 +93,8 @@ def alone(model_creator, snapshot=None):
 
 
 def _runner(model_creator, strategy, snapshot):
-    sealed = KerasSpec(model_creator=model_creator).sealed().open()
+    is_spec = isinstance(model_creator, KerasSpec)
+    sealed = (model_creator if is_spec else KerasSpec(model_creator=model_creator)).sealed().open()
     return TFRunner(sealed, strategy, Mailbox(), snapshot or Snapshot(seed=0))
 
 

@@ -1,0 +1,72 @@
+"""What a checkpoint of a user's loop holds, as bytes that no later step can change."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+
+from learn.errors import CheckpointError
+from learn.own_loop import pickling
+from learn.plain import Codec
+
+
+@dataclass(frozen=True)
+class Value:
+    content: bytes = field(repr=False)
+    is_plain: bool  # if not, opening it runs code
+
+    @staticmethod
+    def of(key: str, value: Any) -> Value:
+        if (content := _TensorCodec().dumps(value)) is not None:
+            return Value(content, is_plain=True)
+        try:
+            return Value(pickling.dumps(value), is_plain=False)
+        except Exception as error:
+            raise CheckpointError(
+                f"The checkpoint's {key!r}, a {type(value).__name__}, cannot be pickled: {error}. "
+                "Give its state instead, such as state_dict() or get_weights()."
+            ) from None
+
+    def open(self, key: str) -> Any:
+        try:
+            return (_TensorCodec() if self.is_plain else cloudpickle).loads(self.content)
+        except Exception as error:
+            raise CheckpointError(f"The checkpoint's {key!r} cannot be read: {error}") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    values: dict[str, Value] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)  # by relative POSIX path
+    # Where the rows' order stood. Unset until the checkpoint is reported.
+    seed: int | None = None
+    epochs: dict[str, int] = field(default_factory=dict)  # to resume at, by data set
+    steps: dict[str, int] = field(default_factory=dict)  # the batches read of those epochs
+    calls: dict[str, int | None] = field(default_factory=dict)  # of iter_epochs, that were open
+    workers: int | None = None
+
+
+class _TensorCodec(Codec):
+    """Loads torch only for a value that holds its tensors. TensorFlow's become NumPy arrays."""
+
+    def pack_tensor(self, value: Any) -> Any:
+        if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+            return "torch", _torch_side().pack_tensor(value)
+        library = type(value).__module__.partition(".")[0]
+        if library in ("tensorflow", "keras", "tf_keras") and hasattr(type(value), "numpy"):
+            # This worker's copy of a distributed variable: reading the whole may wait for peers.
+            copies = getattr(value, "values", None)
+            return "numpy", (copies[0] if isinstance(copies, tuple) else value).numpy()
+        return None
+
+    def unpack_tensor(self, packed: Any) -> Any:
+        library, content = packed
+        return _torch_side().unpack_tensor(content) if library == "torch" else content
+
+
+def _torch_side() -> Any:
+    return importlib.import_module("learn.own_loop.torch_side")

@@ -1,0 +1,80 @@
+"""The file that holds a loop's checkpoint. docs/own-loop.md describes the format."""
+
+import io
+import json
+import zipfile
+from pathlib import PurePosixPath
+
+from learn.errors import CheckpointError
+from learn.own_loop.contents import Contents, Value
+from learn.plan import ORDER_VERSION
+
+FORMAT_VERSION = 1
+_INDEX = "orca-train.json"
+
+
+def pack(contents: Contents) -> bytes:
+    index = {
+        "format": FORMAT_VERSION,
+        "order": ORDER_VERSION,
+        "seed": contents.seed,
+        "epochs": contents.epochs,
+        "steps": contents.steps,
+        "calls": contents.calls,
+        "workers": contents.workers,
+        "values": [{"key": key, "plain": x.is_plain} for key, x in contents.values.items()],
+        "files": list(contents.files),
+    }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(_INDEX, json.dumps(index))
+        for number, value in enumerate(contents.values.values()):
+            archive.writestr(f"values/{number}", value.content)
+        for name, content in contents.files.items():
+            archive.writestr(f"files/{name}", content)
+    return buffer.getvalue()
+
+
+def unpack(content: bytes, path: str, *, trusted: bool) -> Contents:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            contents = _read(archive, path)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{path} is damaged, or is not a file that orca.train's Checkpoint.save wrote "
+            f"({error}). For another library's files, use Checkpoint.from_directory."
+        ) from None
+    code = [key for key, value in contents.values.items() if not value.is_plain]
+    if code and not trusted:
+        raise CheckpointError(
+            f"{path} holds Python objects under {code}, and loading them runs code from the "
+            "file. If you trust its source, use Checkpoint.load(path, trusted=True)."
+        )
+    return contents
+
+
+def _read(archive: zipfile.ZipFile, path: str) -> Contents:
+    index = json.loads(archive.read(_INDEX))
+    if index["format"] > FORMAT_VERSION or index["order"] > ORDER_VERSION:
+        raise CheckpointError(f"{path} was saved by a newer orca. Upgrade orca to load it.")
+    for name in index["files"]:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ValueError(f"its file {name!r} lies outside its folder")
+    return Contents(
+        values={
+            entry["key"]: Value(archive.read(f"values/{number}"), bool(entry["plain"]))
+            for number, entry in enumerate(index["values"])
+        },
+        files={name: archive.read(f"files/{name}") for name in index["files"]},
+        seed=_optional(index["seed"]),
+        epochs={name: int(epoch) for name, epoch in index["epochs"].items()},
+        steps={name: int(step) for name, step in index.get("steps", {}).items()},
+        calls={name: _optional(call) for name, call in index.get("calls", {}).items()},
+        workers=_optional(index.get("workers")),
+    )
+
+
+def _optional(number: int | None) -> int | None:
+    return None if number is None else int(number)

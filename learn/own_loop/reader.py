@@ -1,0 +1,190 @@
+"""Reads one worker's part of a data set, an epoch at a time and ahead of the loop."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from learn import checks
+from learn.ahead import one_ahead
+from learn.batches import Share, TableFeed
+from learn.channel import Channel, Pace, Progress
+from learn.errors import ArgumentError, DataError
+from learn.own_loop.deal import Deal
+from learn.own_loop.forms import Form, Gather, map_leaves
+from learn.own_loop.link import leave_if_asked
+from learn.own_loop.position import Position
+from learn.own_loop.waits import Waits
+from learn.plan import BatchPlan, Window
+from learn.seat import Seat
+from learn.survey import Survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A data set, as the driver describes it."""
+
+    name: str
+    feed: TableFeed
+    schema: pa.Schema
+    survey: Survey
+    replicated: bool = False
+
+    def check(self, names: list[str], *, allow_nan: bool) -> None:
+        """Refuses columns that cannot become tensors."""
+        for name in names:
+            kind = self.schema.field(name).type
+            checks.check_type(name, kind, str(kind), takes_text=True)
+            checks.check_survey(name, self.survey.columns[name], allow_nan=allow_nan)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read an epoch."""
+
+    form: Form
+    batch_size: int  # of one worker
+    shuffle: bool = True
+    drop_last: bool = False
+    prefetch: int = 0
+    stages: tuple[Callable[[Any], Any], ...] = ()  # applied to each batch, ahead of the loop
+    # Runs on the loop's thread. What it takes early does not count as read.
+    deliver: Callable[[Iterator[Share[Any]]], Iterator[Share[Any]]] = iter
+
+    def then(self, stage: Callable[[Any], Any]) -> Reading:
+        return replace(self, stages=(*self.stages, stage))
+
+    def finish(self, batch: Any) -> Any:
+        for stage in self.stages:
+            batch = stage(batch)
+        return batch
+
+
+class Reader:
+    def __init__(
+        self,
+        source: Source,
+        channel: Channel,
+        seat: Seat,
+        position: Position,
+        *,
+        seed: int,
+        workers_before: int | None,
+    ) -> None:
+        self.source, self.position, self.waits = source, position, Waits()
+        self._channel, self._seed, self._pace = channel, seed, Pace()
+        self._rank, self._workers = (0, 1) if source.replicated else (seat.rank, seat.size)
+        self._workers_before = None if source.replicated else workers_before
+        self._tables: _Tables | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(range(self._rank, self.source.survey.rows, self._workers))
+
+    def check_first_step(self, first_step: int) -> None:
+        if first_step and self._workers_before not in (None, self._workers):
+            raise ArgumentError(
+                f"first_step={first_step} counts the steps of the checkpoint's "
+                f"{self._workers_before} worker(s), and there are {self._workers} now, so some "
+                "rows would be read twice and some never. Keep world_size() in your checkpoint "
+                "and pass first_step=0 when it differs, or resume with "
+                f"num_workers={self._workers_before} and no min_workers."
+            )
+
+    def steps(self, batch_size: int, drop_last: bool) -> int:
+        if steps := Deal(self._plan(batch_size, drop_last)).steps:
+            return steps
+        raise DataError(
+            f"drop_last leaves no batch: the data set {self.source.name!r} has "
+            f"{self.source.survey.rows} rows, and one step takes {batch_size * self._workers}. "
+            "Lower batch_size, or turn drop_last off."
+        )
+
+    def sample(self, reading: Reading) -> Any:
+        """A batch of the data's first row. It counts for nothing."""
+        first = np.zeros(1, np.int64)
+        table = self.source.feed.pieces(self._channel, reading.form.names).read(first)
+        return reading.finish(reading.form.decode(table)(first))
+
+    def read(self, reading: Reading, epoch: int | None, first_step: int = 0) -> Iterator[Any]:
+        """With no `epoch`, the next, as of the first batch: Lightning names it after `iter()`."""
+        epoch = self.position.next_epoch if epoch is None else epoch
+        plan = self._plan(reading.batch_size, reading.drop_last)
+        deal = Deal(replace(plan, shuffle=reading.shuffle, epoch=epoch))
+        current = self.position.begin(epoch, first_step)
+        steps, row_bytes = deal.steps, self.source.survey.row_bytes(reading.form.names)
+        batches = reading.deliver(_ahead(self._made(reading, deal, first_step), reading.prefetch))
+        try:
+            asked = given = time.perf_counter()
+            for step, share in enumerate(batches, first_step + 1):
+                before, given = given, time.perf_counter()
+                self.waits.add(
+                    waited=given - asked,
+                    elapsed=given - before,
+                    rows=share.rows,
+                    row_bytes=row_bytes,
+                )
+                leave_if_asked(self._channel)
+                self.position.advance(current)
+                if step == steps:  # a loop that knows the length never asks for more
+                    self.position.end(current)
+                if step == steps or self._pace.is_due():
+                    self._channel.send(Progress(epoch=epoch + 1, step=step, steps=steps))
+                yield share.batch
+                asked = time.perf_counter()
+        finally:
+            self.position.end(current)
+
+    def _plan(self, batch_size: int, drop_last: bool) -> BatchPlan:
+        return BatchPlan(
+            rows=self.source.survey.rows,
+            batch_size=batch_size * self._workers,
+            drop_last=drop_last,
+            seed=self._seed,
+            rank=self._rank,
+            workers=self._workers,
+            row_bytes=self.source.feed.row_bytes,
+        )
+
+    def _made(self, reading: Reading, deal: Deal, first_step: int) -> Iterator[Share[Any]]:
+        plan, tables = replace(deal.plan, epoch=0), self._tables
+        if tables is None or (tables.plan, tables.form) != (plan, reading.form):
+            tables = self._tables = _Tables(self.source.feed, self._channel, plan, reading.form)
+        loaded = map(tables.load, deal.windows(first_step))
+        for batches, gather in loaded if plan.is_one_window else one_ahead(loaded):
+            for positions in batches:
+                if gather is None:  # fewer rows than workers
+                    yield Share(map_leaves(lambda column: column[:0], self.sample(reading)), 0)
+                else:
+                    yield Share(reading.finish(gather(positions)), len(positions))
+            del batches, gather  # or three windows would be held at once
+
+
+class _Tables:
+    """The decoded windows of one plan in one form. Data that is one window is decoded once."""
+
+    def __init__(self, feed: TableFeed, channel: Channel, plan: BatchPlan, form: Form) -> None:
+        self.plan, self.form = plan, form
+        self._pieces = feed.pieces(channel, form.names)
+        self._kept: Gather | None = None
+
+    def load(self, window: Window) -> tuple[list[np.ndarray], Gather | None]:
+        gather, is_all = self._kept, self.plan.is_one_window
+        if gather is None and len(window.rows):
+            gather = self.form.decode(self._pieces.read(window.rows, None if is_all else self.plan))
+            self._kept = gather if is_all else None
+        return window.batches, gather
+
+
+def _ahead(items: Iterator[Any], count: int) -> Iterator[Any]:
+    """So many at a time, since waking a thread costs more than gathering a small batch."""
+    if not count:
+        return items
+    groups = iter(lambda: list(itertools.islice(items, count)), [])
+    return itertools.chain.from_iterable(one_ahead(groups))

@@ -1,0 +1,98 @@
+"""One attempt at a user's loop, as one worker holds it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from learn.errors import ArgumentError
+from learn.own_loop.contents import Contents
+from learn.own_loop.link import Link, Reported, leave_if_asked
+from learn.own_loop.position import Mark, Position
+from learn.own_loop.reader import Reader, Source
+from learn.seat import Seat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    backend: str
+    seed: int
+    sources: Sequence[Source] = ()
+
+
+class Session:
+    def __init__(self, job: Job, seat: Seat, link: Link, start: Contents | None) -> None:
+        self.backend, self.seat = job.backend, seat
+        self._seed, self._link, self._start = job.seed, link, start
+        self._start_is_unread = start is not None
+        before = start or Contents()
+        counting: list[Position] = []
+        self.readers = {
+            source.name: Reader(
+                source,
+                link,
+                seat,
+                Position(source.name, _mark(before, source.name), counting),
+                seed=job.seed,
+                workers_before=before.workers,
+            )
+            for source in job.sources
+        }
+
+    def start(self) -> Contents | None:
+        self._start_is_unread = False
+        return self._start
+
+    def report(self, metrics: Any, checkpoint: Callable[[], Contents] | None) -> None:
+        """Waits for no peer. Only rank 0 pays for making its checkpoint."""
+        leave_if_asked(self._link)
+        if not isinstance(metrics, Mapping):
+            raise ArgumentError(f"report takes a dict, such as {{'loss': 0.1}}, not {metrics!r}.")
+        plain = {name: _plain(name, value) for name, value in metrics.items()}
+        if checkpoint is None or self.seat.rank:
+            self._link.send(Reported(plain, checkpoint_ignored=checkpoint is not None))
+            return
+        if self._start_is_unread:
+            self._start_is_unread = False
+            warnings.warn(
+                "The loop was started from a checkpoint, and reports a new one without having "
+                "read it. Restore the model from get_checkpoint() before training.",
+                stacklevel=3,
+            )
+        marks = {name: reader.position.mark for name, reader in self.readers.items()}
+        contents = replace(
+            checkpoint(),
+            seed=self._seed,
+            epochs={name: mark.epoch for name, mark in marks.items()},
+            steps={name: mark.step for name, mark in marks.items()},
+            calls={name: mark.call for name, mark in marks.items()},
+            workers=self.seat.size,
+        )
+        self._link.send(Reported(plain, contents))
+        # So that it outlives this worker, and a slow driver lets none pile up here.
+        self._link.flush()
+
+
+def _mark(start: Contents, name: str) -> Mark:
+    """A file that does not say which call was open means the first."""
+    return Mark(start.epochs.get(name, 0), start.steps.get(name, 0), start.calls.get(name, 0))
+
+
+def _plain(name: Any, value: Any) -> Any:
+    """A copy that holds no tensor, and so no graph, and that the driver needs no framework for."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "numpy"):
+        return _plain(name, value.numpy())
+    if isinstance(value, Mapping):
+        return {key: _plain(name, member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(name, member) for member in value]
+    if value is None or isinstance(value, int | float | str | bytes):
+        return value
+    raise ArgumentError(
+        f"The metric {name!r} holds a {type(value).__name__}. Report numbers, text, arrays or "
+        "tensors, and put anything else in checkpoint= or in what the loop returns."
+    )

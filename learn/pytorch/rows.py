@@ -1,0 +1,105 @@
+"""Rows from blocks as torch batches, also through a `collate_fn` or a sampler in the config."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from learn.batches import Share, TableSource
+from learn.columns import Batch
+from learn.errors import DataError
+from learn.pytorch import tensors
+
+if TYPE_CHECKING:
+    from learn.pytorch.runner import TorchRunner
+
+
+class Weighted(NamedTuple):
+    batch: list[Any]
+    weights: torch.Tensor
+
+
+class TensorSource:
+    can_seek = fits_any_size = True
+
+    def __init__(self, table: TableSource, runner: TorchRunner) -> None:
+        self._table, self._floats = table, runner._floats
+        self._collate = runner.config.get("collate_fn")
+        self.steps = table.steps
+
+    def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
+        for share in self._table.epoch(epoch, first_step):
+            yield Share(self._converted(share.batch), share.rows)
+
+    def sampled(self, config: dict[str, Any], size: int, drop_last: bool) -> data.DataLoader[Any]:
+        """A loader over all the rows, numbered in the data's order."""
+        how: dict[str, Any] = {"batch_sampler": config.get("batch_sampler")}
+        if how["batch_sampler"] is None:
+            how = {"sampler": config["sampler"], "batch_size": size, "drop_last": drop_last}
+        return data.DataLoader(_Numbered(self._table), collate_fn=self._converted, **how)
+
+    def _converted(self, batch: Any) -> Any:
+        if self._collate is not None:
+            return self._collate(_samples(batch, self._floats))
+        converted = tensors.from_batch(batch, self._floats)
+        if batch.weight is None:
+            return converted
+        return Weighted(converted, torch.from_numpy(batch.weight))
+
+
+class _Numbered(data.Dataset[Any]):
+    def __init__(self, table: TableSource) -> None:
+        self._table = table
+
+    def __len__(self) -> int:
+        return self._table.rows
+
+    def __getitems__(self, indices: Sequence[Any]) -> Batch:
+        numbers = np.array([int(index) for index in indices])
+        if len(outside := numbers[(numbers < 0) | (numbers >= len(self))]):
+            raise DataError(
+                f"The sampler in config asks for row {outside[0]}, and the data has {len(self)}. "
+                "It must give numbers from 0, over all the rows."
+            )
+        return self._table.take(numbers)
+
+
+def for_predicting(runner: TorchRunner) -> Callable[[Batch], list[Any]]:
+    """A collate function gets a label of 0 for each row, and what it makes of those is dropped."""
+    collate, floats = runner.config.get("collate_fn"), runner._floats
+
+    def converted(batch: Batch) -> list[Any]:
+        nonlocal collate
+        if collate is not None:
+            try:
+                *features, _ = collate([(*row, np.int64(0)) for row in _samples(batch, floats)])
+                return features
+            except Exception as error:  # it may have been meant for a data creator's own rows
+                collate = None
+                failure = f"config['collate_fn'] fails on rows to predict: {error!r}."
+                if any(leaf.dtype == object for leaf in tensors.leaves(batch.features)):
+                    raise DataError(f"{failure} It is given a label of 0 for each.") from error
+                warnings.warn(f"{failure} Predicting without it.", stacklevel=1)
+        return tensors.from_batch(batch, floats)
+
+    return converted
+
+
+def _samples(batch: Batch, floats: torch.dtype) -> list[tuple[Any, ...]]:
+    """`(*features, target)` for each row, in NumPy."""
+    columns = batch.features + ([batch.labels] if len(batch.labels) > 1 else batch.labels)
+    kind = np.float64 if floats == torch.float64 else np.float32
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        # A ragged row is a read-only view of its column.
+        return value.astype({"f": kind, "i": np.int64}.get(value.dtype.kind, value.dtype))
+
+    rows = range(len(next(tensors.leaves(columns))))
+    return [tuple(tensors.mapped(lambda leaf, n=n: cell(leaf[n]), columns)) for n in rows]  # type: ignore[misc]

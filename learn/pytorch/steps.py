@@ -1,0 +1,176 @@
+"""The steps of one epoch of training.
+
+before_train_iter, on_train_forward, on_iter_backward, after_train_iter
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from learn.batches import BatchSource, Share
+from learn.creators import create
+from learn.errors import ArgumentError
+from learn.pytorch import accumulation, layers, tensors
+from learn.pytorch.exchange import GradientExchange
+from learn.pytorch.meters import Meter
+from learn.pytorch.objective import Step
+from learn.pytorch.passes import Batches, Pass, Report, guards
+
+if TYPE_CHECKING:
+    from learn.pytorch.training import Training
+
+_STEP_HOOKS = (
+    *("before_iter", "before_train_iter", "after_iter", "after_train_iter"),
+    *("on_iter_forward", "on_train_forward", "on_iter_backward"),
+)
+
+
+class Steps(Pass):
+    loop: Training
+
+    def __init__(
+        self, loop: Training, source: BatchSource[Any], meter: Meter, shares: Iterator[Share[Any]]
+    ) -> None:
+        super().__init__(loop, meter, source.steps)
+        runner = self._runner
+        self._shares, self._fits_any_size = meter.timing(shares), source.fits_any_size
+        self._is_operators = runner._overrides("train_epoch")
+        is_custom = runner._overrides("train_epoch", "train_batch")
+        # A hook may set runner.stop on one worker only. Without hooks, that round trip is saved.
+        self._votes = is_custom or self._hooks.overrides(*_STEP_HOOKS)
+        self._exchange = GradientExchange(
+            runner._strategy,
+            lambda: runner._step,
+            wary=is_custom or self._hooks.overrides("on_iter_backward"),
+        )
+        self._reported: dict[str, Any] = {}
+        # An operator's own loop steps the schedulers itself, unless it calls the stock one.
+        self.adjusts_rates = not self._is_operators
+
+    def run(self) -> Report:
+        runner, operator = self._runner, self._runner.operator
+        is_over = (self._votes and runner.stop) or self.loop.is_last(runner.global_step)
+        if self.meter.steps and is_over:
+            return 0.0, {}
+        with ExitStack() as stack:
+            stack.callback(self._exchange.release)
+            stack.enter_context(closing(self._shares))
+            stack.enter_context(self._running())
+            stack.enter_context(layers.after_lazy_layers(runner.models, self._watch))
+            self._watch()
+            if operator is None:
+                for _ in self:
+                    self.work()
+                return 0.0, {}
+            # The loop calls the callbacks, so a train_epoch that would do so gets none.
+            info = self.loop.options.info
+            returned = create(operator.train_epoch, iterator=self, info=info, callbacks=[])
+            self.finish()
+            if self._exchange.passes and self._is_operators and runner.size > 1:
+                warnings.warn(
+                    "train_epoch called backward() after its iterator had ended. The workers then "
+                    "count equally, whatever their rows. Train on each batch before the next.",
+                    stacklevel=1,
+                )
+        return self._report_of("train_epoch", returned)
+
+    def work(self) -> None:
+        """The stock work of a step, on `runner.batch`."""
+        runner, main, timers = self._runner, self._hooks.main, self.loop.timers
+        if runner._recipe.accumulate_steps > 1:
+            accumulation.accumulate(runner, main, self._exchange, timers)
+            return
+        with timers("fwd"):
+            main.on_train_forward(runner)
+        if runner.loss is None and not self._hooks.overrides("on_iter_backward"):
+            raise ArgumentError("The forward hook must leave the loss in runner.loss.")
+        if not runner.batch_idx:
+            self._watch()  # what the first step's hooks have added
+        with timers("bwd"):
+            main.on_iter_backward(runner)
+
+    def add(self, reported: dict[str, Any]) -> None:
+        """What an operator says of this step's rows."""
+        self._reported = reported
+
+    def totals(self) -> dict[str, Any]:
+        """Of the epoch, over all workers. A collective."""
+        self.finish()
+        self._given = Meter.merged(self._runner._strategy.gather(self.meter)).train_stats()
+        return dict(self._given)
+
+    def step_totals(self) -> dict[str, float]:
+        """In `after_train_iter`: `runner.metrics_stats` over all workers. A collective."""
+        own = Meter(last=dict(self.meter.last))
+        self._add_extras(own)
+        merged = Meter.merged(self._runner._strategy.gather(own))
+        return {name: mean.value for name, mean in merged.last.items()}
+
+    def _watch(self) -> None:
+        self._exchange.watch(self._runner._parameters())
+
+    def _steps(self) -> Batches:
+        runner, exchange = self._runner, self._exchange
+        for runner.batch_idx, share in enumerate(self._shares, self.meter.steps):
+            exchange.step_begins(runner._channel.stop_requested())
+            batch, self._reported = self._begin_step(share), {}
+            runner.batch = batch if share.rows else tensors.without_rows(batch)
+            self._hooks.call("before_train_iter", runner)
+            with guards(runner.models, share.rows):
+                if not share.rows:
+                    runner.batch = batch
+                leaves = bool((yield runner.batch))
+            if exchange.passes or not leaves:  # a batch that was only taken is not counted
+                self._end_step(share.rows)
+            if self._is_last_step(leaves):
+                break
+        exchange.step_begins(False)
+        runner._step = Step(1, None)
+
+    def _end_step(self, rows: int) -> None:
+        runner, meter = self._runner, self.meter
+        self._check_weights_were_used()
+        loss = self._reported.get("train_loss", runner.loss)
+        if runner.loss is None and loss is not None:
+            runner.loss = torch.as_tensor(loss, device=runner.device)
+        if not rows:
+            hidden = tensors.without_rows([runner.batch, runner.output, runner.target])
+            runner.batch, runner.output, runner.target = hidden
+            is_unknown = loss is None and self._is_operators
+            loss = runner.loss = None if is_unknown else torch.zeros((), device=runner.device)
+        runner.global_step += 1
+        if runner._scheduler_step == "batch" and self.adjusts_rates:
+            self._hooks.main.on_lr_adjust(runner)
+
+        meter.step(rows)
+        loss = loss.item() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else loss
+        meter.add("train_loss", loss, runner._step.weight, runner._step.is_sum)
+        runner.metrics_stats = self._reported | {"train_loss": loss, "num_samples": rows}
+        self._hooks.call("after_train_iter", runner)
+        self._add_extras(meter)
+        self._show_progress("train_loss", runner.epochs + 1)
+
+    def _add_extras(self, meter: Meter) -> None:
+        for name, value in self._runner.metrics_stats.items():
+            if name not in ("train_loss", "num_samples"):
+                meter.add(name, value, self._runner._step.rows)
+
+    def _is_last_step(self, leaves: bool) -> bool:
+        loop, runner = self.loop, self._runner
+        loop.interrupted |= self._exchange.stop_agreed
+        ends = self._votes and loop.agree_to_end(leaves)
+        # No snapshot holds the variables of an operator's own loop, so its epoch starts again.
+        if not self._is_operators and (loop.interrupted or loop.marker.is_due()):
+            loop.marker.publish(
+                partial(loop.notebook.midway, self.meter),
+                stop=bool(runner.stop),
+                step=self.meter.steps,
+                fits_any_size=self._fits_any_size,
+            )
+        return ends or loop.interrupted or loop.is_last(runner.global_step)

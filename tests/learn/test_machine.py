@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from learn import machine
+
+V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
+FAULTS = """
+import resource, threading, numpy
+from learn.machine import keep_freed_memory
+
+def steps():
+    keep_freed_memory()
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        [numpy.ones(1 << 17) for _ in range(20)]
+    print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+
+threading.Thread(target=steps).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000\n"}, 8),
+        ({"cpu.max": "150000 100000\n"}, 1.5),
+        (V1 | {"cpu/cpu.cfs_quota_us": "-1\n"}, 8),
+        (V1 | {"cpu/cpu.cfs_quota_us": "200000\n"}, 2),
+    ],
+)
+def test_a_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert machine.usable_cores() == cores
+
+
+def test_a_step_reuses_the_last_ones_pages_unless_the_user_has_tuned_malloc():
+    def faults(**env):
+        command = [sys.executable, "-c", FAULTS]
+        return int(subprocess.check_output(command, env=os.environ | env, timeout=60))
+
+    assert faults() < 100 < faults(MALLOC_TRIM_THRESHOLD_="131072")
