@@ -9,16 +9,18 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
-from ray_context import autopsy, store
-from ray_context.errors import WorkerError, WorkerLostError
+from ray_context import autopsy, errand, store
+from ray_context.errors import SilenceError, WorkerError, WorkerLostError
 from ray_context.messages import Printed, Raised, Returned, Warned
 
 # How long workers get to return by themselves after a peer's error or an interrupt.
 GRACE_SECONDS = 3.0
 
 OnMessage = Callable[[int, Any], None]
+
+_SHOWN: dict[Any, Any] = {}  # the warnings that Python's default filter shows only once
 
 
 class Call:
@@ -76,6 +78,7 @@ class Call:
     def _watch(self) -> None:
         self._drain()
         while self._pending and time.monotonic() < self._deadline:
+            errand.check()
             for ref in ray.wait(list(self._pending), timeout=0.1)[0]:
                 rank = self._pending.pop(ref)
                 try:
@@ -104,7 +107,10 @@ class Call:
         elif isinstance(message, Warned):
             if message not in self._warned:
                 self._warned.add(message)
-                warnings.warn(message.text, message.category, stacklevel=1)
+                # This file and its line would say nothing of where the warning came from.
+                warnings.warn_explicit(
+                    message.text, message.category, "<worker>", 0, __name__, _SHOWN
+                )
         elif self._on_message is not None:
             try:
                 self._on_message(rank, message)
@@ -130,7 +136,7 @@ class Call:
             if cause := autopsy.cause(workers[rank], dead.get(rank)):
                 return WorkerLostError(f"The worker of rank {rank} was lost: {cause}", rank)
         if silent:
-            return WorkerLostError(
+            return SilenceError(
                 f"The workers of rank {silent} stopped making progress and were ended. If one "
                 f"step can take longer than {self._timeout:g} s, pass a larger timeout=."
                 + "".join(f"\nRank {rank} reported {report.summary}" for rank, report in raised),

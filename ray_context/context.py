@@ -14,13 +14,22 @@ import ray
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from ray_context import autopsy, modes, ray_on_spark, ray_runtime, spark, spark_on_ray, versions
+from ray_context import (
+    autopsy,
+    modes,
+    overview,
+    ray_on_spark,
+    ray_runtime,
+    spark,
+    spark_on_ray,
+    versions,
+)
 from ray_context.errors import ContextError
 from ray_context.modes.submitted import is_submitted
 from ray_context.pool import GroupPool
 from ray_context.ray_runtime import Connection
 from ray_context.settings import DEFAULT_CORES, Settings
-from ray_context.sizing import WorkerShape, shape_workers
+from ray_context.sizing import WorkerShape, shape_workers, with_gpus
 
 _LOCK = threading.RLock()
 _T = TypeVar("_T")
@@ -64,6 +73,12 @@ class RayContext:
         self._companion_life = ExitStack()
         self._pid = os.getpid()
         self._activate()
+
+    def __repr__(self) -> str:
+        return str(overview.card_of(self))
+
+    def _repr_html_(self) -> str:
+        return overview.card_of(self).html()
 
     @classmethod
     def get(cls, initialize: bool = True) -> RayContext:
@@ -138,11 +153,19 @@ class RayContext:
                 self._stop_ray()
 
     def worker_shape(
-        self, workers_per_node: int, num_workers: int | None = None, min_workers: int | None = None
+        self,
+        workers_per_node: int,
+        num_workers: int | None = None,
+        min_workers: int | None = None,
+        *,
+        gpus: int = 0,
     ) -> WorkerShape:
-        """The workers that the context's cores make. ResourceError if they can never fit."""
+        """The workers that the context's cores make. ResourceError if they can never fit.
+
+        `gpus` are each worker's.
+        """
         sc = spark.live_context()
-        return shape_workers(
+        shape = shape_workers(
             workers_per_node,
             nodes=self.num_ray_nodes,
             node_cores=self.ray_node_cpu_cores,
@@ -151,9 +174,14 @@ class RayContext:
             workers=num_workers,
             fewest=min_workers,
         )
+        if not gpus:
+            return shape
+        self.init()
+        return with_gpus(shape, gpus, ray_runtime.node_resources())
 
     @property
     def initialized(self) -> bool:
+        """Whether it has started or joined Ray, and is still connected."""
         return self._connection is not None and self._connection.is_open
 
     @property
@@ -166,6 +194,7 @@ class RayContext:
 
     @property
     def num_ray_nodes(self) -> int:
+        """How many nodes the workers are spread over."""
         if self._joins_ray:
             return self._settings.nodes or len(self._node_cpus()) or 1
         layout = self._on_executors()
@@ -173,6 +202,7 @@ class RayContext:
 
     @property
     def ray_node_cpu_cores(self) -> int:
+        """The cores that the workers of one node share."""
         if self._settings.node_cores:
             return self._settings.node_cores
         if self._joins_ray:
@@ -182,6 +212,7 @@ class RayContext:
 
     @property
     def address_info(self) -> dict[str, Any]:
+        """Ray's addresses, as `init` gives them. ContextError before Ray has started."""
         if self._connection is None:
             raise ContextError("Ray has not started. Call init() on the context first.")
         return dict(self._connection.address_info)
@@ -193,6 +224,7 @@ class RayContext:
 
     @property
     def sc(self) -> SparkContext | None:
+        """The running SparkContext, if there is one."""
         return spark.live_context()
 
     @property

@@ -29,3 +29,7 @@ class WorkerError(RuntimeError):
 
 class WorkerLostError(WorkerError):
     """A worker's process died or stopped answering."""
+
+
+class SilenceError(WorkerLostError):
+    """Workers that were alive made no progress in the time allowed."""

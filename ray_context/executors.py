@@ -37,6 +37,7 @@ class Executor:
     host: str
     cores: int
     is_excluded: bool  # Spark gives it no tasks for now
+    gpus: tuple[str, ...] | None = None  # their addresses, where Spark has assigned any
 
 
 class Visit(NamedTuple):
@@ -50,7 +51,7 @@ def live(sc: SparkContext) -> list[Executor]:
     try:
         listed = sc._jsc.sc().statusStore().executorList(True)
         found = [
-            Executor(s.id(), _host(s.hostPort()), s.totalCores(), s.isExcluded())
+            Executor(s.id(), _host(s.hostPort()), s.totalCores(), s.isExcluded(), _gpus(s))
             for s in map(listed.apply, range(listed.size()))
         ]
         if not sc._jsc.sc().isStopped():
@@ -58,6 +59,11 @@ def live(sc: SparkContext) -> list[Executor]:
     except (Py4JError, OSError) as error:
         raise ContextError(_ENDED) from error
     raise ContextError(_ENDED)
+
+
+def _gpus(summary: Any) -> tuple[str, ...] | None:
+    found = summary.resources().get("gpu")
+    return None if found.isEmpty() else tuple(found.get().addresses())
 
 
 def _host(address: str) -> str:

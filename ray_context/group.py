@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from ray_context import errand
 from ray_context.autopsy import Identity
 from ray_context.call import Call, OnMessage
 from ray_context.errors import WorkerLostError
@@ -26,10 +28,21 @@ _PING_SECONDS = 10.0
 
 
 class WorkerGroup:
-    """One worker in each bundle of a placement group that is ready. It takes the group over."""
+    """One worker in each bundle of a placement group that is ready.
 
-    def __init__(self, placement: PlacementGroup, cores: int, runtime_env: dict[str, Any]) -> None:
+    It takes the placement group over, unless that is `borrowed`.
+    """
+
+    def __init__(
+        self,
+        placement: PlacementGroup,
+        cores: int,
+        runtime_env: dict[str, Any],
+        *,
+        borrowed: bool = False,
+    ) -> None:
         self._placement: PlacementGroup | None = placement
+        self._borrowed = borrowed
         self._actors: list[Any] = []
         self._identities: list[Identity] = []
         self.places: list[Place] = []
@@ -49,15 +62,17 @@ class WorkerGroup:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle),
             )
             self._actors.append(placed.remote())
+        asked = [actor.identity.remote() for actor in self._actors]
         try:
-            known = ray.get([a.identity.remote() for a in self._actors], timeout=START_SECONDS)
+            known = _awaited(asked, time.monotonic() + START_SECONDS)
         except RayError as error:
             raise WorkerLostError(f"The workers did not start: {error}") from error
         nodes = [(identity.ip, identity.node) for identity in known]
         order = sorted(range(len(nodes)), key=nodes.__getitem__)
         self._actors = [self._actors[bundle] for bundle in order]
         self._identities = [known[bundle] for bundle in order]
-        self.places = _places([nodes[bundle] for bundle in order], cores)
+        gpus = int(placement.bundle_specs[0].get("GPU", 0))
+        self.places = _places([nodes[bundle] for bundle in order], cores, gpus)
         for actor, place in zip(self._actors, self.places, strict=True):
             actor.settle.remote(place)
 
@@ -113,7 +128,8 @@ class WorkerGroup:
             with contextlib.suppress(Exception):  # handles from a cluster that has gone since
                 for actor in actors:
                     ray.kill(actor)
-                ray.util.remove_placement_group(placement)
+                if not self._borrowed:
+                    ray.util.remove_placement_group(placement)
 
 
 @dataclass(frozen=True)
@@ -128,7 +144,17 @@ class RemoteWorker:
         return SimpleNamespace(remote=partial(self._actor.invoke.remote, method))
 
 
-def _places(nodes: list[tuple[str, str]], cores: int) -> list[Place]:
+def _awaited(asked: list[Any], deadline: float) -> list[Any]:
+    while True:
+        try:
+            return ray.get(asked, timeout=0.25)
+        except GetTimeoutError:
+            errand.check()
+            if time.monotonic() > deadline:
+                raise
+
+
+def _places(nodes: list[tuple[str, str]], cores: int, gpus: int = 0) -> list[Place]:
     """The places of workers on these (ip, node id), which are sorted."""
     sizes = Counter(nodes)
     return [
@@ -140,6 +166,7 @@ def _places(nodes: list[tuple[str, str]], cores: int) -> list[Place]:
             node_rank=list(sizes).index(node),
             cores=cores,
             ip=node[0] if len(sizes) > 1 else LOOPBACK,
+            gpus=gpus,
         )
         for rank, node in enumerate(nodes)
     ]

@@ -9,7 +9,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -18,7 +17,7 @@ import ray
 
 from ray_context.call import GRACE_SECONDS
 from ray_context.context import RayContext
-from ray_context.errors import ContextError, ResourceError, WorkerError, WorkerLostError
+from ray_context.errors import ContextError, WorkerError, WorkerLostError
 from ray_context.group import RemoteWorker, WorkerGroup
 from ray_context.horovod_group import arrange_rendezvous
 from ray_context.horovod_rendezvous import server_module
@@ -78,6 +77,7 @@ class HorovodRayRunner:
 
     @property
     def num_workers(self) -> int:
+        """The workers on all nodes together."""
         return self._shape.workers
 
     @property
@@ -203,20 +203,10 @@ def _shape(
     context: RayContext, workers_per_node: int, num_workers: int | None, use_gpu: bool
 ) -> WorkerShape:
     context.init()
-    if num_workers is None:
-        shape = context.worker_shape(workers_per_node)
-    elif workers_per_node != 1:
+    if num_workers is not None and workers_per_node != 1:
         raise ContextError("Pass num_workers or workers_per_node, not both.")
-    else:
-        shape = context.worker_shape(1, num_workers=positive("num_workers", num_workers))
-    if not use_gpu:
-        return shape
-    if (gpus := ray.cluster_resources().get("GPU", 0)) < shape.workers:
-        raise ResourceError(
-            f"use_gpu=True needs a GPU for each of {shape.workers} worker(s), and Ray has "
-            f"{gpus:g}. Leave it out, or ask for fewer workers."
-        )
-    return replace(shape, gpus=1)
+    workers = None if num_workers is None else positive("num_workers", num_workers)
+    return context.worker_shape(workers_per_node, workers, gpus=int(use_gpu))
 
 
 def _seconds(name: str, value: object) -> float:

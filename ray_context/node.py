@@ -29,6 +29,8 @@ class NodeSpec:
     store_on_disk: bool
     env: dict[str, str] = field(repr=False)  # has the token
     seconds: float
+    # By executor. Ray would otherwise take every GPU of the machine, also other applications'.
+    gpus: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 def start(spec: NodeSpec) -> str | None:
@@ -57,6 +59,7 @@ def start(spec: NodeSpec) -> str | None:
         "plasma-directory": spec.store_on_disk and spill.absolute(),
         # Free ones: several nodes, also of other users, may share this machine.
         **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
+        **({"num-gpus": len(spec.gpus[executor])} if executor in spec.gpus else {}),
         **spec.flags,
     }
     command = [sys.executable, "-m", "ray_context.supervisor", str(jvm), spec.address]
@@ -67,7 +70,7 @@ def start(spec: NodeSpec) -> str | None:
             stdin=subprocess.DEVNULL,
             stdout=sink,
             stderr=sink,
-            env=_environment(spec),
+            env=_environment(spec, executor),
             start_new_session=True,  # so that it outlives a kill of the executor's group, to tidy
         )
         threading.Thread(target=supervisor.wait, daemon=True).start()
@@ -90,9 +93,11 @@ def as_arguments(flags: dict[str, Any]) -> list[str]:
     ]
 
 
-def _environment(spec: NodeSpec) -> dict[str, str]:
+def _environment(spec: NodeSpec, executor: str) -> dict[str, str]:
     # Without the marks of a driver on this machine, whose watchdog would kill the supervisor.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(launch.MARK_PREFIX)}
+    if executor in spec.gpus:
+        inherited["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus[executor])
     # Ray's workers import what Spark's do: --py-files, and Spark's own pyspark.zip.
     search = [os.path.abspath(entry) for entry in sys.path if not _is_pythons_own(entry)]
     return {**inherited, "PYTHONPATH": os.pathsep.join(search), "PYTHONUNBUFFERED": "1", **spec.env}

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
+from ray_context import demand, errand
 from ray_context.errors import ResourceError
 from ray_context.group import WorkerGroup
 from ray_context.ray_runtime import node_cpus
@@ -21,6 +22,7 @@ from ray_context.sizing import WorkerShape
 _LINGER_SECONDS = 10.0
 # How long to wait for more cores where fewer will do: those of ended workers take a moment.
 _BRIEF_SECONDS = 5.0
+_WATCH_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Lease:
     # What the tenant last recorded about the workers' contents. None when they are new to it.
     holds: object = None
     busy: bool = True
+    is_lent: bool = False  # the user holds its workers' handles, and may be calling them
 
 
 class GroupPool:
@@ -39,6 +42,7 @@ class GroupPool:
     def __init__(self) -> None:
         self._leases: list[Lease] = []
         self._lock = threading.RLock()
+        self._watched: str | None = None  # Ray's address, while a thread watches it
 
     @contextmanager
     def lease(
@@ -59,6 +63,7 @@ class GroupPool:
             lease = Lease(group, key, tenant)
             with self._lock:
                 self._leases.append(lease)
+                self._watch()
         try:
             yield lease
         finally:
@@ -95,6 +100,29 @@ class GroupPool:
             for lease in list(self._leases):
                 self._drop(lease)
 
+    def _watch(self) -> None:
+        if self._watched is None:
+            threading.Thread(target=self._yield_to_others, daemon=True).start()
+        self._watched = ray.get_runtime_context().gcs_address
+
+    def _yield_to_others(self) -> None:
+        """Ray's tasks would otherwise wait for ever for the cores of an idle estimator."""
+        wanted: list[Lease] = []
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            with self._lock:
+                if not self._leases:
+                    self._watched = None
+                    return
+                idle = [x for x in self._leases if not (x.busy or x.is_lent)]
+                address = str(self._watched)
+            with suppress(Exception):  # Ray may be stopping
+                idle = idle if idle and demand.is_waiting(address) else []
+                with self._lock:  # twice in a row, since the report lags behind our own requests
+                    for lease in [x for x in idle if x in wanted and not x.busy][:1]:
+                        self._drop(lease)
+                wanted = idle
+
     def _drop(self, lease: Lease) -> None:
         with self._lock:
             if lease in self._leases:
@@ -111,7 +139,7 @@ class GroupPool:
                     self._drop(lease)
                     continue
                 if not own:
-                    lease.tenant, lease.holds = tenant, None
+                    lease.tenant, lease.holds, lease.is_lent = tenant, None, False
                 lease.busy = True
                 return lease
         return None
@@ -132,6 +160,7 @@ class GroupPool:
         deadline = time.monotonic() + wait
         try:
             while not placement.wait(0.5):
+                errand.check()
                 if time.monotonic() > deadline:
                     raise ResourceError(_shortage(shape, wait))
                 self.drop_idle()

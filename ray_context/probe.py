@@ -8,6 +8,8 @@ import os
 import platform
 import shutil
 import socket
+import sys
+import zipimport
 from collections.abc import Callable, Collection, Sequence
 from importlib import metadata, util
 from pathlib import Path
@@ -25,6 +27,17 @@ def executor() -> tuple[str, int] | None:
                 return words[words.index(b"--executor-id") + 1].decode(), pid
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return None
+
+
+def forget_archives() -> None:
+    """Spares this process's next task most of the cost of starting.
+
+    Spark invalidates Python's import caches before each task. On Python 3.11, every cached importer
+    of a zip file, and pyspark's own has dozens, then reads the file's directory again.
+    """
+    for path, importer in list(sys.path_importer_cache.items()):
+        if isinstance(importer, zipimport.zipimporter):
+            sys.path_importer_cache.pop(path, None)
 
 
 def visit(task: Callable[[], Any], wanted: Collection[str], pause: float, _: int) -> Any:

@@ -185,6 +185,7 @@ class Nodes:
             store_on_disk=shared is None,
             env=self._env,
             seconds=self._seconds,
+            gpus={e.id: e.gpus for e in executors.live(self.sc) if e.gpus},
         )
         # Longer than the task's own limit, whose error says more.
         task, seconds = partial(node.start, spec), self._seconds + 30

@@ -6,6 +6,7 @@ import inspect
 import json
 import logging
 import os
+import re
 import socket
 import threading
 import time
@@ -19,6 +20,7 @@ from typing import Any
 
 import ray
 from ray._common.utils import get_system_memory
+from ray._private import ray_logging
 from ray._private.services import canonicalize_bootstrap_address
 from ray._private.utils import resolve_object_store_memory
 from ray.exceptions import RayError
@@ -31,6 +33,7 @@ from ray_context.settings import Console, RaySettings
 
 _CONNECT_SECONDS = 10.0
 _CHECK_SECONDS = 60.0
+_WORKER_DIED = "A worker died or was killed while executing a task"
 # HTTP/2's greeting, and the type of the frame with which a gRPC server must answer it.
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _SETTINGS_FRAME = b"\x04"
@@ -60,6 +63,10 @@ class Connection:
         if not ray.is_initialized():
             return False
         return ray.get_runtime_context().get_worker_id() == self.address_info["worker_id"]
+
+
+def node_resources() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def node_cpus() -> list[int]:
@@ -147,6 +154,8 @@ def _initialised(
     env = {**versions.java_on_path(), **settings.env}
     with ExitStack() as stack:
         launch = stack.enter_context(closing(Launch()))
+        if not loud:
+            _skip_reports_of_deaths(stack)
         if tidy:
             options["_temp_dir"] = str(launch.folder)
         if paths:
@@ -166,6 +175,17 @@ def _initialised(
         connection = _connection(info, is_own_node=own_node)
         stack.callback(_shut_down, connection)
         yield connection
+
+
+def _skip_reports_of_deaths(stack: ExitStack) -> None:
+    """Ray prints a paragraph of guesses, even with log_to_driver off. Our errors give the cause.
+
+    This is the filter of RAY_DEDUP_LOGS_SKIP_REGEX, which is read only when Ray is imported.
+    """
+    with suppress(AttributeError):  # it is private, and not worth failing for
+        lines = ray_logging.stdout_deduplicator
+        stack.callback(setattr, lines, "skip_re", theirs := lines.skip_re)
+        lines.skip_re = re.compile(f"{theirs.pattern}|{_WORKER_DIED}" if theirs else _WORKER_DIED)
 
 
 def _init(options: dict[str, Any], stack: ExitStack) -> Any:

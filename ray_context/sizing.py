@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from ray_context.errors import ContextError, ResourceError
@@ -76,6 +76,25 @@ def shape_workers(
             "to use what the cluster has."
         )
     return WorkerShape(nodes, workers, cores, fewest=fewest)
+
+
+def with_gpus(shape: WorkerShape, gpus: int, nodes: Sequence[Mapping[str, float]]) -> WorkerShape:
+    """Gives each worker so many GPUs, or says why not. `nodes` are Ray's resources on each."""
+    have = [int(node.get("GPU", 0)) for node in nodes if node.get("CPU")]
+    if not any(have):
+        raise ResourceError(
+            "use_gpu=True needs a GPU, and Ray has none. On a cluster, give Spark's executors "
+            "theirs with conf={'spark.executor.resource.gpu.amount': ...} and a discovery script, "
+            "or start Ray's nodes with --num-gpus. To train on CPUs, leave use_gpu out."
+        )
+    room = (min(n.get("GPU", 0) // gpus, n.get("CPU", 0) // shape.cores) for n in nodes)
+    if sum(room) < (workers := shape.fewest or shape.workers):
+        raise ResourceError(
+            f"{workers} worker(s) need {gpus} GPU(s) and {shape.cores} core(s) each, and Ray's "
+            f"nodes have {' + '.join(map(str, have))} GPU(s). Set workers_per_node to the GPUs of "
+            "one node, or num_workers to those of all."
+        )
+    return replace(shape, gpus=gpus)
 
 
 def machine_cores() -> int:

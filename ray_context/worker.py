@@ -25,6 +25,7 @@ class Place:
     node_rank: int
     cores: int
     ip: str  # loopback when the whole group is on one node
+    gpus: int = 0
 
 
 class Worker:

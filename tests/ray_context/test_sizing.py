@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ray_context.errors import ContextError, ResourceError
-from ray_context.sizing import WorkerShape, positive, shape_workers, size_in_bytes
+from ray_context.sizing import WorkerShape, positive, shape_workers, size_in_bytes, with_gpus
 
 
 @pytest.mark.parametrize(
@@ -72,3 +72,13 @@ def test_a_number_of_workers_overrides_the_sizing_and_a_minimum_allows_fewer(ask
 def test_a_number_of_workers_that_can_never_be_had_is_refused(asked, refusal):
     with pytest.raises(ResourceError, match=refusal):
         shape_workers(1, nodes=2, node_cores=8, cpus=[8, 8], **asked)
+
+
+def test_each_worker_needs_its_gpu_on_a_node_that_has_its_cores():
+    nodes = [{"CPU": 4, "GPU": 3}, {"CPU": 4, "GPU": 1}, {"GPU": 8}]
+    assert with_gpus(WorkerShape(2, 3, 2), 1, nodes) == WorkerShape(2, 3, 2, gpus=1)
+    assert with_gpus(WorkerShape(2, 4, 2, fewest=3), 1, nodes).gpus == 1
+    with pytest.raises(ResourceError, match=r"4 worker.* nodes have 3 \+ 1 GPU"):
+        with_gpus(WorkerShape(2, 4, 2), 1, nodes)
+    with pytest.raises(ResourceError, match="Ray has none"):
+        with_gpus(WorkerShape(1, 1, 1), 1, [{"CPU": 1}, {"GPU": 8}])

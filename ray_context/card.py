@@ -1,0 +1,44 @@
+"""A few facts under a title, as text or as a notebook's table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from html import escape
+
+# Classes within which a notebook does not take text between dollar signs for a formula.
+VERBATIM = "tex2jax_ignore mathjax_ignore"
+
+_LEFT = 'style="text-align: left"'
+
+
+@dataclass(frozen=True)
+class Card:
+    title: str
+    rows: Mapping[str, str]
+    links: Mapping[str, str] = field(default_factory=dict)  # rows that are addresses of pages
+
+    def __str__(self) -> str:
+        facts = "; ".join(f"{name}: {text}" for name, text in {**self.rows, **self.links}.items())
+        return f"<{self.title} ({facts})>"
+
+    def html(self) -> str:
+        cells = {name: escape(text) for name, text in self.rows.items()}
+        cells |= {name: _link(address) for name, address in self.links.items()}
+        body = "".join(
+            f"<tr><th {_LEFT}>{escape(name)}</th><td {_LEFT}>{cell}</td></tr>"
+            for name, cell in cells.items()
+        )
+        head = f'<tr><th colspan="2" {_LEFT}>{escape(self.title)}</th></tr>'
+        return f'<table class="{VERBATIM}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _link(address: str) -> str:
+    text = escape(address)
+    if not address.startswith(("http://", "https://")):
+        return text
+    return f'<a href="{text}" target="_blank" rel="noopener">{text}</a>'
