@@ -7,22 +7,39 @@ PACKAGES = ["orca", "learn", "ray_context"]
 EXTRAS = {
     # Horovod itself is not here: pip cannot build it unaided. `orca install-horovod` does.
     "horovod": ["cffi>=1.4", "cmake>=3.13,<5", "pip>=23.2", "pyyaml", "setuptools", "wheel"],
+    "images": ["pillow>=11"],
+    "mlflow": ["mlflow-skinny>=3.18"],
+    "notebook": ["ipywidgets>=8.1", "matplotlib>=3.9"],
     # raydp pins Spark 3.5, so as a requirement it would lock out Spark 4.
     "raydp": ["raydp>=1.6.5,<1.7"],
     "torch": ["torch>=2.13,<3", "torchmetrics>=1.9,<2"],
     "tensorflow": ["tensorflow>=2.22,<2.23", "tf_keras>=2.22,<2.23"],
+    "tensorboard": ["tensorboard>=2.20"],
+    "tune": ["ray[tune]>=2.61,<3"],
+    "wandb": ["wandb>=0.22"],
 }
 EXTRAS["all"] = sorted({requirement for extra in EXTRAS.values() for requirement in extra})
 EXTRAS["dev"] = [
+    "accelerate",
+    "alembic",  # with sqlalchemy, for MLflow's local store
+    "bayesian-optimization==1.4.3",  # the last that Tune works with
+    "hyperopt",
     "hypothesis",
     "import-linter>=2.18,<3",
+    "ipykernel",
+    "lightning",
     "moto[server]>=5",
     "mypy>=2.5,<2.6",
+    "nbclient",
+    "optuna",
+    "plotnine",  # ships the table of diamonds
     "pytest",
     "pytest-timeout",
     "ruff>=0.17,<0.18",
     "scikit-learn",
-    "tensorboard",
+    "sqlalchemy",
+    "timm",
+    "transformers",
 ]
 
 setup(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ray_context import versions
+from ray_context.card import Card
 from ray_context.errors import ContextError
 from ray_context.settings import Console, parse_mode
 from ray_context.sizing import machine_cores
@@ -64,6 +65,14 @@ def stop_orca_context() -> None:
         context._close()
 
 
+def _card() -> Card:
+    if "ray_context.context" in sys.modules and (context := _context_class()._active):
+        from ray_context.overview import card_of
+
+        return card_of(context)
+    return Card("Orca context", {"state": "none is active"})
+
+
 def _context_class() -> type[RayContext]:
     """Loads Ray and Spark, which `import orca` must not."""
     versions.require("ray")
@@ -77,7 +86,8 @@ class _Setting(Generic[_T]):
     """A property of the class OrcaContext that refuses values of the wrong kind."""
 
     def __init__(self, default: _T, expected: str, accepts: Callable[[Any], object]) -> None:
-        self._value, self._expected, self._accepts = default, expected, accepts
+        self._value = self._default = default
+        self._expected, self._accepts = expected, accepts
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -89,6 +99,9 @@ class _Setting(Generic[_T]):
         if not self._accepts(value):
             raise ContextError(f"OrcaContext.{self._name} must be {self._expected}, not {value!r}.")
         self._value = value
+
+    def __delete__(self, instance: object) -> None:
+        self._value = self._default
 
 
 def _flag(default: bool) -> _Setting[bool]:
@@ -103,6 +116,7 @@ class _Settings(type):
     pandas_read_backend = _text("spark", '"spark" or "pandas"', "spark|pandas")
     train_data_store = _text("DRAM", '"DRAM", "PMEM" or "DISK_n"', r"DRAM|PMEM|DISK_[1-9]\d*")
     serialize_data_creator = _flag(False)
+    trust_saved_code = _flag(False)
     barrier_mode = _flag(True)
     _eager_mode = _flag(True)
     _shard_size = _Setting[int | None](
@@ -120,9 +134,18 @@ class _Settings(type):
             raise ContextError(f"OrcaContext.log_output must be True or False, not {value!r}.")
         Console.log_output = value
 
+    def _repr_html_(cls) -> str:
+        return _card().html()
+
+    def _repr_pretty_(cls, printer: Any, cycle: bool) -> None:
+        printer.text(str(_card()))
+
 
 class OrcaContext(metaclass=_Settings):
-    """The running Spark and Ray, and settings such as `OrcaContext.log_output = True`."""
+    """The running Spark and Ray, and settings such as `OrcaContext.log_output = True`.
+
+    In a notebook, the class displays as a table of what is running.
+    """
 
     @staticmethod
     def get_spark_session() -> SparkSession:
@@ -131,10 +154,12 @@ class OrcaContext(metaclass=_Settings):
 
     @staticmethod
     def get_spark_context() -> SparkContext:
+        """The SparkContext of `get_spark_session()`."""
         return OrcaContext.get_spark_session().sparkContext
 
     @staticmethod
     def get_sql_context() -> SQLContext:
+        """A SQLContext on `get_spark_session()`, for programs written before sessions."""
         session = OrcaContext.get_spark_session()
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             return versions.require("pyspark").SQLContext(session.sparkContext, session)

@@ -50,6 +50,7 @@ class Blocks:
 
     @property
     def num_rows(self) -> int:
+        """Over all the blocks."""
         return self._survey.rows
 
     @property

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pandas as pd
 import pyarrow as pa
@@ -18,12 +19,18 @@ from learn.errors import ArgumentError, DataError
 from learn.shipping import Parcel
 from learn.survey import Survey
 from orca.common import OrcaContext
-from orca.data import local
+from orca.data import limits, local
 from orca.data.blocks import Blocks, cut
-from orca.data.selection import Columns, checked_name
+from orca.data.selection import AllColumns, Columns, checked_name
+from orca.data.shard import SparkXShards
+from orca.data.tf import data as tf_data
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
+
+    from learn.runner import Output
+    from orca.data.scoring import Scoring
+    from ray_context.context import RayContext
 
 
 @dataclass(frozen=True)
@@ -33,40 +40,66 @@ class Batching:
     drop_last: bool = False
 
 
+class Scattered(Protocol):
+    """Rows in the cluster whose types are known only once they have been read."""
+
+    selection: Selection
+
+    def to_blocks(self, context: RayContext) -> Blocks: ...
+
+    def first_row(self) -> pa.Table | None: ...
+
+    def with_predictions(self, scoring: Scoring, sample: Output, names: list[str] | None) -> Any:
+        """`sample` is an output of the model."""
+
+
 class Rowset:
     """Data with rows and columns, checked by name and by type."""
 
     def __init__(self, data: Any, columns: Columns, *, labelled: bool = True) -> None:
-        self.data = data
-        self._rows: DataFrame | pa.Table | Blocks = data
-        if is_spark(data) or isinstance(data, Blocks | pd.DataFrame):
+        self.data, self._takes_text = data, columns.takes_text
+        self.scattered = _scattered(data, columns, labelled)
+        self._rows: DataFrame | pa.Table | Blocks | Scattered = self.scattered or data
+        if self.scattered is not None:
+            self.selection = self.scattered.selection
+        elif is_spark(data) or isinstance(data, Blocks):
             self.selection = columns.among(_column_names(data))
-            if isinstance(data, pd.DataFrame):
-                self._rows = local.frame_table(data, self.selection.names)
-        elif isinstance(data, Mapping | list | tuple) or hasattr(data, "__array__"):
-            self._rows, self.selection = local.arrays_table(data, columns, labelled=labelled)
+        elif local.is_local(data):
+            self._rows, self.selection = local.table_of(data, columns, labelled=labelled)
         else:
             raise ArgumentError(
-                "The data must be a Spark or pandas DataFrame, NumPy arrays, or (except to "
-                f"predict) a function that makes a data set on each worker, not {type(data)}."
+                "The data must be a Spark or pandas DataFrame, XShards, a Ray Dataset, NumPy "
+                "arrays, or (except to predict) a function that makes a data set on each worker, "
+                f"not {type(data)}."
             )
-        if columns.transform is None:
-            self._check_types(columns.takes_text)
-        self.parcel: Parcel[Selection] = Parcel.of(self.selection)
-
-    def _check_types(self, takes_text: bool) -> None:
-        names = self.selection.names
-        if is_spark(self._rows):
+        if is_spark(data):
+            limits.check_columns(len(self.selection.names))
+        if is_spark(data) and columns.transform is None:
             from orca.data.transfer import arrow_schema
 
-            schema, shown = arrow_schema(self.data, names), dict(self.data.dtypes)
-        else:
-            schema, shown = self._rows.schema, {}
-            if isinstance(self._rows, pa.Table) and not self._rows.num_rows:
-                return  # an empty list has no type
-        for name in names:
+            self._check_types(arrow_schema(data, self.selection.names), dict(data.dtypes))
+        elif isinstance(self._rows, pa.Table | Blocks):
+            self.check_types_of(self._rows)
+        self.parcel: Parcel[Selection] = Parcel.of(self.selection)
+
+    def converts_beside_workers(self) -> bool:
+        """Whether converting takes time, and none of Ray's CPUs, which workers may then hold."""
+        from ray_context import spark, spark_on_ray
+
+        is_sparks = is_spark(self.data) or isinstance(self.data, SparkXShards | tf_data.Dataset)
+        sc = spark.live_context() if is_sparks else None
+        if sc is None or not spark_on_ray.is_raydp(sc):
+            return sc is not None
+        return sc.getConf().get("spark.dynamicAllocation.enabled", "").lower() != "true"
+
+    def check_types_of(self, rows: pa.Table | Blocks) -> None:
+        if rows.num_rows and self.selection.transform is None:  # an empty list has no type
+            self._check_types(rows.schema, {})
+
+    def _check_types(self, schema: pa.Schema, shown: dict[str, str]) -> None:
+        for name in self.selection.names:
             kind = schema.field(name).type
-            checks.check_type(name, kind, shown.get(name, str(kind)), takes_text=takes_text)
+            checks.check_type(name, kind, shown.get(name, str(kind)), takes_text=self._takes_text)
 
     def feed(self, batching: Batching, role: str | None) -> tuple[TableFeed, Blocks]:
         """Converts the rows and checks their values. With a `role`, there must be some."""
@@ -79,10 +112,17 @@ class Rowset:
                 f"drop_last leaves no batch: the {role} has {blocks.num_rows} rows and batch_size "
                 f"is {batching.size}. Lower batch_size, or turn drop_last off."
             )
+        if self.scattered is not None:
+            self.check_types_of(blocks)
         survey = blocks._survey
         if self.selection.transform is None and survey.rows:
             for name in names:
-                checks.check_survey(name, survey.columns[name], allow_nan=self.selection.allow_nan)
+                checks.check_survey(
+                    name,
+                    survey.columns[name],
+                    allow_nan=self.selection.allow_nan,
+                    allow_ragged=self.selection.allow_ragged,
+                )
         feed = TableFeed(
             refs=blocks._refs,
             block_rows=blocks._rows,
@@ -112,6 +152,9 @@ class Creator:
             one_at_a_time=OrcaContext.serialize_data_creator,
         )
 
+    def converts_beside_workers(self) -> bool:
+        return False
+
     def feed(self, batching: Batching, role: str | None) -> tuple[Feed, None]:
         return replace(self._feed, batch_size=batching.size, shuffle=batching.shuffle), None
 
@@ -120,24 +163,55 @@ def describe(data: Any, columns: Columns) -> Rowset | Creator:
     return Creator(data, columns) if callable(data) else Rowset(data, columns)
 
 
+def _scattered(data: Any, columns: Columns, labelled: bool) -> Scattered | None:
+    """Their modules load Spark and Ray."""
+    if isinstance(data, SparkXShards | tf_data.Dataset):
+        from orca.data.shard_rows import ShardRows
+
+        if isinstance(data, SparkXShards):
+            return ShardRows(data, columns, labelled=labelled)
+        prepare = partial(tf_data._elements, data._functions, labelled)
+        return ShardRows(data._shards, columns, labelled=labelled, prepare=prepare)
+    if _is_ray_dataset(data):
+        from orca.data.ray_datasets import DatasetRows
+
+        return DatasetRows(data, columns)
+    return None
+
+
+def _is_ray_dataset(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ()))
+
+
 def is_spark(data: Any) -> bool:
     spark = sys.modules.get("pyspark.sql")
     is_connect = type(data).__module__.startswith("pyspark.sql.connect.dataframe")
     return is_connect or (spark is not None and isinstance(data, spark.DataFrame))
 
 
-def to_blocks(data: DataFrame | pd.DataFrame, columns: Sequence[str] | None = None) -> Blocks:
-    """Copies a Spark or pandas DataFrame's columns (by default all) into Ray's object store, once.
+def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
+    """Copies a table's columns (by default all) into Ray's object store, once.
 
-    `fit` and `evaluate` take the result in place of the DataFrame, also after Spark has stopped.
+    The table is a Spark or pandas DataFrame, a Ray Dataset, or XShards of frames or of dicts of
+    arrays. `fit` and `evaluate` take the result in its place, also after Spark has stopped.
     """
+    if isinstance(data, SparkXShards) or _is_ray_dataset(data):
+        OrcaContext.get_ray_context()._await_nodes()
+        rows = _scattered(data, AllColumns(feature_cols=columns), True)
+        assert rows is not None
+        return _blocks(rows, rows.selection.names)
     if not (is_spark(data) or isinstance(data, pd.DataFrame)):
-        raise ArgumentError(f"to_blocks takes a Spark or pandas DataFrame, not {type(data)}.")
+        raise ArgumentError(
+            "to_blocks takes a Spark or pandas DataFrame, XShards or a Ray Dataset, not "
+            f"{type(data)}."
+        )
     available = _column_names(data)
     wanted = available if columns is None else [columns] if isinstance(columns, str) else columns
     names = list(dict.fromkeys(checked_name("columns", name, available) for name in wanted))
     if not names:
         raise ArgumentError("to_blocks needs at least one column.")
+    if is_spark(data):
+        limits.check_columns(len(names))
     OrcaContext.get_ray_context()._await_nodes()
     return _blocks(data if is_spark(data) else local.frame_table(data, names), names)
 
@@ -146,7 +220,7 @@ def _column_names(data: Any) -> list[str]:
     return data.schema.names if isinstance(data, Blocks) else [str(name) for name in data.columns]
 
 
-def _blocks(rows: DataFrame | pa.Table | Blocks, names: list[str]) -> Blocks:
+def _blocks(rows: Any, names: list[str]) -> Blocks:
     from orca.data.transfer import spark_to_blocks
     from ray_context import store
 
@@ -160,8 +234,10 @@ def _blocks(rows: DataFrame | pa.Table | Blocks, names: list[str]) -> Blocks:
                 "DataFrame itself, whose rows can be made anew."
             )
         return rows
-    if not isinstance(rows, pa.Table):
+    if is_spark(rows):
         return spark_to_blocks(rows, names, context)
+    if not isinstance(rows, pa.Table):
+        return rows.to_blocks(context)
     blocks, survey = [], Survey()
     for table in cut(rows):
         blocks.append((store.put(table), table.num_rows))

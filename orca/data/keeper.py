@@ -6,10 +6,12 @@ the putting, and lives as long as the context. There is one on each node that ta
 
 from __future__ import annotations
 
+import pickle
 import threading
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ import pyarrow as pa
 import ray
 
 from learn.survey import Survey
+from orca.data import limits
 from orca.data.blocks import BLOCK_BYTES, cut
 from orca.data.stream import Batches, Endpoint, Receiver
 from ray_context import store
@@ -32,7 +35,12 @@ class Part(NamedTuple):
 
     schema: pa.Schema | None
     blocks: list[tuple[Any, int]]  # a reference and a number of rows
-    survey: Survey
+    # Packed, since a survey takes a kilobyte a column, and there is one for each partition.
+    packed_survey: bytes
+
+    @property
+    def survey(self) -> Survey:
+        return pickle.loads(zlib.decompress(self.packed_survey))
 
 
 class Keeper:
@@ -40,13 +48,20 @@ class Keeper:
 
     def __init__(self) -> None:
         self._receivers: dict[str, Receiver[Part]] = {}
+        self._stored = 0
+        self._schema: pa.Schema | None = None
 
     def ping(self) -> bool:
         return True
 
+    def rows_stored(self) -> int:
+        """Since it started, retried partitions too."""
+        return self._stored
+
     def listen(self, conversion: str, names: Sequence[str], loopback: bool) -> Endpoint:
         host = "127.0.0.1" if loopback else ray.util.get_node_ip_address()
-        self._receivers[conversion] = receiver = Receiver(host, partial(_store, names))
+        receiver = Receiver(host, partial(self._store, names, counter=count(1)))
+        self._receivers[conversion] = receiver
         return receiver.endpoint
 
     def finish(self, conversion: str, receipts: Sequence[str]) -> list[Part]:
@@ -64,6 +79,10 @@ class Keeper:
         """For a worker on another node."""
         return block.select(names).take(rows)
 
+    def adopt(self, names: Sequence[str], to_table: Callable[[Any], pa.Table], block: Any) -> Part:
+        """Stores a block that is in the object store in another form."""
+        return self._store(names, to_table(block).to_batches())
+
     def fetch(self, names: Sequence[str], executor: str, *partition: Any) -> Part:
         """Stores a partition that a raydp executor has cached as Arrow.
 
@@ -76,21 +95,32 @@ class Keeper:
         except ValueError:
             raise NodeLostError(f"{executor} was lost while Spark's rows were converted.") from None
         fetched: Any = holder.getRDDPartition.remote(*partition)
-        return _store(names, pa.ipc.open_stream(ray.get(fetched, timeout=_FETCH_SECONDS)))
+        return self._store(names, pa.ipc.open_stream(ray.get(fetched, timeout=_FETCH_SECONDS)))
 
+    def _store(
+        self, names: Sequence[str], batches: Batches, counter: Iterator[int] | None = None
+    ) -> Part:
+        """`counter` numbers the blocks of the whole conversion."""
+        schema, gathered, counter = None, gather(batches), counter or count(1)
+        blocks: list[tuple[Any, int]] = []
+        whole = Survey()
+        while True:
+            with _GATHERING:
+                stored = [_put(names, each) for table in islice(gathered, 1) for each in cut(table)]
+            if not stored:
+                return Part(schema, blocks, zlib.compress(pickle.dumps(whole), 1))
+            schema = self._shared(stored[0][0])
+            blocks += [(ref, survey.rows) for _, ref, survey in stored]
+            whole = sum((survey for *_, survey in stored), whole)
+            rows = sum(survey.rows for *_, survey in stored)
+            self._stored += rows
+            limits.check_blocks(max(next(counter) for _ in stored))
 
-def _store(names: Sequence[str], batches: Batches) -> Part:
-    schema, gathered = None, gather(batches)
-    blocks: list[tuple[Any, int]] = []
-    whole = Survey()
-    while True:
-        with _GATHERING:
-            stored = [_put(names, table) for joined in islice(gathered, 1) for table in cut(joined)]
-        if not stored:
-            return Part(schema, blocks, whole)
-        schema = stored[0][0]
-        blocks += [(ref, survey.rows) for _, ref, survey in stored]
-        whole = sum((survey for *_, survey in stored), whole)
+    def _shared(self, schema: pa.Schema) -> pa.Schema:
+        """One object for all the parts of a conversion, so that it is held and sent once."""
+        last = self._schema
+        self._schema = schema = last if last and last.equals(schema, True) else schema
+        return schema
 
 
 def _put(names: Sequence[str], table: pa.Table) -> tuple[pa.Schema, Any, Survey]:

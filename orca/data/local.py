@@ -11,9 +11,35 @@ import pyarrow as pa
 from learn.arrow_types import is_list
 from learn.columns import Selection, Slot
 from learn.errors import ArgumentError, DataError
-from orca.data.selection import Columns
+from orca.data.selection import AllColumns, Columns
 
 _FORMS = "(x, y), (x, y, weights) or {'x': x, 'y': y}"
+
+
+def is_local(data: Any) -> bool:
+    return isinstance(data, pd.DataFrame | Mapping | list | tuple) or hasattr(data, "__array__")
+
+
+def table_of(data: Any, columns: Columns, *, labelled: bool) -> tuple[pa.Table, Selection]:
+    if not isinstance(data, pd.DataFrame):
+        return arrays_table(data, columns, labelled=labelled)
+    selection = columns.among([str(name) for name in data.columns])
+    return frame_table(data, selection.names), selection
+
+
+def plain(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Without extension types, such as tensors, and without lists of fixed size."""
+    if not isinstance(column.type, pa.BaseExtensionType):
+        return column.cast(_with_plain_lists(column.type))
+    arrays = []
+    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
+        is_arrows = isinstance(chunk, pa.FixedShapeTensorArray)
+        if len(chunk) and chunk.null_count:
+            arrays.append(_arrow(name, chunk.to_pylist()))
+        elif len(chunk):
+            values = chunk.to_numpy_ndarray() if is_arrows else chunk.to_numpy(zero_copy_only=False)
+            arrays.append(_arrow(name, values))
+    return pa.chunked_array(arrays, None if arrays else pa.null())
 
 
 def frame_table(frame: pd.DataFrame, names: list[str]) -> pa.Table:
@@ -23,7 +49,9 @@ def frame_table(frame: pd.DataFrame, names: list[str]) -> pa.Table:
 
 def arrays_table(data: Any, columns: Columns, *, labelled: bool) -> tuple[pa.Table, Selection]:
     """Each of x and y is an array, or a list, tuple or dict of them."""
-    if isinstance(data, Mapping) and columns.feature_cols is not None:
+    if isinstance(data, Mapping) and (
+        columns.feature_cols is not None or isinstance(columns, AllColumns)
+    ):
         arrays = {str(name): array for name, array in data.items()}
         selection = columns.among(list(arrays))
         return _table({name: arrays[name] for name in selection.names}), selection
@@ -81,8 +109,7 @@ def _table(arrays: dict[str, Any]) -> pa.Table:
 def _arrow(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
     try:
         if isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype):
-            arrow = pa.array(values)
-            return arrow.cast(_with_plain_lists(arrow.type))
+            return plain(name, pa.array(values))
         if isinstance(values, list | tuple):
             return pa.array([_cell(cell) for cell in values])
         array = np.asarray(values)

@@ -23,6 +23,7 @@ class Columns:
     allow_nan: bool = False
     needs_labels: bool = False
     takes_text: bool = False
+    takes_ragged: bool = False
     takes_names: bool = False  # whether the columns may be given as a dict, by the model's names
 
     def __post_init__(self) -> None:
@@ -58,7 +59,16 @@ class Columns:
             weight=weight,
             transform=self.transform,
             allow_nan=self.allow_nan,
+            allow_ragged=self.takes_ragged,
         )
+
+
+class AllColumns(Columns):
+    """Takes every column where none is named."""
+
+    def among(self, available: Sequence[str]) -> Selection:
+        wanted = list(available) if self.feature_cols is None else self.feature_cols
+        return Columns(feature_cols=wanted).among(available)
 
 
 def _slots(argument: str, given: Any, available: Sequence[str]) -> tuple[Slot, ...]:

@@ -17,6 +17,23 @@ def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
+def are_plain(names: Sequence[str]) -> bool:
+    """Whether Spark finds each by its bare name. Then nothing needs renaming, which takes time."""
+    is_distinct = len({name.lower() for name in names}) == len(names)
+    return is_distinct and all(name.isascii() and name.isidentifier() for name in names)
+
+
+def plain(df: DataFrame, columns: Sequence[str] | None = None) -> DataFrame:
+    """These columns, by default all, in this order, under whatever names mapInArrow can take."""
+    names = df.columns
+    if not are_plain(names):
+        df = positional(df)
+    if columns is None or list(columns) == names:
+        return df
+    now = dict(zip(names, df.columns, strict=True))
+    return df.selectExpr(*(quoted(now[name]) for name in columns))
+
+
 def positional(df: DataFrame) -> DataFrame:
     """The same columns under plain names. Spark cannot tell "x" from "X", even when quoted."""
     return df.toDF(*(f"_{index}" for index in range(len(df.columns))))

@@ -3,59 +3,66 @@
 from __future__ import annotations
 
 import os
-import sys
-import time
-import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-import psutil
 import pyarrow as pa
-from pyspark import Broadcast, TaskContext
+from pyspark import SparkContext, TaskContext
 from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame
 from pyspark.sql import types as sql
 from pyspark.sql.pandas.types import to_arrow_type
 
-from learn.columns import Selection
 from learn.errors import DataError
-from learn.predict import predict_tables
-from learn.runner import Blueprint, Output, Runner
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
+from learn.runner import Output
+from learn.seat import Seat
 from orca.data import predictions, spark_names
-from ray_context import edited
+from orca.data.scoring import Scorer, Scoring
+from ray_context.probe import forget_archives
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scoring:
-    """All that a process needs to predict."""
+def scorer(sc: SparkContext, scoring: Scoring) -> Scorer:
+    return Scorer(partial(getattr, sc.broadcast(scoring), "value"), _seat_of_task)
 
-    blueprint: Blueprint
-    snapshot: Snapshot
-    selection: Parcel[Selection]
-    options: Parcel[Any]
-    batch_size: int
 
-    def outputs(self, runner: Runner, tables: Iterator[pa.Table]) -> Iterator[Output]:
-        selection, options = self.selection.open(), self.options.open()
-        return predict_tables(runner, tables, selection, self.batch_size, options)
+def _seat_of_task(scoring: Scoring) -> Seat:
+    task = TaskContext.get()
+    gpus = task.resources().get("gpu") if task and scoring.use_gpu else None
+    if gpus is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus.addresses[0]
+    return Seat(threads=task.cpus() if task else None, has_gpu=gpus is not None)
+
+
+class Prober:
+    """Probes plain numbers once, since they give the output the same form whatever their values."""
+
+    def __init__(self) -> None:
+        self._asked: object = None
+        self._sample: Output | None = None
+
+    def sample(self, df: DataFrame, names: list[str], scoring: Scoring) -> Output | None:
+        kinds = list(map({field.name: field.dataType for field in df.schema}.get, names))
+        are_numbers = all(isinstance(kind, sql.NumericType | sql.BooleanType) for kind in kinds)
+        if not are_numbers or scoring.selection.open().transform is not None:
+            return probe(df, names, scoring)
+        asked = kinds, scoring.blueprint, scoring.selection, scoring.options
+        if asked != self._asked or self._sample is None:
+            self._sample, self._asked = probe(df, names, scoring), asked
+        return self._sample
 
 
 def probe(df: DataFrame, names: list[str], scoring: Scoring) -> Output | None:
-    """The model's output for one row, computed here so that its errors are raised here."""
-    first = spark_names.positional(spark_names.select(df, names)).limit(1)
-    streams = first.mapInArrow(_as_stream, "stream binary").collect()
-    if not streams:
+    # Only a limit that ends a plan reads as few partitions as it can. So the row is collected,
+    # inside the JVM where every type stays as it is, and only then sent as Arrow.
+    first = spark_names.plain(df, names).limit(1)._jdf.toDF()  # spark.range gives no Rows
+    if (rows := first.collectAsList()).isEmpty():
         return None
-    row = pa.ipc.open_stream(bytes(streams[0].stream)).read_all().rename_columns(names)
-    runner = scoring.blueprint.build_alone(scoring.snapshot, predict_only=True)
-    [output] = scoring.outputs(runner, iter([row]))
-    return output
+    alone = DataFrame(first.sparkSession().createDataFrame(rows, first.schema()), df.sparkSession)
+    [sent] = alone.mapInArrow(_as_stream, "stream binary").collect()
+    return scoring.probe(pa.ipc.open_stream(bytes(sent.stream)).read_all().rename_columns(names))
 
 
 def _as_stream(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -74,23 +81,23 @@ def with_predictions(
     columns = predictions.as_columns(sample, names)
     predictions.check_new(list(columns), df.columns)
     as_array = predictions.is_array_of_outputs(sample, names)
-    carried = spark_names.positional(df)
+    final = [*df.columns, *columns]
+    is_plain = spark_names.are_plain(final)
+    carried = df if is_plain else spark_names.positional(df)
     added = [
-        sql.StructField(f"_{number}", _spark_type(array, as_array))
-        for number, array in enumerate(columns.values(), len(df.columns))
+        sql.StructField(name if is_plain else f"_{number}", _spark_type(array, as_array))
+        for number, (name, array) in enumerate(columns.items(), len(df.columns))
     ]
     job = _Job(
-        key=uuid.uuid4().hex,
-        scoring=df.sparkSession.sparkContext.broadcast(scoring),
-        inputs={name: df.columns.index(name) for name in inputs},
+        scorer=scorer(df.sparkSession.sparkContext, scoring),
+        inputs=dict(zip(inputs, map(df.columns.index, inputs), strict=True)),
         names=names,
         added=[(f.name, to_arrow_type(f.dataType)) for f in added],
         shapes=[array.shape[1:] for array in columns.values()],
-        script_folder=os.path.dirname(os.path.abspath(sys.argv[0])) if sys.argv[0] else "",
     )
     # The same pass carries each row and adds its prediction, so the two cannot drift apart.
     result = carried.mapInArrow(partial(_score, job), sql.StructType(carried.schema.fields + added))
-    return result.toDF(*df.columns, *columns)
+    return result if is_plain else result.toDF(*final)
 
 
 def _spark_type(array: np.ndarray, as_array: bool) -> sql.DataType:
@@ -105,42 +112,15 @@ def _spark_type(array: np.ndarray, as_array: bool) -> sql.DataType:
 
 @dataclass(frozen=True, kw_only=True)
 class _Job:
-    key: str
-    scoring: Broadcast[Scoring]
+    scorer: Scorer
     inputs: dict[str, int]  # the place of each column that the model reads
     names: list[str] | None
     added: list[tuple[str, pa.DataType]]
     shapes: list[tuple[int, ...]]
-    script_folder: str
-
-
-class _Latest:
-    """In a Spark Python worker, which outlives the call: the runner of the latest predict."""
-
-    def __init__(self) -> None:
-        self._runners: dict[str, Runner] = {}
-        self._imported_since = psutil.Process().create_time()
-
-    def runner_for(self, job: _Job) -> Runner:
-        if job.key not in self._runners:
-            self._runners.clear()
-            if job.script_folder not in sys.path:  # as in Ray's workers
-                sys.path.append(job.script_folder)
-            if edited.any_edited(self._imported_since):
-                self._imported_since = time.time()
-                edited.forget_users_modules()
-            scoring, task = job.scoring.value, TaskContext.get()
-            self._runners[job.key] = scoring.blueprint.build_alone(
-                scoring.snapshot, predict_only=True, threads=task.cpus() if task else None
-            )
-        return self._runners[job.key]
-
-
-_LATEST = _Latest()
 
 
 def _score(job: _Job, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    scoring, runner = job.scoring.value, _LATEST.runner_for(job)
+    forget_archives()
     waiting: deque[pa.RecordBatch] = deque()
 
     def tables() -> Iterator[pa.Table]:
@@ -149,7 +129,7 @@ def _score(job: _Job, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBa
                 waiting.append(batch)
                 yield pa.table({name: batch.column(place) for name, place in job.inputs.items()})
 
-    for output in scoring.outputs(runner, tables()):
+    for output in job.scorer.outputs(tables()):
         batch = waiting.popleft()
         arrays = predictions.as_columns(output, job.names).values()
         for array, shape, (name, kind) in zip(arrays, job.shapes, job.added, strict=True):

@@ -55,7 +55,13 @@ def walk(folder: Any) -> Iterator[Entry]:
 
 
 def read(path: Any) -> bytes:
-    return b"".join(_pieces(path))
+    return b"".join(stream(path))
+
+
+def stream(path: Any) -> Iterator[bytes]:
+    """A few megabytes at a time, so that a reader may stop after a file's head."""
+    with _using(path, "read", _CHECK) as (store, file):
+        yield from store.read(file)
 
 
 def write(path: Any, content: bytes) -> None:
@@ -83,7 +89,7 @@ def append(path: Any, content: bytes) -> None:
 
 def copy(source: Any, target: Any) -> None:
     """One file, between any two stores, as `write` would, and without holding it in memory."""
-    write_all({target: _pieces(source)})
+    write_all({target: stream(source)})
 
 
 def make_folder(folder: Any) -> None:
@@ -116,11 +122,6 @@ def check_writable(folder: Any) -> None:
         probe = replacing.scratch(location, "probe")
         replacing.write_all(store, {probe: b"\n"})  # HDFS stores an empty file with no DataNode
         replacing.discard(store, [probe])
-
-
-def _pieces(path: Any) -> Iterator[bytes]:
-    with _using(path, "read", _CHECK) as (store, file):
-        yield from store.read(file)
 
 
 @contextmanager

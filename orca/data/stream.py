@@ -30,6 +30,7 @@ _BUFFER_BYTES = 1 << 20
 
 _T = TypeVar("_T")
 Batches = Iterable[pa.RecordBatch]
+Sender = Callable[[Batches], Batches]
 
 
 class Endpoint(NamedTuple):
@@ -39,7 +40,7 @@ class Endpoint(NamedTuple):
     executor: str | None = None  # the Spark executor that its node runs in
 
 
-def sender(endpoints: Sequence[Endpoint]) -> Callable[[Batches], Batches]:
+def sender(endpoints: Sequence[Endpoint]) -> Sender:
     """The function for `mapInArrow`. It is pickled by value, so executors need only pyarrow."""
     hosts, ports, keys, executors = zip(*endpoints, strict=True)
 
@@ -51,6 +52,7 @@ def sender(endpoints: Sequence[Endpoint]) -> Callable[[Batches], Batches]:
         return secrets.choice(here or range(len(hosts)))
 
     def send(batches: Batches) -> Iterator[pa.RecordBatch]:
+        probe.forget_archives()
         batches = iter(batches)
         first = next(batches, None)
         if first is None:

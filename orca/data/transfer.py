@@ -1,23 +1,26 @@
-"""Moves a Spark DataFrame's rows into Ray's object store. None passes through the driver."""
+"""Makes Blocks of rows that lie in the cluster. None passes through the driver."""
 
 from __future__ import annotations
 
 import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
-from pyspark import InheritableThread
+from pyspark import InheritableThread, SparkContext
 from pyspark.sql import DataFrame
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from learn.errors import InputError
 from learn.survey import Survey
-from orca.data import spark_names, stream
+from orca.data import limits, schemas, spark_names, stream
 from orca.data.blocks import Blocks
 from orca.data.homes import Home, KeeperDealer, live_homes
 from orca.data.keeper import Keeper, Part
@@ -27,10 +30,15 @@ from ray_context.context import RayContext
 from ray_context.errors import ContextError, NodeLostError, ResourceError
 
 _ANSWER_SECONDS = 120.0
+_GLANCE_SECONDS = 2.0
 _FETCHES_AT_ONCE = 4
 # raydp hands over a partition as one object, which must fit its executor's heap and the store.
 _RAYDP_PARTITION_BYTES = 128 << 20
 _T = TypeVar("_T")
+
+KeeperAt = Callable[[Home], Any]
+Placed = list[tuple[Home, Part]]  # in row order
+Route = Callable[[list[Home], KeeperAt], Placed]
 
 
 def spark_to_blocks(df: DataFrame, columns: list[str], ctx: RayContext) -> Blocks:
@@ -40,30 +48,63 @@ def spark_to_blocks(df: DataFrame, columns: list[str], ctx: RayContext) -> Block
     transfers = ctx._companion(_transfers)
     transfers.forget_lost()
 
-    def convert() -> Blocks:
-        selected = spark_names.positional(spark_names.select(df, columns))
-        with_raydp = spark_on_ray.can_convert(df.sparkSession.sparkContext)
-        homes = live_homes()
-        try:
-            route = selected, columns, homes, transfers.keeper
-            parts = _through_raydp(*route) if with_raydp else None
-            parts = _through_sockets(*route) if parts is None else parts
-        except RayError as error:
-            raise _failure(error) from error
+    def route(homes: list[Home], keeper_at: KeeperAt) -> Placed:
+        selected = spark_names.plain(df, columns)
+        sc = df.sparkSession.sparkContext
+
+        def send(sender: stream.Sender) -> list[Any]:
+            return selected.mapInArrow(sender, stream.RECEIPT_SCHEMA).collect()
+
+        with_raydp = spark_on_ray.can_convert(sc)
+        parts = _through_raydp(selected, columns, homes, keeper_at) if with_raydp else None
+        return through_sockets(sc, send, columns, homes, keeper_at) if parts is None else parts
+
+    return transfers.cached.get(df, columns, partial(_convert, route, schema, ctx))
+
+
+def to_blocks(route: Route, columns: list[str], ctx: RayContext) -> Blocks:
+    """For rows whose types are not known until they have been read."""
+    ctx._companion(_transfers).forget_lost()
+    return _convert(route, pa.schema((name, pa.null()) for name in columns), ctx)
+
+
+def row_counter(ctx: RayContext) -> Callable[[], int]:
+    """Gives a count that rises while rows are converted. Any thread may ask, and starts nothing."""
+    return ctx._companion(_transfers).rows_stored
+
+
+def _convert(route: Route, schema: pa.Schema, ctx: RayContext) -> Blocks:
+    homes, keeper_at = live_homes(), ctx._companion(_transfers).keeper
+    try:
+        parts = route(homes, keeper_at)
         # The rows' own schema where there are any: it has the session's time zone.
-        sent = next((part.schema for _, part in parts if part.schema is not None), schema)
-        blocks = [block for _, part in parts for block in part.blocks]
-        keepers = [(home.node, transfers.keeper(home)) for home, part in parts for _ in part.blocks]
-        dealer = KeeperDealer([ref for ref, _ in blocks], keepers) if len(homes) > 1 else None
-        survey = sum((part.survey for _, part in parts), Survey())
-        return Blocks._of(sent, blocks, survey, [*dict(keepers).values(), ctx._connection], dealer)
+        schema = schemas.common([part.schema for _, part in parts if part.schema] or [schema])
+        parts = _cast(parts, schema, keeper_at)
+    except RayError as error:
+        raise _failure(error) from error
+    blocks = [block for _, part in parts for block in part.blocks]
+    limits.check_blocks(len(blocks))
+    keepers = [(home.node, keeper_at(home)) for home, part in parts for _ in part.blocks]
+    dealer = KeeperDealer([ref for ref, _ in blocks], keepers) if len(homes) > 1 else None
+    survey = sum((part.survey for _, part in parts), Survey())
+    return Blocks._of(schema, blocks, survey, [*dict(keepers).values(), ctx._connection], dealer)
 
-    return transfers.cached.get(df, columns, convert)
+
+def _cast(parts: Placed, schema: pa.Schema, keeper_at: KeeperAt) -> Placed:
+    """One shard may hold integers where the next holds floats."""
+    result, cast = [], partial(schemas.cast, schema)
+    for home, part in parts:
+        if part.schema in (None, schema):
+            result.append((home, part))
+            continue
+        for ref, _ in part.blocks:
+            result.append((home, _answer(keeper_at(home).adopt.remote(schema.names, cast, ref))))
+    return result
 
 
-def _failure(error: Exception) -> ContextError:
+def _failure(error: Exception) -> RuntimeError:
     cause = error.cause if isinstance(error, RayTaskError) else error
-    if isinstance(cause, ResourceError | NodeLostError):
+    if isinstance(cause, ResourceError | NodeLostError | InputError):
         return cause
     if isinstance(cause, store.LOSSES):
         return NodeLostError("A node or an executor was lost while Spark's rows were converted.")
@@ -108,6 +149,13 @@ class _Transfers:
                     del self._keepers[node]
                     self.cached.clear()  # the blocks died with it
 
+    def rows_stored(self) -> int:
+        asked = [keeper.rows_stored.remote() for keeper in list(self._keepers.values())]
+        try:
+            return sum(ray.get(asked, timeout=_GLANCE_SECONDS)) if asked else 0
+        except RayError:
+            return 0
+
     def close(self) -> None:
         self.cached.close()
         self._keepers = {}  # Ray ends each with its last handle, which Blocks hold
@@ -122,11 +170,16 @@ def _transfers() -> Iterator[_Transfers]:
         transfers.close()
 
 
-def _through_sockets(
-    df: DataFrame, names: list[str], homes: list[Home], keeper_at: Callable[[Home], Any]
-) -> list[tuple[Home, Part]]:
+def through_sockets(
+    sc: SparkContext,
+    send: Callable[[stream.Sender], list[Any]],
+    names: list[str],
+    homes: list[Home],
+    keeper_at: KeeperAt,
+) -> Placed:
+    """`send` runs the Spark job, and gives each stream's receiver and receipt, in order."""
     conversion = uuid.uuid4().hex
-    loopback = spark.is_local(df.sparkSession.sparkContext)
+    loopback = spark.is_local(sc)
     if loopback:
         homes = [home for home in homes if home.node == ray.get_runtime_context().get_node_id()]
     homes = [home for home in homes if home.has_cpus] or homes
@@ -134,16 +187,15 @@ def _through_sockets(
     try:
         opened = _answer([keeper.listen.remote(conversion, names, loopback) for keeper in keepers])
         endpoints = [e._replace(executor=h.executor) for e, h in zip(opened, homes, strict=True)]
-        job = df.mapInArrow(stream.sender(endpoints), stream.RECEIPT_SCHEMA)
-        sent = _interruptible(job.collect)
+        sent = _interruptible(partial(send, stream.sender(endpoints)))
         finished = [
             keeper.finish.remote(
-                conversion, [row.receipt for row in sent if row.receiver == number]
+                conversion, [receipt for receiver, receipt in sent if receiver == number]
             )
             for number, keeper in enumerate(keepers)
         ]
         parts = [iter(own) for own in _answer(finished)]
-        return [(homes[row.receiver], next(parts[row.receiver])) for row in sent]
+        return [(homes[receiver], next(parts[receiver])) for receiver, _ in sent]
     except BaseException as error:
         aborted = [keeper.abort.remote(conversion) for keeper in keepers]
         for failure in filter(None, _answer(aborted)) if isinstance(error, Exception) else ():
@@ -152,8 +204,8 @@ def _through_sockets(
 
 
 def _through_raydp(
-    df: DataFrame, names: list[str], homes: list[Home], keeper_at: Callable[[Home], Any]
-) -> list[tuple[Home, Part]] | None:
+    df: DataFrame, names: list[str], homes: list[Home], keeper_at: KeeperAt
+) -> Placed | None:
     """raydp's conversion: its executors cache each partition as Arrow, and serve it to Ray.
 
     None if a partition is too large for that.
@@ -176,17 +228,17 @@ def _through_raydp(
             return None
         fetches: list[Any] = []
         chosen: list[Home] = []
+        by_home = defaultdict[Home, list[Any]](list)
         for index, executor in enumerate(cached.locations()):
             near = [home for home in homes if home.ip == hosts.get(executor)] or homes
             near = [home for home in near if home.has_cpus] or near
             chosen.append(near[index % len(near)])
-            earlier = [
-                fetch for fetch, at in zip(fetches, chosen, strict=False) if at == chosen[-1]
-            ]
+            earlier = by_home[chosen[-1]]
             if len(earlier) >= _FETCHES_AT_ONCE:
                 ray.get(earlier[-_FETCHES_AT_ONCE])
             fetch, actor = keeper_at(chosen[-1]).fetch, f"raydp-executor-{executor}"
             fetches.append(fetch.remote(names, actor, rdd, index, schema, agent))
+            earlier.append(fetches[-1])
         return list(zip(chosen, ray.get(fetches), strict=True))  # the keeper bounds each
     finally:
         writer.releaseRecoverableRDD(rdd)

@@ -6,6 +6,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from learn.errors import ArgumentError
+from learn.recipe import Recipe
+from orca.common import OrcaContext
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
@@ -16,6 +18,12 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def optional_count(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else count(name, value, least)
+
+
+def seed(value: Any) -> int | None:
+    if (number := optional_count("seed", value, least=0)) is not None and number >= 2**64:
+        raise ArgumentError(f"seed must be below 2**64, not {value}.")
+    return number
 
 
 def seconds(name: str, value: Any) -> float:
@@ -30,6 +38,24 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def trust(trusted: Any) -> bool:
+    return flag("trusted", trusted) or OrcaContext.trust_saved_code
+
+
+def recipe(precision: Any, use_fp16: Any, accumulate_steps: Any, clip_grad_norm: Any) -> Recipe:
+    if flag("use_fp16", use_fp16) and precision not in (None, "fp16"):
+        raise ArgumentError(f"Pass use_fp16=True or precision={precision!r}, not both.")
+    precision = "fp16" if use_fp16 else "fp32" if precision is None else precision
+    is_norm = isinstance(clip_grad_norm, Real) and not isinstance(clip_grad_norm, bool)
+    if clip_grad_norm is not None and not (is_norm and float(clip_grad_norm) > 0):
+        raise ArgumentError(f"clip_grad_norm must be a positive number, not {clip_grad_norm!r}.")
+    return Recipe(
+        precision=choice("precision", precision, ("fp32", "bf16", "fp16")),
+        accumulate_steps=count("accumulate_steps", accumulate_steps),
+        clip_grad_norm=None if clip_grad_norm is None else float(clip_grad_norm),
+    )
+
+
 def choice(name: str, value: Any, known: Collection[str]) -> str:
     if isinstance(value, str) and value in known:
         return value
@@ -38,9 +64,13 @@ def choice(name: str, value: Any, known: Collection[str]) -> str:
     raise ArgumentError(f"{name} must be one of {list(known)}, not {value!r}.{hint}")
 
 
+class CheckedConfig(dict[str, Any]):
+    """One whose `batch_size` the caller has taken care of."""
+
+
 def config(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping | None):
         raise ArgumentError(f"config must be a dict, not {value!r}.")
-    if value and "batch_size" in value:
+    if value and "batch_size" in value and not isinstance(value, CheckedConfig):
         raise ArgumentError("batch_size does not belong in config. Pass it to fit or evaluate.")
     return dict(value or {})

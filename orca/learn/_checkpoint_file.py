@@ -47,17 +47,14 @@ def pack(trail: Trail, states: StateFormat) -> bytes:
                 archive.writestr(names[content], content)
             return None if content is None else names[content]
 
+        def marked(mark: Bookmark) -> dict[str, Any]:
+            results = [list(map(stored, ranks)) for ranks in mark.results]
+            notes = [{key: stored(note) for key, note in own.items()} for own in mark.notes]
+            return vars(mark) | {"results": results, "notes": notes}
+
         def described(snapshot: Snapshot) -> dict[str, Any]:
-            mark = snapshot.bookmark
-            return vars(snapshot) | {
-                "state": stored(states.to_file(snapshot)),
-                "bookmark": mark
-                and vars(mark)
-                | {
-                    "results": [list(map(stored, ranks)) for ranks in mark.results],
-                    "notes": [{k: stored(note) for k, note in own.items()} for own in mark.notes],
-                },
-            }
+            state, mark = stored(states.to_file(snapshot)), snapshot.bookmark
+            return vars(snapshot) | {"state": state, "bookmark": mark and marked(mark)}
 
         index = {
             "format": FORMAT_VERSION,

@@ -5,32 +5,32 @@ from __future__ import annotations
 import logging
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from learn.batches import Feed, TableFeed
-from learn.channel import File, Progress
-from learn.errors import InputError
+from learn.batches import Feed
+from learn.channel import File, Notice, Progress
+from learn.errors import ArgumentError, InputError
 from learn.marker import Attempt
-from learn.predict import concatenate, predict_tables
+from learn.predict import concatenate
 from learn.runner import Blueprint, Output
-from learn.seat import Seat
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from orca.data import storage
+from orca.learn import _arguments as arguments
+from orca.learn import _in_worker as in_worker
 from orca.learn._progress import Display
+from orca.learn._supply import Supply
+from ray_context import errand
 from ray_context.call import GRACE_SECONDS
 from ray_context.context import RayContext
-from ray_context.errors import StoreFullError, WorkerError
+from ray_context.errors import ResourceError, StoreFullError, WorkerError
 from ray_context.group import START_SECONDS, RemoteWorker, WorkerGroup
 from ray_context.horovod_group import arrange_rendezvous
 from ray_context.pool import GroupPool, Lease
 from ray_context.sizing import WorkerShape
-from ray_context.worker import Worker
 
 # How long to wait for cores that something else holds. A shared cluster may be scaling up.
 _LOCAL_WAIT_SECONDS = 15.0
@@ -47,6 +47,26 @@ class CrewSettings:
     max_failures: int
     timeout: float
     log_to_driver: bool
+    use_gpu: bool = False
+
+    def checked(self) -> CrewSettings:
+        """For those made of a user's arguments."""
+        if self.num_workers is not None and self.workers_per_node != 1:
+            raise ArgumentError("Pass num_workers or workers_per_node, not both.")
+        return CrewSettings(
+            workers_per_node=arguments.count("workers_per_node", self.workers_per_node),
+            num_workers=arguments.optional_count("num_workers", self.num_workers),
+            min_workers=arguments.optional_count("min_workers", self.min_workers),
+            max_failures=arguments.count("max_failures", self.max_failures, least=0),
+            timeout=arguments.seconds("timeout", self.timeout),
+            log_to_driver=arguments.flag("log_to_driver", self.log_to_driver),
+            use_gpu=arguments.flag("use_gpu", self.use_gpu),
+        )
+
+    def shape(self) -> WorkerShape:
+        return RayContext.get(initialize=False).worker_shape(
+            self.workers_per_node, self.num_workers, self.min_workers, gpus=int(self.use_gpu)
+        )
 
 
 class Crew:
@@ -57,8 +77,7 @@ class Crew:
         weakref.finalize(self, _release_soon, self._pools, self._tenant).atexit = False
 
     def shape(self) -> WorkerShape:
-        own, context = self.settings, RayContext.get(initialize=False)
-        return context.worker_shape(own.workers_per_node, own.num_workers, own.min_workers)
+        return self.settings.shape()
 
     def was_lost(self) -> bool:
         """Whether a worker has gone since the last call."""
@@ -66,6 +85,23 @@ class Crew:
 
     def await_nodes(self, shape: WorkerShape) -> None:
         RayContext.get()._await_nodes(shape)
+
+    @contextmanager
+    def starting(self, shape: WorkerShape, *data: Supply | None) -> Iterator[None]:
+        """Workers start, import the framework and build the model while Spark converts `data`."""
+        if not any(each.converts_beside_workers() for each in filter(None, data)):
+            yield
+            return
+
+        def start() -> None:
+            with self._built(shape):
+                pass
+
+        with errand.meanwhile(start) as started:
+            yield
+            # Cores that were short during a long conversion may be free by now.
+            if not (started.done() and isinstance(started.exception(), ResourceError)):
+                started.result()
 
     def fit(
         self,
@@ -87,7 +123,9 @@ class Crew:
                 display.reached(snapshot)
 
             try:
-                results = self._run(lease, display, receive, _call, "fit", feeds, options, attempt)
+                results = self._run(
+                    lease, display, receive, in_worker.call, "fit", feeds, options, attempt
+                )
             except KeyboardInterrupt:
                 if lease.group.closed:
                     _LOG.warning(
@@ -108,17 +146,18 @@ class Crew:
     def evaluate(
         self, shape: WorkerShape, display: Display, feed: Feed, options: Parcel[Any]
     ) -> list[Any]:
-        return self._read(shape, display, _call, "evaluate", (feed,), options)
+        return self._read(shape, display, in_worker.call, "evaluate", (feed,), options)
 
     def predict(
         self, shape: WorkerShape, display: Display, feed: Feed, options: Parcel[Any]
     ) -> Output:
-        outputs = self._read(shape, display, _predict, feed, options)
+        outputs = self._read(shape, display, in_worker.predict, feed, options)
         return concatenate([output for own in outputs for output in own])
 
     def remote_workers(self) -> list[RemoteWorker]:
         self.await_nodes(shape := self.shape())
         with self._built(shape) as lease:
+            lease.is_lent = True
             return lease.group.remote_workers
 
     def dismiss(self) -> None:
@@ -129,7 +168,7 @@ class Crew:
         """A call that leaves the model as it is."""
         with self._built(shape) as lease:
             lease.holds = None  # after a failure, the runners are in no known state
-            results = self._run(lease, display, self.adopt, *call)
+            results = self._run(lease, display, lambda snapshot: None, *call)
             lease.holds = self.snapshot
             return results
 
@@ -143,53 +182,54 @@ class Crew:
             echo=self.settings.log_to_driver,
         )
 
-    @contextmanager
-    def _built(self, shape: WorkerShape) -> Iterator[Lease]:
+    def _lease(self, shape: WorkerShape) -> AbstractContextManager[Lease]:
         context = RayContext.get()
         self._pools.add(context._groups)
-        lease_group = partial(
-            context._groups.lease,
+        return context._groups.lease(
             self._tenant,
             shape,
             self.blueprint.strategy,
-            wait=_LOCAL_WAIT_SECONDS if context.is_local else _CLUSTER_WAIT_SECONDS,
+            wait=patience_for_cores(context),
             runtime_env=context._worker_env,
         )
+
+    @contextmanager
+    def _built(self, shape: WorkerShape) -> Iterator[Lease]:
         try:
             with ExitStack() as stack:
-                lease = stack.enter_context(lease_group())
+                lease = stack.enter_context(self._lease(shape))
                 while lease.holds is not self.snapshot and self._is_spent(lease.group):
                     lease.group.close()
                     stack.close()
-                    lease = stack.enter_context(lease_group())
+                    lease = stack.enter_context(self._lease(shape))
                 if lease.holds is not self.snapshot:
                     if (workers := len(lease.group.places)) < shape.workers:
                         _LOG.warning("Going on with %d of %d workers.", workers, shape.workers)
-                    lease.holds = None
-                    self._build(lease.group)
-                    lease.holds = self.snapshot
+                    self._build(lease)
                 yield lease
         except WorkerError as error:
-            if isinstance(
-                error.__cause__, InputError | StoreFullError
-            ):  # ours, and its message says it all
+            if isinstance(error.__cause__, InputError | StoreFullError):  # ours, which says it all
                 raise error.__cause__ from None
             raise
 
     def _is_spent(self, group: WorkerGroup) -> bool:
         """Never so for new workers."""
         is_spent = self.blueprint.is_spent
-        return is_spent is not None and any(group.run(_ask, Parcel.of(is_spent)))
+        return is_spent is not None and any(group.run(in_worker.ask, Parcel.of(is_spent)))
 
-    def _build(self, group: WorkerGroup) -> None:
-        settings = self.settings
+    def _build(self, lease: Lease) -> None:
+        group, settings, lease.holds = lease.group, self.settings, None
         timeout = max(settings.timeout, START_SECONDS)
         run = partial(group.run, timeout=timeout, echo=settings.log_to_driver)
-        urls = tuple(run(_prepare, self.blueprint))
+        urls = tuple(run(in_worker.prepare, self.blueprint))
         if self.blueprint.uses_horovod:
             arrange_rendezvous(group, timeout)
-        built = run(_build, self.blueprint, self.snapshot, urls, settings.timeout)
-        self.snapshot = built[0] or self.snapshot
+        built = run(in_worker.build, self.blueprint, self.snapshot, urls, settings.timeout)
+        lease.holds = self.snapshot = built[0] or self.snapshot
+
+
+def patience_for_cores(context: RayContext) -> float:
+    return _LOCAL_WAIT_SECONDS if context.is_local else _CLUSTER_WAIT_SECONDS
 
 
 def _receive(display: Display, keep: Callable[[Snapshot], None], rank: int, message: Any) -> None:
@@ -201,64 +241,10 @@ def _receive(display: Display, keep: Callable[[Snapshot], None], rank: int, mess
         storage.write_all({file.path: file.content for file in (message, *message.companions)})
     elif isinstance(message, Progress) and rank == 0:
         display.show(message)
+    elif isinstance(message, Notice):
+        display.deliver(message)
 
 
 def _release_soon(pools: weakref.WeakSet[GroupPool], tenant: object) -> None:
     for pool in pools:
         pool.release_soon(tenant)
-
-
-# The rest runs in the workers.
-
-
-def _ask(worker: Worker, question: Parcel[Callable[[], bool]]) -> bool:
-    return question.open()()
-
-
-def _prepare(worker: Worker, blueprint: Blueprint) -> str:
-    """Imports on every worker first, so that none is left waiting for one whose import fails."""
-    _dismiss(worker)
-    blueprint.spec.open()
-    return worker.free_url()
-
-
-def _build(
-    worker: Worker, blueprint: Blueprint, snapshot: Snapshot, urls: tuple[str, ...], timeout: float
-) -> Snapshot | None:
-    """Gives the first weights, from rank 0, if the creators have just drawn them."""
-    place = worker.place
-    seat = Seat(
-        rank=place.rank,
-        size=place.size,
-        local_rank=place.local_rank,
-        threads=place.cores,
-        urls=urls,
-        timeout=timeout,
-    )
-    worker.hosted = blueprint.build(seat, worker, snapshot)
-    return worker.hosted.snapshot() if snapshot.state is None and place.rank == 0 else None
-
-
-def _call(
-    worker: Worker, method: str, feeds: tuple[Any, ...], options: Parcel[Any], *rest: Any
-) -> Any:
-    try:
-        return getattr(worker.hosted, method)(*feeds, options.open(), *rest)
-    except BaseException:
-        _dismiss(worker)
-        raise
-
-
-def _predict(worker: Worker, feed: TableFeed, options: Parcel[Any]) -> list[Output]:
-    """Each worker takes a run of consecutive rows, a block at a time."""
-    selection, place = feed.selection.open(), worker.place
-    rows = np.array_split(np.arange(sum(feed.block_rows)), place.size)[place.rank]
-    runs = np.split(rows, np.searchsorted(rows, np.cumsum(feed.block_rows)))
-    tables = map(feed.pieces(worker, selection.names).read, filter(len, runs))
-    return list(predict_tables(worker.hosted, tables, selection, feed.batch_size, options.open()))
-
-
-def _dismiss(worker: Worker) -> None:
-    runner, worker.hosted = worker.hosted, None
-    if runner is not None:
-        runner.close()

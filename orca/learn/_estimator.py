@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
+import logging
 import secrets
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from types import TracebackType
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import pandas as pd
+
+from learn.columns import Selection
 from learn.errors import ArgumentError, CheckpointError
+from learn.recipe import Recipe
 from learn.runner import Blueprint, Output
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from orca.data import inputs, predictions, spark_names, spark_predict, storage, transfer
 from orca.data.blocks import Blocks
+from orca.data.scoring import Scoring
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
+from orca.learn import _history, _summary
 from orca.learn._checkpoint_file import StateFormat, Trail
 from orca.learn._checkpoints import Checkpoints
 from orca.learn._crew import Crew, CrewSettings
 from orca.learn._outputs import check_folder
-from orca.learn._progress import Display
+from orca.learn._progress import Display, Listeners
 from orca.learn._recovery import Journal, persevere
 from orca.learn._supply import Supply
 from ray_context.sizing import WorkerShape
 
-# DataLoader settings that would change what a batch is. The rest only tune a loader.
-_LOADER_ONLY = ("collate_fn", "sampler", "batch_sampler")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 # After an interrupt, the last checkpoint gets this long. It is then finished in the background.
 _INTERRUPT_SECONDS = 0.5
 
@@ -35,7 +44,6 @@ _INTERRUPT_SECONDS = 0.5
 class BaseEstimator:
     """A framework adds its signatures, its file format and `get_model`."""
 
-    _takes_text: ClassVar[bool] = False
     _states: ClassVar[StateFormat]
 
     def __init__(
@@ -52,33 +60,34 @@ class BaseEstimator:
         model_dir: Any,
         log_to_driver: bool,
         log_level: int,
+        use_gpu: bool,
+        recipe: Recipe,
     ) -> None:
         settings = CrewSettings(
-            workers_per_node=arguments.count("workers_per_node", workers_per_node),
-            num_workers=arguments.optional_count("num_workers", num_workers),
-            min_workers=arguments.optional_count("min_workers", min_workers),
-            max_failures=arguments.count("max_failures", max_failures, least=0),
-            timeout=arguments.seconds("timeout", timeout),
-            log_to_driver=arguments.flag("log_to_driver", log_to_driver),
-        )
-        if num_workers is not None and workers_per_node != 1:
-            raise ArgumentError("Pass num_workers or workers_per_node, not both.")
-        self._given_seed = arguments.optional_count("seed", seed, least=0)
-        if self._given_seed is not None and self._given_seed >= 2**64:
-            raise ArgumentError(f"seed must be below 2**64, not {seed}.")
+            workers_per_node=workers_per_node,
+            num_workers=num_workers,
+            min_workers=min_workers,
+            max_failures=max_failures,
+            timeout=timeout,
+            log_to_driver=log_to_driver,
+            use_gpu=use_gpu,
+        ).checked()
+        self._given_seed = arguments.seed(seed)
         first = Snapshot(
             seed=secrets.randbits(31) if self._given_seed is None else self._given_seed
         )
         self._crew = Crew(blueprint, first, settings)
-        self._crew.shape()  # refuses at once what can never fit
-        self._config = config
+        self._shape = self._crew.shape()  # refuses at once what can never fit
+        self._config, self._recipe = config, recipe
         self._model_dir = None if model_dir is None else storage.resolve(model_dir)
         self._checkpoints = Checkpoints(self._model_dir, self._states) if self._model_dir else None
         self._log_level = arguments.count("log_level", log_level, least=0)
         self._last_output: Output | None = None
+        self._prober = spark_predict.Prober()
 
     @property
     def num_workers(self) -> int:
+        """How many workers a call would ask for now, on all nodes together."""
         return self._crew.shape().workers
 
     @property
@@ -91,9 +100,45 @@ class BaseEstimator:
         """The runners, as handles for `.method.remote()`. They last until the workers are freed."""
         return self._crew.remote_workers()
 
+    @property
+    def history(self) -> pd.DataFrame:
+        """A new frame with a row for each epoch of every `fit` so far, indexed by epoch from 1.
+
+        The columns are the numbers among the epochs' statistics, with losses and metrics first.
+        """
+        return _history.frame(self._crew.snapshot.history)
+
+    def plot_history(self, metrics: str | Sequence[str] | None = None) -> Figure:
+        """Draws `history`, with a panel for each score. It needs the extra `notebook`.
+
+        Args:
+            metrics: The panels to draw, such as "loss" or "rows_per_second". Each has the curves
+                of both training and validation. By default, every loss and metric.
+        """
+        panels = _history.panels(table := self.history, metrics)
+        if find_spec("matplotlib") is None:
+            raise ArgumentError(
+                "plot_history needs matplotlib. Run: pip install 'orca-estimator[notebook]'"
+            )
+        from orca.learn._curves import draw  # only now, since matplotlib is optional
+
+        return draw(table, panels)
+
+    def as_trainable(self, data: Any, **arguments: Any) -> Any:
+        """For a `ray.tune.Tuner`, with `fit`'s arguments. docs/tuning.md describes it."""
+        from orca.automl._trainable import as_trainable  # only now, since Tune is optional
+
+        return as_trainable(self, data, **arguments)
+
     def shutdown(self, force: bool = False) -> None:
         """Ends the workers and frees their cores. The model stays, and a later call starts anew."""
         self._crew.dismiss()
+
+    def __repr__(self) -> str:
+        return str(_summary.card_of(self, in_full=False))
+
+    def _repr_html_(self) -> str:
+        return _summary.card_of(self, in_full=True).html()
 
     def __enter__(self) -> Self:
         return self
@@ -115,11 +160,15 @@ class BaseEstimator:
         batch_size: int,
         shuffle: bool | None,
         options: Any,
-        bar: bool,
+        bar: bool | None,
         resume: bool,
         steps_per_epoch: int | None = None,
+        listen: Callable[[], AbstractContextManager[Listeners]] = lambda: nullcontext({}),
     ) -> list[Sequence[Any]]:
-        """For each epoch of the call, each worker's statistics."""
+        """For each epoch of the call, each worker's statistics.
+
+        `listen` starts the halves of callbacks that run here, once the arguments have passed.
+        """
         if arguments.flag("resume", resume) and self._model_dir is None:
             raise ArgumentError("resume=True needs checkpoints. Give the estimator a model_dir=.")
         size, parcel = arguments.count("batch_size", batch_size), Parcel.of(options)
@@ -129,21 +178,23 @@ class BaseEstimator:
         if shuffle is None and is_rows:
             shuffle = self._config.get("shuffle")
         batching = inputs.Batching(
-            size,
+            size * self._recipe.accumulate_steps,
             shuffle=None if shuffle is None else arguments.flag("shuffle", shuffle),
             drop_last=is_rows and bool(self._config.get("drop_last")),
         )
         if self._model_dir is not None:
             check_folder(self._model_dir)
 
-        return self._train(
-            Supply(train, batching, "training data"),
-            Supply(checked, inputs.Batching(size), "validation data") if checked else None,
-            parcel,
-            Journal(self._trail(resume), self._checkpoints),
-            steps_per_epoch=steps_per_epoch,
-            bar=bar,
-        )
+        with listen() as listeners:
+            return self._train(
+                Supply(train, batching, "training data"),
+                Supply(checked, inputs.Batching(size), "validation data") if checked else None,
+                parcel,
+                Journal(self._trail(resume), self._checkpoints),
+                steps_per_epoch=steps_per_epoch,
+                bar=bar,
+                listeners=listeners,
+            )
 
     def _train(
         self,
@@ -153,20 +204,27 @@ class BaseEstimator:
         journal: Journal,
         *,
         steps_per_epoch: int | None,
-        bar: bool,
+        bar: bool | None,
+        listeners: Listeners,
     ) -> list[Sequence[Any]]:
         crew, patience = self._crew, self._crew.settings.timeout
 
         def run(shape: WorkerShape) -> list[Sequence[Any]]:
-            feeds = train.feed(), checked.feed() if checked else None
+            self._shape = shape
+            with crew.starting(shape, train, checked):
+                feeds = train.feed(display), checked.feed(display) if checked else None
             attempt = journal.attempt(train.order([self.seed, steps_per_epoch]))
             earlier = [list(map(self._decode_stats, ranks)) for ranks in journal.results]
-            with closing(self._display("fit", bar)) as display:
-                by_rank = crew.fit(shape, display, feeds, options, attempt, journal.receive)
+            by_rank = crew.fit(shape, display, feeds, options, attempt, journal.receive)
             return [*earlier, *zip(*by_rank, strict=True)]
 
+        def on_restart() -> None:
+            journal.count_restart()
+            display.restart()
+
         try:
-            epochs = persevere(crew, run, journal.count_restart)
+            with self._display("fit", bar, listeners) as display:
+                epochs = persevere(crew, run, on_restart)
         except BaseException as error:
             if journal.latest is not None:
                 crew.adopt(journal.latest)
@@ -206,18 +264,19 @@ class BaseEstimator:
         raise NotImplementedError
 
     def _evaluate(
-        self, data: Any, columns: Columns, *, batch_size: int, options: Any, bar: bool
+        self, data: Any, columns: Columns, *, batch_size: int, options: Any, bar: bool | None
     ) -> list[Any]:
         batching = inputs.Batching(arguments.count("batch_size", batch_size))
         parcel = Parcel.of(options)
         supply = Supply(self._describe(data, columns), batching, "data to evaluate")
 
         def run(shape: WorkerShape) -> list[Any]:
-            feed = supply.feed()
-            with closing(self._display("evaluate", bar)) as display:
-                return self._crew.evaluate(shape, display, feed, parcel)
+            with self._crew.starting(shape, supply):
+                feed = supply.feed(display)
+            return self._crew.evaluate(shape, display, feed, parcel)
 
-        return persevere(self._crew, run)
+        with self._display("evaluate", bar) as display:
+            return persevere(self._crew, run, display.restart)
 
     def _predict(
         self,
@@ -227,35 +286,49 @@ class BaseEstimator:
         batch_size: int,
         output_cols: Any,
         options: Any,
-        bar: bool,
+        bar: bool | None,
     ) -> Any:
         size, parcel = arguments.count("batch_size", batch_size), Parcel.of(options)
         names = predictions.output_names(output_cols)
         if isinstance(data, Blocks):
             raise ArgumentError("predict takes the DataFrame itself, to add its columns to it.")
-        rows = inputs.Rowset(data, replace(columns, takes_text=self._takes_text), labelled=False)
+        rows = inputs.Rowset(data, self._suited(columns), labelled=False)
+        if rows.scattered is not None:
+            return self._predict_scattered(rows, self._scoring(rows, parcel, size), names)
         if not inputs.is_spark(data):
             feed, blocks = rows.feed(inputs.Batching(size), None)
 
             def run(shape: WorkerShape) -> Output:
-                with closing(self._display("predict", bar)) as display:
-                    return self._crew.predict(shape, display, feed, parcel)
+                return self._crew.predict(shape, display, feed, parcel)
 
-            output = persevere(self._crew, run) if blocks.num_rows else None
+            with self._display("predict", bar) as display:
+                output = persevere(self._crew, run, display.restart) if blocks.num_rows else None
             return predictions.beside(data, self._or_last(output, names), names)
 
         transfer.check_session(data)
         spark_names.arrow_types(data.schema)  # of the columns that are carried through
-        scoring = spark_predict.Scoring(
+        scoring, used = self._scoring(rows, parcel, size), rows.selection.names
+        sample = self._or_last(self._prober.sample(data, used, scoring), names)
+        return spark_predict.with_predictions(data, used, scoring, sample, names)
+
+    def _predict_scattered(
+        self, rows: inputs.Rowset, scoring: Scoring, names: list[str] | None
+    ) -> Any:
+        assert rows.scattered is not None
+        if (row := rows.scattered.first_row()) is not None:
+            rows.check_types_of(row)
+        sample = self._or_last(None if row is None else scoring.probe(row), names)
+        return rows.scattered.with_predictions(scoring, sample, names)
+
+    def _scoring(self, rows: inputs.Rowset, options: Parcel[Any], batch_size: int) -> Scoring:
+        return Scoring(
             blueprint=self._crew.blueprint,
             snapshot=self._weights_of(self._snapshot()),
             selection=rows.parcel,
-            options=parcel,
-            batch_size=size,
+            options=options,
+            batch_size=batch_size,
+            use_gpu=self._crew.settings.use_gpu,
         )
-        used = rows.selection.names
-        sample = self._or_last(spark_predict.probe(data, used, scoring), names)
-        return spark_predict.with_predictions(data, used, scoring, sample, names)
 
     def _or_last(self, output: Output | None, names: list[str] | None) -> Output:
         if output is None:
@@ -264,17 +337,22 @@ class BaseEstimator:
         return output
 
     def _describe(self, data: Any, columns: Columns) -> inputs.Rowset | inputs.Creator:
-        described = inputs.describe(data, replace(columns, takes_text=self._takes_text))
-        for key in _LOADER_ONLY if isinstance(described, inputs.Rowset) else ():
-            if self._config.get(key) is not None:
-                raise ArgumentError(
-                    f"config[{key!r}] is not applied to rows of a DataFrame or of arrays. Use "
-                    "transform=, or a data creator that returns your own DataLoader."
-                )
+        described = inputs.describe(data, self._suited(columns))
+        if isinstance(described, inputs.Rowset):
+            self._check_loader_settings(described.selection)
         return described
 
-    def _display(self, label: str, bar: bool) -> Display:
-        return Display(label, bar=bar, log_level=self._log_level)
+    def _suited(self, columns: Columns) -> Columns:
+        """Says which kinds of column the framework takes."""
+        raise NotImplementedError
+
+    def _check_loader_settings(self, selection: Selection) -> None:
+        """Those of a torch DataLoader's in the config that change what a batch of rows is."""
+        raise NotImplementedError
+
+    def _display(self, label: str, bar: bool | None, listeners: Listeners | None = None) -> Display:
+        bar = bool(bar) if self._log_level > logging.INFO else bar
+        return Display(label, bar=bar, log_level=self._log_level, listeners=listeners)
 
     def _snapshot(self) -> Snapshot:
         """With its state. Before any call, the creators run here, so that no worker must start."""

@@ -7,13 +7,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from learn.marker import Attempt
 from learn.snapshot import Snapshot
 from orca.learn._checkpoint_file import Trail
 from orca.learn._checkpoints import Checkpoints
-from orca.learn._crew import Crew
+from orca.learn._crew import CrewSettings
 from ray_context.errors import NodeLostError, ResourceError, StoreFullError, WorkerLostError
 from ray_context.sizing import WorkerShape
 
@@ -24,10 +24,30 @@ SNAPSHOT_SECONDS = 5.0
 _LOG = logging.getLogger("orca")
 
 
+class Workers(Protocol):
+    """An estimator's Crew, or those of a user's own loop."""
+
+    @property
+    def settings(self) -> CrewSettings: ...
+
+    def shape(self) -> WorkerShape: ...
+
+    def was_lost(self) -> bool: ...
+
+    def await_nodes(self, shape: WorkerShape) -> None: ...
+
+
 def persevere(
-    crew: Crew, attempt: Callable[[WorkerShape], T], on_restart: Callable[[], None] = lambda: None
+    crew: Workers,
+    attempt: Callable[[WorkerShape], T],
+    on_restart: Callable[[], None] = lambda: None,
+    *,
+    kept: str = "The estimator keeps its last snapshot.",
 ) -> T:
-    """The user's own exceptions pass through: only a loss is worth another attempt."""
+    """The user's own exceptions pass through: only a loss is worth another attempt.
+
+    `kept` tells, on giving up, what is left of the work.
+    """
     most, causes = crew.settings.max_failures, list[str]()
     if crew.was_lost():
         _LOG.warning("A worker was lost while idle. New workers start from the last snapshot.")
@@ -41,8 +61,8 @@ def persevere(
             causes.append(str(loss))
             if len(causes) > most:
                 raise WorkerLostError(
-                    f"Gave up after {len(causes)} failure(s), since max_failures is {most}. The "
-                    f"estimator keeps its last snapshot.\n{_listed(causes)}",
+                    f"Gave up after {len(causes)} failure(s), since max_failures is {most}. "
+                    f"{kept}\n{_listed(causes)}",
                     getattr(loss, "rank", None),
                 ) from loss
             _LOG.warning("Restart %d of at most %d. %s", len(causes), most, loss)
@@ -52,7 +72,7 @@ def persevere(
                 raise
             raise ResourceError(
                 f"The workers cannot be restarted. {shortage} With min_workers=, a call goes on "
-                f"with fewer. The estimator keeps its last snapshot.\n{_listed(causes)}"
+                f"with fewer. {kept}\n{_listed(causes)}"
             ) from None
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 from learn.batches import Feed
 from orca.data.blocks import Blocks
 from orca.data.inputs import Batching, Creator, Rowset
+from orca.learn._progress import Display
 
 
 class Supply:
@@ -15,11 +17,16 @@ class Supply:
         self._feed: Feed | None = None
         self.blocks: Blocks | None = None  # which keeps the rows alive through the call
 
-    def feed(self) -> Feed:
+    def feed(self, display: Display | None = None) -> Feed:
         if self._feed is None or (self.blocks is not None and not self.blocks._is_whole()):
             self._feed = self.blocks = None  # first, to make room
-            self._feed, self.blocks = self._data.feed(self._batching, self._role)
+            is_rows = isinstance(self._data, Rowset)
+            with display.converting(self._role) if display and is_rows else nullcontext():
+                self._feed, self.blocks = self._data.feed(self._batching, self._role)
         return self._feed
+
+    def converts_beside_workers(self) -> bool:
+        return self._feed is None and self._data.converts_beside_workers()
 
     def order(self, also: Iterable[object]) -> str:
         """Equal for two supplies that give the same batches. A data creator is taken on trust."""

@@ -1,7 +1,9 @@
 """The context, under the names that Analytics Zoo and BigDL gave it."""
 
+from orca._ported.paths import old_names
 from ray_context.context import RayContext
 
 OrcaRayContext = RayContext
 
 __all__ = ["OrcaRayContext", "RayContext"]
+__getattr__ = old_names(__name__)

@@ -62,6 +62,7 @@ def test_a_ported_program(keras):
     assert config == {"loss": "mse"}
 
 
+@pytest.mark.slow
 @on("keras")
 def test_text_and_numbers_by_name_from_spark_to_spark(keras, spark):
     def make(keras):

@@ -146,7 +146,9 @@ def test_a_checkpoint_continues_any_model(keras, tmp_path):
 
 
 @on("tf_keras")
-def test_a_registered_subclass_loads_with_no_creator_and_another_needs_naming(keras, tmp_path):
+def test_a_registered_subclass_loads_with_no_creator_and_another_needs_naming(
+    keras, tmp_path, request
+):
     class Net(keras.Model):
         def __init__(self, **arguments):
             super().__init__(**arguments)
@@ -168,6 +170,8 @@ def test_a_registered_subclass_loads_with_no_creator_and_another_needs_naming(ke
     assert_close(weights(second), weights(first))
 
     keras.utils.register_keras_serializable("test")(Net)
+    # Or every later model in this process would carry it.
+    request.addfinalizer(lambda: keras.utils.get_custom_objects().pop("test>Net"))
     first.save(tmp_path / "net.keras")
     second.load(tmp_path / "net.keras")
     assert_close(weights(train(second, 1)), weights(train(first, 1)))

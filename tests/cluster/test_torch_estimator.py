@@ -121,7 +121,7 @@ def test_a_seed_is_drawn_once_and_kept():
     assert_close(weights(first), weights(again))
 
 
-def test_one_bar_one_log_line_an_epoch_and_prints_with_their_rank(capsys, caplog):
+def test_one_log_line_an_epoch_and_prints_with_their_rank(capsys, caplog):
     class Talk(Callback):
         def after_run(self, runner):
             print("threads:", torch.get_num_threads())
@@ -130,10 +130,15 @@ def test_one_bar_one_log_line_an_epoch_and_prints_with_their_rank(capsys, caplog
         make(use_tqdm=True).fit((X, Y), epochs=2, batch_size=5, callbacks=[Talk()])
     out, err = capsys.readouterr()
     assert sorted(out.splitlines()) == ["[rank 0] threads: 1", "[rank 1] threads: 1"]
-    assert "epoch 2: 100%" in err
-    assert err.count("\n") == 1
-    assert [line.split(",")[0] for line in caplog.messages] == ["epoch=1", "epoch=2"]
-    make(log_to_driver=False).fit((X, Y), callbacks=[Talk()])
+    assert not err
+    assert [line.split(":")[0] for line in caplog.messages] == ["epoch 1/2", "epoch 2/2"]
+    [stats] = make(log_to_driver=False).fit((X, Y), callbacks=[Talk()])
+    speed, loss = stats["rows_per_second"], stats["train_loss"]
+    out, err = capsys.readouterr()
+    assert (out, err.split()[:2]) == ("", ["epoch", "1/1:"])
+    assert float(err.split()[2].replace(",", "")) == pytest.approx(speed, abs=0.5)
+    assert err.endswith(f" rows/s, train_loss={loss:.4g}\n")
+    make(log_to_driver=False, log_level=logging.WARNING).fit((X, Y), callbacks=[Talk()])
     assert capsys.readouterr() == ("", "")
 
 
@@ -267,7 +272,17 @@ def test_a_module_that_only_the_driver_has_is_named(tmp_path, monkeypatch):
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "bound to other parameters"),
         ({"optimizer": None}, "fit needs optimizer="),
         ({"loss": None}, "fit needs loss="),
-        ({"config": {"collate_fn": list}}, "collate_fn.* is not applied"),
+        ({"config": {"collate_fn": 3}}, "collate_fn.* must be a function"),
+        ({"config": {"sampler": iter([0])}}, "sampler.* must be an object with a length"),
+        ({"config": {"sampler": [0], "batch_sampler": [[0]]}}, "not both"),
+        ({"training_operator_cls": object}, "subclass of TrainingOperator"),
+        ({"initialization_hook": lambda rank: None}, r"initialization_hook= is called with \(\)"),
+        ({"scheduler_step_freq": "step"}, "scheduler_step_freq must be one of"),
+        ({"backend": "bigdl"}, "JVM backend .* is left out"),
+        ({"precision": "fp8"}, "precision must be one of"),
+        ({"precision": "bf16", "use_fp16": True}, "not both"),
+        ({"accumulate_steps": 0}, "accumulate_steps must be"),
+        ({"clip_grad_norm": -1.0}, "clip_grad_norm must be"),
         ({"model_dir": "file://host/run"}, "names the host"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",

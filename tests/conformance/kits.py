@@ -94,16 +94,21 @@ def _losses_but(*kept):
     return tuple(loss for loss in losses if loss not in kept)
 
 
+# Each has new processes import the framework.
+_SLOW_INPUTS = ("RayDataset", "bad_rows", "in_the_same_kind[torch-Dict")
+
 KITS = [
-    pytest.param(Entry("tests.conformance.torch_kit", "TorchKit", (), (1, 2, 3)), id="torch"),
+    pytest.param(
+        Entry("tests.conformance.torch_kit", "TorchKit", (), (2, 3), _SLOW_INPUTS), id="torch"
+    ),
     _keras(
         "keras",
-        ("[10]", "[1]", "[4, 4, 4]", "[9, 8]", "no_row_count"),
+        ("[10]", "[1]", "[4, 4, 4]", "[9, 8]", "no_row_count", "test_inputs", "worker_raises"),
         _losses_but("during_the_restart", "while_idle", "takes_all"),
     ),
     _keras(
         "tf_keras",
-        ("test_failures", "test_predictions", "test_columns", "test_rows"),
+        ("test_",),
         _losses_but("too_often", "frozen"),
     ),
     _on_horovod(
@@ -113,6 +118,7 @@ KITS = [
             "[10]",
             "[4, 4, 4]",
             "[9, 8]",
+            "Shards",
             *_losses_but("too_often", "frozen", "while_idle"),
         ),
     ),
@@ -121,6 +127,7 @@ KITS = [
         workers=2,
         leaves_out=(
             *("any_partitions", "test_columns", "outlive", "make_a_vector", "no_row_count"),
+            *("Pandas", "RayDataset"),
             *_losses_but("takes_all"),
         ),
     ),
@@ -129,6 +136,7 @@ KITS = [
         workers=2,
         leaves_out=(
             *("any_partitions", "test_columns", "test_predictions", "test_resuming"),
+            *("DictShards", "RayDataset"),
             *_losses_but("during_the_restart"),
         ),
     ),

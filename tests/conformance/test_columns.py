@@ -1,9 +1,10 @@
-"""A column that cannot become a tensor is named before any worker starts."""
+"""A column that cannot become a tensor is named before training, and by its type before Spark."""
 
 import numpy as np
 import pytest
 
 from orca.errors import ArgumentError, DataError
+from orca.learn._crew import Crew
 from ray_context.pool import GroupPool
 from tests.conformance.reference import assert_close, descend, in_order
 
@@ -31,7 +32,8 @@ def partitioned(spark, values, kind):
     ids=["null", "nan", "ragged", "unusable"],
 )
 @pytest.mark.workerless
-def test_a_bad_column_is_named(kit, spark, no_workers, values, kind, message):
+def test_a_bad_column_is_named(kit, spark, monkeypatch, values, kind, message):
+    monkeypatch.setattr(Crew, "starting" if "map" in kind else "fit", lambda *_: pytest.fail("ran"))
     estimator = kit.linear(WEIGHTS, "mse")
     with pytest.raises(DataError, match=message):
         kit.fit(estimator, partitioned(spark, values, kind), feature_cols=["x"], label_cols=["y"])

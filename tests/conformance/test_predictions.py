@@ -80,6 +80,17 @@ def test_a_dict_of_outputs_gives_named_columns_with_their_shapes(kit, spark):
 
 
 @pytest.mark.workerless
+def test_a_second_call_on_plain_numbers_reads_no_row_until_it_must(kit, spark):
+    estimator, data = kit.function("identity"), spark.range(3).selectExpr("double(id) x")
+    first = estimator.predict(data, feature_cols=[["x"]])
+    unread = data.selectExpr("double(raise_error('was read')) x")
+    assert estimator.predict(unread, feature_cols=[["x"]]).dtypes == first.dtypes
+    assert numbers(estimator.predict(data, feature_cols=[["x"]]).collect()).tolist() == [0, 1, 2]
+    with pytest.raises(Exception, match="was read"):
+        estimator.predict(unread.selectExpr("float(x) x"), feature_cols=[["x"]])
+
+
+@pytest.mark.workerless
 def test_nested_arrays_keep_their_shape(kit, spark):
     cube = np.arange(12.0).reshape(2, 2, 3)
     data = spark.createDataFrame([(cube.tolist(),), ((2 * cube).tolist(),)], ["x"])

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from tests.cluster.store import eventually
+from tests.lifecycle.scenarios import running
 
 ROOT = Path(__file__).parents[2]
 UNSET = ("GLOO_SOCKET_IFNAME", "SPARK_LOCAL_IP")
@@ -82,14 +83,6 @@ class Host:
         process = self._life.enter_context(subprocess.Popen(command, **options))
         self._life.callback(process.kill)
         return process
-
-
-def running(processes):
-    def is_running(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    return [process for process in processes if is_running(process)]
 
 
 def are_free_of_ray(hosts):

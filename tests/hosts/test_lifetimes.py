@@ -18,7 +18,8 @@ from ray_context.launch import Launch
 from tests.cluster.store import eventually, table_of
 from tests.hosts import programs
 from tests.hosts.conftest import CONF, SMALL
-from tests.hosts.network import are_free_of_ray, running
+from tests.hosts.network import are_free_of_ray
+from tests.lifecycle.scenarios import running
 
 pytestmark = pytest.mark.hosts
 

@@ -1,7 +1,10 @@
 """Executors and their Ray nodes are killed in the middle of a fit on two hosts."""
 
+import os
+import signal
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import to_blocks
 from orca.errors import DataError
 from orca.learn import _recovery
+from orca.learn.pytorch.callbacks import Callback
 from ray_context import executors
 from tests.cluster.store import eventually
 from tests.conformance.reference import assert_close, descend, frame, in_order
@@ -74,6 +78,24 @@ def test_a_lost_executor_is_replaced_and_its_rows_are_made_again(spark, hosts, k
     assert hosts[0].processes("--raylet_socket_name")
     with pytest.raises(DataError, match="went with a lost node"):
         kit.fit(estimator, blocks, **COLUMNS)
+
+
+@pytest.mark.parametrize("victim", [2, 3], ids=["its leader", "its other worker"])
+def test_shared_memory_on_two_hosts_survives_a_kill_on_one(spark, hosts, victim):
+    class Watch(Callback):
+        def before_train_iter(self, runner):
+            assert runner._strategy._team is not None
+            assert runner._strategy._leaders == [0, 2]
+            if (runner.rank, runner.global_step) == (victim, 8) and not fired.exists():
+                fired.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    kit, fired = BY_NAME["torch"].load(), Path(f"/tmp/fired-{victim}")  # on its own host
+    estimator, df = kit.linear(WEIGHTS, "mse", workers=2), frame(spark, X, Y, [5, 6, 5, 6])
+    stats = kit.fit(estimator, df, epochs=2, callbacks=[Watch()], **COLUMNS, **IN_ORDER)
+    assert (hosts[1].root / fired.relative_to("/")).exists()
+    assert_undisturbed(kit, estimator, stats, [0, 1])
+    assert not [file for host in hosts for file in host.root.glob("dev/shm/*")]
 
 
 def test_rows_that_differ_after_a_lost_node_start_the_epoch_again(spark, hosts, killing):

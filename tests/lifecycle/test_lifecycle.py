@@ -14,6 +14,7 @@ slow = pytest.mark.slow
 needs_raydp = pytest.mark.skipif(find_spec("raydp") is None, reason="raydp is not installed")
 
 
+@slow
 @needs_raydp
 def test_both_arrangements_start_quietly_and_stop_completely_in_one_interpreter(run):
     assert run(scenarios.local_then_spark_on_ray) == ""

@@ -174,7 +174,7 @@ def test_a_start_that_fails_is_reported_and_frees_the_cores(context):
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
-        ({"use_gpu": True}, "needs a GPU for each of 1 worker.*Ray has 0"),
+        ({"use_gpu": True}, "needs a GPU, and Ray has none"),
         ({"workers_per_node": 3}, "needs 3 cores on each node"),
         ({"num_workers": 0}, "num_workers must be a whole number"),
         ({"num_workers": 2, "workers_per_node": 2}, "not both"),

@@ -12,11 +12,10 @@ from tests.conformance.test_weights import (  # noqa: F401
     test_shuffled_training_depends_on_neither_workers_nor_partitions,
 )
 
-FIRST, *OTHERS = KITS
-LATER = [pytest.param(*k.values, id=k.id, marks=[*k.marks, pytest.mark.slow]) for k in OTHERS]
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=[FIRST, *LATER])
+@pytest.fixture(scope="module", params=KITS)
 def kit(request, spark):
     return request.param.load()
 

@@ -7,6 +7,9 @@ if not (find_spec("torch") and find_spec("torchmetrics")):
         "orca.learn.pytorch needs torch and torchmetrics. Install orca-estimator[torch]."
     )
 
+from learn.pytorch.operator import TrainingOperator
+from orca._ported.paths import old_names
 from orca.learn.pytorch.estimator import Estimator
 
-__all__ = ["Estimator"]
+__all__ = ["Estimator", "TrainingOperator"]
+__getattr__ = old_names(__name__)

@@ -4,37 +4,42 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from learn.columns import Transform
-from learn.errors import ArgumentError, CheckpointError
-from learn.pytorch import checkpoint, strategies
-from learn.pytorch.callbacks import Callback, Hooks
-from learn.pytorch.loop import Options, Stats
+from learn.columns import Selection, Transform
+from learn.pytorch import checkpoint
+from learn.pytorch.callbacks import Callback
+from learn.pytorch.loop import Options
+from learn.pytorch.meters import Stats
 from learn.pytorch.metrics import by_name
-from learn.pytorch.runner import TorchRunner
-from learn.pytorch.seeding import seeded
+from learn.pytorch.notes import decode_stats
+from learn.pytorch.operator import TrainingOperator
 from learn.pytorch.spec import TorchSpec
-from learn.runner import Blueprint
-from learn.seat import Seat
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
-from orca._horovod_install.installed import require_horovod
+from orca._ported import left_out
+from orca._ported.keywords import renamed
+from orca._ported.paths import old_names
 from orca.data import storage
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
 from orca.learn._checkpoint_file import StateFormat
 from orca.learn._estimator import BaseEstimator
+from orca.learn._mlflow import call_record
+from orca.learn.pytorch import _calls
+from orca.learn.pytorch._building import blueprint_of, module_of
+from orca.learn.pytorch.callbacks._reporter import Run, listening
+from orca.learn.pytorch.callbacks.model_checkpoint import LAST, ModelCheckpoint
 
 __all__ = ["Estimator"]
+__getattr__ = old_names(__name__)
 
-_BACKENDS = ("spark", "ray", "torch_distributed", "horovod")
-_LAST = "last.ckpt"
+_FREQUENCIES = ("batch", "epoch", "manual")
 
 Path = str | os.PathLike[str]
 
@@ -44,7 +49,6 @@ class Estimator(BaseEstimator):
 
     _states = StateFormat("torch", checkpoint.state_to_file, checkpoint.state_from_file)
     _spec: TorchSpec
-    _use_tqdm: bool
     _sync_stats: bool
 
     @staticmethod
@@ -58,7 +62,7 @@ class Estimator(BaseEstimator):
         config: dict[str, Any] | None = None,
         workers_per_node: int = 1,
         scheduler_creator: Any = None,
-        use_tqdm: bool = False,
+        use_tqdm: bool | None = None,
         model_dir: Path | None = None,
         sync_stats: bool = False,
         log_level: int = logging.INFO,
@@ -68,6 +72,14 @@ class Estimator(BaseEstimator):
         num_workers: int | None = None,
         min_workers: int | None = None,
         max_failures: int = 3,
+        training_operator_cls: type[TrainingOperator] | None = None,
+        initialization_hook: Callable[[], object] | None = None,
+        scheduler_step_freq: str = "epoch",
+        use_gpu: bool = False,
+        precision: str | None = None,
+        use_fp16: bool = False,
+        accumulate_steps: int = 1,
+        clip_grad_norm: float | None = None,
     ) -> Estimator:
         """Makes an estimator sized from the active context. No worker starts until one is needed.
 
@@ -81,29 +93,44 @@ class Estimator(BaseEstimator):
                 "horovod" exchanges through Horovod, and gives the same weights.
             config: Given to every creator. `shuffle` and `drop_last` in it apply to training.
             workers_per_node: The workers of a node share its cores evenly.
-            scheduler_creator: `f(optimizer, config)`. The scheduler is stepped once an epoch.
-            use_tqdm: Shows a progress bar on the driver.
+            scheduler_creator: `f(optimizer, config)`.
+            use_tqdm: Whether the driver shows a progress bar. By default, only in a notebook.
             model_dir: A folder, on the driver or remote, for checkpoints and `last.ckpt`.
             sync_stats: With `reduce_results=False`, gives every worker the global losses.
-            log_level: At INFO or below, each epoch is logged to the logger "orca".
+            log_level: At INFO or below, each epoch gets a line, on the logger "orca" or on stderr.
             log_to_driver: Shows what the workers print, with their rank.
             seed: Decides the first weights and the order of the rows. By default, drawn once.
             timeout: Seconds without a finished step after which the workers count as lost.
             num_workers: So many workers in all, in place of `workers_per_node`.
             min_workers: A call goes on with as few as this, where the rest cannot be had.
             max_failures: How often one call restarts after losing a worker or a node.
+            training_operator_cls: A subclass of `TrainingOperator`.
+            initialization_hook: Called with no arguments on each worker, before the creators.
+            scheduler_step_freq: Schedulers are stepped each "epoch" or "batch", or it is "manual".
+            use_gpu: Gives each worker a GPU.
+            precision: "bf16" or "fp16" runs the model under autocast, the latter with loss scaling.
+            use_fp16: The same as `precision="fp16"`.
+            accumulate_steps: A step trains on so many batches, one at a time, as if they were one.
+            clip_grad_norm: The largest norm of an optimizer's gradients, over the global batch.
         """
+        given = {"model": model, "optimizer": optimizer, "loss": loss}
+        creators = _calls.creators(
+            training_operator_cls, **given, scheduler_creator=scheduler_creator
+        )
         spec = TorchSpec(
-            model=model,
-            optimizer=optimizer,
-            loss=loss,
-            scheduler_creator=scheduler_creator,
+            **creators,
             metrics=by_name(metrics),
             config=arguments.config(config),
+            operator=training_operator_cls,
+            scheduler_step=arguments.choice(
+                "scheduler_step_freq", scheduler_step_freq, _FREQUENCIES
+            ),
+            recipe=arguments.recipe(precision, use_fp16, accumulate_steps, clip_grad_norm),
+            use_tqdm=None if use_tqdm is None else arguments.flag("use_tqdm", use_tqdm),
         )
         spec.check()
         estimator = Estimator(
-            _blueprint(spec, backend),
+            blueprint_of(spec, backend, initialization_hook),
             config=spec.config,
             workers_per_node=workers_per_node,
             num_workers=num_workers,
@@ -114,15 +141,18 @@ class Estimator(BaseEstimator):
             model_dir=model_dir,
             log_to_driver=log_to_driver,
             log_level=log_level,
+            use_gpu=use_gpu,
+            recipe=spec.recipe,
         )
         estimator._spec = spec
-        estimator._use_tqdm = arguments.flag("use_tqdm", use_tqdm)
         estimator._sync_stats = arguments.flag("sync_stats", sync_stats)
         return estimator
 
+    from_mmcv = staticmethod(left_out.refusing("MMCV"))
+
     def fit(
         self,
-        data: Any,
+        data: Any = None,
         epochs: int = 1,
         max_steps: int | None = None,
         batch_size: int = 32,
@@ -138,11 +168,13 @@ class Estimator(BaseEstimator):
         transform: Transform | None = None,
         allow_nan: bool = False,
         resume: bool = False,
+        info: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """Trains on, from where the last call ended. Gives a dict of statistics for each epoch.
 
         Args:
-            data: A Spark or pandas DataFrame, `(x, y)` arrays, or `f(config, batch_size)`.
+            data: A Spark or pandas DataFrame, XShards, a Ray Dataset, `(x, y)` arrays, or
+                `f(config, batch_size)`. By default, the data creator of the operator's class.
             max_steps: Trains this many steps in place of `epochs`.
             batch_size: The rows of one step, on all workers together.
             profile: Adds mean times under "profile".
@@ -154,15 +186,16 @@ class Estimator(BaseEstimator):
             transform: Maps a batch's dict of arrays, by column name, to the same, in the worker.
             allow_nan: Lets NaN and infinity through to the model.
             resume: Finishes the call that left the newest checkpoint in `model_dir`, if any.
+            info: Reaches the operator's hooks.
         """
         options = Options(
-            hooks=Hooks(callbacks),
+            hooks=_calls.hooks(callbacks),
+            info=_calls.info(info),
             epochs=arguments.count("epochs", epochs, least=0),
             max_steps=arguments.optional_count("max_steps", max_steps),
             profile=arguments.flag("profile", profile),
         )
-        is_custom = options.hooks.overrides("on_iter_forward", "on_train_forward")
-        self._require("fit", "model", "optimizer", *(() if is_custom else ("loss",)))
+        is_custom = _calls.check_fit(self._spec, options.hooks)
         columns = Columns(
             feature_cols=feature_cols,
             label_cols=label_cols,
@@ -172,23 +205,26 @@ class Estimator(BaseEstimator):
             needs_labels=not is_custom,
         )
         reduce_results = arguments.flag("reduce_results", reduce_results)
+        length = {"epochs": epochs} if max_steps is None else {"max_steps": max_steps}
+        recorded = length | call_record(batch_size, shuffle, columns)
         by_epoch = self._fit(
-            data,
+            _calls.data(self._spec, data),
             validation_data,
             columns,
             batch_size=batch_size,
             shuffle=shuffle,
             options=options,
-            bar=self._use_tqdm,
+            bar=_calls.shows_bar(self._spec, options.hooks),
             resume=resume,
+            listen=partial(listening, options.hooks, Run(self, recorded, resume)),
         )
         if self._model_dir is not None:
-            self.save(str(self._model_dir / _LAST))
+            self.save(str(self._model_dir / LAST))
         return [self._results(epoch, reduce_results) for epoch in by_epoch]
 
     def evaluate(
         self,
-        data: Any,
+        data: Any = None,
         batch_size: int = 32,
         num_steps: int | None = None,
         profile: bool = False,
@@ -200,6 +236,7 @@ class Estimator(BaseEstimator):
         weight_col: str | None = None,
         transform: Transform | None = None,
         allow_nan: bool = False,
+        info: Mapping[str, Any] | None = None,
     ) -> Any:
         """Gives `num_samples`, `val_loss` and each metric, over all rows. Arguments as in `fit`.
 
@@ -207,12 +244,12 @@ class Estimator(BaseEstimator):
             num_steps: Takes only the first so many batches.
         """
         options = Options(
-            hooks=Hooks(callbacks),
+            hooks=_calls.hooks(callbacks),
+            info=_calls.info(info),
             max_steps=arguments.optional_count("num_steps", num_steps),
             profile=arguments.flag("profile", profile),
         )
-        is_custom = options.hooks.overrides("on_iter_forward", "on_val_forward")
-        self._require("evaluate", "model", *(() if is_custom or self._spec.metrics else ("loss",)))
+        is_custom = _calls.check_evaluate(self._spec, options.hooks)
         columns = Columns(
             feature_cols=feature_cols,
             label_cols=label_cols,
@@ -223,7 +260,11 @@ class Estimator(BaseEstimator):
         )
         reduce_results = arguments.flag("reduce_results", reduce_results)
         by_rank = self._evaluate(
-            data, columns, batch_size=batch_size, options=options, bar=self._use_tqdm
+            _calls.data(self._spec, data),
+            columns,
+            batch_size=batch_size,
+            options=options,
+            bar=_calls.shows_bar(self._spec, options.hooks),
         )
         return self._results(by_rank, reduce_results)
 
@@ -248,7 +289,8 @@ class Estimator(BaseEstimator):
             output_cols: A name for each of the model's outputs.
             profile: Has no effect, since predictions have no place for timings.
         """
-        self._require("predict", "model")
+        _calls.require(self._spec, "predict", "model")
+        hooks, size = _calls.hooks(callbacks), arguments.count("batch_size", batch_size)
         columns = Columns(
             feature_cols=feature_cols,
             transform=transform,
@@ -257,19 +299,16 @@ class Estimator(BaseEstimator):
         return self._predict(
             data,
             columns,
-            batch_size=batch_size,
+            # A collate function may sort its rows, which would then get each other's predictions.
+            batch_size=size if self._config.get("collate_fn") is None else 1,
             output_cols=output_cols,
-            options=Options(hooks=Hooks(callbacks)),
-            bar=self._use_tqdm,
+            options=Options(hooks=hooks),
+            bar=_calls.shows_bar(self._spec, hooks),
         )
 
     def get_model(self) -> nn.Module:
         """A new module with the trained weights, in eval mode. Of several models, the first."""
-        snapshot, blueprint = self._snapshot(), self._crew.blueprint
-        with seeded(snapshot.seed), blueprint.lone_strategy(Seat()).creating():
-            models = blueprint.spec.open().build_models()
-        checkpoint.restore(snapshot, models=models)
-        return models[0].eval()
+        return module_of(self._crew.blueprint, self._snapshot())
 
     def get_state_dict(self) -> dict[str, Any]:
         """`epoch`, and lists of state dicts: `models`, and any `optimizers` and `schedulers`."""
@@ -279,6 +318,7 @@ class Estimator(BaseEstimator):
         """Takes what `get_state_dict` gave, or a module's own state dict. It always blocks."""
         self._restore(checkpoint.from_state_dict(state_dict, "state_dict", self.seed))
 
+    @renamed(checkpoint="model_path")
     def save(self, model_path: Path, entire: bool = False) -> Path:
         """Writes one `torch.save` file and gives its path. A failure leaves the old file whole.
 
@@ -292,6 +332,7 @@ class Estimator(BaseEstimator):
             storage.write(model_path, checkpoint.to_file(self._snapshot()))
         return model_path
 
+    @renamed(checkpoint="model_path")
     def load(self, model_path: Path, *, trusted: bool = False) -> None:
         """Reads what `save` wrote, or a module's own state dict. A failure changes nothing.
 
@@ -300,7 +341,7 @@ class Estimator(BaseEstimator):
                 those runs code from the file.
         """
         source = storage.resolve(model_path).shown
-        trusted = arguments.flag("trusted", trusted)
+        trusted = arguments.trust(trusted)
         saved = checkpoint.read(storage.read(model_path), source, trusted=trusted)
         snapshot = checkpoint.from_state_dict(saved, source, self.seed)
         spec, blueprint = self._spec, self._crew.blueprint
@@ -321,18 +362,14 @@ class Estimator(BaseEstimator):
     @staticmethod
     def latest_checkpoint(checkpoint_dir: Path) -> str:
         """The path of `last.ckpt` in the folder."""
-        path = storage.resolve(checkpoint_dir) / _LAST
-        if not storage.is_file(path):
-            raise CheckpointError(
-                f"{path.parent.shown} holds no {_LAST}. fit writes one there when the estimator "
-                "has it as model_dir=."
-            )
-        return str(path)
+        return ModelCheckpoint.get_latest_checkpoint(checkpoint_dir)
 
-    def _require(self, call: str, *roles: str) -> None:
-        for role in roles:
-            if getattr(self._spec, role) is None:
-                raise ArgumentError(f"{call} needs {role}=. Pass it to Estimator.from_torch.")
+    def _suited(self, columns: Columns) -> Columns:
+        is_collated = self._config.get("collate_fn") is not None
+        return replace(columns, takes_text=is_collated, takes_ragged=is_collated)
+
+    def _check_loader_settings(self, selection: Selection) -> None:
+        _calls.check_loader_settings(self._config, selection)
 
     def _results(self, by_rank: Sequence[Stats], reduced: bool) -> Any:
         if reduced:
@@ -344,17 +381,7 @@ class Estimator(BaseEstimator):
         ]
 
     def _decode_stats(self, content: bytes) -> Stats:
-        return Stats.decode(content)
+        return decode_stats(content)
 
     def _weights_of(self, snapshot: Snapshot) -> Snapshot:
         return checkpoint.weights_of(snapshot)
-
-
-def _blueprint(spec: TorchSpec, backend: str) -> Blueprint:
-    made = partial(Blueprint, runner=TorchRunner, spec=Parcel.of(spec))
-    if arguments.choice("backend", backend, _BACKENDS) != "horovod":
-        return made(strategy=strategies.Distributed, lone_strategy=strategies.Strategy)
-    require_horovod("torch")
-    from learn.pytorch.horovod import Horovod, LoneHorovod  # only now, since Horovod is optional
-
-    return made(strategy=Horovod, lone_strategy=LoneHorovod, uses_horovod=True)

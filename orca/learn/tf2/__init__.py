@@ -7,6 +7,8 @@ if not find_spec("tensorflow"):
         "orca.learn.tf2 needs tensorflow. Install orca-estimator[tensorflow]."
     )
 
+from orca._ported.paths import old_names
 from orca.learn.tf2.estimator import Estimator
 
 __all__ = ["Estimator"]
+__getattr__ = old_names(__name__)

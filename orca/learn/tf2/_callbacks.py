@@ -8,11 +8,17 @@ from learn.errors import ArgumentError
 from learn.tf2 import callbacks
 from orca.data import storage
 from orca.learn._outputs import check_folder
+from orca.learn.tf2.callbacks import MLflowCallback
 
 
 def anchored(given: Any) -> tuple[Any, ...]:
-    """The callbacks, with copies that hold absolute paths in place of those that write."""
-    return tuple(map(_anchored, _listed(given)))
+    """The workers' callbacks, with copies that hold absolute paths in place of those that write."""
+    return tuple(_anchored(each) for each in _listed(given) if each not in loggers(given))
+
+
+def loggers(given: Any) -> list[MLflowCallback]:
+    """Those that stay on the driver."""
+    return [each for each in _listed(given) if isinstance(each, MLflowCallback)]
 
 
 def remember_bests(given: Any, bests: list[Any]) -> None:

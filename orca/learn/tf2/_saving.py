@@ -71,7 +71,7 @@ class SavingEstimator(BaseEstimator):
             custom_objects=custom_objects,
             compile=arguments.flag("compile", compile),
             options=options,
-            trusted=arguments.flag("trusted", trusted),
+            trusted=arguments.trust(trusted),
         )
         spec = replace(self._spec, saved=saved, registered=registered_objects())
         blueprint = replace(self._crew.blueprint, spec=spec.sealed())
@@ -146,7 +146,7 @@ class SavingEstimator(BaseEstimator):
             sample_input: Builds a model that has no weights yet, for a checkpoint of BigDL Orca's.
             trusted: Allows such a checkpoint, which is a pickle. Only its weights are taken.
         """
-        source, trusted = storage.resolve(checkpoint).shown, arguments.flag("trusted", trusted)
+        source, trusted = storage.resolve(checkpoint).shown, arguments.trust(trusted)
         content = storage.read(checkpoint)
         snapshot = checkpoints.from_file(content, source, self.seed, trusted=trusted)
         state = checkpoints.state_of(snapshot)

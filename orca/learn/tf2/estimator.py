@@ -5,37 +5,37 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
-from learn.columns import Transform
+from learn.columns import Selection, Transform
 from learn.errors import ArgumentError
-from learn.runner import Blueprint
 from learn.snapshot import Snapshot
 from learn.tf2 import checkpoint as checkpoints
-from learn.tf2 import strategies
 from learn.tf2.loop import Options
 from learn.tf2.notes import CODEC
-from learn.tf2.runner import TFRunner
 from learn.tf2.spec import KerasSpec
 from learn.tf2.training import BESTS
-from orca._horovod_install.installed import require_horovod
+from orca._ported.paths import old_names
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
 from orca.learn._checkpoint_file import StateFormat
+from orca.learn._mlflow import call_record
+from orca.learn._progress import Display, Listeners
 from orca.learn.tf2 import _callbacks, _files
+from orca.learn.tf2._building import blueprint_of
+from orca.learn.tf2._listening import EpochDisplay, listening
 from orca.learn.tf2._saving import Path, SavingEstimator
 
 __all__ = ["Estimator"]
-
-_BACKENDS = ("ray", "spark", "tf2", "horovod")
+__getattr__ = old_names(__name__)
 
 
 class Estimator(SavingEstimator):
     """Trains a Keras model on Ray actors. Make one with `Estimator.from_keras`."""
 
-    _takes_text = True
     _states = StateFormat("Keras", lambda snapshot: snapshot.state, lambda content, _: content)
 
     @staticmethod
@@ -55,6 +55,11 @@ class Estimator(SavingEstimator):
         num_workers: int | None = None,
         min_workers: int | None = None,
         max_failures: int = 3,
+        use_gpu: bool = False,
+        precision: str | None = None,
+        use_fp16: bool = False,
+        accumulate_steps: int = 1,
+        clip_grad_norm: float | None = None,
         **kwargs: Any,
     ) -> Estimator:
         """Makes an estimator sized from the active context. No worker starts until one is needed.
@@ -76,6 +81,11 @@ class Estimator(SavingEstimator):
             num_workers: So many workers in all, in place of `workers_per_node`.
             min_workers: A call goes on with as few as this, where the rest cannot be had.
             max_failures: How often one call restarts after losing a worker or a node.
+            use_gpu: Gives each worker a GPU.
+            precision: "bf16" or "fp16" sets Keras's mixed policy while the creator runs.
+            use_fp16: The same as `precision="fp16"`.
+            accumulate_steps: A step trains on so many batches, one at a time, as if they were one.
+            clip_grad_norm: Becomes the optimizer's `global_clipnorm`.
             **kwargs: Ignored, as in Orca, with a warning.
         """
         if kwargs:
@@ -84,11 +94,12 @@ class Estimator(SavingEstimator):
             model_creator=model_creator,
             compile_args_creator=compile_args_creator,
             config=arguments.config(config),
+            recipe=arguments.recipe(precision, use_fp16, accumulate_steps, clip_grad_norm),
         )
         spec.check()
         arguments.flag("cpu_binding", cpu_binding)
         estimator = Estimator(
-            _blueprint(spec, backend),
+            blueprint_of(spec, backend),
             config=spec.config,
             workers_per_node=workers_per_node,
             num_workers=num_workers,
@@ -99,6 +110,8 @@ class Estimator(SavingEstimator):
             model_dir=model_dir,
             log_to_driver=log_to_driver,
             log_level=logging.INFO if arguments.flag("verbose", verbose) else logging.WARNING,
+            use_gpu=use_gpu,
+            recipe=spec.recipe,
         )
         estimator._spec = spec
         return estimator
@@ -129,8 +142,8 @@ class Estimator(SavingEstimator):
         """Trains on, from where the last call ended. Gives Keras's history, a list for each log.
 
         Args:
-            data: A Spark or pandas DataFrame, `(x, y)` arrays, or `f(config, batch_size)` that
-                returns a batched `tf.data.Dataset`.
+            data: A Spark or pandas DataFrame, XShards, a Ray Dataset, `(x, y)` arrays, or
+                `f(config, batch_size)` that returns a batched `tf.data.Dataset`.
             epochs: As in Keras, the callbacks see the epochs from `initial_epoch` up to this.
             batch_size: The rows of one step, on all workers together.
             verbose: Unless 0, shows a progress bar on the driver.
@@ -158,6 +171,11 @@ class Estimator(SavingEstimator):
             data_config=data_config,
         )
         columns = self._columns(feature_cols, label_cols, weight_col, transform, allow_nan)
+        recorded = call_record(batch_size, shuffle, columns) | {
+            "epochs": epochs,
+            "steps_per_epoch": steps_per_epoch,
+            "class_weight": class_weight,
+        }
         by_epoch = self._fit(
             data,
             validation_data,
@@ -168,6 +186,7 @@ class Estimator(SavingEstimator):
             bar=bool(options.verbose),
             resume=resume,
             steps_per_epoch=options.steps,
+            listen=partial(listening, _callbacks.loggers(callbacks), self, recorded, resume),
         )
         history = [by_rank[0] for by_rank in by_epoch]
         if history:
@@ -286,25 +305,25 @@ class Estimator(SavingEstimator):
             takes_names=True,
         )
 
+    def _suited(self, columns: Columns) -> Columns:
+        return replace(columns, takes_text=True)
+
+    def _check_loader_settings(self, selection: Selection) -> None:
+        for key in ("collate_fn", "sampler", "batch_sampler"):
+            if self._config.get(key) is not None:
+                raise ArgumentError(
+                    f"config[{key!r}] is a setting of torch's, and is not applied to a Keras "
+                    "model's rows. Use transform=, or a data creator."
+                )
+
+    def _display(self, label: str, bar: bool | None, listeners: Listeners | None = None) -> Display:
+        return EpochDisplay(label, bar=bar, log_level=self._log_level, listeners=listeners)
+
     def _decode_stats(self, content: bytes) -> Any:
         return CODEC.loads(content)
 
     def _weights_of(self, snapshot: Snapshot) -> Snapshot:
         return checkpoints.weights_of(snapshot)
-
-
-def _blueprint(spec: KerasSpec, backend: str) -> Blueprint:
-    made = partial(Blueprint, runner=TFRunner, spec=spec.sealed())
-    if arguments.choice("backend", backend, _BACKENDS) != "horovod":
-        return made(
-            strategy=strategies.MultiWorker,
-            lone_strategy=strategies.Strategy,
-            is_spent=strategies.is_spent,
-        )
-    require_horovod("tensorflow")
-    from learn.tf2.horovod import Horovod, LoneHorovod  # only now, since Horovod is optional
-
-    return made(strategy=Horovod, lone_strategy=LoneHorovod, uses_horovod=True)
 
 
 def _verbosity(value: Any) -> int:

@@ -1,0 +1,75 @@
+"""Old import paths. Each is a module that is made on demand from where its names are now."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_SPARK, _TORCH, _KERAS = (f"orca._ported.{name}" for name in ("spark", "torch", "keras"))
+_CALLBACKS = "orca.learn.pytorch.callbacks"
+
+# Modules that exist by their old path alone.
+MODULES: dict[str, dict[str, str]] = {
+    "orca.dllib": {},
+    "orca.dllib.nncontext": {"init_nncontext": _SPARK, "init_spark_on_local": _SPARK},
+    "orca.dllib.utils": {},
+    "orca.dllib.utils.file_utils": {"is_local_path": _SPARK},
+    "orca.learn.utils": {"process_stats": _SPARK},
+    "orca.learn.pytorch.utils": {"process_stats": _SPARK},
+    "orca.learn.pytorch.pytorch_ray_estimator": {"PyTorchRayEstimator": _TORCH},
+    "orca.learn.pytorch.training_operator": {"TrainingOperator": "orca.learn.pytorch"},
+    f"{_CALLBACKS}.base": {"Callback": _CALLBACKS},
+    f"{_CALLBACKS}.maincallback": {"MainCallback": _CALLBACKS},
+}
+# Old names in modules of today's.
+NAMES: dict[str, dict[str, str]] = {
+    "orca": MODULES["orca.dllib.nncontext"],
+    "orca.ray": {"RayOnSparkContext": _SPARK},
+    "orca.learn.pytorch": {"PyTorchRayEstimator": _TORCH},
+    "orca.learn.pytorch.estimator": {"PyTorchRayEstimator": _TORCH},
+    "orca.learn.tf2": {"TensorFlow2Estimator": _KERAS},
+    "orca.learn.tf2.estimator": {"TensorFlow2Estimator": _KERAS},
+}
+LEFT_OUT = {
+    "orca.automl.xgboost": "AutoXGBoost",
+    "orca.learn.bigdl": 'The JVM backend "bigdl"',
+    "orca.learn.mxnet": "MXNet",
+    "orca.learn.openvino": "OpenVINO",
+    "orca.learn.optimizers": 'The JVM backend "bigdl"',
+    "orca.learn.pytorch.experimental": "MMCV",
+    "orca.learn.tf": "TensorFlow 1",
+    "orca.learn.trigger": 'The JVM backend "bigdl"',
+    "orca.tfpark": "TensorFlow 1",
+}
+
+
+def old_names(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for one of NAMES."""
+
+    def find(name: str) -> Any:
+        if name not in NAMES[module]:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(NAMES[module][name]), name)
+
+    return find
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        is_old = fullname in MODULES or fullname in LEFT_OUT
+        return ModuleSpec(fullname, self, is_package=True) if is_old else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ in LEFT_OUT:
+            importlib.import_module("orca._ported.left_out").refuse(LEFT_OUT[module.__name__])
+        names = MODULES[module.__name__]
+        found = {name: getattr(importlib.import_module(now), name) for name, now in names.items()}
+        vars(module).update(found, __all__=list(found))
+
+
+sys.meta_path.append(_OldPaths())

@@ -1,0 +1,1 @@
+"""The parts of `orca.data.shard`. Only the two conversions of DataFrames load pyspark."""

@@ -1,0 +1,91 @@
+"""Predicts in a process that is no worker of the estimator's: a task of Spark's or of Ray's."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import pyarrow as pa
+
+from learn.columns import Selection
+from learn.predict import predict_tables
+from learn.runner import Blueprint, Output, Runner
+from learn.seat import Seat
+from learn.shipping import Parcel
+from learn.snapshot import Snapshot
+from ray_context import edited
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """All that a process needs to predict."""
+
+    blueprint: Blueprint
+    snapshot: Snapshot
+    selection: Parcel[Selection]
+    options: Parcel[Any]
+    batch_size: int
+    use_gpu: bool = False
+
+    def outputs(self, runner: Runner, tables: Iterator[pa.Table]) -> Iterator[Output]:
+        selection, options = self.selection.open(), self.options.open()
+        return predict_tables(runner, tables, selection, self.batch_size, options)
+
+    def probe(self, row: pa.Table) -> Output:
+        """The model's output for one row, computed on the driver so that errors are raised here."""
+        [output] = self.outputs(
+            self.blueprint.build_alone(self.snapshot, predict_only=True), iter([row])
+        )
+        return output
+
+
+def _script_folder() -> str:
+    return os.path.dirname(os.path.abspath(sys.argv[0])) if sys.argv[0] else ""
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Made on the driver for one call of predict, and sent to its tasks."""
+
+    fetch: Callable[[], Scoring]  # called once in each process
+    seat: Callable[[Scoring], Seat]  # what the task may use
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    script_folder: str = field(default_factory=_script_folder)
+
+    def outputs(self, tables: Iterator[pa.Table]) -> Iterator[Output]:
+        scoring, runner = _LATEST.built_for(self)
+        return scoring.outputs(runner, tables)
+
+
+class _Latest:
+    """In a task's process, which outlives the call: the runner of the latest predict."""
+
+    def __init__(self) -> None:
+        self._built: dict[str, tuple[Scoring, Runner]] = {}
+        self._imported_since = psutil.Process().create_time()
+
+    def built_for(self, scorer: Scorer) -> tuple[Scoring, Runner]:
+        if scorer.key not in self._built:
+            self._built.clear()
+            if scorer.script_folder not in sys.path:  # as in Ray's workers
+                sys.path.append(scorer.script_folder)
+            if edited.any_edited(self._imported_since):
+                self._imported_since = time.time()
+                edited.forget_users_modules()
+            scoring = scorer.fetch()
+            seat = scorer.seat(scoring)
+            scoring.blueprint.initialize()
+            runner = scoring.blueprint.build_alone(
+                scoring.snapshot, predict_only=True, threads=seat.threads, has_gpu=seat.has_gpu
+            )
+            self._built[scorer.key] = scoring, runner
+        return self._built[scorer.key]
+
+
+_LATEST = _Latest()

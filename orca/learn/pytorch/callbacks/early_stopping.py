@@ -1,0 +1,104 @@
+"""Ends training when it has stopped helping."""
+
+import copy
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+from learn.errors import ArgumentError
+from learn.pytorch.runner import TorchRunner
+from orca.learn import _arguments as arguments
+from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
+
+__all__ = ["EarlyStopping"]
+
+_BETTER = {
+    "min": "loss|mse|mae|error|entropy|divergence|poisson",
+    "max": "acc|auc|auroc|f1|precision|recall",
+}
+_RESULTS = ("best", "best_epoch", "stopped_epoch")
+
+
+class EarlyStopping(Reporter):
+    """Ends `fit` once `monitor` has not improved for `patience` epochs in a row.
+
+    Afterwards `best`, `best_epoch` and `stopped_epoch` are set on the driver's object too.
+
+    Args:
+        monitor: A key of an epoch's statistics.
+        min_delta: A smaller change is no improvement.
+        mode: "min" or "max". "auto" tells from the name, or refuses.
+        restore_best_weights: Ends the call with the best epoch's weights, stopped early or not.
+    """
+
+    monitor: str
+    patience: int
+    min_delta: float
+    mode: str
+    restore_best_weights: bool
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        patience: int = 0,
+        min_delta: float = 0.0,
+        mode: str = "auto",
+        restore_best_weights: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(min_delta, Real) or not float(min_delta) >= 0:
+            raise ArgumentError(f"min_delta must be a number of at least 0, not {min_delta!r}.")
+        self.monitor, self.min_delta = str(monitor), min_delta
+        self.patience = arguments.count("patience", patience, least=0)
+        self.mode = _mode(self.monitor, arguments.choice("mode", mode, ("auto", *_BETTER)))
+        self.restore_best_weights = arguments.flag("restore_best_weights", restore_best_weights)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.best: float | None = None
+        self.best_epoch: int | None = None
+        self.stopped_epoch: int | None = None
+        self._waited = 0
+        self._weights: list[dict[str, Any]] = []
+
+    def before_run(self, runner: TorchRunner) -> None:
+        self._reset()
+
+    def after_train_epoch(self, runner: TorchRunner) -> None:
+        if self.monitor not in (stats := scalars(runner.epoch_stats)):
+            raise ArgumentError(
+                f"EarlyStopping monitors {self.monitor!r}, and the epoch has {list(stats)}. Name "
+                "one of those, or pass validation_data= to fit."
+            )
+        self._waited += 1
+        if self._is_better(value := stats[self.monitor]):
+            self.best, self.best_epoch, self._waited = value, runner.epochs, 0
+            if self.restore_best_weights:
+                self._weights = [copy.deepcopy(m.state_dict()) for m in runner._bare_models]
+        elif self._waited >= self.patience:
+            runner.stop, self.stopped_epoch = True, runner.epochs
+        self._tell(runner, {name: getattr(self, name) for name in _RESULTS})
+
+    def after_run(self, runner: TorchRunner) -> None:
+        for model, weights in zip(runner._bare_models, self._weights, strict=False):
+            model.load_state_dict(weights)
+
+    def _is_better(self, value: float) -> bool:
+        if self.best is None:
+            return not math.isnan(value)
+        return (self.best - value if self.mode == "min" else value - self.best) > self.min_delta
+
+    @contextmanager
+    def _listening(self, run: Run) -> Iterator[Listener]:
+        self._reset()
+        yield vars(self).update
+
+
+def _mode(monitor: str, mode: str) -> str:
+    fitting = [name for name, words in _BETTER.items() if re.search(words, monitor.lower())]
+    if mode == "auto" and len(fitting) != 1:
+        raise ArgumentError(f"Say whether {monitor!r} should fall or rise: mode='min' or 'max'.")
+    return fitting[0] if mode == "auto" else mode

@@ -1,0 +1,114 @@
+"""Saves the model now and then, in files that `load` reads."""
+
+import os
+import re
+import string
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from learn.errors import ArgumentError, CheckpointError
+from learn.pytorch import checkpoint
+from learn.pytorch.runner import TorchRunner
+from orca.data import storage
+from orca.learn import _arguments as arguments
+from orca.learn._outputs import check_folder
+from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
+
+__all__ = ["ModelCheckpoint"]
+
+_SUFFIX = ".ckpt"
+LAST = f"last{_SUFFIX}"
+
+Path = str | os.PathLike[str]
+
+
+class ModelCheckpoint(Reporter):
+    """`"d/m-{epoch}"` gives `d/m-epoch=1.ckpt` and so on, and `d/last.ckpt` when `fit` ends.
+
+    Args:
+        filepath: On the driver, or remote. Its last part may hold `{epoch}`, `{iter}` and, by
+            epoch, any of its statistics, as in `{val_loss:.3f}`. A folder gets one of the two.
+        by_epoch: Whether `interval` counts epochs or steps.
+        interval: -1 is each epoch, or by steps, never.
+    """
+
+    def __init__(
+        self,
+        filepath: Path = "",
+        save_weights_only: bool = False,
+        by_epoch: bool = True,
+        interval: int = -1,
+    ) -> None:
+        super().__init__()
+        self.save_weights_only = arguments.flag("save_weights_only", save_weights_only)
+        self.by_epoch = arguments.flag("by_epoch", by_epoch)
+        self.interval = interval if interval == -1 else arguments.count("interval", interval)
+        path = storage.resolve(filepath or os.curdir)
+        if str(filepath).endswith("/") or storage.is_folder(path):
+            path /= "{epoch}" if by_epoch else "{iter}"
+        self._folder, self._name = path.parent, _spelt_out(path.name.removesuffix(_SUFFIX))
+
+    @classmethod
+    def get_latest_checkpoint(cls, dirname: Path) -> str:
+        """The path of `last.ckpt` in the folder."""
+        path = storage.resolve(dirname) / LAST
+        if not storage.is_file(path):
+            raise CheckpointError(
+                f"{path.parent.shown} holds no {LAST}. fit writes one there as it ends, when that "
+                "is its model_dir= or a ModelCheckpoint's folder."
+            )
+        return str(path)
+
+    def after_train_iter(self, runner: TorchRunner) -> None:
+        if not self.by_epoch and self.every_n_iter(runner, self.interval):
+            self._save(runner, {"epoch": runner.epochs + 1})
+
+    def after_train_epoch(self, runner: TorchRunner) -> None:
+        if self.by_epoch and self.every_n_epoch(runner, abs(self.interval)):
+            self._save(runner, scalars(runner.epoch_stats) | {"epoch": runner.epochs})
+
+    def _save(self, runner: TorchRunner, values: dict[str, Any]) -> None:
+        values["iter"] = runner.global_step
+        try:
+            name = self._name.format_map(values)
+        except (KeyError, ValueError) as error:
+            raise ArgumentError(
+                f"ModelCheckpoint cannot fill in its file's name: {error!r}. It may use "
+                f"{list(values)}."
+            ) from None
+        runner.save_checkpoint(str(self._folder / f"{name}{_SUFFIX}"), self.save_weights_only)
+
+    @contextmanager
+    def _listening(self, run: Run) -> Iterator[Listener]:
+        began = run.estimator._crew.snapshot
+        if not (run.resume or began.epoch or began.global_step) and self._finds_checkpoints():
+            raise ArgumentError(
+                f"{self._folder.shown} holds checkpoints, which this new model's would replace. "
+                "Give another folder, or load one of them first to train on from it."
+            )
+        check_folder(self._folder)
+        yield lambda _: None
+        # From here, since another callback's after_run may yet change the weights.
+        last = run.estimator._crew.snapshot
+        last = checkpoint.weights_of(last) if self.save_weights_only else last
+        storage.write(self._folder / LAST, checkpoint.to_file(last))
+
+    def _finds_checkpoints(self) -> bool:
+        entries = storage.entries(self._folder) if storage.is_folder(self._folder) else []
+        return any(entry.location.suffix == _SUFFIX for entry in entries)
+
+
+def _spelt_out(name: str) -> str:
+    """`m-{epoch:02d}` becomes `m-epoch={epoch:02d}`."""
+    try:
+        parts = list(string.Formatter().parse(name))
+        if any(field is not None and not field.isidentifier() for _, field, _, _ in parts):
+            raise ValueError("each pair of braces needs a name")
+    except ValueError as error:
+        raise ArgumentError(f"{name!r} is no name such as 'model-{{epoch}}': {error}.") from None
+    return "".join(
+        re.sub("[{}]", r"\g<0>\g<0>", text)
+        + ("" if field is None else f"{field}={{{field}:{spec}}}")
+        for text, field, spec, _ in parts
+    )

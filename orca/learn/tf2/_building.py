@@ -1,0 +1,28 @@
+"""From what the user gave to what any process builds a Keras model by. It needs no context."""
+
+from functools import partial
+
+from learn.runner import Blueprint
+from learn.tf2 import strategies
+from learn.tf2.runner import TFRunner
+from learn.tf2.spec import KerasSpec
+from orca._horovod_install.installed import require_horovod
+from orca._ported import left_out
+from orca.learn import _arguments as arguments
+
+_BACKENDS = ("ray", "spark", "tf2", "horovod")
+
+
+def blueprint_of(spec: KerasSpec, backend: str) -> Blueprint:
+    left_out.refuse_backend(backend)
+    made = partial(Blueprint, runner=TFRunner, spec=spec.sealed())
+    if arguments.choice("backend", backend, _BACKENDS) != "horovod":
+        return made(
+            strategy=strategies.MultiWorker,
+            lone_strategy=strategies.Strategy,
+            is_spent=strategies.is_spent,
+        )
+    require_horovod("tensorflow")
+    from learn.tf2.horovod import Horovod, LoneHorovod  # only now, since Horovod is optional
+
+    return made(strategy=Horovod, lone_strategy=LoneHorovod, uses_horovod=True)

@@ -1,0 +1,153 @@
+"""Each public path imports first thing in an interpreter, and what was left out says so."""
+
+import importlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from orca.errors import ArgumentError
+
+METRICS = (
+    "Accuracy BinaryAccuracy CategoricalAccuracy SparseCategoricalAccuracy Top5Accuracy Precision "
+    "Recall F1Score ROC PrecisionRecallCurve MSE MAE BinaryCrossEntropy CategoricalCrossEntropy "
+    "SparseCategoricalCrossEntropy KLDivergence Poisson"
+)
+LIGHT = {
+    "orca": "init_orca_context stop_orca_context OrcaContext",
+    "orca.common": "init_orca_context stop_orca_context OrcaContext",
+    "orca.errors": "ArgumentError",
+    "orca.learn.metrics": f"Metric AUC {METRICS}",
+    "orca.data": "XShards SparkXShards SharedValue read_images Blocks to_blocks",
+    "orca.data.shard": "XShards SparkXShards SharedValue",
+    "orca.data.pandas": "read_csv read_json read_parquet",
+    "orca.data.transformer": "StringIndexer MinMaxScaler StandardScaler",
+    "orca.data.tf.data": "Dataset",
+    "orca.ml": "__all__",
+    "orca.data.file": "put_local_file_to_remote get_remote_file_to_local get_remote_dir_to_local "
+    "exists listdir makedirs open_text load_numpy",
+}
+CALLBACKS = "orca.learn.pytorch.callbacks"
+HEAVY = {
+    "orca": "init_spark_on_local init_nncontext",
+    "orca.data": "spark_df_to_ray_dataset",
+    "orca.dllib.nncontext": "init_nncontext init_spark_on_local",
+    "orca.dllib.utils.file_utils": "is_local_path",
+    "orca.ray": "OrcaRayContext RayContext RayOnSparkContext",
+    "orca.learn.horovod": "HorovodRayRunner",
+    "orca.learn.utils": "process_stats",
+    "orca.automl.auto_estimator": "AutoEstimator",
+    "orca.automl.hp": "uniform quniform loguniform qloguniform randn qrandn randint qrandint "
+    "choice choice_n sample_from grid_search",
+    "orca.automl.pytorch_utils": "LR_NAME",
+    "orca.train": "run report get_dataset_shard",
+    "orca.learn.pytorch": "Estimator TrainingOperator PyTorchRayEstimator",
+    "orca.learn.pytorch.estimator": "Estimator PyTorchRayEstimator",
+    "orca.learn.pytorch.pytorch_ray_estimator": "PyTorchRayEstimator",
+    "orca.learn.pytorch.training_operator": "TrainingOperator",
+    "orca.learn.pytorch.pytorch_metrics": f"PytorchMetric AUROC {METRICS}",
+    "orca.learn.pytorch.utils": "process_stats",
+    CALLBACKS: "Callback MainCallback EarlyStopping ModelCheckpoint",
+    f"{CALLBACKS}.base": "Callback",
+    f"{CALLBACKS}.maincallback": "MainCallback",
+    f"{CALLBACKS}.model_checkpoint": "ModelCheckpoint",
+    f"{CALLBACKS}.tensorboard": "TensorBoardCallback",
+    f"{CALLBACKS}.wandb": "WandbLoggerCallback",
+    f"{CALLBACKS}.maxsteps": "MaxstepsCallback",
+    f"{CALLBACKS}.tqdm": "TqdmCallback",
+    f"{CALLBACKS}.mlflow": "MLflowCallback",
+    "orca.ml.pytorch": "TorchEstimator TorchModel",
+    "orca.ml.tf2": "KerasEstimator KerasModel",
+    "orca.learn.tf2.callbacks": "MLflowCallback",
+    "orca.learn.tf2": "Estimator TensorFlow2Estimator",
+    "orca.learn.tf2.estimator": "Estimator TensorFlow2Estimator",
+}
+
+
+def loaded_by(path, names):
+    """The large libraries that importing these loads."""
+    large = "{'pyspark', 'ray', 'torch', 'tensorflow'}"
+    code = f"import sys; from {path} import {', '.join(names.split())}"
+    command = [sys.executable, "-c", f"{code}; print(*{large} & sys.modules.keys())"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert not ended.returncode, ended.stderr
+    return set(ended.stdout.split())
+
+
+@pytest.mark.parametrize("path", LIGHT)
+def test_these_load_no_large_library(path):
+    assert not loaded_by(path, LIGHT[path])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", HEAVY)
+def test_these_load_no_framework_but_their_own(path):
+    is_torch = ".learn.pytorch" in path or path == "orca.ml.pytorch"
+    own = {"torch"} if is_torch else {"tensorflow"} if ".tf2" in path else set()
+    assert loaded_by(path, HEAVY[path]) - {"pyspark", "ray"} == own
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "own"), [("TorchEstimator", "torch"), ("KerasModel", "tensorflow")]
+)
+def test_a_stage_loads_no_framework_but_its_own(name, own):
+    assert loaded_by("orca.ml", name) - {"pyspark", "ray"} == {own}
+
+
+def test_every_name_is_there():
+    for path, names in HEAVY.items():
+        module = importlib.import_module(path)
+        assert [name for name in names.split() if not hasattr(module, name)] == [], path
+    with pytest.raises(ImportError, match="cannot import name 'nothing'"):
+        from orca import nothing  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("path", "feature"),
+    [
+        ("orca.learn.bigdl", "JVM"),
+        ("orca.learn.tf.estimator", "TensorFlow 1"),
+        ("orca.learn.mxnet", "MXNet"),
+        ("orca.learn.openvino.estimator", "OpenVINO"),
+    ],
+)
+def test_what_was_left_out_says_so(path, feature):
+    with pytest.raises(ImportError, match=f"{feature}.* is left out of orca"):
+        importlib.import_module(path)
+
+
+def test_so_do_the_calls_that_ask_for_it():
+    from orca.learn import pytorch, tf2
+
+    with pytest.raises(ArgumentError, match="MMCV is left out"):
+        pytorch.Estimator.from_mmcv(mmcv_runner_creator=None)
+    with pytest.raises(ArgumentError, match="JVM backend"):
+        tf2.Estimator.from_keras(backend="bigdl")
+
+
+def test_local_paths():
+    from orca.dllib.utils.file_utils import is_local_path
+
+    paths = ["a/b", "file:///a", "hdfs://host/a", "s3://bucket/a"]
+    assert list(map(is_local_path, paths)) == [True, True, False, False]
+
+
+def test_accumulators_add_up_batches():
+    from orca.learn import metrics
+    from orca.learn.pytorch import pytorch_metrics
+
+    scores, labels = torch.tensor([0.1, 0.8, 0.6, 0.3, 0.9]), torch.tensor([0, 1, 0, 1, 1])
+    expected = {
+        pytorch_metrics.Accuracy(): 3 / 5,
+        pytorch_metrics.AUROC(): roc_auc_score(labels, scores),
+        metrics.MAE().get_pytorch_metric(): np.abs(scores.numpy() - labels.numpy()).mean(),
+    }
+    for accumulator, value in expected.items():
+        for rows in (slice(0, 1), slice(1, 5)):
+            accumulator(scores[rows], labels[rows])
+            accumulator.compute()
+        assert accumulator.compute().item() == pytest.approx(value)
