@@ -1,0 +1,133 @@
+"""One call of an estimator's fit, which Tune takes an epoch at a time.
+
+It is one call, on a thread of its own, since callbacks such as EarlyStopping keep their state for
+the length of a call.
+"""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from learn.snapshot import Snapshot
+from orca.automl._pattern import Pattern
+from orca.automl._workers import Quarters, TrialCrew
+from orca.learn._checkpoint_file import Trail
+from ray_context.call import GRACE_SECONDS
+from ray_context.errors import WorkerError
+
+_LOOK_SECONDS = 0.5
+
+
+class StuckError(WorkerError):
+    """The trial's own process is of no more use."""
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class _InTrial:
+    """Mixed into the estimator: its data is described already, and it begins where it is told."""
+
+    _begins: Snapshot | None
+    _crew: TrialCrew
+
+    def _describe(self, data: Any, *_: Any, **__: Any) -> Any:
+        return data
+
+    def _trail(self, resume: bool) -> Trail:
+        return Trail(start=self._begins or self._crew.snapshot)
+
+    def _display(self, label: str, bar: bool | None, *rest: Any, **named: Any) -> Any:
+        return super()._display(label, False, *rest, **named)  # type: ignore[misc]
+
+
+class Epochs:
+    """Stands in for the estimator's checkpoints, and so gets every snapshot."""
+
+    def __init__(
+        self,
+        pattern: Pattern,
+        config: dict[str, Any],
+        quarters: Quarters,
+        fit: Callable[[Any], Any],
+    ) -> None:
+        self.estimator = pattern.copy(config, crew=partial(TrialCrew, quarters), mixin=_InTrial)
+        self.estimator._checkpoints, self.estimator._log_level = self, logging.WARNING
+        self.latest: Snapshot | None = None  # from the end of an epoch, or of the call
+        self._quarters, self._fit = quarters, fit
+        self._outcomes: queue.SimpleQueue[Snapshot | BaseException | None] = queue.SimpleQueue()
+        self._turn, self._is_stopped = threading.Semaphore(0), False
+        self._thread: threading.Thread | None = None
+
+    def go_on_from(self, snapshot: Snapshot, *, same_config: bool) -> None:
+        if not same_config:  # the saved optimizer would undo a new learning rate
+            snapshot = replace(snapshot, state=self.estimator._weights_of(snapshot).state)
+        self.latest = snapshot
+
+    def next(self, meanwhile: Callable[[], None]) -> dict[str, Any] | None:
+        """Trains one more epoch, and gives its statistics. None when the call has returned."""
+        if self._thread is None:
+            self.estimator._begins = self.latest
+            self._thread = threading.Thread(target=self._run, name="orca-trial", daemon=True)
+            self._thread.start()
+        else:
+            self._turn.release()
+        while True:
+            try:
+                outcome = self._outcomes.get(timeout=_LOOK_SECONDS)
+            except queue.Empty:
+                meanwhile()
+                if self._quarters.is_stuck:
+                    raise StuckError(
+                        "The trial stopped making progress. If one step can take longer than "
+                        f"{self.estimator._crew.settings.timeout:g} s, pass a larger timeout=."
+                    ) from None
+                continue
+            if isinstance(outcome, BaseException):
+                raise outcome
+            return None if outcome is None else dict(outcome.history[-1])
+
+    def stop(self) -> bool:
+        """Whether the call has ended."""
+        self._is_stopped = True
+        self._turn.release()
+        if self._thread is not None and not self._quarters.is_stuck:
+            self._thread.join(10 * GRACE_SECONDS)
+        return self._thread is None or not self._thread.is_alive()
+
+    def _run(self) -> None:
+        try:
+            self._fit(self.estimator)
+        except Exception as error:
+            self._outcomes.put(error)
+        except BaseException as error:  # sys.exit(), which Ray would take for the actor's own
+            failure = WorkerError(f"The trial raised {error!r}.")
+            failure.__cause__ = error
+            self._outcomes.put(failure)
+        else:
+            self._outcomes.put(None)
+
+    # What the estimator asks of its checkpoints.
+
+    def write_soon(self, trail: Trail) -> None:
+        if trail.start.bookmark is not None and not self._is_stopped:
+            is_new = self.latest is None or trail.start.epoch > self.latest.epoch
+            self.latest = trail.start
+            if is_new:
+                self._outcomes.put(trail.start)
+                self._turn.acquire()
+        if self._is_stopped:
+            raise _StoppedError
+
+    def wait(self, seconds: float) -> bool:
+        return True
+
+    def flush(self, seconds: float) -> None:
+        pass

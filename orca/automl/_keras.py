@@ -1,0 +1,76 @@
+"""What a search of Keras models needs: a metric that the model was not compiled with."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from learn.batches import BatchSource, Feed
+from learn.channel import Pace, Progress
+from learn.errors import ArgumentError, DataError
+from learn.shipping import Parcel
+from learn.tf2.loop import Options
+from learn.tf2.runner import TFRunner
+from learn.tf2.scores import Logs
+from orca.automl._goal import SCORE, Goal
+from orca.automl._metrics import Scorer
+from orca.learn.tf2 import Estimator
+
+
+class KerasKit:
+    compiles_metrics = True
+
+    def __init__(self, model_creator: Any, **settings: Any) -> None:
+        if model_creator is None:
+            raise ArgumentError("AutoEstimator.from_keras needs model_creator=, and got None.")
+        self.plain = partial(Estimator.from_keras, model_creator=model_creator, **settings)
+
+    def scoring(self, goal: Goal) -> Estimator:
+        estimator = self.plain()
+        if goal.scorer is not None:
+            crew, runner = estimator._crew, partial(_ScoringRunner, Parcel.of(goal.scorer))
+            crew.blueprint = replace(crew.blueprint, runner=runner)
+        return estimator
+
+    def inputs(self, data: Any, validation_data: Any) -> tuple[Any, Any]:
+        return data, data if validation_data is None else validation_data
+
+
+class _ScoringRunner(TFRunner):
+    """Keras's metrics are sums, which a median is not. So it predicts the validation rows too."""
+
+    def __init__(self, scorer: Parcel[Scorer], *args: Any, **named: Any) -> None:
+        super().__init__(*args, **named)
+        self._scorer = scorer.open()
+        self._scored: tuple[Feed, Options] | None = None
+        self._source: BatchSource[Any] | None = None
+
+    def fit(self, train: Feed, validation: Any, options: Options, attempt: Any = None) -> Any:
+        self._scored = validation, options
+        try:
+            return super().fit(train, validation, options, attempt)
+        finally:  # an idle worker must not keep the rows alive
+            self._scored = self._source = None
+
+    def end_epoch(self, logs: Logs) -> None:
+        metric = self._scorer.metric
+        if callable(metric) or f"val_{metric}" not in logs:
+            batches = [b for own in self.strategy.gather_objects(self._predicted()) for b in own]
+            logs = logs | {f"val_{SCORE}": self._scorer(batches)}
+        super().end_epoch(logs)
+
+    def _predicted(self) -> list[tuple[Any, Any]]:
+        assert self._scored is not None
+        self._source = self._source or self._open(*self._scored, None)
+        batches, pace = [], Pace()
+        for share in self._source.epoch(0):
+            if not isinstance(share.batch, tuple) or len(share.batch) < 2:
+                raise DataError("The metric needs labels. Pass label_cols=, or batches of (x, y).")
+            if share.rows:
+                pair = share.batch[1], self.steps.predict(share.batch[0])
+                batches.append(tf.nest.map_structure(np.asarray, pair))
+            if pace.is_due():
+                self.channel.send(Progress())
+        return batches
