@@ -1,0 +1,74 @@
+"""The data sets of one run: converted once, and again if their rows are lost with a node."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from learn.errors import ArgumentError
+from learn.own_loop.reader import Source
+from orca.data import inputs
+from orca.data.blocks import Blocks
+from orca.data.selection import Columns
+from orca.learn import _arguments as arguments
+
+
+class Datasets:
+    def __init__(self, datasets: Any, replicate: Any) -> None:
+        datasets = {} if datasets is None else datasets
+        if not isinstance(datasets, Mapping) or not all(isinstance(key, str) for key in datasets):
+            raise ArgumentError(
+                f"datasets= takes a dict by name, such as {{'train': df}}, not {type(datasets)}."
+            )
+        if isinstance(replicate, str) or not isinstance(replicate, Iterable | None):
+            replicate = [replicate]
+        self._given = dict(datasets)
+        self._replicated = {
+            arguments.choice("A name in replicate=", name, datasets) for name in replicate or ()
+        }
+        # By the data's id, since one DataFrame may go by two names. They keep the rows alive.
+        self._blocks: dict[int, Blocks] = {}
+
+    def sources(self, workers: int) -> list[Source]:
+        sources = [self._source(name, data) for name, data in self._given.items()]
+        for source in sources:
+            if source.survey.rows < workers and not source.replicated:
+                warnings.warn(
+                    f"The data set {source.name!r} has {source.survey.rows} row(s) for {workers} "
+                    "workers, so some get an empty batch. Use fewer workers, or "
+                    f"replicate=[{source.name!r}].",
+                    stacklevel=1,
+                )
+        return sources
+
+    def _source(self, name: str, data: Any) -> Source:
+        blocks = data if isinstance(data, Blocks) else self._converted(name, data)
+        # A transform waives the checks of values, which wait until the loop has chosen columns.
+        everything = Columns(feature_cols=blocks.schema.names, transform=dict)
+        feed, _ = inputs.Rowset(blocks, everything).feed(inputs.Batching(1), f"data set {name!r}")
+        return Source(
+            name=name,
+            feed=feed,
+            schema=blocks.schema,
+            survey=blocks._survey,
+            replicated=name in self._replicated,
+        )
+
+    def _converted(self, name: str, data: Any) -> Blocks:
+        key, before = id(data), None
+        if key in self._blocks:
+            if self._blocks[key]._is_whole():
+                return self._blocks[key]
+            before = self._blocks.pop(key).fingerprint  # first, to make room
+        try:
+            blocks = self._blocks[key] = inputs.to_blocks(data)
+        except ArgumentError as error:
+            raise ArgumentError(f"datasets[{name!r}] cannot be converted: {error}") from None
+        if before not in (None, blocks.fingerprint):
+            warnings.warn(
+                f"The data set {name!r} was made again after a loss, and its rows or their order "
+                "differ. The batches from here on are not those of an undisturbed run.",
+                stacklevel=1,
+            )
+        return blocks

@@ -1,0 +1,98 @@
+"""What a loop calls in a worker."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from learn.errors import ArgumentError
+from learn.own_loop import backends
+from learn.own_loop.session import Session
+from orca.learn import _arguments as arguments
+from orca.train._checkpoint import Checkpoint, contents_of
+from orca.train._shard import DatasetShard
+from ray_context.errors import ContextError
+
+# The process's and not the thread's, since libraries call back from threads of their own.
+_sessions: list[Session] = []
+
+
+@contextmanager
+def inside(session: Session) -> Iterator[None]:
+    _sessions.append(session)
+    try:
+        yield
+    finally:
+        _sessions.remove(session)
+
+
+def _session(caller: str) -> Session:
+    if not _sessions:
+        raise ContextError(
+            f"{caller}() works only in a worker. Call it in the function that you give to "
+            "orca.train.run."
+        )
+    return _sessions[-1]
+
+
+def world_rank() -> int:
+    """This worker's number, from 0."""
+    return _session("world_rank").seat.rank
+
+
+def local_rank() -> int:
+    """This worker's number among those of its node."""
+    return _session("local_rank").seat.local_rank
+
+
+def world_size() -> int:
+    """The number of workers. With `min_workers`, it may be another after a restart."""
+    return _session("world_size").seat.size
+
+
+def get_device() -> Any:
+    """This worker's GPU or the CPU: a `torch.device`, or a name for `tf.device`."""
+    session = _session("get_device")
+    return backends.device(session.backend, session.seat)
+
+
+def prepare_model(model: Any, **ddp_options: Any) -> Any:
+    """Gives the model to train, on this worker's device and with rank 0's weights.
+
+    Every worker must call it. On torch.distributed the result is a DistributedDataParallel, made
+    with `ddp_options`. On Horovod it is the model itself, whose optimizer the loop must wrap. On
+    "tf2" it checks that the model was made in a strategy's scope.
+    """
+    session = _session("prepare_model")
+    return backends.prepare_model(session.backend, session.seat, model, ddp_options)
+
+
+def get_dataset_shard(name: str = "train") -> DatasetShard:
+    """This worker's part of `datasets[name]`, or all of it if it is in `replicate`."""
+    session = _session("get_dataset_shard")
+    if not session.readers:
+        raise ArgumentError(f"There is no data set. Pass datasets={{{name!r}: df}} to run.")
+    reader = session.readers[arguments.choice("The data set's name", name, session.readers)]
+    return DatasetShard(reader, session.seat)
+
+
+def report(
+    metrics: Mapping[str, Any],
+    checkpoint: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+) -> None:
+    """Sends metrics to the driver. It waits for no other worker, so any may leave it out.
+
+    Rank 0's metrics make the history, and only its checkpoint is kept: a dict, a Checkpoint, or the
+    path of a folder or a file. It is copied before the call returns.
+    """
+    make = partial(contents_of, "checkpoint", checkpoint, file_is_saved=False)
+    _session("report").report(metrics, None if checkpoint is None else make)
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The checkpoint that this start of the loop is to go on from, the same on every worker."""
+    contents = _session("get_checkpoint").start()
+    return None if contents is None else Checkpoint(contents)

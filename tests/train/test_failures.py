@@ -1,0 +1,108 @@
+"""Lost workers, the user's own errors, and Ctrl-C."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+import ray
+import torch
+
+from orca import train
+from orca.errors import WorkerError, WorkerLostError
+from orca.train._datasets import Datasets
+from tests import faults
+from tests.cluster.store import eventually
+from tests.train import loops
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
+
+QUIET = {"workers_per_node": 2, "progress_bar": False}
+DATA = {"datasets": {"train": loops.FRAME}, **QUIET}
+
+
+def test_a_lost_worker_changes_neither_the_weights_nor_the_history(tmp_path):
+    fault = faults.Fault(tmp_path / "fault", times=(3,))  # within the second epoch
+    result = train.run(loops.regression, {"fault": fault, "victim": 1}, seed=loops.SEED, **DATA)
+    fault.assert_fired()
+    assert (result.restarts, result.history) == (1, loops.history())
+    for weights in result.returns:
+        np.testing.assert_allclose(weights, loops.in_one_process(), atol=1e-5)
+
+
+def test_a_run_that_gave_up_is_resumed_from_its_file_with_its_seed(tmp_path):
+    fault = faults.Fault(tmp_path / "fault", times=(2,))  # as soon as the first report returns
+    path, config = f"memory://{tmp_path}/last.ckpt", {"fault": fault, "victim": 0}
+    with pytest.raises(WorkerLostError, match=r"max_failures is 0.*last\.ckpt"):
+        train.run(
+            loops.regression, config, seed=loops.SEED, max_failures=0, checkpoint_path=path, **DATA
+        )
+    fault.assert_fired()
+    result = train.run(loops.regression, resume_from_checkpoint=path, **DATA)
+    assert result.history == loops.history(first=1)
+    np.testing.assert_allclose(result.returns[1], loops.in_one_process(), atol=1e-5)
+
+
+def test_rows_that_were_lost_are_made_again(spark):
+    data = Datasets({"train": (frame := spark.range(10)), "again": frame}, None)
+    first, again = data.sources(2)
+    assert first.feed.refs == again.feed.refs == data.sources(2)[0].feed.refs
+    (blocks,) = data._blocks.values()
+    ray.kill(next(x for x in blocks._owners if isinstance(x, ray.actor.ActorHandle)))
+    assert eventually(lambda: not blocks._is_whole())
+    tables = ray.get(list(data.sources(2)[0].feed.refs), timeout=60)
+    assert [row for table in tables for row in table["id"].to_pylist()] == list(range(10))
+
+
+def test_the_loops_own_error_is_not_retried_and_frees_its_peer(tmp_path):
+    starts = faults.Fault(tmp_path / "starts", times=())
+
+    def loop():
+        if train.world_rank() == 1:
+            starts()
+            raise ValueError("my own mistake")
+        torch.distributed.barrier()
+
+    with pytest.raises(WorkerError, match=r"(?s)rank 1 raised ValueError.*in loop") as caught:
+        train.run(loop, **QUIET)
+    assert (starts.count, type(caught.value.__cause__)) == (1, ValueError)
+    assert eventually(lambda: not faults.workers())
+
+
+def test_a_loop_that_returns_early_fails_its_waiting_peer_and_is_not_retried():
+    def loop():
+        model = train.prepare_model(torch.nn.Linear(1, 1))
+        for _ in range(2 + train.world_rank()):
+            model(torch.ones(1)).backward()
+
+    with pytest.raises(WorkerError, match=r"rank 1 waited .* rank \[0\] had returned") as caught:
+        train.run(loop, timeout=30, **QUIET)
+    assert not isinstance(caught.value, WorkerLostError)
+
+
+def test_a_silence_after_a_peer_has_returned_is_not_retried():
+    with pytest.raises(WorkerError, match=r"rank 1 was silent .* rank \[0\] had returned"):
+        train.run(lambda: time.sleep(600 * train.world_rank()), timeout=5, **QUIET)
+
+
+def test_a_silent_loop_is_ended_after_the_timeout():
+    with pytest.raises(WorkerLostError, match="larger timeout"):
+        train.run(lambda: time.sleep(600), timeout=1, max_failures=0, progress_bar=False)
+
+
+def test_ctrl_c_ends_a_loop_that_never_looks_up():
+    pressed = []
+
+    def loop():
+        train.report({"ready": True})
+        time.sleep(600)
+
+    def press(report):
+        pressed.append(time.monotonic())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        train.run(loop, callbacks=[press], progress_bar=False)
+    assert time.monotonic() - pressed[0] < 8
+    assert eventually(lambda: not faults.workers())
