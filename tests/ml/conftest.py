@@ -1,0 +1,33 @@
+import contextlib
+
+import pytest
+
+from orca import OrcaContext, init_orca_context, stop_orca_context
+
+SPARK_CONF = {"spark.sql.shuffle.partitions": 1, "spark.ui.enabled": False}
+
+
+@pytest.fixture(scope="package")
+def spark():
+    """One local Spark, with Ray beside it, for all the tests of this folder."""
+    init_orca_context(cluster_mode="local", cores=2, conf=SPARK_CONF)
+    yield OrcaContext.get_spark_session()
+    stop_orca_context()
+
+
+@pytest.fixture
+def trusting(monkeypatch):
+    monkeypatch.setattr(OrcaContext, "trust_saved_code", True)
+
+
+@pytest.fixture(scope="package")
+def store(tmp_path_factory):
+    """A client of MLflow's local store."""
+    import mlflow
+
+    folder = tmp_path_factory.mktemp("mlflow")
+    with contextlib.chdir(folder):  # the store keeps its files under where it was first opened
+        mlflow.set_tracking_uri(f"sqlite:///{folder}/runs.db")
+        mlflow.set_experiment("tests")
+    yield mlflow.MlflowClient()
+    mlflow.set_tracking_uri(None)
