@@ -1,0 +1,1 @@
+"""orca beside its peers. `python -m benchmarks --help` lists the sections."""

@@ -1,0 +1,1 @@
+"""orca, and the other ways of doing its work."""

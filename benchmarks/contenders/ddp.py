@@ -1,0 +1,94 @@
+"""Hand-written DistributedDataParallel on tensors in memory. The other peers run this loop too."""
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch import nn
+
+from benchmarks.figures import Figures
+from benchmarks.job import Epoch, Job, Trained
+from benchmarks.models import OPTIMIZER, Weights, make_loss, make_model
+from benchmarks.targets import DDP, NO_EXCHANGE
+from benchmarks.workloads import WORKERS, Workload
+
+
+def run_epochs(
+    workload: Workload,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    arrays: Sequence[np.ndarray],
+    epochs: int,
+    barrier: Callable[[], object] = dist.barrier,
+) -> list[Epoch]:
+    """Each epoch shuffles all of the worker's rows, and lasts until the slowest worker ends it."""
+    tensors, criterion, result = [*map(torch.from_numpy, arrays)], make_loss(workload), []
+    for _ in range(epochs):
+        barrier()
+        began, seen = time.perf_counter(), 0
+        for rows in torch.randperm(len(tensors[0])).split(workload.batch_size // WORKERS):
+            *inputs, labels = (tensor.index_select(0, rows) for tensor in tensors)
+            optimizer.zero_grad()
+            criterion(model(*inputs), labels).backward()
+            optimizer.step()
+            seen += len(rows)
+        barrier()
+        result.append(Epoch(seen * WORKERS, time.perf_counter() - began))
+    return result
+
+
+def train(
+    workload: Workload,
+    arrays: Sequence[np.ndarray],
+    epochs: int,
+    weights: Weights | None = None,
+    *,
+    exchange: bool = True,
+) -> Trained:
+    """In each process of a group."""
+    torch.set_num_threads(1)
+    model = run = make_model(workload, weights)
+    if exchange:
+        run = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    history = run_epochs(workload, run, OPTIMIZER(model.parameters()), arrays, epochs)
+    return Trained(model.state_dict(), history)
+
+
+def train_on_files(job: Job, result: Path) -> None:
+    """In each process that torchrun starts."""
+    dist.init_process_group("gloo")
+    trained = train(job.workload, job.workload.read_share(job.folder, dist.get_rank()), job.epochs)
+    if dist.get_rank() == 0:
+        torch.save(trained, result)
+    dist.destroy_process_group()
+
+
+def load(result: Path) -> Trained:
+    with torch.serialization.safe_globals([Trained, Epoch]):
+        return torch.load(result)
+
+
+def turn(jobs: Sequence[Job], with_limit: bool = False) -> Figures:
+    """The limit is the same loop on workers that never exchange their gradients."""
+    runs = [(job, name) for job in jobs for name in (DDP, NO_EXCHANGE)[: 1 + with_limit]]
+    figures = Figures()
+    with tempfile.TemporaryDirectory() as scratch:
+        mp.spawn(_work, (runs, Path(scratch)), WORKERS)
+        for number, (job, name) in enumerate(runs):
+            figures.update(job.figures(name, load(Path(scratch, f"{number}.pt"))))
+    return figures
+
+
+def _work(rank: int, runs: Sequence[tuple[Job, str]], scratch: Path) -> None:
+    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=WORKERS)
+    for number, (job, name) in enumerate(runs):
+        arrays = job.workload.read_share(job.folder, rank)
+        trained = train(job.workload, arrays, job.epochs, exchange=name == DDP)
+        if rank == 0:
+            torch.save(trained, scratch / f"{number}.pt")
+    dist.destroy_process_group()

@@ -1,0 +1,54 @@
+"""The torch model, loss and optimizer of each workload, the same for every contender."""
+
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from benchmarks.workloads import CLASSES, HIDDEN, ITEMS, SIDE, USERS, Workload
+
+OPTIMIZER = torch.optim.Adam
+Weights = dict[str, torch.Tensor]
+
+
+class Recommender(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.users, self.items = nn.Embedding(USERS, 32), nn.Embedding(ITEMS, 32)
+        self.head = _mlp(64, 64, 32, 1)
+
+    def forward(self, user: torch.Tensor, item: torch.Tensor) -> torch.Tensor:
+        return self.head(torch.cat([self.users(user), self.items(item)], dim=1))
+
+
+def make_model(workload: Workload, weights: Weights | None = None) -> nn.Module:
+    """Without `weights`, the same untrained ones at every call."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = _untrained(workload)
+    if weights is not None:
+        model.load_state_dict(weights)
+    return model
+
+
+def make_loss(workload: Workload) -> nn.Module:
+    return nn.CrossEntropyLoss() if workload.name == "images" else nn.BCEWithLogitsLoss()
+
+
+def _untrained(workload: Workload) -> nn.Module:
+    if workload.name == "embedding":
+        return Recommender()
+    if workload.name == "images":
+        return nn.Sequential(
+            nn.Unflatten(1, (1, SIDE, SIDE)),
+            *(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(8, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            nn.Flatten(),
+            nn.Linear(16 * (SIDE // 4) ** 2, CLASSES),
+        )
+    return _mlp(len(workload.features), *HIDDEN, 1)
+
+
+def _mlp(*sizes: int) -> nn.Module:
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])

@@ -1,0 +1,1 @@
+"""Each has `run(options, folder)`, which gives its figures. The folder is for its data."""

@@ -1,0 +1,91 @@
+"""What orca is held to, and the measures and contenders that it is stated in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from benchmarks.figures import Figures, Measure
+
+ORCA = "orca"
+DDP = "hand-written DDP"
+NO_EXCHANGE = "no exchange: the limit"
+RAY_TRAIN = "Ray Train"
+DISTRIBUTOR = "TorchDistributor"
+COUNTING = "mapInArrow that counts"
+RAYDP = "raydp"
+BATCH_UDF = "predict_batch_udf"
+WHOLE_FIT = "orca, all epochs"
+
+END_TO_END = Measure("DataFrame to trained model", "s", ORCA)
+SECOND_FIT = Measure("A second fit of 2,048 cached rows", "s", ORCA)
+WAITING = Measure("Waiting for data", "% of the epochs' time")
+CONVERSION = Measure("DataFrame to blocks, warm", "s", COUNTING)
+PREDICTION = Measure("predict to a no-op sink, warm", "s", ORCA)
+
+
+def throughput(workload: str, peer: str = DDP) -> Measure:
+    return Measure(f"Epoch throughput, {workload}", "rows/s", peer)
+
+
+class Verdict(NamedTuple):
+    target: str
+    wanted: str
+    value: float | None
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Target:
+    measure: Measure
+    peers: tuple[str, ...]
+    kind: Literal["rate", "faster", "time", "share"]
+    bound: float
+    contender: str = ORCA
+
+    def judge(self, figures: Figures) -> Verdict:
+        name = self.measure.name
+        if self.peers:
+            name += f", against {' and '.join(self.peers)}"
+        wanted = _WANTED[self.kind].format(self.bound)
+        ours, *theirs = (figures.median(self.measure, c) for c in (self.contender, *self.peers))
+        if ours is None or None in theirs:
+            return Verdict(name, wanted, None, "not measured")
+        match self.kind:
+            case "rate":
+                met = (value := ours / max(theirs)) >= self.bound
+            case "faster":
+                met = (value := min(theirs) / ours) >= self.bound
+            case "time":
+                met = (value := ours / min(theirs)) <= self.bound
+            case "share":
+                met = (value := ours) < self.bound
+        return Verdict(name, wanted, value, "met" if met else "missed")
+
+
+_WANTED = {
+    "rate": "at least {} times",
+    "faster": "at least {} times faster",
+    "time": "at most {} times its time",
+    "share": "under {}%",
+}
+TARGETS = (
+    Target(throughput("tabular"), (DDP,), "rate", 1.8),
+    Target(END_TO_END, (RAY_TRAIN, DISTRIBUTOR), "faster", 2),
+    Target(CONVERSION, (COUNTING,), "time", 1.2),
+    Target(PREDICTION, (BATCH_UDF,), "faster", 1.3),
+    Target(SECOND_FIT, (RAY_TRAIN,), "faster", 20),
+    Target(WAITING, (), "share", 3, WHOLE_FIT),
+    Target(throughput("embedding"), (DDP,), "rate", 1.0),
+    Target(throughput("images"), (DDP,), "rate", 1.0),
+)
+
+
+def judge(figures: Figures) -> list[Verdict]:
+    return [target.judge(figures) for target in TARGETS]
+
+
+def table(verdicts: Sequence[Verdict]) -> str:
+    return "\n".join(
+        f"{outcome:12} {'' if value is None else f'{value:.2f}':>7}  {wanted:27} {target}"
+        for target, wanted, value, outcome in verdicts
+    )
