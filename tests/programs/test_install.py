@@ -30,6 +30,13 @@ def wheel(tmp_path_factory):
     return built
 
 
+@pytest.fixture(autouse=True)
+def _frees_the_disk(tmp_path):
+    """pytest keeps three runs' folders, and each environment takes gigabytes."""
+    yield
+    shutil.rmtree(tmp_path / "env", ignore_errors=True)
+
+
 def install(folder, *requirements, python=sys.executable):
     """Gives the names in the new environment's site-packages."""
     run(UV, "venv", "--python", python, folder / "env")
