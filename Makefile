@@ -5,11 +5,11 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-TIERS := horovod or hosts or yarn or install
+TIERS := horovod or hosts or yarn or install or pretrained or notebook or manual
 PYTEST := $(RUN) $(BIN)/python -m pytest
 
 .PHONY: install demo lint test test-smoke test-horovod test-hosts test-yarn test-install test-all
-.PHONY: bench horovod hadoop
+.PHONY: test-pretrained test-notebooks test-manual bench horovod hadoop pretrained
 
 install: $(INSTALLED)
 
@@ -30,15 +30,22 @@ lint: install
 
 test: install
 	@echo "Skipping the tests that need root (make test-hosts) or a download (make test-horovod,"
-	@echo "test-yarn, test-install), and the slow ones. make test-all runs them all."
+	@echo "test-yarn, test-install, test-pretrained, test-notebooks, test-manual), and the slow ones."
+	@echo "make test-all runs them all."
 	$(PYTEST) -m "not (slow or $(TIERS))"
 
-# These two download the first time, so they run without RUN.
+# These three download the first time, so they run without RUN.
 horovod: install
 	$(BIN)/orca install-horovod
 
 hadoop: install
 	$(BIN)/python -m tests.yarn.fetch
+
+pretrained: install
+	$(BIN)/python -m tests.train.fetch
+
+test-pretrained: pretrained
+	$(PYTEST) -m pretrained
 
 test-horovod: horovod
 	$(PYTEST) -m "horovod and not hosts"
@@ -57,12 +64,15 @@ test-smoke: horovod hadoop
 test-install: install
 	RUN="$(RUN)" $(BIN)/python -m pytest -m install
 
-test-all: lint test test-horovod test-hosts test-yarn test-install
+test-notebooks: horovod pretrained
+	$(PYTEST) -m notebook
+
+test-manual: horovod pretrained
+	$(PYTEST) -m manual
+
+test-all: lint test test-horovod test-hosts test-yarn test-install test-pretrained
+test-all: test-notebooks test-manual
 	$(PYTEST) -m "slow and not ($(TIERS))"
 
 bench: horovod
-	$(RUN) $(BIN)/python benchmarks/torch_tabular.py
-	$(RUN) $(BIN)/python benchmarks/keras_tabular.py
-	$(RUN) $(BIN)/python benchmarks/horovod_tabular.py
-	$(RUN) $(BIN)/python benchmarks/recovery.py
-	$(RUN) $(BIN)/python benchmarks/larger_than_memory.py
+	$(RUN) $(BIN)/python -m benchmarks $(SECTIONS)
