@@ -155,6 +155,8 @@ def yarn(folder, storage):
         "yarn.nodemanager.pmem-check-enabled": "true",
         "yarn.nodemanager.vmem-check-enabled": "false",
         "yarn.nodemanager.disk-health-checker.enable": "false",
+        # Checked once at the start all the same. A large disk has room enough past the usual 90%.
+        "yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage": 100,
     }
     conf = write_conf(folder / "conf", settings)
     with ExitStack() as stack:
