@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -185,13 +185,7 @@ class Crew:
     def _lease(self, shape: WorkerShape) -> AbstractContextManager[Lease]:
         context = RayContext.get()
         self._pools.add(context._groups)
-        return context._groups.lease(
-            self._tenant,
-            shape,
-            self.blueprint.strategy,
-            wait=patience_for_cores(context),
-            runtime_env=context._worker_env,
-        )
+        return lease_workers(context, self._tenant, shape, self.blueprint.strategy)
 
     @contextmanager
     def _built(self, shape: WorkerShape) -> Iterator[Lease]:
@@ -203,8 +197,7 @@ class Crew:
                     stack.close()
                     lease = stack.enter_context(self._lease(shape))
                 if lease.holds is not self.snapshot:
-                    if (workers := len(lease.group.places)) < shape.workers:
-                        _LOG.warning("Going on with %d of %d workers.", workers, shape.workers)
+                    warn_if_short(lease.group, shape)
                     self._build(lease)
                 yield lease
         except WorkerError as error:
@@ -226,6 +219,18 @@ class Crew:
             arrange_rendezvous(group, timeout)
         built = run(in_worker.build, self.blueprint, self.snapshot, urls, settings.timeout)
         lease.holds = self.snapshot = built[0] or self.snapshot
+
+
+def lease_workers(
+    context: RayContext, tenant: object, shape: WorkerShape, kind: Hashable
+) -> AbstractContextManager[Lease]:
+    wait = patience_for_cores(context)
+    return context._groups.lease(tenant, shape, kind, wait=wait, runtime_env=context._worker_env)
+
+
+def warn_if_short(group: WorkerGroup, shape: WorkerShape) -> None:
+    if (workers := len(group.places)) < shape.workers:
+        _LOG.warning("Going on with %d of %d workers.", workers, shape.workers)
 
 
 def patience_for_cores(context: RayContext) -> float:

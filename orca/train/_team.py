@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,7 @@ from learn.own_loop.backends import HOROVOD
 from learn.own_loop.contents import Contents
 from learn.own_loop.session import Job
 from learn.shipping import Parcel
-from orca.learn._crew import CrewSettings, patience_for_cores
+from orca.learn._crew import CrewSettings, lease_workers, warn_if_short
 from orca.train import _worker
 from ray_context import store
 from ray_context.call import OnMessage
@@ -25,7 +24,6 @@ from ray_context.group import START_SECONDS, WorkerGroup
 from ray_context.horovod_group import arrange_rendezvous
 from ray_context.sizing import WorkerShape
 
-_LOG = logging.getLogger("orca")
 _IN_STEP = "Every worker must take the same steps, and stop early only together."
 
 
@@ -49,15 +47,10 @@ class Team:
         self, shape: WorkerShape, job: Job, start: Contents | None, on_message: OnMessage
     ) -> list[Any]:
         """What the loop returned, by rank."""
-        context = RayContext.get()
-        wait = patience_for_cores(context)
         own = object()  # as the tenant, and as a kind of worker that nobody else asks for
-        with context._groups.lease(
-            own, shape, own, wait=wait, runtime_env=context._worker_env
-        ) as lease:
+        with lease_workers(RayContext.get(), own, shape, own) as lease:
             try:
-                if (workers := len(lease.group.places)) < shape.workers:
-                    _LOG.warning("Going on with %d of %d workers.", workers, shape.workers)
+                warn_if_short(lease.group, shape)
                 return list(map(cloudpickle.loads, self._run(lease.group, job, start, on_message)))
             except WorkerError as error:
                 if isinstance(error.__cause__, InputError | StoreFullError):
