@@ -17,6 +17,14 @@ class CheckpointError(InputError):
     """A saved model cannot be written, read or applied."""
 
 
+class DamagedFileError(CheckpointError):
+    """A stored file no longer has the bytes that were written, so reading it again cannot help."""
+
+
+class NonFiniteError(InputError):
+    """Training has made a weight NaN or infinite."""
+
+
 class PeerError(RuntimeError):
     """A collective failed because of another worker."""
 

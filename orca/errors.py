@@ -1,6 +1,6 @@
 """The errors that orca raises. All are RuntimeErrors."""
 
-from learn.errors import ArgumentError, CheckpointError, DataError, InputError
+from learn.errors import ArgumentError, CheckpointError, DataError, InputError, NonFiniteError
 from ray_context.errors import ContextError, ResourceError, WorkerError, WorkerLostError
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "ContextError",
     "DataError",
     "InputError",
+    "NonFiniteError",
     "ResourceError",
     "WorkerError",
     "WorkerLostError",

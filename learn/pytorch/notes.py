@@ -12,9 +12,10 @@ from torch import nn
 from learn import seeding
 from learn.marker import UNSHARED
 from learn.plain import Codec
-from learn.pytorch import checkpoint, devices
+from learn.pytorch import devices
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.meters import Meter, Stats
+from learn.pytorch.state import dumps
 from learn.recall import Hook, Recall
 from learn.snapshot import Notes
 
@@ -27,7 +28,7 @@ class _TorchCodec(Codec):
         if type(value) is not torch.Tensor:
             return None
         if value.layout is not torch.strided or value.is_quantized or not value.numel():
-            return checkpoint.dumps(value.detach())
+            return dumps(value.detach())
         flat = value.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
         kind, place = str(value.dtype).removeprefix("torch."), ("cuda",) * value.is_cuda
         return kind, tuple(value.shape), flat.numpy().tobytes(), *place

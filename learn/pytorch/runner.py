@@ -16,7 +16,7 @@ from learn.channel import Channel, File
 from learn.columns import Appetite, Batch
 from learn.creators import takes_exactly
 from learn.marker import Attempt
-from learn.pytorch import checkpoint, devices, layers, lockstep, precision, rows, tensors
+from learn.pytorch import checkpoint, devices, layers, lockstep, precision, rows, state, tensors
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.loop import Loop, Options
 from learn.pytorch.meters import Stats, Timers
@@ -198,7 +198,7 @@ class TorchRunner:
             epoch=self.epochs,
             global_step=self.global_step,
             history=self._history,
-            state=checkpoint.capture(self._singles(), **self._parts()),
+            state=state.capture(self._singles(), **self._parts()),
         )
 
     def close(self) -> None:
@@ -248,7 +248,7 @@ class TorchRunner:
 
     def _parts(self) -> dict[str, list[Any]]:
         objects = (self._bare_models, self.optimizers, self.schedulers)
-        return dict(zip(checkpoint.PARTS, objects, strict=True))
+        return dict(zip(state.PARTS, objects, strict=True))
 
     def _singles(self) -> dict[str, Any]:
         singles = {"operator": self.operator, "scaler": self.scaler.is_enabled() and self.scaler}
@@ -285,4 +285,4 @@ class TorchRunner:
     def _restore(self, snapshot: Snapshot) -> None:
         self.epochs, self.global_step = snapshot.epoch, snapshot.global_step
         self._history = snapshot.history
-        checkpoint.restore(snapshot, self._singles(), **self._parts())
+        state.restore(snapshot, self._singles(), **self._parts())
