@@ -47,3 +47,5 @@ class Snapshot:
     # Models, optimizers and schedulers, in the framework's form. None: as the creators make them.
     state: bytes | None = field(default=None, repr=False)
     bookmark: Bookmark | None = None  # if a call of fit can be taken up again from here
+    # What the driver knows about the last fit, such as its columns. It holds only JSON's types.
+    metadata: Mapping[str, Any] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from typing import Any
 from learn.snapshot import Snapshot
 from orca.automl._pattern import Pattern
 from orca.automl._workers import Quarters, TrialCrew
-from orca.learn._checkpoint_file import Trail
+from orca.learn._recovery.checkpoint_file import ResumePoint
 from ray_context.call import GRACE_SECONDS
 from ray_context.errors import WorkerError
 
@@ -41,8 +41,8 @@ class _InTrial:
     def _describe(self, data: Any, *_: Any, **__: Any) -> Any:
         return data
 
-    def _trail(self, resume: bool) -> Trail:
-        return Trail(start=self._begins or self._crew.snapshot)
+    def _trail(self, resume: bool) -> ResumePoint:
+        return ResumePoint(start=self._begins or self._crew.snapshot)
 
     def _display(self, label: str, bar: bool | None, *rest: Any, **named: Any) -> Any:
         return super()._display(label, False, *rest, **named)  # type: ignore[misc]
@@ -116,7 +116,7 @@ class Epochs:
 
     # What the estimator asks of its checkpoints.
 
-    def write_soon(self, trail: Trail) -> None:
+    def write_soon(self, trail: ResumePoint) -> None:
         if trail.start.bookmark is not None and not self._is_stopped:
             is_new = self.latest is None or trail.start.epoch > self.latest.epoch
             self.latest = trail.start

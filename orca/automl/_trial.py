@@ -25,7 +25,7 @@ from orca.automl._goal import FAILURE, Goal
 from orca.automl._pattern import Pattern
 from orca.automl._sharing import RowsLostError
 from orca.automl._workers import Quarters
-from orca.learn._checkpoint_file import Trail, pack, unpack
+from orca.learn._recovery.checkpoint_file import ResumePoint, pack, unpack
 from ray_context.errors import WorkerError
 from ray_context.messages import Raised
 
@@ -99,7 +99,7 @@ class Trial(tune.Trainable):
         if self._epochs is None or (latest := self._epochs.latest) is None:
             return
         # A trail's order tells what the snapshot is good for, which here is the config.
-        trail = Trail(order=_digest(self.config), start=latest)
+        trail = ResumePoint(order=_digest(self.config), start=latest)
         Path(checkpoint_dir, STATE_FILE).write_bytes(pack(trail, self._epochs.estimator._states))
         if self._job.goal is None:
             copy = self._job.pattern.copy(self._epochs.estimator._config, latest)

@@ -25,12 +25,13 @@ from orca.data.scoring import Scoring
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
 from orca.learn import _history, _summary
-from orca.learn._checkpoint_file import StateFormat, Trail
-from orca.learn._checkpoints import Checkpoints
 from orca.learn._crew import Crew, CrewSettings
 from orca.learn._outputs import check_folder
 from orca.learn._progress import Display, Listeners
-from orca.learn._recovery import Journal, persevere
+from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
+from orca.learn._recovery.checkpoint_folder import CheckpointFolder
+from orca.learn._recovery.retries import run_with_retries
+from orca.learn._recovery.state_store import StateStore
 from orca.learn._supply import Supply
 from ray_context.sizing import WorkerShape
 
@@ -80,7 +81,9 @@ class BaseEstimator:
         self._shape = self._crew.shape()  # refuses at once what can never fit
         self._config, self._recipe = config, recipe
         self._model_dir = None if model_dir is None else storage.resolve(model_dir)
-        self._checkpoints = Checkpoints(self._model_dir, self._states) if self._model_dir else None
+        self._checkpoints = (
+            CheckpointFolder(self._model_dir, self._states) if self._model_dir else None
+        )
         self._log_level = arguments.count("log_level", log_level, least=0)
         self._last_output: Output | None = None
         self._prober = spark_predict.Prober()
@@ -190,7 +193,7 @@ class BaseEstimator:
                 Supply(train, batching, "training data"),
                 Supply(checked, inputs.Batching(size), "validation data") if checked else None,
                 parcel,
-                Journal(self._trail(resume), self._checkpoints),
+                StateStore(self._trail(resume), self._checkpoints),
                 steps_per_epoch=steps_per_epoch,
                 bar=bar,
                 listeners=listeners,
@@ -201,7 +204,7 @@ class BaseEstimator:
         train: Supply,
         checked: Supply | None,
         options: Parcel[Any],
-        journal: Journal,
+        journal: StateStore,
         *,
         steps_per_epoch: int | None,
         bar: bool | None,
@@ -224,7 +227,7 @@ class BaseEstimator:
 
         try:
             with self._display("fit", bar, listeners) as display:
-                epochs = persevere(crew, run, on_restart)
+                epochs = run_with_retries(crew, run, on_restart)
         except BaseException as error:
             if journal.latest is not None:
                 crew.adopt(journal.latest)
@@ -238,14 +241,14 @@ class BaseEstimator:
             self._checkpoints.flush(patience)
         return epochs
 
-    def _trail(self, resume: bool) -> Trail:
+    def _trail(self, resume: bool) -> ResumePoint:
         """Where a call of fit begins. The estimator is left as the workers are to be built."""
         crew, saved = self._crew, None
         if resume and self._checkpoints is not None:
             self._checkpoints.flush(crew.settings.timeout)
             saved = self._checkpoints.newest()
         if saved is None:
-            return Trail(start=crew.snapshot)
+            return ResumePoint(start=crew.snapshot)
         try:
             crew.blueprint.build_alone(saved.midway or saved.start, predict_only=False)
         except CheckpointError as error:
@@ -276,7 +279,7 @@ class BaseEstimator:
             return self._crew.evaluate(shape, display, feed, parcel)
 
         with self._display("evaluate", bar) as display:
-            return persevere(self._crew, run, display.restart)
+            return run_with_retries(self._crew, run, display.restart)
 
     def _predict(
         self,
@@ -302,7 +305,9 @@ class BaseEstimator:
                 return self._crew.predict(shape, display, feed, parcel)
 
             with self._display("predict", bar) as display:
-                output = persevere(self._crew, run, display.restart) if blocks.num_rows else None
+                output = (
+                    run_with_retries(self._crew, run, display.restart) if blocks.num_rows else None
+                )
             return predictions.beside(data, self._or_last(output, names), names)
 
         transfer.check_session(data)

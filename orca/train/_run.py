@@ -20,7 +20,7 @@ from learn.shipping import Parcel
 from orca.data import storage
 from orca.learn import _arguments as arguments
 from orca.learn._crew import CrewSettings
-from orca.learn._recovery import persevere
+from orca.learn._recovery.retries import run_with_retries
 from orca.train._checkpoint import contents_of
 from orca.train._datasets import Datasets
 from orca.train._record import Bar, Record, Report, Result
@@ -89,7 +89,7 @@ def run(
     if checkpoint_path is not None:
         kept = f"Any checkpoint is at {storage.resolve(checkpoint_path).shown}."
     with Bar("run", bar=shows_bar, log_level=logging.WARNING) as bar:
-        returns = persevere(team, attempt, record.rewind, kept=kept)
+        returns = run_with_retries(team, attempt, record.rewind, kept=kept)
     return record.result(returns, order_seed)
 
 

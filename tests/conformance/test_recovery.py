@@ -7,7 +7,7 @@ import pytest
 import ray
 
 from orca.errors import WorkerLostError
-from orca.learn import _recovery
+from orca.learn._recovery import state_store
 from ray_context.context import RayContext
 from tests.cluster.store import eventually
 from tests.conformance import reference
@@ -21,7 +21,7 @@ STEPS = 6
 
 @pytest.fixture(autouse=True)
 def snapshot_after_every_step(monkeypatch, spark):
-    monkeypatch.setattr(_recovery, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(state_store, "SNAPSHOT_SECONDS", 0)
     RayContext.get()._groups.drop_idle()  # those of other frameworks
 
 
@@ -163,14 +163,14 @@ def test_training_goes_on_with_fewer_workers_and_the_next_call_takes_all(
     kit, tmp_path, monkeypatch, caplog
 ):
     fault, holders = Fault(tmp_path / "fault"), []
-    count_restart = _recovery.Journal.count_restart
+    count_restart = state_store.StateStore.count_restart
 
     def take_two_cores(journal):
         holders.append(ray.util.placement_group([{"CPU": 2}]))
         assert holders[0].wait(60)
         count_restart(journal)
 
-    monkeypatch.setattr(_recovery.Journal, "count_restart", take_two_cores)
+    monkeypatch.setattr(state_store.StateStore, "count_restart", take_two_cores)
     estimator = kit.linear(WEIGHTS, "mse", workers=1, num_workers=2, min_workers=1)
     try:
         stats = kit.fit(estimator, (X, Y), callbacks=[kit.failing(1, 3, fault)], **IN_ORDER)

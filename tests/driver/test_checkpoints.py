@@ -11,9 +11,9 @@ import pytest
 from learn.snapshot import Bookmark, Snapshot
 from orca.data import storage
 from orca.errors import CheckpointError
-from orca.learn._checkpoint_file import StateFormat, Trail
-from orca.learn._checkpoints import Checkpoints
-from orca.learn._recovery import Journal
+from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
+from orca.learn._recovery.checkpoint_folder import CheckpointFolder
+from orca.learn._recovery.state_store import StateStore
 
 STATES = StateFormat("torch", lambda snapshot: snapshot.state, lambda content, _: content)
 
@@ -25,12 +25,12 @@ def snapshot(epoch, step=0):
 
 @pytest.fixture
 def checkpoints(tmp_path):
-    return Checkpoints(storage.resolve(tmp_path), STATES)
+    return CheckpointFolder(storage.resolve(tmp_path), STATES)
 
 
 def write(checkpoints, *epochs):
     for epoch in epochs:
-        checkpoints.write_soon(Trail(order="rows", start=snapshot(epoch)))
+        checkpoints.write_soon(ResumePoint(order="rows", start=snapshot(epoch)))
         checkpoints.flush(60)
 
 
@@ -88,9 +88,9 @@ def test_a_slow_store_holds_nothing_up_and_gets_the_newest(tmp_path):
         assert released.wait(60)
         return snapshot.state
 
-    checkpoints = Checkpoints(storage.resolve(tmp_path), replace(STATES, to_file=slowly))
+    checkpoints = CheckpointFolder(storage.resolve(tmp_path), replace(STATES, to_file=slowly))
     for epoch in range(1, 6):
-        checkpoints.write_soon(Trail(start=snapshot(epoch)))
+        checkpoints.write_soon(ResumePoint(start=snapshot(epoch)))
         assert entered.wait(60)
     with pytest.raises(CheckpointError, match=r"over 0\.1 s"):
         checkpoints.flush(0.1)
@@ -110,7 +110,7 @@ def test_a_write_that_fails_is_logged_and_the_next_is_made(checkpoints, tmp_path
 
 def test_other_rows_take_the_journal_back_to_the_start_of_the_epoch():
     journal, start, midway = (
-        Journal(Trail(start=Snapshot(seed=1)), None),
+        StateStore(ResumePoint(start=Snapshot(seed=1)), None),
         snapshot(1),
         snapshot(1, 3),
     )

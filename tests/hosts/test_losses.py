@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import to_blocks
 from orca.errors import DataError
-from orca.learn import _recovery
+from orca.learn._recovery import state_store
 from orca.learn.pytorch.callbacks import Callback
 from ray_context import executors
 from tests.cluster.store import eventually
@@ -42,10 +42,10 @@ def spark(hosts, master):
 @pytest.fixture
 def killing(monkeypatch):
     """Gives a callback that holds the second epoch at its fourth step, where the driver acts."""
-    monkeypatch.setattr(_recovery, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(state_store, "SNAPSHOT_SECONDS", 0)
 
     def killing(kit, *actions):
-        epochs, pending, receive = [], list(actions), _recovery.Journal.receive
+        epochs, pending, receive = [], list(actions), state_store.StateStore.receive
 
         def hold():
             epochs.append(None)
@@ -56,7 +56,7 @@ def killing(monkeypatch):
             while pending and (snapshot.epoch, snapshot.bookmark.step) == (1, 3):
                 pending.pop()()
 
-        monkeypatch.setattr(_recovery.Journal, "receive", receive_and_act)
+        monkeypatch.setattr(state_store.StateStore, "receive", receive_and_act)
         return kit.failing(0, 3, hold)
 
     return killing

@@ -2,7 +2,7 @@
 
 from learn.marker import Attempt
 from learn.snapshot import Snapshot
-from orca.learn._checkpoint_file import Trail, pack, unpack
+from orca.learn._recovery.checkpoint_file import ResumePoint, pack, unpack
 
 EVERY_STEP = Attempt(snapshot_seconds=0)
 _TIMES = ("seconds", "rows_per_second", "data_wait_seconds")
@@ -14,7 +14,7 @@ def attempts(sent, states):
     for snapshot in sent:
         if isinstance(snapshot, Snapshot) and snapshot.bookmark and not snapshot.bookmark.finished:
             start, midway = (start, snapshot) if snapshot.bookmark.step else (snapshot, None)
-            trail = unpack(pack(Trail(start=start, midway=midway), states), "file", states)
+            trail = unpack(pack(ResumePoint(start=start, midway=midway), states), "file", states)
             begun = trail.start if trail.start.bookmark else None
             found[snapshot.epoch, snapshot.bookmark.step] = Attempt(
                 start=begun, midway=trail.midway

@@ -11,7 +11,7 @@ import psutil
 
 from orca import init_orca_context
 from orca.data._stores.local import LocalStore
-from orca.learn import _recovery
+from orca.learn._recovery import state_store
 from tests.conformance.kits import KITS
 from tests.conformance.test_recovery import IN_ORDER, WEIGHTS, X, Y
 from tests.faults import Fault
@@ -19,7 +19,7 @@ from tests.faults import Fault
 name, folder, workers, moment = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
 kit = next(kit.values[0] for kit in KITS if kit.id == name).load()
 driver, write = os.getpid(), LocalStore.write
-_recovery.SNAPSHOT_SECONDS = 0
+state_store.SNAPSHOT_SECONDS = 0
 
 
 def kill():

@@ -28,9 +28,9 @@ from orca._ported.paths import old_names
 from orca.data import storage
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
-from orca.learn._checkpoint_file import StateFormat
 from orca.learn._estimator import BaseEstimator
 from orca.learn._mlflow import call_record
+from orca.learn._recovery.checkpoint_file import StateFormat
 from orca.learn.pytorch import _calls
 from orca.learn.pytorch._building import blueprint_of, module_of
 from orca.learn.pytorch.callbacks._reporter import Run, listening

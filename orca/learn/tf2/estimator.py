@@ -21,9 +21,9 @@ from learn.tf2.training import BESTS
 from orca._ported.paths import old_names
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
-from orca.learn._checkpoint_file import StateFormat
 from orca.learn._mlflow import call_record
 from orca.learn._progress import Display, Listeners
+from orca.learn._recovery.checkpoint_file import StateFormat
 from orca.learn.tf2 import _callbacks, _files
 from orca.learn.tf2._building import blueprint_of
 from orca.learn.tf2._listening import EpochDisplay, listening

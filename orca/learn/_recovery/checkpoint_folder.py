@@ -10,7 +10,7 @@ import warnings
 from learn.errors import CheckpointError
 from orca.data import storage
 from orca.data.storage import Location
-from orca.learn._checkpoint_file import DamageError, StateFormat, Trail, pack, unpack
+from orca.learn._recovery.checkpoint_file import DamageError, ResumePoint, StateFormat, pack, unpack
 
 KEPT = 3
 
@@ -18,16 +18,16 @@ _NAME = re.compile(r"\d{8,}\.ckpt")
 _LOG = logging.getLogger("orca")
 
 
-class Checkpoints:
+class CheckpointFolder:
     def __init__(self, model_dir: Location, states: StateFormat) -> None:
         self._folder, self._states = model_dir / "checkpoints", states
         self._lock = threading.Lock()
-        self._waiting: Trail | None = None
+        self._waiting: ResumePoint | None = None
         self._writer: threading.Thread | None = None
         self._is_swept = False
         self._last_failure: str | None = None
 
-    def newest(self) -> Trail | None:
+    def newest(self) -> ResumePoint | None:
         """The newest that is whole. None if there are none at all."""
         damages = []
         for file in reversed(self._files()):
@@ -46,7 +46,7 @@ class Checkpoints:
             )
         return None
 
-    def write_soon(self, trail: Trail) -> None:
+    def write_soon(self, trail: ResumePoint) -> None:
         """In place of any that still waits, so a slow store never holds up training."""
         with self._lock:
             self._waiting = trail
@@ -83,7 +83,7 @@ class Checkpoints:
             else:
                 self._last_failure = None
 
-    def _write(self, trail: Trail) -> None:
+    def _write(self, trail: ResumePoint) -> None:
         older = self._files()
         number = _number(older[-1]) + 1 if older else 1
         storage.write(self._folder / f"{number:08}.ckpt", pack(trail, self._states))

@@ -18,7 +18,7 @@ _INDEX = "orca-checkpoint.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trail:
+class ResumePoint:
     order: str | None = None  # see Supply.order. None until the rows are converted.
     start: Snapshot  # of the current epoch. The call's first has no bookmark.
     midway: Snapshot | None = None
@@ -37,7 +37,7 @@ class DamageError(Exception):
     """The bytes are not those that were written."""
 
 
-def pack(trail: Trail, states: StateFormat) -> bytes:
+def pack(trail: ResumePoint, states: StateFormat) -> bytes:
     buffer, names = io.BytesIO(), dict[bytes, str]()
     with zipfile.ZipFile(buffer, "w") as archive:
 
@@ -68,7 +68,7 @@ def pack(trail: Trail, states: StateFormat) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(content: bytes, path: str, states: StateFormat) -> Trail:
+def unpack(content: bytes, path: str, states: StateFormat) -> ResumePoint:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             parts: dict[Any, Any] = {name: archive.read(name) for name in archive.namelist()}
@@ -92,7 +92,7 @@ def unpack(content: bytes, path: str, states: StateFormat) -> Trail:
             return Snapshot(**saved | own)
 
         midway = index["midway"] and built(index["midway"])
-        return Trail(order=index["data"], start=built(index["start"]), midway=midway)
+        return ResumePoint(order=index["data"], start=built(index["start"]), midway=midway)
     except CheckpointError:
         raise
     except Exception as error:
