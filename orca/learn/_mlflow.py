@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from learn.errors import ArgumentError
 from orca.learn import _arguments as arguments
+from orca.learn._redaction import redacted
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
 
 _COUNTS = ("epoch", "batch_count", "num_samples")
 _LONGEST_NAME, _LONGEST_VALUE = 240, 6000  # MLflow's limits, less room for a number after a name
-# A run's parameters can never be changed or taken back.
-_SECRET = re.compile(r"(token|secret|password|passwd|(api|access|secret)[_-]?key)$", re.IGNORECASE)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^\s/]*@")
 
 
 class MLflowLogger:
@@ -175,7 +173,7 @@ class _Record:
         """A run's parameter cannot change, so another value goes to `name_2`, and so on."""
         from mlflow.entities import Param
 
-        for given, value in _flattened(params):
+        for given, value in _flattened(redacted(params)):
             names = (_allowed(given) + (f"_{number}" if number > 1 else "") for number in count(1))
             name = next(name for name in names if self._params.get(name, value) == value)
             if name not in self._params:
@@ -199,11 +197,7 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         elif value is not None or prefix:
-            # A function's own text holds its address, which differs from run to run.
-            shown = getattr(value, "__qualname__", value) if callable(value) else value
-            is_secret = isinstance(value, str) and _SECRET.search(str(key))
-            text = "***" if is_secret else _URL_CREDENTIALS.sub("***@", str(shown))
-            yield f"{prefix}{key}", text[:_LONGEST_VALUE]
+            yield f"{prefix}{key}", str(value)[:_LONGEST_VALUE]
 
 
 def _allowed(name: Any) -> str:

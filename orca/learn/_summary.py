@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from learn.snapshot import Snapshot
 from orca.learn._history import scores_among
+from orca.learn._redaction import redacted
 from ray_context.card import Card, counted
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ def _parameters(framework: str, snapshot: Snapshot) -> str:
 
 
 def _config(config: Mapping[str, Any]) -> str:
-    shown = [f"{key}={reprlib.repr(value)}" for key, value in list(config.items())[:_MOST_KEYS]]
+    first = redacted(dict(list(config.items())[:_MOST_KEYS]))
+    shown = [f"{key}={reprlib.repr(value)}" for key, value in first.items()]
     shown = [s if len(s) <= _LONGEST_SETTING else f"{s[:_LONGEST_SETTING]}..." for s in shown]
     return ", ".join(shown + ["..."] * (len(config) > _MOST_KEYS))

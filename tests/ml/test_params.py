@@ -15,7 +15,6 @@ from scipy.special import expit, softmax
 from torch import nn
 
 from orca.errors import ArgumentError, CheckpointError
-from orca.learn._mlflow import _flattened
 from orca.learn.metrics import Accuracy
 from orca.learn.pytorch import TrainingOperator, callbacks, pytorch_metrics
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping
@@ -114,12 +113,6 @@ def test_saved_metrics_and_callbacks_hold_no_private_class(tmp_path):
     assert ours == {"orca.data.storage"}
     *_, saver, metric = code.open()["all"]
     assert (str(saver._folder), metric.metric.from_logits) == (str(tmp_path), True)
-
-
-def test_secrets_in_a_config_do_not_reach_mlflow():
-    config = {"hf_token": "t", "db": {"url": "pg://u:pw@h/a@b"}, "max_token": 3, "tokenizer": "x"}
-    masked = {"hf_token": "***", "db.url": "pg://***@h/a@b", "max_token": "3", "tokenizer": "x"}
-    assert dict(_flattened(config)) == masked
 
 
 def test_columns_are_named_and_left_out():

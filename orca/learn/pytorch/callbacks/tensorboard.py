@@ -17,6 +17,7 @@ from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run
 
 __all__ = ["TensorBoardCallback"]
 
+_DEFAULT_FOLDER = "runs"  # SummaryWriter makes a folder in it when it is given none.
 # A remote file is written anew each time.
 _UPLOAD_SECONDS = 10.0
 
@@ -61,8 +62,7 @@ class TensorBoardCallback(Reporter):
         target = None if self.log_dir is None else storage.resolve(self.log_dir)
         with ExitStack() as stack:
             folder, uploaded = target and target.path, -_UPLOAD_SECONDS
-            if target is not None:
-                check_folder(target)
+            check_folder(target or storage.resolve(_DEFAULT_FOLDER))
             if is_remote := target is not None and not target.is_local:
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
                 stack.callback(put_local_file_to_remote, folder, str(target))

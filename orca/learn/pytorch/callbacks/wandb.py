@@ -9,6 +9,7 @@ import torch
 
 from learn.pytorch.runner import TorchRunner
 from orca.learn import _arguments as arguments
+from orca.learn._redaction import redacted
 from orca.learn.pytorch.callbacks import _reporter
 from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run
 
@@ -21,7 +22,7 @@ class WandbLoggerCallback(Reporter):
     """Logs each epoch's statistics to one run, from the driver, which alone needs the key.
 
     Args:
-        log_config: Adds the estimator's config to the run's.
+        log_config: Adds the estimator's config to the run's, with its secrets masked.
         watch_model: Adds a histogram of each parameter, and of its last gradient.
         **init_kw: For `wandb.init`.
     """
@@ -52,7 +53,7 @@ class WandbLoggerCallback(Reporter):
         own = wandb.run  # the user's, which is theirs to finish
         logged = own or wandb.init(project=self.project, **self._init_kw)
         if self.log_config:
-            logged.config.setdefaults(dict(run.estimator._config))
+            logged.config.setdefaults(redacted(run.estimator._config))
 
         def write(epoch: int, values: dict[str, Any]) -> None:
             charts = {
