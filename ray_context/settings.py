@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ray_context import libraries
+from ray_context import libraries, versions
 from ray_context.errors import ContextError
+from ray_context.keywords import refuse_unknown
 from ray_context.sizing import positive, size_in_bytes
 
 RUNTIMES = ("spark", "ray")
@@ -22,6 +25,17 @@ _OTHER_NAMES = {"yarn": "yarn-client", "k8s": "k8s-client", "bigdl-submit": "spa
 _LOG_LEVELS = ("ALL", "TRACE", "DEBUG", "INFO", "WARN", "ERROR", "FATAL", "OFF")
 # Orca's arguments for parts that do not exist here: Redis, a gateway on each executor.
 _WITHOUT_EFFECT = ("redis_port", "redis_password", "init_executor_gateway")
+_KEYWORDS = (
+    *("cluster_mode", "runtime", "cores", "memory", "num_nodes", "init_ray_on_spark", "sc"),
+    *("conf", "spark_log_level", "redirect_spark_log", "python_location", "extra_python_lib"),
+    *("master", "container_image", "driver_cores", "driver_memory", "jars", "start_timeout"),
+    *("extra_executor_memory_for_ray", "penv_archive", "additional_archive", "hadoop_conf"),
+    *("hadoop_user_name", "spark_yarn_archive", "enable_numa_binding"),
+    *("num_ray_nodes", "ray_node_cpu_cores", "num_cpus", "object_store_memory", "system_config"),
+    *("env", "extra_params", "include_webui", "verbose"),
+    *_WITHOUT_EFFECT,
+)
+_SECRET_PROPERTY = re.compile(r"(?i:-D[^\s=]*(secret|password|token|(access|secret).?key))(?==\S)")
 
 
 class Console:
@@ -94,6 +108,7 @@ class Settings:
         if runtime not in RUNTIMES:
             raise ContextError(f'runtime must be "spark" or "ray", not {runtime!r}.')
         rest = {k: v for k, v in kwargs.items() if v is not None and k not in _WITHOUT_EFFECT}
+        _check_keywords(rest, runtime)
         node_cores = rest.pop("ray_node_cpu_cores", rest.pop("num_cpus", None))
         return Settings(
             runtime=runtime,
@@ -123,6 +138,23 @@ def parse_mode(cluster_mode: object, runtime: str) -> str | None:
         valid = ", ".join(f'"{name}"' for name in _MODES)
         raise ContextError(f"cluster_mode={cluster_mode!r} is unknown. Use None or {valid}.")
     return mode
+
+
+def _check_keywords(given: Mapping[str, Any], runtime: str) -> None:
+    # ray.init does not list all that it takes. It checks the names with an underscore itself.
+    of_ray = {
+        *inspect.signature(versions.require("ray").init).parameters.keys() - {"kwargs"},
+        "object_spilling_directory",
+        *(name for name in given if name.startswith("_")),
+    }
+    if runtime == "spark" and (misplaced := given.keys() & of_ray - {*_KEYWORDS}):
+        raise ContextError(
+            f'{min(misplaced)}= goes to ray.init, which needs runtime="ray". Pass that too, or '
+            "give a flag of `ray start` in extra_params=."
+        )
+    refuse_unknown("The context", given, {*_KEYWORDS, *of_ray}, ContextError)
+    if "init_ray_on_spark" in given:  # init_orca_context takes it before this point
+        raise ContextError("A RayContext takes no init_ray_on_spark=. Call its init() instead.")
 
 
 def _take_cluster(rest: dict[str, Any]) -> ClusterSettings:
@@ -159,6 +191,13 @@ def _take_spark(rest: dict[str, Any]) -> SparkSettings:
     if level not in _LOG_LEVELS:
         raise ContextError(f"spark_log_level must be one of {', '.join(_LOG_LEVELS)}, not {level}.")
     conf = _take_mapping(rest, "conf")
+    for key, value in conf.items():
+        if str(key).endswith("JavaOptions") and (found := _SECRET_PROPERTY.search(str(value))):
+            raise ContextError(
+                f"conf[{key!r}] sets {found[0]}, and any user of a machine can read a JVM's "
+                "options in its process list. Move that option to a file that only you can read, "
+                "and write @/path/to/file in its place."
+            )
     return SparkSettings(
         memory=size_in_bytes("memory", rest.pop("memory", "2g")),
         conf={k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in conf.items()},

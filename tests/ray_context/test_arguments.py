@@ -13,7 +13,7 @@ import orca
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data.transfer import spark_to_blocks
 from orca.errors import ContextError
-from orca.ray import OrcaRayContext
+from orca.ray import OrcaRayContext, RayOnSparkContext
 from ray_context import libraries, ray_runtime
 from ray_context.modes import standalone
 from ray_context.settings import Settings
@@ -30,6 +30,15 @@ from ray_context.settings import Settings
         ({"cluster_mode": "locla"}, 'unknown.*"local"'),
         ({"cluster_mode": "local", "runtime": "ray"}, "takes no cluster_mode"),
         ({"runtime": "dask"}, '"spark" or "ray"'),
+        ({"num_node": 8}, r"no argument num_node=\. Did you mean num_nodes=\?"),
+        ({"runtime": "ray", "num_node": 8}, "Did you mean num_nodes="),
+        ({"runtime": "ray", "name_space": "n"}, "Did you mean namespace="),
+        ({"zzz": 1}, r"no argument zzz=\. Leave it out"),
+        ({"address": "127.0.0.1:1"}, 'address= goes to ray.init, which needs runtime="ray"'),
+        (
+            {"conf": {"spark.executor.extraJavaOptions": "-Da=1 -Dssl.keyStorePassword=x"}},
+            r"sets -Dssl.keyStorePassword, and .* @/path",
+        ),
         ({"cores": 0}, "cores must be"),
         ({"memory": "lots"}, "memory must be"),
         ({"object_store_memory": "1x"}, "object_store_memory must be"),
@@ -47,13 +56,48 @@ def test_a_wrong_argument_is_refused_and_leaves_no_context(arguments, message):
         OrcaRayContext.get()
 
 
-def test_unknown_arguments_go_to_ray_only_under_its_runtime(monkeypatch):
+def test_the_arguments_of_ray_init_go_to_it_only_under_its_runtime(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
-    given = {"namespace": "n", "conf": {"spark.ui.enabled": False}, "redis_port": 1}
-    on_ray, on_spark = (Settings.parse(runtime, 2, None, given) for runtime in ("ray", "spark"))
-    assert (on_ray.ray.options, on_ray.ray.address) == ({"namespace": "n"}, "127.0.0.1:1")
+    given = {"conf": {"spark.ui.enabled": False}, "redis_port": 1}
+    of_ray = {"namespace": "n", "_temp_dir": "/tmp/t"}
+    on_ray = Settings.parse("ray", 2, None, given | of_ray)
+    on_spark = Settings.parse("spark", 2, None, given)
+    assert (on_ray.ray.options, on_ray.ray.address) == (of_ray, "127.0.0.1:1")
     assert (on_spark.ray.options, on_spark.ray.address) == ({}, None)
     assert on_spark.spark.conf == {"spark.ui.enabled": "false"}
+
+
+def test_every_keyword_of_bigdl_orca_is_accepted_and_none_reaches_ray_init():
+    texts = (
+        *("python_location", "hadoop_conf", "penv_archive", "additional_archive", "jars", "master"),
+        *("hadoop_user_name", "spark_yarn_archive", "container_image", "redis_password"),
+    )
+    flags = ("redirect_spark_log", "enable_numa_binding", "include_webui", "verbose")
+    sizes = ("memory", "driver_memory", "extra_executor_memory_for_ray", "object_store_memory")
+    given = {
+        **dict.fromkeys(texts, "text"),
+        **dict.fromkeys((*flags, "init_executor_gateway"), True),
+        **dict.fromkeys(sizes, "1g"),
+        **dict.fromkeys(("driver_cores", "num_ray_nodes", "ray_node_cpu_cores", "redis_port"), 1),
+        **{name: {} for name in ("conf", "env", "extra_params", "system_config")},
+        "spark_log_level": "INFO",
+        "extra_python_lib": __file__,
+    }
+    for runtime in ("spark", "ray"):
+        assert Settings.parse(runtime, 2, None, given).ray.options == {}
+
+
+@pytest.mark.parametrize("make", [OrcaRayContext, RayOnSparkContext])
+def test_a_context_made_directly_refuses_what_it_would_drop(make):
+    with pytest.raises(ContextError, match="Did you mean object_store_memory="):
+        make(object_store_mem="1g")
+    with pytest.raises(ContextError, match=r"Call its init\(\)"):
+        make(init_ray_on_spark=True)
+
+
+def test_a_java_option_that_only_points_to_a_secret_is_accepted():
+    conf = {"spark.driver.extraJavaOptions": "-Djmxremote.password.file=/p -Dtoken.ttl=5 @/secrets"}
+    assert Settings.parse("spark", 2, None, {"conf": conf}).spark.conf == conf
 
 
 def test_sizes_are_known_before_ray_starts():
