@@ -6,13 +6,13 @@ Each function takes what `resolve` takes. A store's failure is a CheckpointError
 import errno
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from learn.errors import CheckpointError
+from learn.errors import CheckpointError, DamagedFileError
 from orca.data._stores import replacing, store_of
 from orca.data._stores.location import Location
-from orca.data._stores.store import Content, Entry, Store
+from orca.data._stores.store import DAMAGED, Content, Entry, Store
 
 _CHECK = "Check the path."
 _WRITABLE = "Give the path of a file in a writable folder with enough space."
@@ -55,6 +55,11 @@ def walk(folder: Any) -> Iterator[Entry]:
 
 
 def read(path: Any) -> bytes:
+    """Returns the file's content.
+
+    Raises DamagedFileError if the store says that the content is corrupt. Any other failure, such
+    as a timeout or a refusal, is a plain CheckpointError, and says nothing about the file.
+    """
     return b"".join(stream(path))
 
 
@@ -104,12 +109,14 @@ def remove(path: Any) -> None:
     """A file, or a folder with all that is in it. It may be gone already."""
     with _using(path, "remove", "Check its permissions.") as (store, location):
         if (found := store.entry(location)) is not None:
-            (store.remove_folder if found.is_folder else store.remove_file)(location)
+            with suppress(FileNotFoundError):  # another process has just removed it
+                (store.remove_folder if found.is_folder else store.remove_file)(location)
 
 
 def sweep(folder: Any) -> None:
     """Removes what writes that were cut short have left in a folder that nobody else writes to."""
-    with _using(folder, "list", _CHECK) as (store, location):
+    # On an object store, a folder is gone as soon as its last file is.
+    with _using(folder, "list", _CHECK) as (store, location), suppress(FileNotFoundError):
         files = (found.location for found in store.entries(location))
         replacing.discard(store, list(filter(replacing.is_scratch, files)))
 
@@ -132,6 +139,11 @@ def _using(path: Any, action: str, remedy: str) -> Iterator[tuple[Store, Locatio
         yield store, location
     except OSError as error:
         cause = (error.strerror or str(error) or type(error).__name__).rstrip(". ")
+        if action == "read" and error.errno == DAMAGED:
+            raise DamagedFileError(
+                f"The store reports that {location.shown} is damaged: {cause}. Restore it from a "
+                "copy."
+            ) from None
         advice = store.advice if store else "Check the address, and the store's settings."
         raise CheckpointError(
             f"Cannot {action} {location.shown}: {cause}. {remedy} {advice}"

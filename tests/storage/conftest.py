@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from tests.storage import places
+from tests.storage import places, prefixes
 
 pytest.register_assert_rewrite("tests.storage.contract", "tests.storage.estimators")
 
@@ -30,7 +30,7 @@ def mounted(tmp_path_factory):
         yield folder
 
 
-@pytest.fixture(params=["local", "s3", "viewfs", "memory"])
+@pytest.fixture(params=["local", "s3", "viewfs", "memory", "bucket"])
 def place(request, tmp_path):
     kind, name = request.param, uuid.uuid4().hex
     if kind == "local":
@@ -40,4 +40,6 @@ def place(request, tmp_path):
         return places.on_disk(f"viewfs://test/mount/{name}", folder)
     if kind == "memory":
         return places.in_memory(name)
+    if kind == "bucket":
+        return prefixes.in_bucket(name)
     return request.getfixturevalue("s3").place(kind, name)

@@ -51,6 +51,30 @@ def test_listing_and_pruning(place):
     assert not file.exists(f"{place.url}/1")
 
 
+def test_only_the_newest_checkpoints_are_kept(place):
+    folder = f"{place.url}/checkpoints"
+    storage.sweep(folder)  # which is not there yet
+    storage.write(f"{folder}/.orca-{'0' * 32}.partial", b"of a driver that was killed")
+    for number in range(4):
+        older = storage.entries(folder) if storage.is_folder(folder) else []
+        storage.write(f"{folder}/{number}.ckpt", b"state")
+        for entry in older[:-1]:
+            storage.remove(entry.location)
+    storage.sweep(folder)
+    assert sorted(place.files()) == ["checkpoints/2.ckpt", "checkpoints/3.ckpt"]
+    for entry in storage.entries(folder):
+        storage.remove(entry.location)
+    storage.sweep(folder)  # which an object store may no longer have
+    assert place.files() == {}
+
+
+def test_a_folder_that_was_made_empty_is_removed(place):
+    storage.make_folder(f"{place.url}/run/empty")
+    storage.write(f"{place.url}/run/m.pt", b"1")
+    storage.remove(f"{place.url}/run")
+    assert not file.exists(f"{place.url}/run")
+
+
 def test_a_log_grows(place):
     for line in (b"1\n", b"2\n"):
         storage.append(f"{place.url}/logs/log.csv", line)

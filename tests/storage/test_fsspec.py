@@ -7,8 +7,9 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from orca.data import storage
+from orca.data import file, storage
 from orca.errors import ArgumentError, CheckpointError
+from tests.storage.prefixes import Bucket, in_bucket
 
 
 class Tape(MemoryFileSystem):
@@ -83,3 +84,11 @@ def test_schemes_that_nobody_knows_and_chains():
     }.items():
         with pytest.raises(ArgumentError, match=message):
             storage.read(path)
+
+
+def test_a_listing_shows_what_another_process_has_changed():
+    place = in_bucket("changed")
+    storage.write(f"{place.url}/1.ckpt", b"1")
+    assert file.listdir(place.url) == [f"{place.url}/1.ckpt"]
+    Bucket.objects["models/changed/2.ckpt"] = Bucket.objects.pop("models/changed/1.ckpt")
+    assert file.listdir(place.url) == [f"{place.url}/2.ckpt"]

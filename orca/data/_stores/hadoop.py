@@ -1,5 +1,6 @@
 """HDFS, and any other file system of Hadoop's, through its Java client. It needs no libhdfs."""
 
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from orca.data._stores import jvm
 from orca.data._stores.location import Location
 from orca.data._stores.replacing import replace_all
-from orca.data._stores.store import PIECE_BYTES, Content, Entry, Store, pieces
+from orca.data._stores.store import DAMAGED, PIECE_BYTES, Content, Entry, Store, pieces
 from orca.data._stores.waiting import patience, within
 
 _T = TypeVar("_T")
@@ -18,6 +19,8 @@ _ALWAYS = ("hdfs", "viewfs", "webhdfs", "swebhdfs", "ofs", "o3fs")
 _NEVER = ("http", "https", "ftp", "sftp")  # fsspec's clients for these are the more complete
 _HDFS = "org.apache.hadoop.hdfs.DistributedFileSystem"
 _CLOSE_SECONDS = 2
+# HDFS also calls a block missing when its DataNodes do not answer, but then it lists them.
+_DAMAGE = re.compile(r"ChecksumException: |BlockMissingException: .*Block locations: Dead nodes:")
 
 
 def serves(scheme: str) -> bool:
@@ -172,5 +175,7 @@ def _in_python_terms() -> Iterator[None]:
             raise OSError(f"the JVM did not answer: {error}") from None
         kind, _, message = first.java_exception.toString().partition(": ")
         message = f"{kind.rpartition('.')[2]}: {message.partition(chr(10))[0]}"
+        if _DAMAGE.match(message):
+            raise OSError(DAMAGED, message) from None
         is_missing = kind == "java.io.FileNotFoundException"
         raise (FileNotFoundError if is_missing else OSError)(message) from None

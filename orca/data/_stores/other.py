@@ -35,26 +35,33 @@ class FsspecStore(Store):
         self._has_own_move = type(self._files).mv is not fsspec.AbstractFileSystem.mv
 
     def entry(self, location: Location) -> Entry | None:
-        try:
+        with suppress(FileNotFoundError, NotADirectoryError):
             return _entry(location, _ask(partial(self._files.info, self._name(location))))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        # On an object store, a folder is no object. It is there while any name begins with it.
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if self._listing(location):
+                return Entry(location, is_folder=True, size=0)
+        return None
 
     def entries(self, folder: Location) -> list[Entry]:
         own = self._name(folder)
-        found = _ask(partial(self._files.ls, own, detail=True))
-        named = ((info["name"].rstrip("/"), info) for info in found)
+        named = ((info["name"].rstrip("/"), info) for info in self._listing(folder))
         # An object store lists a folder's marker in the folder.
         return [_entry(folder / posixpath.basename(n), info) for n, info in named if n != own]
 
     def read(self, file: Location) -> Iterator[bytes]:
+        is_empty = True
         with _ask(partial(self._files.open, self._name(file), "rb")) as stream:
             while piece := _ask(partial(stream.read, PIECE_BYTES)):
+                is_empty = False
                 yield piece
+        # gcsfs opens a folder as an empty file.
+        if is_empty and (found := self.entry(file)) and found.is_folder:
+            raise IsADirectoryError("it is a folder")
 
     def write(self, file: Location, content: Content) -> None:
         if self.entry(file.parent) is None:
-            self.make_folder(file.parent)
+            _ask(partial(self._files.makedirs, self._name(file.parent), exist_ok=True))
         stream = _ask(partial(self._files.open, self._name(file), "wb"))
         try:
             for piece in pieces(content):
@@ -74,6 +81,8 @@ class FsspecStore(Store):
 
     def make_folder(self, folder: Location) -> None:
         _ask(partial(self._files.makedirs, self._name(folder), exist_ok=True))
+        if self.entry(folder) is None:  # an object store has made nothing
+            _ask(partial(self._files.pipe_file, self._marker(folder), b""))
 
     def remove_file(self, file: Location) -> None:
         _ask(partial(self._files.rm_file, self._name(file)))
@@ -83,6 +92,15 @@ class FsspecStore(Store):
             (self.remove_folder if entry.is_folder else self.remove_file)(entry.location)
         with suppress(FileNotFoundError):  # in an object store it went with its last file
             _ask(partial(self._files.rmdir, self._name(folder)))
+            if self.entry(folder) is not None:
+                _ask(partial(self._files.rm_file, self._marker(folder)))
+
+    def _listing(self, folder: Location) -> list[dict[str, Any]]:
+        return _ask(partial(self._files.ls, self._name(folder), detail=True))
+
+    def _marker(self, folder: Location) -> str:
+        """Returns the name of the empty object that stands for a folder on an object store."""
+        return f"{self._name(folder)}/"
 
     def _name(self, location: Location) -> str:
         name = self._files._strip_protocol(str(location))  # documented, despite the underscore

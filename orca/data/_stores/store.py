@@ -1,5 +1,6 @@
 """The few steps that a store must offer. Each fails with an OSError, in a bounded time."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from orca.data._stores.location import Location
 Content = bytes | Iterable[bytes]
 
 PIECE_BYTES = 8 << 20
+# The errno of a read whose content is corrupt. Linux's file systems use it for a wrong checksum.
+DAMAGED = errno.EBADMSG
 
 
 @dataclass(frozen=True, order=True)
