@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from learn import arrow_types as types
+from learn.row_hash import unordered_hash
 
 _MODULUS = 2**64
 _BASE = 0x9E3779B97F4A7C15
@@ -66,6 +67,7 @@ class Survey:
 
     rows: int = 0
     columns: dict[str, ColumnSurvey] = field(default_factory=dict)
+    unordered_hash: int = 0  # differs when a row differs, but not when only their order does
 
     @staticmethod
     def of(table: pa.Table, *, digest: bool = True) -> Survey:
@@ -73,13 +75,14 @@ class Survey:
         for name, column in zip(table.column_names, table.columns, strict=True):
             parts = _survey(types.contiguous(column), "", digest)
             columns[name] = sum(parts, ColumnSurvey())
-        return Survey(table.num_rows, columns)
+        return Survey(table.num_rows, columns, unordered_hash(table) if digest else 0)
 
     def __add__(self, later: Survey) -> Survey:
         columns = dict(self.columns)
         for name, column in later.columns.items():
             columns[name] = columns.get(name, ColumnSurvey()) + column
-        return Survey(self.rows + later.rows, columns)
+        total = (self.unordered_hash + later.unordered_hash) % _MODULUS
+        return Survey(self.rows + later.rows, columns, total)
 
     def row_bytes(self, names: list[str]) -> int:
         """The mean width of a row of these columns."""

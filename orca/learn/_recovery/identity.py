@@ -1,0 +1,59 @@
+"""What makes two calls of fit the same run, so that `resume=True` may continue one by the other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from orca.learn._recovery.digest import digest
+
+_START = "the weights that were loaded or trained first"
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    """Holds a hash of each part of a run, under the name by which the log refers to that part.
+
+    It holds no value itself, because a config may contain secrets.
+    """
+
+    # If one of these differs, the call is another run.
+    settings: Mapping[str, str]
+    # If one of these differs, a finished run is out of date. An unfinished one still continues,
+    # because the change may be the fix for what stopped it.
+    code: Mapping[str, str]
+
+    @staticmethod
+    def of(settings: Mapping[str, Any], code: Mapping[str, Any], start: str | None) -> RunIdentity:
+        """`start` is a hash of the first weights, or None if the creators make them."""
+        hashed = {name: digest(value) for name, value in settings.items()}
+        return RunIdentity(
+            hashed | {_START: start or ""}, {name: digest(value) for name, value in code.items()}
+        )
+
+    @property
+    def key(self) -> str:
+        """The hash of the settings, which is part of each checkpoint's name."""
+        return digest(self.settings)
+
+    def with_start_of(self, other: RunIdentity) -> RunIdentity:
+        return replace(self, settings={**self.settings, _START: other.settings[_START]})
+
+    def changed_settings(self, other: RunIdentity) -> list[str]:
+        return _changed(self.settings, other.settings)
+
+    def changed_code(self, other: RunIdentity) -> list[str]:
+        return _changed(self.code, other.code)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One job's training, over all the calls and processes that continue it."""
+
+    id: str  # tells apart two runs with the same identity
+    identity: RunIdentity
+
+
+def _changed(own: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    return [name for name in {**own, **other} if own.get(name) != other.get(name)]
