@@ -34,6 +34,7 @@ _OUTPUT_TYPES = {
     "class logits": "logits",
     "logits": "multilabel logits",
     "probabilities": "multilabel probabilities",
+    "values": "values",
     None: "values",
 }
 
