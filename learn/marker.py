@@ -38,6 +38,7 @@ class Attempt:
     midway: Snapshot | None = None
     restarts: Mapping[int, int] = field(default_factory=dict)  # by the call's epochs, from 0
     snapshot_seconds: float = 5.0  # the least between two in an epoch
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # for the files that workers save
 
     @property
     def latest(self) -> Snapshot | None:

@@ -58,6 +58,7 @@ class TorchRunner:
         self._seed, self._history, self._metrics = snapshot.seed, snapshot.history, spec.metrics
         if spec.metrics and not predict_only:
             load_stock()  # now, while the driver still allows the time for a start
+        self._metadata = snapshot.metadata
         self._recipe, self._scheduler_step = spec.recipe, spec.scheduler_step
         self._use_tqdm = bool(spec.use_tqdm)
         self._step, self._hooks, self._timers = Step(0, None), Hooks(None), Timers()
@@ -160,12 +161,12 @@ class TorchRunner:
     def fit(
         self, train: Feed, validation: Feed | None, options: Options, attempt: Attempt | None = None
     ) -> list[Stats]:
+        attempt = attempt or Attempt()
+        self._metadata = attempt.metadata
         with self._reading(train, validation):
             assert self.train_loader is not None
             checked = None if self.val_loader is None else self.val_loader.source
-            return Training(self, options, attempt or Attempt()).fit(
-                self.train_loader.source, checked
-            )
+            return Training(self, options, attempt).fit(self.train_loader.source, checked)
 
     def evaluate(self, feed: Feed, options: Options) -> Stats:
         with self._reading(None, feed):
@@ -198,6 +199,7 @@ class TorchRunner:
             epoch=self.epochs,
             global_step=self.global_step,
             history=self._history,
+            metadata=self._metadata,
             state=state.capture(self._singles(), **self._parts()),
         )
 

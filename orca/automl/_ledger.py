@@ -13,6 +13,7 @@ import pandas as pd
 from learn.errors import DataError
 from learn.snapshot import Snapshot
 from orca.automl._goal import Goal
+from orca.learn._redaction import redacted
 from ray_context.errors import WorkerError
 
 _COLUMNS = ("best_epoch", "epochs", "restarts", "seconds", "error")
@@ -75,12 +76,13 @@ class Ledger:
     ) -> None:
         record = self.records[trial_id]
         record.status, record.error, record.trace, record.cause = "failed", summary, trace, cause
-        _LOG.warning("Trial %s failed, with %s. %s", trial_id, record.config, summary)
+        _LOG.warning("Trial %s failed, with %s. %s", trial_id, redacted(record.config), summary)
 
     def note_end(self, trial_id: str) -> None:
         if (record := self.records[trial_id]).status != "failed":
             told = f"{self.goal.name}={record.score:.6g} after {record.epochs} epoch(s)"
-            _LOG.info("Trial %s %s: %s, with %s.", trial_id, record.status, told, record.config)
+            config = redacted(record.config)
+            _LOG.info("Trial %s %s: %s, with %s.", trial_id, record.status, told, config)
 
     def _would_be_best(self, score: float, number: int) -> bool:
         if self.best is not None and score == self.best.score:
@@ -93,7 +95,7 @@ class Ledger:
         if {record.status for record in records} == {"failed"}:
             raise WorkerError(
                 f"All {len(records)} trial(s) failed, and results() has each one's error. The "
-                f"first, with {records[0].config}, failed so:\n\n{records[0].trace}"
+                f"first, with {redacted(records[0].config)}, failed so:\n\n{records[0].trace}"
             ) from records[0].cause
         if self.best is None and self.is_interrupted:
             raise DataError("The search was interrupted before it had a score. Run a new one.")
