@@ -1,4 +1,4 @@
-"""A Hugging Face Trainer on two workers, fine-tuning a tiny BERT on a Spark text column."""
+"""A Hugging Face Trainer on two workers, fine-tuning a small BERT on a Spark text column."""
 
 import itertools
 import tempfile
@@ -8,7 +8,7 @@ import transformers
 
 from orca import OrcaContext, init_orca_context, train
 
-MODEL = "google/bert_uncased_L-2_H-128_A-2"
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class ShardTrainer(transformers.Trainer):
@@ -29,6 +29,7 @@ class Reporter(transformers.TrainerCallback):
 def loop(config):
     tokenizer = transformers.AutoTokenizer.from_pretrained(config["model"])
     model = transformers.AutoModelForSequenceClassification.from_pretrained(config["model"])
+    model.base_model.embeddings.requires_grad_(False)  # half of the weights, left as they are
 
     def tokenize(batch):
         tokens = tokenizer(list(batch["text"]), padding=True, truncation=True, max_length=64)
@@ -42,7 +43,7 @@ def loop(config):
         arguments = transformers.TrainingArguments(
             output,
             num_train_epochs=config["epochs"],
-            learning_rate=5e-4,
+            learning_rate=1e-4,
             logging_strategy="epoch",
             save_strategy="epoch",
             use_cpu=train.get_device().type == "cpu",

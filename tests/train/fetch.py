@@ -2,7 +2,7 @@
 
 from huggingface_hub import snapshot_download
 
-MODEL = "google/bert_uncased_L-2_H-128_A-2"
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGE_MODEL = "timm/resnet18.a1_in1k"
 
 if __name__ == "__main__":
