@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import importlib
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
 
 from learn.errors import CheckpointError
 from learn.own_loop import pickling
+from learn.own_loop.position import Batching, Mark
 from learn.plain import Codec
 
 
@@ -47,7 +49,40 @@ class Contents:
     epochs: dict[str, int] = field(default_factory=dict)  # to resume at, by data set
     steps: dict[str, int] = field(default_factory=dict)  # the batches read of those epochs
     calls: dict[str, int | None] = field(default_factory=dict)  # of iter_epochs, that were open
+    finished_calls: dict[str, int] = field(default_factory=dict)
+    finished_passes: dict[str, int] = field(default_factory=dict)
+    batchings: dict[str, Batching | None] = field(default_factory=dict)
     workers: int | None = None
+    # The driver adds these. They say which run made the checkpoint, and whether it has returned.
+    identity: dict[str, str] | None = None
+    code: str | None = None
+    finished: bool = False
+
+    def mark(self, name: str) -> Mark:
+        """Returns where the loop stood in a data set. Older files hold only some of the fields."""
+        epoch, call = (
+            self.epochs.get(name, 0),
+            self.calls.get(name, 0 if name in self.epochs else None),
+        )
+        return Mark(
+            epoch=epoch,
+            step=self.steps.get(name, 0),
+            call=call,
+            finished_calls=self.finished_calls.get(name, min(epoch, 1) if call is None else call),
+            finished_passes=self.finished_passes.get(name, 0),
+            batching=self.batchings.get(name),
+        )
+
+    def with_marks(self, marks: Mapping[str, Mark]) -> Contents:
+        return replace(
+            self,
+            epochs={name: mark.epoch for name, mark in marks.items()},
+            steps={name: mark.step for name, mark in marks.items()},
+            calls={name: mark.call for name, mark in marks.items()},
+            finished_calls={name: mark.finished_calls for name, mark in marks.items()},
+            finished_passes={name: mark.finished_passes for name, mark in marks.items()},
+            batchings={name: mark.batching for name, mark in marks.items()},
+        )
 
 
 class _TensorCodec(Codec):

@@ -5,7 +5,7 @@ import json
 import zipfile
 from pathlib import PurePosixPath
 
-from learn.errors import CheckpointError
+from learn.errors import CheckpointError, DamagedFileError
 from learn.own_loop.contents import Contents, Value
 from learn.plan import ORDER_VERSION
 
@@ -21,7 +21,13 @@ def pack(contents: Contents) -> bytes:
         "epochs": contents.epochs,
         "steps": contents.steps,
         "calls": contents.calls,
+        "finished_calls": contents.finished_calls,
+        "finished_passes": contents.finished_passes,
+        "batchings": contents.batchings,
         "workers": contents.workers,
+        "identity": contents.identity,
+        "code": contents.code,
+        "finished": contents.finished,
         "values": [{"key": key, "plain": x.is_plain} for key, x in contents.values.items()],
         "files": list(contents.files),
     }
@@ -42,7 +48,7 @@ def unpack(content: bytes, path: str, *, trusted: bool) -> Contents:
     except CheckpointError:
         raise
     except Exception as error:
-        raise CheckpointError(
+        raise DamagedFileError(
             f"{path} is damaged, or is not a file that orca.train's Checkpoint.save wrote "
             f"({error}). For another library's files, use Checkpoint.from_directory."
         ) from None
@@ -69,11 +75,21 @@ def _read(archive: zipfile.ZipFile, path: str) -> Contents:
         },
         files={name: archive.read(f"files/{name}") for name in index["files"]},
         seed=_optional(index["seed"]),
-        epochs={name: int(epoch) for name, epoch in index["epochs"].items()},
-        steps={name: int(step) for name, step in index.get("steps", {}).items()},
+        epochs=_counts(index["epochs"]),
+        steps=_counts(index.get("steps", {})),
         calls={name: _optional(call) for name, call in index.get("calls", {}).items()},
+        finished_calls=_counts(index.get("finished_calls", {})),
+        finished_passes=_counts(index.get("finished_passes", {})),
+        batchings=dict(index.get("batchings", {})),
         workers=_optional(index.get("workers")),
+        identity=index.get("identity"),
+        code=index.get("code"),
+        finished=bool(index.get("finished")),
     )
+
+
+def _counts(by_name: dict[str, int]) -> dict[str, int]:
+    return {name: int(count) for name, count in by_name.items()}
 
 
 def _optional(number: int | None) -> int | None:

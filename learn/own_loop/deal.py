@@ -36,6 +36,10 @@ class Deal:
                 window = _joined(window, next(windows))
             yield Window(window.rows, self._recut(window.batches)[first_step - start :])
 
+    def follows_plan(self, steps: int) -> bool:
+        """Returns whether the first so many steps have the plan's own batches."""
+        return not self._is_short or steps <= self.plan.steps - 2
+
     @property
     def _is_short(self) -> bool:
         plan = self.plan

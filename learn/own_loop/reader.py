@@ -17,9 +17,9 @@ from learn.batches import Share, TableFeed
 from learn.channel import Channel, Pace, Progress
 from learn.errors import ArgumentError, DataError
 from learn.own_loop.deal import Deal
-from learn.own_loop.forms import Form, Gather, map_leaves
+from learn.own_loop.forms import Form, Gather
 from learn.own_loop.link import leave_if_asked
-from learn.own_loop.position import Position
+from learn.own_loop.position import Batching, Mark, Position
 from learn.own_loop.waits import Waits
 from learn.plan import BatchPlan, Window
 from learn.seat import Seat
@@ -92,10 +92,61 @@ class Reader:
             raise ArgumentError(
                 f"first_step={first_step} counts the steps of the checkpoint's "
                 f"{self._workers_before} worker(s), and there are {self._workers} now, so some "
-                "rows would be read twice and some never. Keep world_size() in your checkpoint "
-                "and pass first_step=0 when it differs, or resume with "
-                f"num_workers={self._workers_before} and no min_workers."
+                "rows would be read twice and some never. Leave out first_step= and use the "
+                "same batch_size * world_size() as before, or resume with "
+                f"num_workers={self._workers_before} and no min_workers. first_step=0 reads the "
+                "whole epoch again."
             )
+
+    def first_step(self, reading: Reading, epoch: int, given: int | None) -> int:
+        """Returns how many batches a pass skips: by default, those that its checkpoint had read."""
+        mark = self.position.interrupted(epoch)
+        if mark is None or given == 0:
+            return given or 0
+        where = (
+            f"The checkpoint was reported {mark.step} batch(es) into epoch {epoch} of "
+            f"{self.source.name!r}"
+        )
+        if given is None and mark.finished_passes:
+            raise ArgumentError(
+                f"{where}, in pass {mark.finished_passes + 1} of that epoch, so the passes before "
+                "it would be repeated. Report checkpoints only in an epoch's first pass, or keep "
+                "the pass and the step in your checkpoint and give first_step= to each pass."
+            )
+        if changes := self._changes(mark, reading):
+            raise ArgumentError(
+                f"{where}, and {' and '.join(changes)} since, so some rows would be read twice "
+                "and some never. Read the same rows in the same order and with the same options, "
+                "with batch_size=total // world_size() if the number of workers can change. To "
+                "read the whole epoch again, pass first_step=0."
+            )
+        return mark.step if given is None else given
+
+    def _changes(self, mark: Mark, reading: Reading) -> list[str]:
+        """Describes whatever gives the steps before the mark other rows than they had then."""
+        now = self._batching(reading)
+        changes = [
+            "the rows' order has changed"
+            if name == "order"
+            else f"{name} has changed from {before} to {now.get(name)}"
+            for name, before in (mark.batching or {}).items()
+            if before != now.get(name)
+        ]
+        workers = self._workers_before or self._workers
+        if workers != self._workers and not changes:
+            plan = self._plan(reading.batch_size, reading.drop_last)
+            deals = (Deal(plan), Deal(replace(plan, workers=workers)))
+            if mark.batching is None or not all(deal.follows_plan(mark.step) for deal in deals):
+                return [f"the number of workers has changed from {workers} to {self._workers}"]
+        return changes
+
+    def _batching(self, reading: Reading) -> Batching:
+        return {
+            "batch_size * world_size()": reading.batch_size * self._workers,
+            "shuffle": reading.shuffle,
+            "drop_last": reading.drop_last,
+            "order": self.source.survey.fingerprint,
+        }
 
     def steps(self, batch_size: int, drop_last: bool) -> int:
         if steps := Deal(self._plan(batch_size, drop_last)).steps:
@@ -112,12 +163,13 @@ class Reader:
         table = self.source.feed.pieces(self._channel, reading.form.names).read(first)
         return reading.finish(reading.form.decode(table)(first))
 
-    def read(self, reading: Reading, epoch: int | None, first_step: int = 0) -> Iterator[Any]:
+    def read(self, reading: Reading, epoch: int | None, first_step: int | None) -> Iterator[Any]:
         """With no `epoch`, the next, as of the first batch: Lightning names it after `iter()`."""
         epoch = self.position.next_epoch if epoch is None else epoch
         plan = self._plan(reading.batch_size, reading.drop_last)
         deal = Deal(replace(plan, shuffle=reading.shuffle, epoch=epoch))
-        current = self.position.begin(epoch, first_step)
+        first_step = self.first_step(reading, epoch, first_step)
+        current = self.position.begin(epoch, first_step, self._batching(reading))
         steps, row_bytes = deal.steps, self.source.survey.row_bytes(reading.form.names)
         batches = reading.deliver(_ahead(self._made(reading, deal, first_step), reading.prefetch))
         try:
@@ -133,7 +185,7 @@ class Reader:
                 leave_if_asked(self._channel)
                 self.position.advance(current)
                 if step == steps:  # a loop that knows the length never asks for more
-                    self.position.end(current)
+                    self.position.finish(current)
                 if step == steps or self._pace.is_due():
                     self._channel.send(Progress(epoch=epoch + 1, step=step, steps=steps))
                 yield share.batch
@@ -159,10 +211,7 @@ class Reader:
         loaded = map(tables.load, deal.windows(first_step))
         for batches, gather in loaded if plan.is_one_window else one_ahead(loaded):
             for positions in batches:
-                if gather is None:  # fewer rows than workers
-                    yield Share(map_leaves(lambda column: column[:0], self.sample(reading)), 0)
-                else:
-                    yield Share(reading.finish(gather(positions)), len(positions))
+                yield Share(reading.finish(gather(positions)), len(positions))
             del batches, gather  # or three windows would be held at once
 
 
@@ -174,9 +223,9 @@ class _Tables:
         self._pieces = feed.pieces(channel, form.names)
         self._kept: Gather | None = None
 
-    def load(self, window: Window) -> tuple[list[np.ndarray], Gather | None]:
+    def load(self, window: Window) -> tuple[list[np.ndarray], Gather]:
         gather, is_all = self._kept, self.plan.is_one_window
-        if gather is None and len(window.rows):
+        if gather is None:
             gather = self.form.decode(self._pieces.read(window.rows, None if is_all else self.plan))
             self._kept = gather if is_all else None
         return window.batches, gather

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from learn.errors import ArgumentError
 from learn.own_loop.contents import Contents
 from learn.own_loop.link import Link, Reported, leave_if_asked
-from learn.own_loop.position import Mark, Position
+from learn.own_loop.position import Position
 from learn.own_loop.reader import Reader, Source
 from learn.seat import Seat
 
@@ -34,7 +33,7 @@ class Session:
                 source,
                 link,
                 seat,
-                Position(source.name, _mark(before, source.name), counting),
+                Position(source.name, before.mark(source.name), counting),
                 seed=job.seed,
                 workers_before=before.workers,
             )
@@ -45,6 +44,15 @@ class Session:
         self._start_is_unread = False
         return self._start
 
+    def check_start_was_read(self) -> None:
+        """Only rank 0 must read the checkpoint, since it may broadcast the state to the others."""
+        if self._start_is_unread and self.seat.rank == 0:
+            raise ArgumentError(
+                "The loop was started from a checkpoint and has not read it, so its model has "
+                "missed the training that came before. Call train.get_checkpoint() at the start "
+                "of the loop, and restore the model and the optimizer from it."
+            )
+
     def report(self, metrics: Any, checkpoint: Callable[[], Contents] | None) -> None:
         """Waits for no peer. Only rank 0 pays for making its checkpoint."""
         leave_if_asked(self._link)
@@ -54,30 +62,12 @@ class Session:
         if checkpoint is None or self.seat.rank:
             self._link.send(Reported(plain, checkpoint_ignored=checkpoint is not None))
             return
-        if self._start_is_unread:
-            self._start_is_unread = False
-            warnings.warn(
-                "The loop was started from a checkpoint, and reports a new one without having "
-                "read it. Restore the model from get_checkpoint() before training.",
-                stacklevel=3,
-            )
+        self.check_start_was_read()
         marks = {name: reader.position.mark for name, reader in self.readers.items()}
-        contents = replace(
-            checkpoint(),
-            seed=self._seed,
-            epochs={name: mark.epoch for name, mark in marks.items()},
-            steps={name: mark.step for name, mark in marks.items()},
-            calls={name: mark.call for name, mark in marks.items()},
-            workers=self.seat.size,
-        )
+        contents = replace(checkpoint().with_marks(marks), seed=self._seed, workers=self.seat.size)
         self._link.send(Reported(plain, contents))
         # So that it outlives this worker, and a slow driver lets none pile up here.
         self._link.flush()
-
-
-def _mark(start: Contents, name: str) -> Mark:
-    """A file that does not say which call was open means the first."""
-    return Mark(start.epochs.get(name, 0), start.steps.get(name, 0), start.calls.get(name, 0))
 
 
 def _plain(name: Any, value: Any) -> Any:

@@ -82,7 +82,7 @@ class Loader:
         reading: Reading,
         *,
         epoch: int | None,
-        first_step: int,
+        first_step: int | None,
         device: torch.device | str,
     ) -> None:
         self._reader, self._epoch, self._first_step = reader, epoch, first_step
@@ -99,7 +99,7 @@ class Loader:
         return self._steps
 
     def __iter__(self) -> Iterator[Any]:
-        first_step, self._first_step = self._first_step, 0
+        first_step, self._first_step = self._first_step, None
         batches = self._reader.read(self._reading, self._epoch, first_step)
         if self._device.type in ("cpu", "cuda"):
             yield from batches

@@ -11,7 +11,7 @@ from orca.train._inside import (
     world_rank,
     world_size,
 )
-from orca.train._record import Report, Result
+from orca.train._record import Report, Result, ResultError
 from orca.train._run import run
 from orca.train._shard import DatasetShard
 
@@ -20,6 +20,7 @@ __all__ = [
     "DatasetShard",
     "Report",
     "Result",
+    "ResultError",
     "get_checkpoint",
     "get_dataset_shard",
     "get_device",

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from learn.errors import ArgumentError
+from learn.errors import ArgumentError, DataError
 from learn.own_loop.reader import Source
 from orca.data import inputs
 from orca.data.blocks import Blocks
@@ -34,11 +33,10 @@ class Datasets:
         sources = [self._source(name, data) for name, data in self._given.items()]
         for source in sources:
             if source.survey.rows < workers and not source.replicated:
-                warnings.warn(
+                raise DataError(
                     f"The data set {source.name!r} has {source.survey.rows} row(s) for {workers} "
-                    "workers, so some get an empty batch. Use fewer workers, or "
-                    f"replicate=[{source.name!r}].",
-                    stacklevel=1,
+                    "workers, so some would get an empty batch. Use fewer workers, or "
+                    f"replicate=[{source.name!r}]."
                 )
         return sources
 
@@ -56,19 +54,13 @@ class Datasets:
         )
 
     def _converted(self, name: str, data: Any) -> Blocks:
-        key, before = id(data), None
+        key = id(data)
         if key in self._blocks:
             if self._blocks[key]._is_whole():
                 return self._blocks[key]
-            before = self._blocks.pop(key).fingerprint  # first, to make room
+            del self._blocks[key]  # first, to make room
         try:
             blocks = self._blocks[key] = inputs.to_blocks(data)
         except ArgumentError as error:
             raise ArgumentError(f"datasets[{name!r}] cannot be converted: {error}") from None
-        if before not in (None, blocks.fingerprint):
-            warnings.warn(
-                f"The data set {name!r} was made again after a loss, and its rows or their order "
-                "differ. The batches from here on are not those of an undisturbed run.",
-                stacklevel=1,
-            )
         return blocks

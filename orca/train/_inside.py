@@ -22,9 +22,11 @@ _sessions: list[Session] = []
 
 @contextmanager
 def inside(session: Session) -> Iterator[None]:
+    """Makes this module's functions work for the length of one run of the loop."""
     _sessions.append(session)
     try:
         yield
+        session.check_start_was_read()
     finally:
         _sessions.remove(session)
 

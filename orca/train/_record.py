@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from learn.channel import Progress
@@ -14,9 +12,9 @@ from learn.own_loop.contents import Contents
 from learn.own_loop.link import Reported
 from orca.learn._progress import Display
 from orca.learn._screens import Status
+from orca.train import _identity
 from orca.train._checkpoint import Checkpoint
-
-_LOG = logging.getLogger("orca")
+from orca.train._saving import CheckpointWriter
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,15 @@ class Result:
     checkpoint: Checkpoint | None  # the last, or else that from which the run began
     restarts: int
     seed: int
+
+
+class ResultError(CheckpointError):
+    """The loop has returned, but its checkpoint is not saved or is not this run's.
+
+    `result` holds what `run` would have given, so that no training is lost.
+    """
+
+    result: Result
 
 
 class Bar(Display):
@@ -66,15 +73,30 @@ class Bar(Display):
 
 
 class Record:
+    """Holds a run's history and its latest checkpoint. `code` is a hash of the loop's code."""
+
     def __init__(
-        self, start: Contents | None, callbacks: Sequence[Callable[[Report], object]], path: Any
+        self,
+        start: Contents | None,
+        callbacks: Sequence[Callable[[Report], object]],
+        writer: CheckpointWriter | None,
+        code: str = "",
     ) -> None:
         self.latest = start
-        self._callbacks, self._path = callbacks, path
+        self._callbacks, self._writer, self._code = callbacks, writer, code
+        self._identity: _identity.Identity = {}
+        self._has_datasets = False
         self._history: list[dict[str, Any]] = []
         self._settled = 0  # the reports up to the latest checkpoint
         self._restarts = 0
         self._has_own, self._has_ignored = False, False
+
+    def begin(self, settings: _identity.Identity, rows: _identity.Identity) -> None:
+        """Starts an attempt, unless the latest checkpoint was made with other settings or rows."""
+        self._identity, self._has_datasets = settings | rows, bool(rows)
+        if self.latest is not None and self.latest.identity is not None:
+            check = _identity.check_restartable if self._restarts else _identity.check_resumable
+            check(self.latest.identity, self._identity)
 
     def rewind(self) -> None:
         """Forgets what the next attempt will report again."""
@@ -92,30 +114,77 @@ class Record:
             bar.show_metrics(message.metrics)
         checkpoint = None
         if message.contents is not None:
-            self.latest, self._settled, self._has_own = message.contents, len(self._history), True
-            self._save(checkpoint := Checkpoint(message.contents))
+            self._keep(message.contents, finished=False)
+            self._settled, self._has_own = len(self._history), True
+            checkpoint = self._checkpoint()
+        elif self._writer is not None:
+            self._writer.retry()
         for callback in self._callbacks:
             callback(Report(rank, message.metrics, checkpoint))
 
     def result(self, returns: list[Any], seed: int) -> Result:
-        if self._has_ignored and not self._has_own:
-            warnings.warn(
-                "No checkpoint was kept, since only rank 0's count and it reported none. Pass "
-                "checkpoint= to report where world_rank() is 0.",
-                stacklevel=3,
-            )
-        return Result(
+        """Ends a run whose loop has returned, and marks its checkpoint as finished."""
+        problem = self._why_checkpoint_is_not_ours()
+        is_continued = self.latest is not None and self.latest.identity is not None
+        if problem is None and self.latest is not None and is_continued:
+            self._keep(self.latest, finished=True)
+        result = Result(
             returns=returns,
             history=self._history,
-            checkpoint=None if self.latest is None else Checkpoint(self.latest),
+            checkpoint=self._checkpoint(),
             restarts=self._restarts,
             seed=seed,
         )
+        if self._writer is not None and self._writer.failure is not None:
+            problem = (
+                f"The loop has returned, but its last checkpoint is not saved. "
+                f"{self._writer.failure} To save it elsewhere, catch orca.train.ResultError and "
+                "call error.result.checkpoint.save(path)."
+            )
+        if problem is not None:
+            error = ResultError(problem)
+            error.result = result
+            raise error
+        return result
 
-    def _save(self, checkpoint: Checkpoint) -> None:
-        if self._path is None:
+    def give_up(self, error: BaseException) -> None:
+        """Ends a run that has failed. A checkpoint that cannot be saved goes with the error."""
+        if self._writer is None:
             return
-        try:
-            checkpoint.save(self._path)
-        except CheckpointError as error:  # not worth the run, whose result holds it too
-            _LOG.warning("A checkpoint was not saved. %s", error)
+        self._writer.flush()
+        if self._writer.failure is not None:
+            vars(error)["checkpoint"] = self._checkpoint()
+            error.add_note(
+                f"The last checkpoint is not saved. {self._writer.failure} To save it elsewhere, "
+                "catch this error and call error.checkpoint.save(path)."
+            )
+
+    def _keep(self, contents: Contents, *, finished: bool) -> None:
+        self.latest = replace(contents, identity=self._identity, code=self._code, finished=finished)
+        if self._writer is not None:
+            self._writer.write(self.latest)
+
+    def _checkpoint(self) -> Checkpoint | None:
+        return None if self.latest is None else Checkpoint(self.latest)
+
+    def _why_checkpoint_is_not_ours(self) -> str | None:
+        if self._has_own:
+            return None
+        if self._has_ignored:
+            return (
+                "No checkpoint was kept, because only rank 0's count and it reported none. Pass "
+                "checkpoint= to report where world_rank() is 0. What the loop returned is in this "
+                "error's result.returns."
+            )
+        if self.latest is None or not self.latest.finished:
+            return None
+        if self.latest.code == self._code and self._has_datasets:
+            return None
+        doubt = (
+            "its code differs" if self._has_datasets else "without datasets= its rows may differ"
+        )
+        return (
+            "The loop was resumed from the checkpoint of a finished run, and reported no new one. "
+            f"That run's model is not handed back as this one's, because {doubt}. "
+            f"{_identity.START_ANEW}"
+        )

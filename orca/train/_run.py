@@ -12,18 +12,20 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from learn.errors import ArgumentError, CheckpointError
+from learn.errors import ArgumentError
 from learn.own_loop.backends import BACKENDS, HOROVOD, TF2, TORCH
 from learn.own_loop.contents import Contents
 from learn.own_loop.session import Job
 from learn.shipping import Parcel
-from orca.data import storage
 from orca.learn import _arguments as arguments
 from orca.learn._crew import CrewSettings
+from orca.learn._recovery.digest import digest
 from orca.learn._recovery.retries import run_with_retries
+from orca.train import _identity
 from orca.train._checkpoint import contents_of
 from orca.train._datasets import Datasets
 from orca.train._record import Bar, Record, Report, Result
+from orca.train._saving import CheckpointWriter
 from orca.train._team import Team
 from orca.train._worker import Loop
 from ray_context.errors import ContextError
@@ -77,19 +79,26 @@ def run(
     if resume_from_checkpoint is not None:
         start = contents_of("resume_from_checkpoint", resume_from_checkpoint, file_is_saved=True)
     order_seed = _seed(seed, start)
-    record = Record(start, _callbacks(callbacks), _writable(checkpoint_path))
+    hashed_settings = _identity.of_settings(config, order_seed)
+    writer = None if checkpoint_path is None else CheckpointWriter(checkpoint_path, start)
+    record = Record(start, _callbacks(callbacks), writer, digest(fn))
 
     def attempt(shape: WorkerShape) -> list[Any]:
         bar.restart()
         with bar.converting("data sets") if datasets else nullcontext():
             job = Job(backend=backend, seed=order_seed, sources=data.sources(shape.workers))
+        record.begin(hashed_settings, _identity.of_rows(job.sources))
         return team.run(shape, job, record.latest, partial(record.receive, bar))
 
     kept = "With checkpoint_path=, the last checkpoint outlives the run."
-    if checkpoint_path is not None:
-        kept = f"Any checkpoint is at {storage.resolve(checkpoint_path).shown}."
-    with Bar("run", bar=shows_bar, log_level=logging.WARNING) as bar:
-        returns = run_with_retries(team, attempt, record.rewind, kept=kept)
+    if writer is not None:
+        kept = f"Any checkpoint is at {writer.file.shown}."
+    try:
+        with Bar("run", bar=shows_bar, log_level=logging.WARNING) as bar:
+            returns = run_with_retries(team, attempt, record.rewind, kept=kept)
+    except BaseException as error:
+        record.give_up(error)
+        raise
     return record.result(returns, order_seed)
 
 
@@ -140,13 +149,3 @@ def _callbacks(given: Any) -> list[Callable[[Report], object]]:
                 f"{callback!r}. A library's own callbacks go to its trainer, inside fn."
             )
     return callbacks
-
-
-def _writable(path: Any) -> Any:
-    if path is None:
-        return None
-    file = storage.resolve(path)
-    if storage.is_folder(file):
-        raise CheckpointError(f"checkpoint_path= names a file, and {file.shown} is a folder.")
-    storage.check_writable(file.parent)
-    return file

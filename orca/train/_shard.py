@@ -83,12 +83,13 @@ class DatasetShard:
         shuffle: bool = True,
         drop_last: bool = False,
         prefetch: int = _PREFETCH,
-        first_step: int = 0,
+        first_step: int | None = None,
     ) -> Iterator[Any]:
         """One epoch, as dicts of NumPy arrays by column name. `batch_size` is each worker's.
 
         `transform` maps each dict to what the loop gets. It runs on another thread, `prefetch`
-        batches at a time; with 0, on the loop's. `first_step` skips so many batches.
+        batches at a time; with 0, on the loop's. `first_step` skips so many batches. By default a
+        restarted loop skips those that it had read when its checkpoint was reported.
         """
         form = self._by_name(columns, floats)
         reading = self._reading(form, transform, batch_size, shuffle, drop_last, prefetch)
@@ -107,7 +108,7 @@ class DatasetShard:
         shuffle: bool = True,
         drop_last: bool = False,
         prefetch: int = _PREFETCH,
-        first_step: int = 0,
+        first_step: int | None = None,
         device: Any = None,
     ) -> Loader:
         """Stands in for a DataLoader: `(x, y)` with `feature_cols`, or else dicts of tensors.
@@ -139,7 +140,7 @@ class DatasetShard:
         shuffle: bool = True,
         drop_last: bool = False,
         prefetch: int = _PREFETCH,
-        first_step: int = 0,
+        first_step: int | None = None,
         strategy: Any = None,
         output_signature: Any = None,
     ) -> Any:
@@ -152,11 +153,20 @@ class DatasetShard:
         """
         asked = _columns(feature_cols, label_cols, transform, allow_nan)
         form, after = self._for_tensors(asked, columns, floats)
+        reading = self._reading(form, after, batch_size, shuffle, drop_last, prefetch)
+        skipped = self._reader.first_step(reading, self.epoch, self._first_step(first_step))
+        if skipped and first_step is None and strategy is None and self._epoch is None:
+            raise ArgumentError(
+                f"The checkpoint was reported {skipped} batch(es) into epoch {self.epoch}, and "
+                "Keras's fit would take the rest of that epoch for the length of every epoch. "
+                "Call to_tf on each shard of iter_epochs, or pass strategy=. To read the whole "
+                "epoch again, pass first_step=0."
+            )
         return backends.side("tensorflow").dataset(
             self._reader,
-            self._reading(form, after, batch_size, shuffle, drop_last, prefetch),
+            reading,
             epoch=self._epoch,
-            first_step=self._first_step(first_step),
+            first_step=skipped,
             strategy=strategy,
             signature=output_signature,
         )
@@ -164,9 +174,9 @@ class DatasetShard:
     def __repr__(self) -> str:
         return f"DatasetShard({self._reader.source.name!r}, {self.count():,} rows)"
 
-    def _first_step(self, given: int) -> int:
-        first_step = arguments.count("first_step", given, 0)
-        self._reader.check_first_step(first_step)
+    def _first_step(self, given: int | None) -> int | None:
+        first_step = arguments.optional_count("first_step", given, least=0)
+        self._reader.check_first_step(first_step or 0)
         return first_step
 
     def _by_name(self, columns: Sequence[str] | None, floats: str | None) -> ByName:

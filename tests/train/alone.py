@@ -78,6 +78,7 @@ def worker(
 
 def shard(*arguments, **options):
     with worker(*arguments, **options):
+        train.get_checkpoint()
         return train.get_dataset_shard("train")
 
 

@@ -50,6 +50,25 @@ def regression(config):
     return _weights(model)
 
 
+def checkpoint_each_step(config):
+    """Rank 0 calls config["fault"] after each checkpoint. The loop never says where to go on."""
+    model, optimizer = _parts(train.world_rank(), train.prepare_model)
+    step = 0
+    if checkpoint := train.get_checkpoint():
+        model.load_state_dict(checkpoint["model"])
+        optimizer.load_state_dict(checkpoint["optimizer"])
+        step = checkpoint["step"]
+    for epoch in train.get_dataset_shard("train").iter_epochs(EPOCHS):
+        for x, y in epoch.to_torch(8, feature_cols=["a", "b.c"], label_cols="y"):
+            _step(model, optimizer, x, y)
+            step += 1
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            train.report({"step": step}, checkpoint=state | {"step": step})
+            if train.world_rank() == 0:
+                config["fault"]()
+    return _weights(model)
+
+
 def batches_of_one_process(size):
     """Row numbers, for each epoch and step."""
     whole = shard(FRAME.to_dict("list"), seed=SEED)

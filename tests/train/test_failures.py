@@ -39,9 +39,18 @@ def test_a_run_that_gave_up_is_resumed_from_its_file_with_its_seed(tmp_path):
             loops.regression, config, seed=loops.SEED, max_failures=0, checkpoint_path=path, **DATA
         )
     fault.assert_fired()
-    result = train.run(loops.regression, resume_from_checkpoint=path, **DATA)
+    result = train.run(loops.regression, config, resume_from_checkpoint=path, **DATA)
     assert result.history == loops.history(first=1)
     np.testing.assert_allclose(result.returns[1], loops.in_one_process(), atol=1e-5)
+
+
+def test_a_worker_lost_within_an_epoch_makes_no_row_be_read_twice(tmp_path):
+    fault = faults.Fault(tmp_path / "fault", times=(9,))  # three steps into the second epoch
+    result = train.run(loops.checkpoint_each_step, {"fault": fault}, seed=loops.SEED, **DATA)
+    fault.assert_fired()
+    assert (result.restarts, result.history) == (1, [{"step": step} for step in range(1, 19)])
+    for weights in result.returns:
+        np.testing.assert_allclose(weights, loops.in_one_process(), atol=1e-5)
 
 
 def test_rows_that_were_lost_are_made_again(spark):

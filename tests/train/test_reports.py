@@ -33,33 +33,33 @@ def test_metrics_become_plain_values():
     assert repr(link.reports[0].metrics) == "{'loss': 0.5, 'by': {'class': [0, 1]}, 'note': 'x'}"
 
 
-def test_a_checkpoint_of_another_rank_is_not_read_and_is_warned_of_if_there_is_no_other(tmp_path):
+def test_a_checkpoint_of_another_rank_is_not_read_and_is_an_error_if_there_is_no_other(tmp_path):
     with worker(rank=1, size=2) as link:
         train.report({"n": 1}, checkpoint=tmp_path / "which only rank 0 has")
     receive(record := Record(None, [], None), *link.sent, rank=1)
-    with pytest.warns(UserWarning, match="only rank 0's count"):
-        result = record.result([], 0)
-    assert (result.history, result.checkpoint) == ([], None)
+    with pytest.raises(train.ResultError, match="only rank 0's count") as caught:
+        record.result(["a model"], 0)
+    result = caught.value.result
+    assert (result.returns, result.history, result.checkpoint) == (["a model"], [], None)
 
 
-def test_a_loop_that_ignores_its_checkpoint_is_told():
-    with worker(start=Contents()), pytest.warns(UserWarning, match="get_checkpoint"):
-        train.report({}, checkpoint={})
+def test_a_loop_that_ignores_its_checkpoint_is_refused():
+    with worker(start=Contents()) as link:
+        with pytest.raises(ArgumentError, match="get_checkpoint"):
+            train.report({}, checkpoint={})
+        train.get_checkpoint()
+    assert not link.reports
+    with pytest.raises(ArgumentError, match="get_checkpoint"), worker(start=Contents()):
+        train.report({"a loop": "that has no epoch left, and returns a new model"})
 
 
 def test_a_restart_forgets_the_reports_after_the_checkpoint():
     record = Record(None, [], None)
-    receive(record, Reported({"n": 0}), Reported({}, kept := Contents()), Reported({"n": 1}))
+    receive(record, Reported({"n": 0}), Reported({}, Contents(seed=7)), Reported({"n": 1}))
     record.rewind()
     receive(record, Reported({"n": 1}))
-    assert record.latest is kept
+    assert record.latest.seed == 7
     assert record.result([], 0).history == [{"n": 0}, {"n": 1}]
-
-
-def test_a_checkpoint_that_cannot_be_saved_does_not_end_the_run(tmp_path, caplog):
-    receive(record := Record(None, [], tmp_path), Reported({}, Contents()))
-    assert "A checkpoint was not saved" in caplog.text
-    assert record.result([], 0).checkpoint
 
 
 def test_the_bar_shows_the_metrics(capsys):

@@ -2,8 +2,8 @@
 
 import ast
 import time
-import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -47,11 +47,10 @@ def test_only_the_phase_that_was_open_is_resumed():
     own = shard(HUNDRED, start=saved(link, 1))
     assert [numbers(own.iter_epochs(3)) for _ in range(2)] == [[2], [0, 1, 2]]
     own = shard(HUNDRED, start=saved(link, 3))
-    with pytest.warns(UserWarning, match="from call 2 of iter_epochs"):
-        assert numbers(own.iter_epochs(3)) == [0, 1, 2]
-    assert numbers(own.iter_epochs(3)) == [1, 2]
-    with pytest.warns(UserWarning, match="outside any loop of iter_epochs"):
-        assert numbers(shard(HUNDRED, start=saved(link, 6)).iter_epochs(2)) == [0, 1]
+    assert [numbers(own.iter_epochs(3, start=start)) for start in (3, None)] == [[], [1, 2]]
+    for report in (3, 6):  # in the second phase, and after both
+        with pytest.raises(ArgumentError, match=r"after call 1 of iter_epochs.*start="):
+            shard(HUNDRED, start=saved(link, report)).iter_epochs(3)
     assert numbers(shard(HUNDRED, start=Contents(epochs={"train": 2})).iter_epochs(3)) == [2]
 
 
@@ -121,12 +120,140 @@ def within_an_epoch():
     return saved(link)
 
 
-def test_an_epoch_that_starts_again_is_warned_of(within_an_epoch):
-    with pytest.warns(UserWarning, match=r"1 batch\(es\) into epoch 0.*first_step="):
-        whole = ids(shard(HUNDRED, 0, 4, start=within_an_epoch).iter_batches(5))
-    with warnings.catch_warnings(action="error"):
+@pytest.mark.parametrize("style", ["iter_epochs", "set_epoch", "one loader", "peeks"])
+def test_a_restart_from_any_checkpoint_reads_exactly_the_batches_that_were_left(style):
+    def loop():
+        done, own = (train.get_checkpoint() or {"epoch": 0})["epoch"], train.get_dataset_shard()
+        loader = own.to_torch(30)
+
+        def passes():
+            if style in ("set_epoch", "one loader"):
+                for number in range(done if style == "set_epoch" else own.epoch, 3):
+                    if style == "set_epoch":
+                        loader.set_epoch(number)
+                    yield number, loader
+                return
+            if style == "peeks":
+                next(own.iter_batches(1))
+                assert sum(len(batch["id"]) for batch in own.iter_batches(7)) == 100
+            for epoch in own.iter_epochs(3):
+                yield epoch.epoch, epoch.iter_batches(30)
+                assert len(ids(epoch.iter_batches(50, shuffle=False))) == 2
+
+        for number, batches in passes():
+            for batch in batches:
+                is_last = len(batch["id"]) < 30
+                train.report({"rows": batch["id"]}, checkpoint={"epoch": number + is_last})
+
+    with worker(HUNDRED) as whole:
+        loop()
+    expected = [report.metrics for report in whole.reports]
+    assert len(expected) == 12
+    for number in range(12):
+        with worker(HUNDRED, start=saved(whole, number)) as resumed:
+            loop()
+        assert [report.metrics for report in resumed.reports] == expected[number + 1 :]
+        assert positions(resumed) == positions(whole)[number + 1 :]
+
+
+@pytest.fixture
+def in_the_second_epoch():
+    with worker(HUNDRED) as link:
+        for epoch in train.get_dataset_shard().iter_epochs(2):
+            for _ in epoch.iter_batches(20):
+                train.report({}, checkpoint={})
+    return saved(link, 6)
+
+
+def test_a_checkpoint_before_the_first_batch_of_a_restart_keeps_the_position(in_the_second_epoch):
+    with worker(HUNDRED, start=in_the_second_epoch) as link:
+        train.get_checkpoint()
+        train.report({}, checkpoint={})
+        for _ in train.get_dataset_shard().iter_epochs(2):
+            train.report({}, checkpoint={})
+    marks = [report.contents.mark("train") for report in link.reports]
+    assert marks == [in_the_second_epoch.mark("train")] * 2
+    assert positions(link) == [(1, 2)] * 2
+
+
+def test_a_loop_that_starts_over_skips_nothing(in_the_second_epoch):
+    epochs = shard(HUNDRED, start=in_the_second_epoch).iter_epochs(3, start=0)
+    assert [len(ids(epoch.iter_batches(20))) for epoch in epochs] == [5, 5, 5]
+
+
+def test_a_look_at_one_batch_does_not_use_up_the_position(in_the_second_epoch):
+    for epoch in shard(HUNDRED, start=in_the_second_epoch).iter_epochs(2):
+        next(epoch.iter_batches(20))
+        assert len(ids(epoch.iter_batches(20))) == 3
+
+
+def test_first_step_overrides_the_checkpoint(within_an_epoch):
+    whole = ids(shard(HUNDRED, 0, 4).iter_batches(5))
+    for first_step, expected in [(None, whole[1:]), (0, whole), (1, whole[1:]), (2, whole[2:])]:
         own = shard(HUNDRED, 0, 4, start=within_an_epoch)
-        assert ids(own.iter_batches(5, first_step=1)) == whole[1:]
+        assert ids(own.iter_batches(5, first_step=first_step)) == expected
+
+
+def test_fewer_workers_with_the_same_total_batch_read_the_rows_that_were_left(within_an_epoch):
+    read = [ids(shard(HUNDRED, rank, 4).iter_batches(5))[0] for rank in range(4)]
+    for rank in range(2):
+        read += ids(shard(HUNDRED, rank, 2, start=within_an_epoch).iter_batches(10))
+    assert sorted(np.concatenate(read)) == list(range(100))
+
+
+@pytest.mark.parametrize(
+    ("data", "workers", "options", "words"),
+    [
+        (HUNDRED, 2, {}, r"world_size\(\) has changed from 20 to 10"),
+        (HUNDRED, 4, {"shuffle": False}, "shuffle has changed"),
+        (HUNDRED, 4, {"shuffle": False, "first_step": 1}, "shuffle has changed"),
+        ({"id": np.arange(100)[::-1]}, 4, {}, "the rows' order has changed"),
+    ],
+)
+def test_an_epoch_is_not_continued_in_other_batches(within_an_epoch, data, workers, options, words):
+    own = shard(data, 0, workers, start=within_an_epoch)
+    with pytest.raises(ArgumentError, match=rf"1 batch\(es\) into epoch 0.*{words}.*first_step=0"):
+        next(own.iter_batches(5, **options))
+    whole = own.iter_batches(5, **options | {"first_step": 0})
+    assert len(ids(whole)) == 20 // workers
+
+
+def test_other_workers_do_not_continue_at_a_last_step_that_was_cut_anew():
+    data = {"id": np.arange(9)}
+    with worker(data, 0, 2) as link:
+        for _ in train.get_dataset_shard().iter_batches(2):
+            train.report({}, checkpoint={})
+    assert len(ids(shard(data, start=saved(link, 0)).iter_batches(4))) == 2
+    with pytest.raises(ArgumentError, match="workers has changed from 2 to 1"):
+        next(shard(data, start=saved(link, 1)).iter_batches(4))
+
+
+def test_a_checkpoint_that_records_no_batching_continues_on_as_many_workers(within_an_epoch):
+    older = replace(within_an_epoch, batchings={}, finished_calls={}, finished_passes={})
+    assert len(ids(shard(HUNDRED, 0, 4, start=older).iter_batches(5))) == 4
+    with pytest.raises(ArgumentError, match="workers has changed from 4 to 2"):
+        next(shard(HUNDRED, 0, 2, start=older).iter_batches(10))
+
+
+def test_a_checkpoint_from_the_second_pass_of_an_epoch_is_refused():
+    with worker(HUNDRED) as link:
+        for epoch in train.get_dataset_shard().iter_epochs(1):
+            list(epoch.iter_batches(50))
+            for _ in epoch.iter_batches(50):
+                train.report({}, checkpoint={})
+    epochs = shard(HUNDRED, start=saved(link)).iter_epochs(1)
+    with pytest.raises(ArgumentError, match="in pass 2 of that epoch"):
+        next(next(epochs).iter_batches(50))
+
+
+@pytest.mark.slow
+def test_tensorflow_continues_within_an_epoch(within_an_epoch):
+    whole = ids(shard(HUNDRED, 0, 4).iter_batches(5))
+    own = shard(HUNDRED, 0, 4, start=within_an_epoch, backend="tf2")
+    with pytest.raises(ArgumentError, match="Keras's fit would take the rest of that epoch"):
+        own.to_tf(5)
+    for epoch in own.iter_epochs(1):
+        assert ids(epoch.to_tf(5).as_numpy_iterator()) == whole[1:]
 
 
 def test_first_step_is_refused_on_another_number_of_workers(within_an_epoch):
@@ -135,7 +262,7 @@ def test_first_step_is_refused_on_another_number_of_workers(within_an_epoch):
         with pytest.raises(ArgumentError, match=r"4 worker.*2 now.*first_step=0"):
             skip()
     whole = shard(HUNDRED, 0, 2, start=within_an_epoch, replicated=True)
-    assert len(list(whole.iter_batches(5, first_step=1))) == 19
+    assert len(list(whole.iter_batches(20, first_step=1))) == 4
 
 
 @pytest.mark.parametrize(
@@ -158,6 +285,45 @@ def test_only_a_silence_after_a_return_is_not_a_loss(finished, raised, kind):
     with pytest.raises(WorkerError) as caught:
         team._run(mock.Mock(run=run), Job(backend="tf2", seed=0), None, print)
     assert type(caught.value) is kind
+
+
+@pytest.mark.slow
+def test_lightning_resumes_within_an_epoch(tmp_path):
+    import lightning
+
+    class Reporter(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint(tmp_path / "last.ckpt")
+            train.report({}, checkpoint=tmp_path / "last.ckpt")
+
+    def fit(path=None):
+        seen = []
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def training_step(self, batch, _):
+                seen.append(batch["id"].tolist())
+                return self.layer.weight.sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=3, callbacks=[Reporter()], barebones=True
+        )
+        trainer.fit(Model(), train.get_dataset_shard().to_torch(20), ckpt_path=path)
+        return seen
+
+    with worker(HUNDRED) as link:
+        whole = fit()
+    for done in (5, 7):
+        start = saved(link, done - 1)
+        with worker(HUNDRED, start=start), train.get_checkpoint().as_directory() as folder:
+            assert fit(folder / "last.ckpt") == whole[done:]
+    assert len(whole) == 15
 
 
 @pytest.mark.slow

@@ -67,6 +67,8 @@ def test_what_cannot_run_is_refused_before_any_worker_starts(spark):
     refusal(ResourceError, "needs 3 cores", workers_per_node=3)
     refusal(ArgumentError, r"datasets\['train'\]", datasets={"train": "rows.csv"})
     refusal(DataError, "'val' is empty", datasets={"val": spark.range(0)})
+    few = {"datasets": {"val": loops.FRAME[:1]}, "workers_per_node": 2}
+    refusal(DataError, r"1 row\(s\) for 2 workers.*replicate=\['val'\]", **few)
     with pytest.raises(ArgumentError, match="'spark', a SparkSession"):
         train.run(lambda: spark.version)
 

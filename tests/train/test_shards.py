@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from learn import plan
@@ -31,6 +31,7 @@ HUNDRED = {"id": np.arange(100)}
 @example(rows=25, workers=3, size=4, shuffle=True, window=1 << 20, skipped=2)
 @example(rows=7, workers=2, size=1, shuffle=True, window=8, skipped=3)
 def test_each_row_once_in_as_many_batches_on_each(rows, workers, size, shuffle, window, skipped):
+    assume(rows >= workers)  # The driver refuses fewer.
     with mock.patch.multiple(plan, CHUNK_BYTES=min(window, 64), WINDOW_BYTES=window):
         shards = [shard({"id": np.arange(rows)}, rank, workers) for rank in range(workers)]
         shards = [next(own.iter_epochs(start=1)) for own in shards]
@@ -41,7 +42,7 @@ def test_each_row_once_in_as_many_batches_on_each(rows, workers, size, shuffle, 
     assert [sum(map(len, own)) for own in read] == [own.count() for own in shards]
     assert rest == [own[skipped:] for own in read]
     lengths = np.array([list(map(len, own)) for own in read])
-    assert lengths.min() > 0 or rows < workers
+    assert lengths.min() > 0
     assert (lengths[:, :-2] == size).all()
     assert lengths.max() <= (2 if size == 1 and rows % workers else size)
 
@@ -50,12 +51,6 @@ def test_the_workers_batches_together_are_one_workers():
     parts = [ids(shard(HUNDRED, rank, 3).iter_batches(5)) for rank in range(3)]
     together = [sorted(np.concatenate(step)) for step in zip(*parts, strict=True)]
     assert together == [sorted(batch) for batch in ids(shard(HUNDRED).iter_batches(15))]
-
-
-def test_with_fewer_rows_than_workers_a_batch_is_empty_but_has_its_shapes():
-    data = {"x": [[1.0, 2.0, 3.0]], "text": ["a"]}
-    (batch,) = shard(data, 1, 2).iter_batches(4)
-    assert (batch["x"].shape, batch["text"].shape) == ((0, 3), (0,))
 
 
 def test_drop_last_gives_only_full_batches():
@@ -87,9 +82,8 @@ def test_each_pass_has_a_new_order_which_the_seed_decides():
     assert ids(counted.iter_batches(10)) == second
 
 
-@pytest.mark.filterwarnings("ignore:The checkpoint was reported")
 @pytest.mark.parametrize(("steps", "resumes_at"), [(0, 1), (4, 1), (10, 2)])
-def test_a_restart_goes_on_with_the_first_unfinished_epoch(steps, resumes_at):
+def test_a_restart_goes_on_with_the_first_unread_batch(steps, resumes_at):
     with worker(HUNDRED) as link:
         own = train.get_dataset_shard()
         list(own.iter_batches(10))
@@ -99,7 +93,7 @@ def test_a_restart_goes_on_with_the_first_unfinished_epoch(steps, resumes_at):
         train.report({}, checkpoint={})
     expected = [ids(epoch.iter_batches(10)) for epoch in shard(HUNDRED).iter_epochs(4)]
     start = link.reports[0].contents
-    assert ids(shard(HUNDRED, start=start).iter_batches(10)) == expected[resumes_at]
+    assert ids(shard(HUNDRED, start=start).iter_batches(10)) == expected[resumes_at][steps % 10 :]
 
 
 def test_a_second_pass_within_an_epoch_makes_a_restart_skip_nothing():
