@@ -16,12 +16,14 @@ from pyspark.sql import SparkSession
 
 from ray_context import (
     autopsy,
+    liveness,
     modes,
     overview,
     ray_on_spark,
     ray_runtime,
     spark,
     spark_on_ray,
+    termination,
     versions,
 )
 from ray_context.errors import ContextError
@@ -33,6 +35,11 @@ from ray_context.sizing import WorkerShape, shape_workers, with_gpus
 
 _LOCK = threading.RLock()
 _T = TypeVar("_T")
+# The settings of a cluster that decide which code and files a job sees.
+_CLUSTER_CONTENTS = (
+    *("container_image", "penv_archive", "additional_archive", "jars"),
+    *("hadoop_conf", "hadoop_user_name"),
+)
 
 
 class RayContext:
@@ -104,6 +111,8 @@ class RayContext:
         """The running context, or a new one with its first half started: Spark, or Ray."""
         with _LOCK:
             running = RayContext._active
+            if running is not None and liveness.is_lost():
+                running._stop_ray()  # a Spark that does not run on that Ray keeps its DataFrames
             if running is not None and running._is_in_use():
                 running._check_same(Settings.parse(runtime, cores, num_nodes, kwargs))
                 running._join_live_spark()
@@ -124,6 +133,7 @@ class RayContext:
         `driver_cores` has no effect: on a cluster, workers run in the executors alone.
         """
         with _LOCK:
+            liveness.check()
             if self._nodes is not None and self._nodes.sc is not spark.live_context():
                 self._stop_ray()  # its nodes went with that session's executors
                 self._spark_session()
@@ -314,10 +324,38 @@ class RayContext:
                 f"A context with runtime={self.runtime!r} is running. Call stop_orca_context() "
                 f"before starting one with runtime={asked.runtime!r}."
             )
-        if asked != self._settings:
+        if missing := self._missing_from(asked):
+            raise ContextError(
+                f"The running context was started without this {' and '.join(missing)}. Call "
+                "stop_orca_context() first, or pass the same arguments as the first time."
+            )
+        if asked != self._settings:  # in sizes or in logging, on which no result depends
             _warn(
                 "The running context keeps its settings. Call stop_orca_context() to change them."
             )
+
+    def _missing_from(self, asked: Settings) -> list[str]:
+        """Names the arguments in `asked` that decide what runs where, and do not hold here."""
+        own, sc = self._settings, spark.live_context()
+        is_local = sc is not None and spark.is_local(sc)
+        conf = {**dict(sc.getConf().getAll() if sc else ()), **own.spark.conf}
+        holds = {
+            "cluster_mode": asked.mode in (None, "local", "spark-submit", own.mode) or not is_local,
+            "master": asked.cluster.master in (None, own.cluster.master, sc and sc.master),
+            "address": asked.ray.address in (None, own.ray.address)
+            or (self.initialized and asked.ray.address in ("auto", self.redis_address)),
+            "conf": asked.spark.conf.items() <= conf.items(),
+            "env": asked.ray.env.items() <= own.ray.env.items(),
+            "extra_python_lib": set(asked.libraries) <= set(own.libraries),
+            "python_location": asked.spark.python in (None, own.spark.python),
+            "runtime_env": asked.ray.options.get("runtime_env")
+            in (None, own.ray.options.get("runtime_env")),
+            **{
+                name: getattr(asked.cluster, name) in (None, getattr(own.cluster, name))
+                for name in _CLUSTER_CONTENTS
+            },
+        }
+        return [name for name, held in holds.items() if not held]
 
     def _join_live_spark(self) -> None:
         if spark.live_context() is not None:
@@ -375,6 +413,7 @@ class RayContext:
                 self._spark_life.push(previous._spark_life.pop_all())
                 previous._session = None
             RayContext._active = self
+            termination.install()
 
     def _stop_ray(self) -> None:
         with ExitStack() as steps:  # last first, and each even if another fails
@@ -391,13 +430,12 @@ class RayContext:
 
     def _close(self) -> None:
         """Stops all that it started, and is no longer the active context."""
-        with _LOCK:
+        with _LOCK, ExitStack() as steps:  # last first, and each even if another fails
             if RayContext._active is self:
                 RayContext._active = None
-            try:
-                self._stop_ray()
-            finally:
-                self._stop_spark()
+                steps.callback(termination.uninstall)
+            steps.callback(self._stop_spark)
+            self._stop_ray()
 
 
 def _warn(message: str) -> None:

@@ -5,6 +5,10 @@ class ContextError(RuntimeError):
     """Spark or Ray is missing, misconfigured or in the wrong state."""
 
 
+class RayLostError(ContextError):
+    """The raylet or the GCS that the context started has died, so Ray has to start again."""
+
+
 class ResourceError(ContextError):
     """The cluster cannot give the cores that were asked for."""
 

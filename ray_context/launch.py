@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -15,8 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ray_context import watchdog
+from ray_context.errors import ContextError
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _TAIL_LINES = 20
 MARK_PREFIX = "ORCA_LAUNCH_"
 _LONGEST_TEMP = 16
@@ -26,6 +27,20 @@ def short_temp_folder() -> str:
     """Ray keeps sockets under its temporary folder, and a socket's path holds 107 bytes."""
     folder = tempfile.gettempdir()
     return folder if len(os.fsencode(folder)) <= _LONGEST_TEMP else "/tmp"
+
+
+def private_folder(parent: Path) -> Path:
+    """Gives a folder in `parent` that only this user can enter, and makes it if it is missing."""
+    folder = parent.expanduser().absolute() / f"ray-{os.getuid()}"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise ContextError(
+            f"{folder} is a link or belongs to another user, so Ray cannot keep your rows private "
+            "there. Remove it, or set RAY_TMPDIR or object-spilling-directory to another folder."
+        )
+    folder.chmod(0o700)
+    return folder
 
 
 class Launch:
@@ -51,7 +66,7 @@ class Launch:
     def starting(self, env: Mapping[str, str], *, quiet: bool = False) -> Iterator[None]:
         """Processes started in here inherit `env`, and if `quiet` print to a file for good."""
         found = dict(os.environ)
-        handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+        handler = signal.getsignal(signal.SIGINT)
         # Without SPT_NOENV, Ray writes its process titles over the environment, mark included.
         lent = {**env, self._mark: "1", "SPT_NOENV": "1"}
         os.environ.update(lent)
@@ -65,8 +80,7 @@ class Launch:
                 _set_variable(name, found.get(name))
             for name, value in os.environ.items() - found.items():
                 self._undo.callback(_restore_variable, name, value, found.get(name))
-            for number, handler in handlers.items():
-                self._undo.callback(_restore_handler, number, signal.getsignal(number), handler)
+            self._undo.callback(_restore_handler, signal.getsignal(signal.SIGINT), handler)
 
     @contextmanager
     def ending_after(self, seconds: float | None) -> Iterator[None]:
@@ -129,8 +143,8 @@ def _restore_variable(name: str, theirs: str, original: str | None) -> None:
         _set_variable(name, original)
 
 
-def _restore_handler(number: int, theirs: object, original: signal._HANDLER) -> None:
+def _restore_handler(theirs: object, original: signal._HANDLER) -> None:
     # pyspark's handler for Ctrl-C raises AttributeError once its context has stopped.
     in_main = threading.current_thread() is threading.main_thread()
-    if in_main and original is not None and signal.getsignal(number) is theirs:
-        signal.signal(number, original)
+    if in_main and original is not None and signal.getsignal(signal.SIGINT) is theirs:
+        signal.signal(signal.SIGINT, original)

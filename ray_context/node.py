@@ -49,18 +49,24 @@ def start(spec: NodeSpec) -> str | None:
         folder.mkdir(0o700)
     except FileExistsError:
         return None
-    spill = Path(os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or folder, folder.name)
+    given = dict(spec.flags)
+    local_dir = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]
+    disk = given.pop("object-spilling-directory", None) or local_dir or folder
+    spill = Path(disk, folder.name).absolute()
     spill.mkdir(0o700, parents=True, exist_ok=True)
+    (spill / "spill").mkdir(exist_ok=True)
+    # Ray opens each folder that it is given to all users, so it gets one inside each private one.
+    temp = launch.private_folder(Path(given.pop("temp-dir"))) if "temp-dir" in given else folder
     flags = {
         "address": spec.address,
         "labels": f"{LABEL}={executor}",
-        "temp-dir": folder,
-        "object-spilling-directory": spill.absolute(),
-        "plasma-directory": spec.store_on_disk and spill.absolute(),
+        "temp-dir": temp / "ray",
+        "object-spilling-directory": spill / "spill",
+        "plasma-directory": spec.store_on_disk and spill,
         # Free ones: several nodes, also of other users, may share this machine.
         **dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0),
         **({"num-gpus": len(spec.gpus[executor])} if executor in spec.gpus else {}),
-        **spec.flags,
+        **given,
     }
     command = [sys.executable, "-m", "ray_context.supervisor", str(jvm), spec.address]
     command += [str(folder), str(spill), *as_arguments(flags)]

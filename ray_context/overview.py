@@ -9,7 +9,7 @@ import pyspark
 import ray
 from py4j.protocol import Py4JError
 
-from ray_context import ray_runtime, spark, spark_on_ray
+from ray_context import liveness, ray_runtime, spark, spark_on_ray
 from ray_context.card import Card, counted
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ def card_of(context: RayContext) -> Card:
         return Card(_TITLE, {"state": "stopped"})
     sc, has_ray = spark.live_context(), ray.is_initialized()
     rows = {"runtime": context.runtime, "Spark": "not started", "Ray": "not started"}
+    if liveness.is_lost():
+        has_ray, rows["Ray"] = False, "died; call init_orca_context again"
     links = {}
     if sc is not None:
         where = "Ray" if spark_on_ray.is_raydp(sc) else sc.master

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import json
 import logging
@@ -26,8 +27,8 @@ from ray._private.utils import resolve_object_store_memory
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ray_context import agreement, libraries, probe, spark_on_ray, versions
-from ray_context.errors import ContextError
+from ray_context import agreement, libraries, liveness, probe, ray_defaults, spark_on_ray, versions
+from ray_context.errors import ContextError, RayLostError
 from ray_context.launch import Launch
 from ray_context.settings import Console, RaySettings
 
@@ -104,6 +105,7 @@ def check_other_nodes() -> None:
 def started(
     cores: int, settings: RaySettings, paths: Sequence[Path]
 ) -> AbstractContextManager[Connection]:
+    """Starts a Ray for this machine alone, which listens on loopback."""
     options = {"num_cpus": cores, **settings.node_options, **_as_options(settings.node_flags)}
     return _initialised({**options, "address": "local"}, settings, paths)
 
@@ -117,7 +119,7 @@ def head(
     most = resolve_object_store_memory(get_system_memory())
     options["object_store_memory"] = min(options.get("object_store_memory", most), most)
     options["_memory"] = 0  # or Ray refuses to start where little is free
-    return _initialised({**options, "address": "local"}, settings, paths, tidy=True)
+    return _initialised({**options, "address": "local"}, settings, paths, is_head=True)
 
 
 def connected(
@@ -145,25 +147,28 @@ def adopted(paths: Sequence[Path]) -> Iterator[Connection]:
 
 @contextmanager
 def _initialised(
-    options: dict[str, Any], settings: RaySettings, paths: Sequence[Path], *, tidy: bool = False
+    options: dict[str, Any], settings: RaySettings, paths: Sequence[Path], *, is_head: bool = False
 ) -> Iterator[Connection]:
     loud = Console.log_output or settings.verbose
     level = logging.INFO if loud else logging.ERROR
     options = {"log_to_driver": loud, "logging_level": level, **options, **settings.options}
     own_node = options["address"] == "local"
-    env = {**versions.java_on_path(), **settings.env}
+    is_local = own_node and not is_head
+    env = ray_defaults.variables(starts_node=own_node) | versions.java_on_path() | settings.env
     with ExitStack() as stack:
         launch = stack.enter_context(closing(Launch()))
         if not loud:
             _skip_reports_of_deaths(stack)
-        if tidy:
-            options["_temp_dir"] = str(launch.folder)
+        if is_head:  # Ray opens this folder to all users, but the one around it stays private.
+            options["_temp_dir"] = str(launch.folder / "ray")
+        if is_local:
+            options |= ray_defaults.private_folders(options, env)
         if paths:
             given = options.get("runtime_env") or {}
             modules = [*given.get("py_modules", ()), *_modules(paths, launch.folder / "lib")]
             options["runtime_env"] = {**given, "py_modules": modules}
         try:
-            with launch.starting(env, quiet=not loud):
+            with launch.starting(env, quiet=not loud), ray_defaults.overridden(loopback=is_local):
                 if not own_node:
                     options["address"] = _reachable(options["address"])
                 info = _init(options, stack).address_info
@@ -174,6 +179,10 @@ def _initialised(
             raise
         connection = _connection(info, is_own_node=own_node)
         stack.callback(_shut_down, connection)
+        if own_node:
+            os.chmod(info["session_dir"], 0o700)  # it may be in a folder that the user has named
+            stack.enter_context(liveness.watching())
+        stack.callback(_stop_spark_on, connection)
         yield connection
 
 
@@ -208,12 +217,15 @@ def _init(options: dict[str, Any], stack: ExitStack) -> Any:
     return result.result()
 
 
+def _stop_spark_on(connection: Connection) -> None:
+    if connection.is_open:
+        with suppress(RayLostError):
+            spark_on_ray.stop_live_session()
+
+
 def _shut_down(connection: Connection) -> None:
     if connection.is_open:
-        try:
-            spark_on_ray.stop_live_session()
-        finally:
-            ray.shutdown()
+        ray.shutdown()
 
 
 def _connection(info: dict[str, Any] | None = None, **rest: Any) -> Connection:
@@ -240,12 +252,25 @@ def _as_options(flags: dict[str, Any]) -> dict[str, Any]:
     for flag, value in flags.items():
         name = flag.lstrip("-").replace("-", "_")
         if name not in listed and name not in _UNLISTED:
+            _check_flag(flag)
             warnings.warn(f"extra_params[{flag!r}] has no effect on a local Ray.", stacklevel=2)
             continue
         with suppress(TypeError, ValueError):  # a flag's value is text, often of a number or JSON
             value = json.loads(value)
         options[_UNLISTED.get(name, name)] = value
     return options
+
+
+def _check_flag(flag: str) -> None:
+    """Refuses a flag that `ray start` would refuse on a cluster."""
+    from ray.scripts.scripts import start  # only now, since it takes a while to import
+
+    known = [name.lstrip("-") for parameter in start.params for name in parameter.opts]
+    if (name := flag.lstrip("-").replace("_", "-")) not in known:
+        [nearest] = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        raise ContextError(
+            f"extra_params[{flag!r}] is not a flag of `ray start`. The nearest is {nearest!r}."
+        )
 
 
 def _reachable(address: str) -> str:

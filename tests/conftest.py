@@ -8,8 +8,6 @@ from hypothesis import settings
 BRIEF_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 os.environ.setdefault("SPARK_SUBMIT_OPTS", BRIEF_JVM)
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-# Ray leaks an exporter each time it starts again, and one that wakes during exit() segfaults.
-os.environ["RAY_metrics_report_interval_ms"] = str(24 * 3600 * 1000)  # noqa: SIM112
 
 # A shell starts background jobs with it ignored, and the tests of Ctrl-C need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

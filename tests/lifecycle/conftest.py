@@ -31,13 +31,16 @@ def bare_environment(tmp_path_factory):
 
 @pytest.fixture
 def start(bare_environment, tmp_path):
-    """Starts a function of scenarios.py as a driver of its own, in its own process group."""
+    """Starts a scenario as a driver of its own, in its own process group.
+
+    `inside` is a command to put before the driver's.
+    """
     _write_libraries(tmp_path / "libraries")
     drivers = []
 
-    def start(scenario, *arguments):
+    def start(scenario, *arguments, inside=()):
         driver = subprocess.Popen(
-            [sys.executable, "-m", "tests.lifecycle.scenarios", scenario.__name__, *arguments],
+            [*inside, sys.executable, "-m", scenario.__module__, scenario.__name__, *arguments],
             cwd=tmp_path,
             env=bare_environment,
             stdin=subprocess.DEVNULL,
@@ -63,10 +66,10 @@ def start(bare_environment, tmp_path):
 def run(start):
     """Runs a scenario to its end, and gives all that it and its children printed."""
 
-    def run(scenario, *arguments):
-        driver = start(scenario, *arguments)
+    def run(scenario, *arguments, inside=(), status=0):
+        driver = start(scenario, *arguments, inside=inside)
         output, _ = driver.communicate(timeout=280)
-        assert driver.returncode == 0, output
+        assert driver.returncode == status, output
         return output
 
     return run

@@ -105,6 +105,8 @@ def local_then_spark_on_ray():
         assert init_orca_context(cluster_mode="local", cores=1) is sc
     with pytest.raises(ContextError, match="stop_orca_context"):
         init_orca_context(runtime="ray")
+    with pytest.raises(ContextError, match="without this cluster_mode and conf"):
+        init_orca_context(cluster_mode="yarn", conf={"spark.sql.session.timeZone": "Asia/Tokyo"})
     context = RayContext.get(initialize=False)
     assert context.worker_shape(2) == WorkerShape(nodes=1, workers=2, cores=1)
     with pytest.raises(ResourceError, match=r"needs 3 cores.*has 2"):
@@ -185,7 +187,7 @@ def more_cores_than_the_machine_twice_over():
     cores = max(8, os.cpu_count() + 1)
     for memory in (1, 2):
         sc = init_orca_context(cluster_mode="local", cores=cores, memory=f"{memory}g")
-        assert sc.master == f"local[{cores}]"
+        assert sc.master == f"local[{cores},4]"
         assert round(sc._jvm.Runtime.getRuntime().maxMemory() / 2**30) == memory
         assert RayContext.get().worker_shape(cores) == WorkerShape(1, cores, 1)
         assert ray.cluster_resources()["CPU"] == cores
