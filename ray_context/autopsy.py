@@ -17,6 +17,8 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ray_context import heartbeat
+
 _CONNECT_SECONDS = 3.0
 _ASK_SECONDS = 10.0
 _VERDICT_SECONDS = 90.0
@@ -40,12 +42,14 @@ class Identity:
     node: str
     log: str
     memory_kills: int
+    server: heartbeat.Address = ("", 0)
 
     @staticmethod
     def own() -> Identity:
-        node = ray.get_runtime_context().get_node_id()
+        context, ip = ray.get_runtime_context(), ray.util.get_node_ip_address()
         log = os.path.realpath("/proc/self/fd/2")
-        return Identity(ray.util.get_node_ip_address(), node, log, _memory_kills())
+        server = heartbeat.address_of(str(context.get_actor_id()))
+        return Identity(ip, context.get_node_id(), log, _memory_kills(), server)
 
 
 def note_exits() -> None:

@@ -5,18 +5,22 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 from tqdm import tqdm
 
-from ray_context import autopsy, errand, store
-from ray_context.errors import SilenceError, WorkerError, WorkerLostError
+from ray_context import autopsy, errand, heartbeat, liveness, store, termination
+from ray_context.errors import RayLostError, SilenceError, WorkerError, WorkerLostError
 from ray_context.messages import Printed, Raised, Returned, Warned
 
 # How long workers get to return by themselves after a peer's error or an interrupt.
 GRACE_SECONDS = 3.0
+# A turn of the watching loop counts as this long at most. In a longer one the driver itself was
+# paused or busy, which is no fault of the workers.
+_LONGEST_TURN_SECONDS = 1.0
 
 OnMessage = Callable[[int, Any], None]
 
@@ -27,6 +31,7 @@ class Call:
     def __init__(
         self,
         actors: Sequence[Any],
+        workers: Sequence[autopsy.Identity],
         function: Callable[..., Any],
         args: tuple[Any, ...],
         *,
@@ -34,10 +39,11 @@ class Call:
         timeout: float,
         echo: bool,
     ) -> None:
-        self._actors = actors
+        self._actors, self._workers = actors, workers
         self._on_message = on_message
         self._timeout = timeout
         self._echo = echo
+        liveness.check()  # Ray checks nothing before it puts large arguments in the object store
         try:
             self._pending = {a.start.remote(function, args): rank for rank, a in enumerate(actors)}
         except store.NO_ROOM:
@@ -47,7 +53,15 @@ class Call:
         self._inbox: deque[tuple[int, Any]] = deque()  # outlives an interrupt
         self._refusal: Exception | None = None  # why the driver could not handle a message
         self._stopping = False
-        self._deadline = time.monotonic() + timeout
+        self._seconds_left = timeout
+        self._counted_until = time.monotonic()
+        self._heartbeat = heartbeat.Heartbeat([worker.server for worker in workers])
+        self._frozen: int | None = None
+
+    @property
+    def deadline(self) -> float:
+        """When the call would time out if no more messages came, by time.monotonic."""
+        return self._counted_until + self._seconds_left
 
     @property
     def workers_are_free(self) -> bool:
@@ -55,40 +69,57 @@ class Call:
         left = [o for o in self._outcomes.values() if not isinstance(o, RayError)]
         return len(left) == len(self._actors)
 
-    def result(self, workers: Sequence[autopsy.Identity]) -> list[Any]:
+    def result(self) -> list[Any]:
         """What each rank returned. Raises the error that the failure began with."""
         try:
-            self._watch()
+            with termination.preserving_exit_status():
+                self._watch()
         except BaseException:  # an interrupt
             self._stop()
-            self._watch()
+            with suppress(RayLostError):
+                self._watch()
             raise
         if self._refusal is not None:
             raise self._refusal
         returned = {r: o.value for r, o in self._outcomes.items() if isinstance(o, Returned)}
         if len(returned) < len(self._actors):
-            raise self._root_cause(workers)
+            raise self._root_cause()
         return [returned[rank] for rank in range(len(self._actors))]
 
     def _stop(self) -> None:
         if not self._stopping:
             self._stopping = True
-            self._deadline = time.monotonic() + GRACE_SECONDS
+            self._seconds_left = GRACE_SECONDS
 
     def _watch(self) -> None:
         self._drain()
-        while self._pending and time.monotonic() < self._deadline:
+        while self._pending and self._seconds_left > 0:
+            self._count_time()
             errand.check()
+            if not self._stopping:
+                termination.check()
+                self._find_frozen()
             for ref in ray.wait(list(self._pending), timeout=0.1)[0]:
-                rank = self._pending.pop(ref)
                 try:
                     messages = ray.get(ref) or []
                 except RayError as error:
                     messages = [error.with_traceback(None)]  # whose frames would hold the rows
+                rank = self._pending.pop(ref)  # only now, so that an interrupted get is repeated
+                self._heartbeat.heard_from(rank)
                 if not any(isinstance(m, Returned | Raised | RayError) for m in messages):
                     self._pending[self._actors[rank].poll.remote(self._stopping)] = rank
                 self._inbox.extend((rank, message) for message in messages)
                 self._drain()
+
+    def _count_time(self) -> None:
+        now = time.monotonic()
+        self._seconds_left -= min(now - self._counted_until, _LONGEST_TURN_SECONDS)
+        self._counted_until = now
+
+    def _find_frozen(self) -> None:
+        if frozen := list(filter(self._heartbeat.is_frozen, self._pending.values())):
+            self._frozen = min(frozen)
+            self._stop()
 
     def _drain(self) -> None:
         while self._inbox:
@@ -96,7 +127,7 @@ class Call:
 
     def _receive(self, rank: int, message: Any) -> None:
         if not self._stopping:
-            self._deadline = time.monotonic() + self._timeout
+            self._seconds_left = self._timeout
         if isinstance(message, Returned | Raised | RayError):
             self._outcomes[rank] = message
             if not isinstance(message, Returned):
@@ -118,7 +149,15 @@ class Call:
                 self._refusal = self._refusal or error
                 self._stop()
 
-    def _root_cause(self, workers: Sequence[autopsy.Identity]) -> RuntimeError:
+    def _root_cause(self) -> RuntimeError:
+        liveness.check()
+        workers = self._workers
+        if (rank := self._frozen) is not None:
+            cause = autopsy.cause(workers[rank], None) or (
+                f"its process on {workers[rank].ip} was frozen, and missed {heartbeat.MISSES} "
+                "heartbeats in a row. Check whether it was stopped, or its machine is swapping."
+            )
+            return WorkerLostError(f"The worker of rank {rank} was lost: {cause}", rank)
         for rank, outcome in self._outcomes.items():
             if isinstance(outcome, store.NO_ROOM):
                 return store.no_room(workers[rank].ip)

@@ -19,7 +19,8 @@ class _CalledOff(BaseException):
 def meanwhile(work: Callable[[], None]) -> Iterator[Future[None]]:
     """Runs `work` during the block, and calls it off if the block ends first."""
     is_off = threading.Event()
-    with ThreadPoolExecutor(1, "orca-errand", setattr, (_OWN, "is_off", is_off)) as thread:
+    own = {"is_off": is_off, "caller": caller()}
+    with ThreadPoolExecutor(1, "orca-errand", lambda: vars(_OWN).update(own)) as thread:
         done = thread.submit(work)
         try:
             yield done
@@ -30,7 +31,12 @@ def meanwhile(work: Callable[[], None]) -> Iterator[Future[None]]:
             is_off.set()
 
 
+def caller() -> threading.Thread:
+    """Gives the thread on whose behalf this one works, which outside `meanwhile` is itself."""
+    return getattr(_OWN, "caller", None) or threading.current_thread()
+
+
 def check() -> None:
-    """For each turn of a long wait. It does nothing on other threads."""
+    """Call this in each turn of a long wait. It raises if this thread's work was called off."""
     if hasattr(_OWN, "is_off") and _OWN.is_off.is_set():
         raise _CalledOff

@@ -45,6 +45,7 @@ class WorkerGroup:
         self._borrowed = borrowed
         self._actors: list[Any] = []
         self._identities: list[Identity] = []
+        self._call: Call | None = None
         self.places: list[Place] = []
         try:
             self._start(placement, cores, runtime_env)
@@ -81,6 +82,11 @@ class WorkerGroup:
         return self._placement is None
 
     @property
+    def is_working(self) -> bool:
+        """Whether a call is under way whose timeout has not run out."""
+        return (call := self._call) is not None and time.monotonic() < call.deadline
+
+    @property
     def remote_workers(self) -> list[RemoteWorker]:
         return [RemoteWorker(actor) for actor in self._actors]
 
@@ -94,16 +100,24 @@ class WorkerGroup:
     ) -> list[Any]:
         """Calls `function(worker, *args)` on every worker and gives the results by rank.
 
-        Fails on the first error, or when no worker has sent anything for `timeout` seconds. The
-        group is closed if a worker is then dead or stuck, which is what frees its peers.
+        Fails on the first error, when a worker is frozen, or when no worker has sent anything for
+        `timeout` seconds. The group is closed if a worker is then dead or stuck, which is what
+        frees its peers.
         """
         call = None
         try:
-            call = Call(
-                self._actors, function, args, on_message=on_message, timeout=timeout, echo=echo
+            call = self._call = Call(
+                self._actors,
+                self._identities,
+                function,
+                args,
+                on_message=on_message,
+                timeout=timeout,
+                echo=echo,
             )
-            return call.result(self._identities)
+            return call.result()
         finally:
+            self._call = None
             if call is None or not call.workers_are_free:
                 self.close()
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from ray_context import demand, errand
-from ray_context.errors import ResourceError
+from ray_context import demand, errand, liveness, termination
+from ray_context.errors import ContextError, ResourceError
 from ray_context.group import WorkerGroup
 from ray_context.ray_runtime import node_cpus
 from ray_context.sizing import WorkerShape
@@ -23,6 +23,7 @@ _LINGER_SECONDS = 10.0
 # How long to wait for more cores where fewer will do: those of ended workers take a moment.
 _BRIEF_SECONDS = 5.0
 _WATCH_SECONDS = 1.0
+_TURN_POLL_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -34,6 +35,7 @@ class Lease:
     holds: object = None
     busy: bool = True
     is_lent: bool = False  # the user holds its workers' handles, and may be calling them
+    caller: threading.Thread = field(default_factory=errand.caller)  # who took it last
 
 
 class GroupPool:
@@ -41,6 +43,7 @@ class GroupPool:
 
     def __init__(self) -> None:
         self._leases: list[Lease] = []
+        self._queue: list[object] = []  # a ticket for each caller that is waiting for a group
         self._lock = threading.RLock()
         self._watched: str | None = None  # Ray's address, while a thread watches it
 
@@ -54,16 +57,23 @@ class GroupPool:
         wait: float,
         runtime_env: dict[str, Any],
     ) -> Iterator[Lease]:
-        """A group for one call, after waiting at most `wait` seconds for cores."""
+        """Gives a group for one call.
+
+        If calls on other threads are using the cores, it waits for them, in order of arrival. Each
+        of those ends or fails by its own timeout. For cores that anything else holds, it waits at
+        most `wait` seconds.
+        """
         key = (shape.cores, shape.gpus, kind)
-        lease = self._take_idle(tenant, key, shape)
-        if lease is None:
-            group = WorkerGroup(self._place(shape, wait), shape.cores, runtime_env)
-            self.release(tenant)  # a smaller group of its own would be taken again
-            lease = Lease(group, key, tenant)
-            with self._lock:
-                self._leases.append(lease)
-                self._watch()
+        with self._turn() as pause:
+            while (lease := self._take_idle(tenant, key, shape)) is None and self._must_wait(shape):
+                pause()
+            if lease is None:
+                group = WorkerGroup(self._place(shape, wait), shape.cores, runtime_env)
+                self.release(tenant)  # a smaller group of its own would be taken again
+                lease = Lease(group, key, tenant)
+                with self._lock:
+                    self._leases.append(lease)
+                    self._watch()
         try:
             yield lease
         finally:
@@ -97,8 +107,48 @@ class GroupPool:
 
     def close(self) -> None:
         with self._lock:
+            self._queue.clear()
             for lease in list(self._leases):
                 self._drop(lease)
+
+    @contextmanager
+    def _turn(self) -> Iterator[Callable[[], None]]:
+        """Waits for the callers that came earlier. Gives a function that pauses a further wait."""
+        ticket, caller = object(), errand.caller()
+
+        def pause() -> None:
+            time.sleep(_TURN_POLL_SECONDS)
+            errand.check()
+            termination.check()
+            if ticket not in self._queue:
+                raise ContextError(
+                    "Ray was stopped while this call waited for another thread's workers. Let "
+                    "every thread finish before calling stop_orca_context()."
+                )
+
+        with self._lock:
+            self._queue.append(ticket)
+            # A call from inside another, as from a callback, would wait for those who wait for it.
+            is_nested = any(x.caller is caller and x.group.is_working for x in self._leases)
+        try:
+            while not is_nested and self._queue[:1] != [ticket]:
+                pause()
+            yield pause
+        finally:
+            with self._lock, suppress(ValueError):
+                self._queue.remove(ticket)
+
+    def _others_are_working(self) -> bool:
+        """Whether a call on another thread is using a group, and will end or time out."""
+        caller = errand.caller()
+        return any(x.caller is not caller and x.group.is_working for x in list(self._leases))
+
+    def _must_wait(self, shape: WorkerShape) -> bool:
+        """Whether other threads' calls leave too few cores, even once idle groups are ended."""
+        if not self._others_are_working():
+            return False
+        idle = sum(p.cores for x in list(self._leases) if not x.busy for p in x.group.places)
+        return _free_cpus() + idle < (shape.fewest or shape.workers) * shape.cores
 
     def _watch(self) -> None:
         if self._watched is None:
@@ -117,6 +167,7 @@ class GroupPool:
                 idle = [x for x in self._leases if not (x.busy or x.is_lent)]
                 address = str(self._watched)
             with suppress(Exception):  # Ray may be stopping
+                liveness.check()
                 idle = idle if idle and demand.is_waiting(address) else []
                 with self._lock:  # twice in a row, since the report lags behind our own requests
                     for lease in [x for x in idle if x in wanted and not x.busy][:1]:
@@ -140,7 +191,7 @@ class GroupPool:
                     continue
                 if not own:
                     lease.tenant, lease.holds, lease.is_lent = tenant, None, False
-                lease.busy = True
+                lease.busy, lease.caller = True, errand.caller()
                 return lease
         return None
 
@@ -152,20 +203,27 @@ class GroupPool:
             with suppress(ResourceError):
                 return self._place_all(replace(shape, workers=workers), _BRIEF_SECONDS)
             workers = min(workers - 1, _free_cpus() // shape.cores)
-        return self._place_all(replace(shape, workers=fewest), wait)
+        return self._place_all(replace(shape, workers=fewest), wait, takes_turns=True)
 
-    def _place_all(self, shape: WorkerShape, wait: float) -> PlacementGroup:
+    def _place_all(
+        self, shape: WorkerShape, wait: float, *, takes_turns: bool = False
+    ) -> PlacementGroup:
+        """With `takes_turns`, the `wait` begins only when the calls on other threads have ended."""
         bundles = [{"CPU": float(shape.cores), "GPU": float(shape.gpus)}] * shape.workers
         placement = ray.util.placement_group(bundles, "PACK" if shape.nodes == 1 else "SPREAD")
         deadline = time.monotonic() + wait
         try:
             while not placement.wait(0.5):
                 errand.check()
-                if time.monotonic() > deadline:
+                termination.check()
+                if takes_turns and self._others_are_working():
+                    deadline = time.monotonic() + wait
+                elif time.monotonic() > deadline:
                     raise ResourceError(_shortage(shape, wait))
                 self.drop_idle()
         except BaseException:
-            ray.util.remove_placement_group(placement)
+            if ray.is_initialized():  # or this would start a new Ray
+                ray.util.remove_placement_group(placement)
             raise
         return placement
 

@@ -43,6 +43,10 @@ class Worker:
         self.place = place
         for pool in ("OMP", "MKL", "OPENBLAS"):
             os.environ[f"{pool}_NUM_THREADS"] = str(place.cores)
+        if not place.gpus:
+            # Ray leaves every GPU visible to an actor that asked for none, and TensorFlow takes
+            # all the memory of each one that it sees.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # Gloo otherwise goes by the host name, which often resolves to loopback.
         self.interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_of(place.ip)
         if self.interface:
