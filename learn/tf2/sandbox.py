@@ -12,12 +12,14 @@ from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from learn.tf2 import devices
 from learn.tf2.library import KERAS_2, KERAS_3
 from learn.tf2.patching import replaced
 
 
 class Sandbox:
-    def __init__(self) -> None:
+    def __init__(self, *, has_gpu: bool = True) -> None:
+        self._has_gpu = has_gpu
         importlib.import_module(KERAS_3)
         self._globals: dict[tuple[str, str], Any] = {
             (f"{KERAS_3}.src.backend.common.global_state", "GLOBAL_STATE_TRACKER"): (
@@ -33,7 +35,7 @@ class Sandbox:
     def entered(self) -> Iterator[None]:
         """Held round whatever may create layers, metrics or weights."""
         present = [(module, name) for module, name in self._globals if module in sys.modules]
-        with ExitStack() as stack:
+        with devices.placement(has_gpu=self._has_gpu), ExitStack() as stack:
             for module, name in present:
                 stack.enter_context(
                     replaced(sys.modules[module], name, self._globals[module, name])
