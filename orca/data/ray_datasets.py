@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -163,4 +164,6 @@ def _fetch(refs: list[Any]) -> Scoring:
 
 
 def _seat_of_task(scoring: Scoring) -> Seat:
+    if not scoring.use_gpu:  # Ray leaves every GPU visible to a task that asked for none
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return Seat(threads=1, has_gpu=scoring.use_gpu)

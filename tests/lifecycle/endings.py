@@ -91,7 +91,7 @@ def loses_ray_while_idle(runtime, name, seconds):
         assert ids(convert(df)) == [0, 1, 2]
         owned = ray.put(ROWS)
         (victim := child(name)).kill()
-        assert eventually(lambda: not running([victim]))  # noqa: B023
+        assert eventually(lambda: not running([victim]))
         if is_last:
             ray.get(owned)
         time.sleep(float(seconds))
