@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from learn import checks
+from learn import checks, whole_numbers
 from learn.ahead import one_ahead
+from learn.arrow_types import element_type
 from learn.decode import Value, decode, gather
 from learn.errors import DataError
 from learn.stacking import Stack, stacked
@@ -57,6 +58,8 @@ class Appetite:
     one_label: bool = False
     takes_text: bool = False
     floats: str = "float32"
+    # The type that float features are cast to afterwards, for a model in half precision.
+    narrowed_to: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class Batch:
     # Where each came from, for a model that takes its arguments by name.
     feature_slots: tuple[Slot, ...] = ()
     label_slots: tuple[Slot, ...] = ()
+    # For each stacked column, how many values of a row are its own.
+    widths: Mapping[str, int] = field(default_factory=dict)
 
     def part(self, start: int, stop: int) -> Batch:
         rows = slice(start, stop)
@@ -76,6 +81,7 @@ class Batch:
             None if self.weight is None else self.weight[rows],
             self.feature_slots,
             self.label_slots,
+            self.widths,
         )
 
 
@@ -93,21 +99,38 @@ class Rows:
         self._labels = _merged(selection.labels) if appetite.one_label else selection.labels
         stacks: dict[Slot, Stack] = {}
         apart: dict[str, list[pa.Array]] = {}
+        decimals: list[str] = []
         for number, table in enumerate(tables):
             if not number:
-                stacks = {s: Stack(s.names, rows, self._floats) for s in self._stacked_early(table)}
+                stacks = {
+                    slot: Stack(slot.names, rows, self._floats, self._held_as(slot))
+                    for slot in self._stacked_early(table)
+                }
                 apart = {name: [] for s in self._slots() if s not in stacks for name in s.names}
+                decimals = self._decimal_features(table)
+            for name in decimals:
+                seen_as = appetite.floats if selection.transform is None else "float64"
+                whole_numbers.check_decimals(name, table[name], seen_as)
             for stack in stacks.values():
                 stack.add(table)
             for name, chunks in apart.items():
                 chunks += table[name].chunks or [table[name].combine_chunks()]
         floats = self._floats if selection.transform is None else None
         self._stacks = {slot: stack.array for slot, stack in stacks.items()}
+        self._widths = {n: w for stack in stacks.values() for n, w in stack.widths.items()}
         self._columns = {n: decode(pa.chunked_array(apart.pop(n)), floats) for n in list(apart)}
+
+    def _held_as(self, slot: Slot) -> str:
+        narrowed_to = self._appetite.narrowed_to if slot in self._features else None
+        return narrowed_to or self._appetite.floats
+
+    def _decimal_features(self, table: pa.Table) -> list[str]:
+        found = {f.name for f in table.schema if pa.types.is_decimal(element_type(f.type))}
+        return [name for slot in self._features for name in slot.names if name in found]
 
     def _stacked_early(self, table: pa.Table) -> list[Slot]:
         """A vector may have to stay sparse, and a transform needs its columns apart."""
-        vectors = {field.name for field in table.schema if pa.types.is_struct(field.type)}
+        vectors = {column.name for column in table.schema if pa.types.is_struct(column.type)}
         wanted = (s for s in self._slots() if s.form == "stacked" and vectors.isdisjoint(s.names))
         return list(wanted) if self._selection.transform is None else []
 
@@ -143,7 +166,11 @@ class Rows:
         filled = [self._fill(slot, values, positions) for slot in self._slots()]
         split, end = len(self._features), len(self._features) + len(self._labels)
         weight = self._weight(filled[end]) if len(filled) > end else None
-        return Batch(filled[:split], filled[split:end], weight, self._features, self._labels)
+        late = {n: _width(value) for n, value in values.items() if isinstance(value, np.ndarray)}
+        widths = self._widths | late if late else self._widths
+        return Batch(
+            filled[:split], filled[split:end], weight, self._features, self._labels, widths
+        )
 
     def _slots(self) -> Iterator[Slot]:
         yield from self._features + self._labels
@@ -154,8 +181,8 @@ class Rows:
         if slot in self._stacks:
             return self._stacks[slot].take(positions, axis=0)
         if slot.form == "stacked":
-            return stacked(slot.names, values, self._floats)
-        members = [_widened(values[name], self._floats) for name in slot.names]
+            return stacked(slot.names, values, self._floats, self._held_as(slot))
+        members = [_widened(name, values[name], self._floats) for name in slot.names]
         return dict(zip(slot.keys, members, strict=True)) if slot.form == "dict" else members[0]
 
     def _weight(self, value: Value) -> np.ndarray:
@@ -166,7 +193,7 @@ class Rows:
     def _transformed(
         self, transform: Transform, values: dict[str, Value], rows: int
     ) -> dict[str, Value]:
-        result = transform({name: _widened(value, None) for name, value in values.items()})
+        result = transform({name: _widened(name, value, None) for name, value in values.items()})
         if not isinstance(result, Mapping) or set(result) != set(values):
             got = sorted(result, key=str) if isinstance(result, Mapping) else type(result).__name__
             raise DataError(
@@ -186,11 +213,16 @@ def _merged(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
     return (replace(slots[0], names=sum((slot.names for slot in slots), ()), form="stacked"),)
 
 
-def _widened(value: Value, floats: np.dtype | None) -> Value:
+def _width(value: np.ndarray) -> int:
+    return value.shape[1] if value.ndim > 1 else 1
+
+
+def _widened(name: str, value: Value, floats: np.dtype | None) -> Value:
+    """`floats` is None for a transform, which gets floats and uint64 as they are."""
     if isinstance(value, dict):
-        return {key: _widened(member, floats) for key, member in value.items()}
-    if value.dtype.kind in "iu":
-        value = value.astype(np.int64, copy=False)
+        return {key: _widened(name, member, floats) for key, member in value.items()}
+    if value.dtype.kind in "iu" and (floats is not None or value.dtype != np.uint64):
+        value = whole_numbers.as_int64(name, value)
     elif value.dtype.kind == "f" and floats is not None:
         value = value.astype(floats, copy=False)
     return np.require(value, requirements=["C", "W"])

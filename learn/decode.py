@@ -106,7 +106,8 @@ def _vectors(array: pa.StructArray, floats: np.dtype | None) -> Column:
 def _maps(array: pa.MapArray, floats: np.dtype | None) -> Column:
     sizes, keys, items = types.map_parts(array)
     names = sorted(pc.unique(keys).to_pylist())
-    if (sizes != len(names)).any():
+    # A dict with no keys would not tell a transform how many rows there are.
+    if (sizes != len(names)).any() or (not names and floats is None):
         return _objects([dict(entries) for entries in array.to_pylist()])
     return {name: decode(items.filter(pc.equal(keys, name)), floats) for name in names}
 

@@ -1,6 +1,5 @@
 """Puts several columns side by side in one float array."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from learn.decode import decode
 from learn.errors import DataError
+from learn.whole_numbers import check_exact
 
 # Stacking this many rows at a time keeps the strided writes inside the CPU's cache.
 _STACK_ROWS = 1024
@@ -18,8 +18,10 @@ _FLOATS = {pa.float32(), pa.float64()}
 class Stack:
     """Filled a table at a time, so that the tables need not all be held beside it."""
 
-    def __init__(self, names: Sequence[str], rows: int, floats: np.dtype) -> None:
-        self._names, self._rows, self._filled = list(names), rows, 0
+    def __init__(self, names: Sequence[str], rows: int, floats: np.dtype, held_as: str) -> None:
+        """`held_as` is the float type in which the model gets the array, which may be narrower."""
+        self._names, self._rows, self._filled, self._held_as = list(names), rows, 0, held_as
+        self.widths: dict[str, int] = {}
         self.array = np.empty((0, 0), floats)
 
     def add(self, table: pa.Table) -> None:
@@ -28,6 +30,11 @@ class Stack:
             if not self._filled:
                 width = sum(part.shape[1] for part in parts)
                 self.array = np.empty((self._rows, width), self.array.dtype)
+                # Plain float columns come as one part, and are each one wide.
+                apart = len(parts) == len(self._names)
+                self.widths = {
+                    name: parts[n].shape[1] if apart else 1 for n, name in enumerate(self._names)
+                }
             out = self.array[self._filled : self._filled + len(piece)]
             for start in range(0, len(piece), _STACK_ROWS):
                 rows = slice(start, start + _STACK_ROWS)
@@ -38,17 +45,17 @@ class Stack:
         if _FLOATS.issuperset(piece.schema.types):  # in one call, where most tables take hundreds
             return [piece.to_tensor(null_to_nan=True, row_major=False).to_numpy()]
         values = dict(zip(self._names, map(decode, piece.columns), strict=True))
-        return _stackable(self._names, values, self.array.dtype)
+        return _stackable(self._names, values, self._held_as)
 
 
-def stacked(names: Sequence[str], values: Mapping[str, Any], floats: np.dtype) -> np.ndarray:
-    parts = _stackable(names, values, floats)
+def stacked(
+    names: Sequence[str], values: Mapping[str, Any], floats: np.dtype, held_as: str
+) -> np.ndarray:
+    parts = _stackable(names, values, held_as)
     return np.concatenate(parts, axis=1, dtype=floats, casting="unsafe")
 
 
-def _stackable(
-    names: Sequence[str], values: Mapping[str, Any], floats: np.dtype
-) -> list[np.ndarray]:
+def _stackable(names: Sequence[str], values: Mapping[str, Any], held_as: str) -> list[np.ndarray]:
     """Each column as (rows, width)."""
     parts = []
     for name in names:
@@ -58,20 +65,7 @@ def _stackable(
                 f"Column {name!r} cannot be stacked with {list(names)}: only numbers, "
                 "flat arrays and vectors can. Give the model a separate input for it."
             )
-        if part.dtype.kind in "iu":
-            _warn_if_rounded(name, part, floats)
+        cause = f"It is stacked into one {held_as} tensor"
+        check_exact(repr(name), part, held_as, cause, "give the model a separate input for it")
         parts.append(part.reshape(len(part), -1))
     return parts
-
-
-def _warn_if_rounded(name: str, integers: np.ndarray, floats: np.dtype) -> None:
-    limit = 2 ** (np.finfo(floats).nmant + 1)
-    large = integers[(integers > limit) | (integers < -limit)]
-    with np.errstate(invalid="ignore", over="ignore"):
-        rounded = (large.astype(floats).astype(integers.dtype) != large).any()
-    if rounded:
-        warnings.warn(
-            f"Column {name!r} has integers that {floats} cannot hold exactly, and is stacked into "
-            f"a {floats} tensor. Give the model a separate input for it to keep them exact.",
-            stacklevel=1,
-        )

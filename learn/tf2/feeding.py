@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from learn import whole_numbers
 from learn.columns import Appetite, Batch, Slot
 from learn.errors import ArgumentError, DataError
+from learn.stacking import stacked
 from learn.tf2 import matching
-from learn.tf2.library import is_stock_loss, keras_of, loss_name, overrides, weights_of
+from learn.tf2.library import is_keras_2, is_stock_loss, keras_of, loss_name, overrides, weights_of
+from learn.tf2.matching import Given
 from learn.tf2.steps import Steps
 
 _STEP_METHODS = ("train_step", "test_step", "compute_loss")
@@ -24,7 +27,10 @@ class Feeder:
         self._inputs, self._outputs = _declared(model, "input"), _declared(model, "output")
         floats = [_dtype(w) for w in weights_of(model) if _dtype(w).is_floating]
         is_double = tf.float64 in (floats[:1] or [tf.as_dtype(model.dtype or "float32")])
+        inputs = [] if self._inputs is None else tf.nest.flatten(self._inputs)
+        halves = [t.name for t in map(_dtype, inputs) if t in (tf.float16, tf.bfloat16)]
         self.appetite = Appetite(
+            narrowed_to=min(halves, key=whole_numbers.exact_limit, default=None),
             one_input=self._is_one(self._inputs),
             one_label=self._is_one(self._outputs) and self._has_stock_steps,
             takes_text=True,
@@ -39,12 +45,16 @@ class Feeder:
             x = matching.as_given(batch.features, batch.feature_slots)
             if self._is_sequential and not tf.nest.is_nested(x) and x.dtype.kind == "f":
                 x = x.reshape(len(x), *(x.shape[1:] or [1]))
+            elif self._is_sequential and not tf.nest.is_nested(x) and not is_keras_2(self._model):
+                # Keras 3 gives such a model an input of the type that its first layer computes in.
+                kind = tf.as_dtype(self._model.layers[0].compute_dtype)
+                _check_not_rounded(Given(x, batch.feature_slots[0].names), "input", kind)
             return tf.nest.map_structure(tf.convert_to_tensor, x)
         inputs = matching.named(self._inputs, getattr(self._model, "input_names", None))
         given = matching.matched(
             "feature_cols", "inputs", batch.features, batch.feature_slots, inputs
         )
-        fitted = [_fitted_input(*given[name], name, inputs[name]) for name in inputs]
+        fitted = [_fitted_input(given[name], name, inputs[name], batch.widths) for name in inputs]
         return tf.nest.pack_sequence_as(self._inputs, fitted)
 
     def data(self, batch: Batch) -> tuple[Any, ...]:
@@ -99,18 +109,24 @@ class Feeder:
         if not self._has_stock_steps and len(values) != len(wanted):
             return tf.nest.map_structure(tf.convert_to_tensor, matching.as_given(values, slots))
         if len(wanted) == 1 < len(values) and not slots[0].key:  # the model declared no outputs
-            values = [np.column_stack(values)]  # type: ignore[arg-type]
+            names, floats = [", ".join(slot.names) for slot in slots], self.appetite.floats
+            values = [
+                stacked(names, dict(zip(names, values, strict=True)), np.dtype(floats), floats)
+            ]
             slots = (Slot(sum((slot.names for slot in slots), ()), "stacked"),)
         given = matching.matched("label_cols", "outputs", values, slots, wanted)
         fitted = {
-            name: self._fitted_label(*given[name], named[name], losses[name]) for name in given
+            name: self._fitted_label(given[name], named[name], losses[name], batch.widths)
+            for name in given
         }
         # Keras wants a label for an output with no loss too, and never reads it.
         labels = [fitted.get(name, next(iter(fitted.values()))) for name in named]
         return tf.nest.pack_sequence_as(outputs, labels)
 
-    def _fitted_label(self, label: np.ndarray, shown: str, output: Any, loss: Any) -> tf.Tensor:
-        shape = tuple(output.shape)
+    def _fitted_label(
+        self, given: Given, output: Any, loss: Any, widths: Mapping[str, int]
+    ) -> tf.Tensor:
+        label, shown, shape = given.value, given.shown, tuple(output.shape)
         is_checked = self._has_stock_steps and is_stock_loss(loss)
         if label.dtype == object:
             if is_checked:
@@ -122,7 +138,7 @@ class Feeder:
         name = loss_name(loss)
         if any(part in name.lower() for part in _LOSSES_OF_CLASS_NUMBERS):
             return tf.convert_to_tensor(label.astype(np.int64) if label.dtype == bool else label)
-        if (reshaped := _reshaped(label, shape)) is not None:
+        if (reshaped := _arranged(given, shape, widths)) is not None:
             return tf.convert_to_tensor(reshaped.astype(self.appetite.floats, copy=False))
         if is_checked:
             hint = " For class numbers, use a sparse categorical loss." if label.ndim == 1 else ""
@@ -141,8 +157,9 @@ def _declared(model: Any, side: str) -> Any:
     return flat[0] if isinstance(model, keras_of(model).Sequential) else getattr(model, side)
 
 
-def _fitted_input(value: Any, shown: str, name: str, declared: Any) -> tf.Tensor:
-    fitted = None if isinstance(value, dict) else _reshaped(value, tuple(declared.shape))
+def _fitted_input(given: Given, name: str, declared: Any, widths: Mapping[str, int]) -> tf.Tensor:
+    value, shown = given.value, given.shown
+    fitted = None if isinstance(value, dict) else _arranged(given, tuple(declared.shape), widths)
     if fitted is None:
         found = "a map's" if isinstance(value, dict) else _shown(value.shape)
         raise DataError(
@@ -163,7 +180,23 @@ def _fitted_input(value: Any, shown: str, name: str, declared: Any) -> tf.Tensor
                 f"The model's input {name!r} takes {kind.name}, which cannot hold the values of "
                 f"{shown}. Give the input dtype='int64'."
             )
+    _check_not_rounded(given, f"input {name!r}", kind)
     return tf.convert_to_tensor(fitted.astype(kind.as_numpy_dtype, copy=False))
+
+
+def _check_not_rounded(given: Given, target: str, kind: tf.DType) -> None:
+    values, cause = given.value, f"The model's {target} takes {kind.name}"
+    if kind.is_floating:
+        remedy = "declare it with keras.Input(..., dtype='int64')"
+        whole_numbers.check_exact(given.shown, values, kind.name, cause, remedy)
+    elif kind.is_integer and values.dtype.kind == "f":
+        limit = whole_numbers.exact_limit(values.dtype.name)
+        if np.abs(values).max(initial=0) >= limit:
+            raise DataError(
+                f"{cause}, and the values of {given.shown} reach it as {values.dtype}, which "
+                f"rounds whole numbers beyond {limit:,}. Give it one column of type long, or of "
+                "arrays of long."
+            )
 
 
 def _fitted_weights(weights: tf.Tensor, outputs: Any) -> Any:
@@ -173,6 +206,22 @@ def _fitted_weights(weights: tf.Tensor, outputs: Any) -> Any:
     return tf.nest.map_structure(
         lambda output: tf.reshape(weights, [-1] + [1] * (len(output.shape) - 2)), outputs
     )
+
+
+def _arranged(
+    given: Given, shape: tuple[int | None, ...], widths: Mapping[str, int]
+) -> np.ndarray | None:
+    """Returns the array in this shape, or None if it does not fit.
+
+    Stacked columns of one length that do not fit side by side each become a channel.
+    """
+    array, channels = given.value, len(given.columns)
+    if (fitted := _reshaped(array, shape)) is not None or channels < 2:
+        return fitted
+    if len(shape) != 3 or len({widths[name] for name in given.columns}) > 1:
+        return None
+    # (rows, channels * steps) -> (rows, channels, steps) -> (rows, steps, channels)
+    return _reshaped(array.reshape(len(array), channels, -1).transpose(0, 2, 1), shape)
 
 
 def _reshaped(array: np.ndarray, shape: tuple[int | None, ...]) -> np.ndarray | None:

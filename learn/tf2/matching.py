@@ -1,9 +1,8 @@
 """Pairs the columns of a call with a model's inputs or outputs, by name or by place."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from learn.columns import Slot
@@ -25,6 +24,17 @@ class _ByKey(dict[str, Any]):
     """Inputs or outputs that the model keeps in a dict, and that so have no order."""
 
 
+class Given(NamedTuple):
+    """What a call gives for one input or output."""
+
+    value: Any
+    columns: tuple[str, ...]
+
+    @property
+    def shown(self) -> str:
+        return ", ".join(map(repr, self.columns))
+
+
 def as_given(values: list[Any], slots: tuple[Slot, ...]) -> Any:
     """For a model that declares nothing."""
     if slots[0].key:
@@ -34,17 +44,17 @@ def as_given(values: list[Any], slots: tuple[Slot, ...]) -> Any:
 
 def matched(
     argument: str, side: str, values: list[Any], slots: tuple[Slot, ...], wanted: dict[str, Any]
-) -> dict[str, tuple[np.ndarray, str]]:
-    """Each name's array, and how to speak of it. By name where all names agree, else by place."""
+) -> dict[str, Given]:
+    """Pairs by name where all the names agree, and otherwise by position."""
     is_keyed = bool(slots[0].key) or (len(values) == 1 and isinstance(values[0], dict))
     if is_keyed and not slots[0].key:
-        given = [(key, value, repr(key)) for key, value in values[0].items()]
+        given = [(key, Given(value, (key,))) for key, value in values[0].items()]
     else:
         given = [
-            (slot.key or slot.names[0], value, ", ".join(map(repr, slot.names)))
+            (slot.key or slot.names[0], Given(value, slot.names))
             for slot, value in zip(slots, values, strict=True)
         ]
-    names = [name for name, _, _ in given]
+    names = [name for name, _ in given]
     if sorted(names) != sorted(wanted):
         has_order = not (is_keyed or (isinstance(wanted, _ByKey) and len(wanted) > 1))
         if len(names) != len(wanted) or not has_order:
@@ -54,4 +64,4 @@ def matched(
                 "list in place of a column stacks its columns."
             )
         names = list(wanted)
-    return {name: (value, shown) for name, (_, value, shown) in zip(names, given, strict=True)}
+    return {name: found for name, (_, found) in zip(names, given, strict=True)}

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from learn.errors import ArgumentError
+from learn.errors import ArgumentError, DataError
 from learn.predict import arrays_of
 from learn.runner import Output
+from learn.whole_numbers import first_rounded
 
 DEFAULT_NAME = "prediction"
 
@@ -39,8 +40,19 @@ def as_columns(output: Output, names: list[str] | None) -> dict[str, np.ndarray]
     if len(arrays) == 1:
         return {DEFAULT_NAME: arrays[0]}
     if is_array_of_outputs(output, names):
-        return {DEFAULT_NAME: np.stack(arrays, axis=1)}
+        return {DEFAULT_NAME: _joined(arrays)}
     return {f"{DEFAULT_NAME}_{number}": array for number, array in enumerate(arrays)}
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    joined = np.stack(arrays, axis=1)
+    for array in arrays if joined.dtype.kind == "f" else ():
+        if (example := first_rounded(array, joined.dtype.name)) is not None:
+            raise DataError(
+                f"The model returned the integer {example}, which would be rounded in one column "
+                "with its float outputs. Give each output a column of its own, with output_cols=."
+            )
+    return joined
 
 
 def is_array_of_outputs(output: Output, names: list[str] | None) -> bool:

@@ -11,6 +11,7 @@ from hypothesis.extra import numpy as hnp
 from learn.columns import Appetite, Rows, Selection, Slot
 from learn.decode import SparseRows, decode
 from learn.errors import DataError
+from learn.whole_numbers import first_rounded
 
 VECTOR = pa.struct(
     [
@@ -104,13 +105,56 @@ def test_a_nested_list_is_stacked_and_the_rest_passed_apart():
     assert item.tolist() == [2**53 + 1]
 
 
-def test_stacking_many_rows_and_an_integer_that_does_not_fit():
-    columns = {"a": np.arange(10_000), "id": np.r_[np.zeros(9_999, int), 2**24 + 1]}
-    with pytest.warns(UserWarning, match="'id' has integers that float32 cannot hold"):
-        [found] = batch(columns, appetite=Appetite(one_input=True)).features
-    np.testing.assert_array_equal(found[:, 0], columns["a"])
-    [exact] = batch(columns, appetite=Appetite(one_input=True, floats="float64")).features
-    assert exact[-1, 1] == 2**24 + 1
+@pytest.mark.parametrize("transform", [None, dict])
+def test_stacking_refuses_an_id_that_it_would_round(transform):
+    ids = np.r_[np.zeros(9_998, int), 2**25, 2**24 + 1]
+    columns = {"a": np.arange(10_000.0), "b": np.ones(10_000), "id": ids}
+    with pytest.raises(DataError, match=r"'id' has whole numbers that float32 .* 16777217"):
+        batch(columns, appetite=Appetite(one_input=True), transform=transform)
+    doubles = Appetite(one_input=True, floats="float64")
+    [exact] = batch(columns, appetite=doubles, transform=transform).features
+    np.testing.assert_array_equal(exact, np.column_stack(list(columns.values())))
+
+
+def test_a_model_in_half_precision_holds_fewer_ids():
+    appetite = Appetite(one_input=True, narrowed_to="bfloat16")
+    assert batch({"a": [0.5], "id": [256]}, appetite=appetite).features[0].tolist() == [[0.5, 256]]
+    with pytest.raises(DataError, match="bfloat16 would round, such as 257"):
+        batch({"a": [0.5], "id": [257]}, appetite=appetite)
+
+
+@given(st.data(), st.sampled_from(["float16", "float32", "float64"]))
+def test_exactly_the_integers_that_a_cast_changes_are_found(data, floats):
+    dtype = np.dtype(data.draw(st.sampled_from(["i1", "i2", "i4", "i8", "u1", "u4", "u8"])))
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    zeros = data.draw(st.integers(0, 63))
+    for value in (low, high, data.draw(st.integers(low, high)) >> zeros << zeros):
+        values = np.array([max(value, low)], dtype)
+        with np.errstate(over="ignore"):
+            is_exact = values.astype(floats).item() == values.item()
+        assert first_rounded(values, floats) == (None if is_exact else values.item())
+
+
+@pytest.mark.parametrize("nest", [lambda value: value, lambda value: [[value]]])
+def test_decimal_ids_are_not_rounded_either(nest):
+    [found] = batch({"id": pa.array([nest(Decimal(2**25))])}).features
+    assert found.item() == 2**25
+    with pytest.raises(DataError, match=r"'id' has whole numbers .* cast it to long"):
+        batch({"id": pa.array([nest(Decimal(2**24 + 1))])})
+
+
+def test_unsigned_ids_never_become_negative():
+    columns = {"id": np.array([2**63 + 5], np.uint64)}
+    with pytest.raises(DataError, match=r"'id' has values of 2\*\*63 or more"):
+        batch(columns)
+    [found] = batch(columns, transform=lambda b: {"id": b["id"] % 10}).features
+    assert (found.tolist(), found.dtype) == ([(2**63 + 5) % 10], np.int64)
+
+
+def test_a_transform_sees_each_row_of_maps_that_are_all_empty():
+    maps = pa.array([[], []], pa.map_(pa.string(), pa.int32()))
+    [found] = batch({"m": maps}, transform=lambda b: {"m": [len(row) for row in b["m"]]}).features
+    assert found.tolist() == [0, 0]
 
 
 def test_a_nested_array_cannot_be_stacked():

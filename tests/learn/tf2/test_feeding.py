@@ -1,3 +1,4 @@
+import keras as keras_3
 import numpy as np
 import pandas as pd
 import pytest
@@ -157,3 +158,58 @@ def test_class_weight_takes_one_hot_labels_and_multiplies_with_row_weights(keras
     assert weighted[2].numpy().tolist() == [10, 2, 30]
     with pytest.raises(ArgumentError, match="one output and one label"):
         feeder.with_class_weights((x, [one_hot, one_hot]), {1: 10})
+
+
+STEPS = pd.DataFrame(
+    {
+        "p": [[1.0, 2, 3, 4], [5.0, 6, 7, 8]],
+        "q": [[10, 20, 30, 40], [50, 60, 70, 80]],
+        "three": [[0.0] * 3] * 2,
+        "five": [[0.0] * 5] * 2,
+    }
+)
+
+
+def identity(keras, shape, dtype="float32"):
+    def make(keras):
+        model = keras.Sequential([keras.Input(shape, dtype=dtype), keras.layers.Identity()])
+        model.compile("sgd", "mae")
+        return model
+
+    return alone(creator(make, keras))
+
+
+@pytest.mark.parametrize(("steps", "transform"), [(4, None), (None, dict)])
+def test_each_array_column_is_a_channel(keras, steps, transform):
+    runner = identity(keras, (steps, 2))
+    columns = {"feature_cols": ["p", "q"], "label_cols": ["q", "p"], "transform": transform}
+    x, y = runner.feeder.data(first_batch(runner, STEPS, **columns))
+    expected = np.stack([STEPS.p.tolist(), STEPS.q.tolist()], axis=-1)
+    np.testing.assert_array_equal(x, expected)
+    np.testing.assert_array_equal(y, expected[..., ::-1])
+    with pytest.raises(DataError, match=r"was given \(rows, 8\) from 'three', 'five'"):
+        runner.feeder.features(first_batch(runner, STEPS, feature_cols=["three", "five"]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "message"),
+    [
+        ("float32", 2**24 + 1, "'id' has whole numbers that float32 would round"),
+        ("float16", 2049, "'id' has whole numbers that float16 would round"),
+        ("int64", 2.0**24 + 1, "the values of 'id' reach it as float32"),
+    ],
+)
+def test_an_input_never_gets_a_rounded_id(keras, dtype, value, message):
+    runner = identity(keras, (1,), dtype)
+    small, large = (pd.DataFrame({"id": [number]}) for number in (type(value)(2048), value))
+    assert runner.feeder.features(first_batch(runner, small, feature_cols=["id"])) == 2048
+    with pytest.raises(DataError, match=message):
+        runner.feeder.features(first_batch(runner, large, feature_cols=["id"]))
+
+
+def test_nor_does_a_sequential_model_that_keras_3_gives_a_float_input():
+    runner = alone(lambda config: keras_3.Sequential([keras_3.layers.Embedding(3, 2)]))
+    with pytest.raises(DataError, match="'id' has whole numbers that float32 would round"):
+        runner.feeder.features(
+            first_batch(runner, pd.DataFrame({"id": [2**24 + 1]}), feature_cols=["id"])
+        )
