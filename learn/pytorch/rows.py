@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -74,18 +73,17 @@ def for_predicting(runner: TorchRunner) -> Callable[[Batch], list[Any]]:
     collate, floats = runner.config.get("collate_fn"), runner._floats
 
     def converted(batch: Batch) -> list[Any]:
-        nonlocal collate
-        if collate is not None:
-            try:
-                *features, _ = collate([(*row, np.int64(0)) for row in _samples(batch, floats)])
-                return features
-            except Exception as error:  # it may have been meant for a data creator's own rows
-                collate = None
-                failure = f"config['collate_fn'] fails on rows to predict: {error!r}."
-                if any(leaf.dtype == object for leaf in tensors.leaves(batch.features)):
-                    raise DataError(f"{failure} It is given a label of 0 for each.") from error
-                warnings.warn(f"{failure} Predicting without it.", stacklevel=1)
-        return tensors.from_batch(batch, floats)
+        if collate is None:
+            return tensors.from_batch(batch, floats)
+        try:
+            *features, _ = collate([(*row, np.int64(0)) for row in _samples(batch, floats)])
+        except Exception as error:
+            raise DataError(
+                f"config['collate_fn'] fails on rows to predict: {error!r}. It is given a list of "
+                "(*features, 0), with 0 in place of the label, and must return (*features, "
+                "labels). If it is only meant for a data creator, keep it under another key."
+            ) from error
+        return features
 
     return converted
 

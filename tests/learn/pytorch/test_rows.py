@@ -1,5 +1,7 @@
 """A collate function or a sampler in the config, with rows from blocks."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +12,9 @@ from torch.utils.data import WeightedRandomSampler
 from learn import plan
 from learn.batches import TableSource
 from learn.channel import LocalChannel
-from learn.columns import Appetite
+from learn.columns import Appetite, Batch
 from learn.errors import DataError
+from learn.pytorch.rows import for_predicting
 from learn.seat import Seat
 from tests.learn.pytorch.team import feed
 from tests.learn.pytorch.test_operator import DATA, X, Y, alone, assert_weights, spec
@@ -35,6 +38,15 @@ def test_a_collate_function_pads_ragged_rows(team):
     assert_weights(
         results, alone(list(zip(padded.split(5), torch.tensor(Y).split(5), strict=True)))
     )
+
+
+def test_predict_stops_when_the_collate_function_fails():
+    def collate(rows):
+        return torch.tensor(np.stack([x / 10 for x, _ in rows])), [y[0] for _, y in rows]
+
+    runner = SimpleNamespace(config={"collate_fn": collate}, _floats=torch.float32)
+    with pytest.raises(DataError, match=r"collate_fn'\] fails on rows to predict: IndexError"):
+        for_predicting(runner)(Batch([X[:1]], [], None))
 
 
 @pytest.mark.parametrize(
