@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from learn.errors import DataError
+from learn.errors import ArgumentError, DataError
 from learn.pytorch import tensors
 
 Change = Callable[[list[torch.Tensor], torch.Tensor], torch.Tensor]  # of (outputs, label)
@@ -48,6 +48,7 @@ class Suited:
 
     What the function does with them cannot be known beforehand: one squeezes the output and the
     next does not. So a call is watched, and repeated in another form if it raises or broadcasts.
+    A function that broadcasts in every form is refused.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -64,7 +65,7 @@ class Suited:
             labels = _in_form(self._form, made, labels)
             return self._function(*outputs, *labels), labels
 
-        tried, errors, broadcasting = set(), [], []
+        tried, errors, broadcasts = set(), [], False
         for form in itertools.chain([self._form] if self._form else [], _forms(len(given))):
             changed = _in_form(form, made, labels)
             if (description := tensors.describe(changed)) in tried:
@@ -81,17 +82,16 @@ class Suited:
             if not watch.saw_one:
                 self._form = form if is_typical else self._form
                 return result, changed
-            broadcasting.append((form, result, changed))
-        if not broadcasting:
+            broadcasts = True
+        if not broadcasts:
             raise errors[0]
         name = getattr(self._function, "__name__", type(self._function).__name__)
-        warnings.warn(
-            f"{name} combines tensors such as (rows,) and (rows, 1), which broadcast to (rows, "
-            "rows), whatever shape the labels are given. Check that it is meant to.",
-            stacklevel=1,
+        raise ArgumentError(
+            f"{name} combines tensors of shapes such as (rows,) and (rows, 1), which broadcast to "
+            "(rows, rows), whatever shape the labels are given. Give both the same shape, for "
+            "example with reshape(-1). To compare all pairs of rows on purpose, write "
+            "a[:, None] and b[None, :]."
         )
-        self._form, result, changed = broadcasting[0]
-        return result, changed
 
 
 def _forms(count: int) -> Iterator[Form]:
@@ -141,20 +141,24 @@ def _as_class_numbers(outputs: list[torch.Tensor], label: torch.Tensor) -> torch
 
 
 # These pair the rows of tensors of different ranks properly.
-_NOT_ELEMENTWISE = ("index", "item", "gather", "view", "reshape", "expand", "type", "stack", "cat")
+_NOT_ELEMENTWISE = (
+    *("index", "item", "gather", "view", "reshape", "expand", "type", "stack", "cat"),
+    *("scatter", "repeat", "embedding", "matmul", "einsum", "tensordot"),
+)
 
 
 class _BroadcastWatch(TorchFunctionMode):
-    """Notices when something made of outputs meets something made of labels, rows out of line.
+    """Notices when two tensors are combined whose shapes broadcast to (rows, rows).
 
-    Labels that meet labels that way are left alone: ranking losses compare all pairs on purpose.
+    Two that are made from the same things, such as labels alone or outputs alone, are allowed,
+    because ranking losses compare all pairs on purpose.
     """
 
     def __init__(self, outputs: list[torch.Tensor], labels: Sequence[Any]) -> None:
         super().__init__()
-        # By id, with the tensor kept alive. True for what is made of labels alone.
-        self._known = {id(leaf): (leaf, False) for leaf in outputs}
-        self._known |= {id(leaf): (leaf, True) for leaf in tensors.leaves(labels)}
+        # By id: the tensor, which is kept alive so that its id stays its own, and its sources.
+        self._known = {id(leaf): (leaf, {"outputs"}) for leaf in outputs}
+        self._known |= {id(leaf): (leaf, {"labels"}) for leaf in tensors.leaves(labels)}
         self.saw_one = False
 
     def __torch_function__(
@@ -169,9 +173,9 @@ class _BroadcastWatch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if known:
             # Of such as label.view_as(output), only the first gives the values.
-            sources = known[:1] if name == "to" or name.endswith("_as") else known
-            is_label = all(is_label for _, is_label in sources)
-            self._known |= {id(leaf): (leaf, is_label) for leaf in tensors.leaves(result)}
+            used = known[:1] if name == "to" or name.endswith("_as") else known
+            sources = {source for _, own in used for source in own}
+            self._known |= {id(leaf): (leaf, sources) for leaf in tensors.leaves(result)}
         return result
 
 

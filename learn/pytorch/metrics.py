@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import importlib
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,14 @@ from learn.pytorch.objective import Scores
 
 if TYPE_CHECKING:
     import torchmetrics
+
+_CUT_AT_A_HALF = (metrics.Accuracy, metrics.BinaryAccuracy, metrics.AveragedMetric)
+_TAKE_LOGARITHMS = (
+    metrics.BinaryCrossEntropy,
+    metrics.CategoricalCrossEntropy,
+    metrics.SparseCategoricalCrossEntropy,
+    metrics.KLDivergence,
+)
 
 
 def load_stock() -> Any:
@@ -136,10 +143,7 @@ class _Stock(_Tally):
         self._metric = metric
         self._stock = load_stock()
         self._reading = self._stock.Reading(logits, scores == "class logits", ignored_label)
-        cuts = isinstance(
-            metric, metrics.Accuracy | metrics.BinaryAccuracy | metrics.AveragedMetric
-        )
-        self._is_guessing = cuts and from_logits is None and scores is None
+        self._scores, self._is_told = scores, from_logits is not None
 
     def update(self, output: Any, target: Any, rows: int) -> None:
         name = self._metric.get_name()
@@ -148,21 +152,38 @@ class _Stock(_Tally):
                 f"{name} takes one output tensor and one label tensor. For a model with several, "
                 "write the metric as a function of (predictions, labels) that picks them."
             )
-        is_cut = output.is_floating_point() and output.numel() == target.numel()
-        if self._is_guessing and is_cut and _leaves_unit_range(output):
-            self._is_guessing = False
-            warnings.warn(
-                f"{name} cuts the outputs at 0.5, but they lie outside [0, 1]. If they are logits, "
-                "pass from_logits=True to it; from_logits=False silences this warning.",
-                stacklevel=1,
-            )
         make, arguments = self._stock.prepare(self._metric, self._reading, output, target)
+        if self._is_ambiguous(output, target):
+            kind = type(self._metric).__name__
+            raise DataError(
+                f"{name} needs to know whether the model's outputs are logits: values lie outside "
+                f"[0, 1], and the loss does not tell. Use {kind}(from_logits=True) for logits, "
+                f"which are cut at 0, or {kind}(from_logits=False) to cut at 0.5."
+            )
         if arguments[0].numel():
             self.state = make() if self.state is None else self.state
             self.state.update(*arguments)
 
+    def _is_ambiguous(self, output: torch.Tensor, target: torch.Tensor) -> bool:
+        """Whether outputs that cannot be probabilities would be read as such, by a guess."""
+        if self._is_told or not output.is_floating_point():
+            return False
+        is_cut = isinstance(self._metric, _CUT_AT_A_HALF) and output.numel() == target.numel()
+        if self._scores is not None:
+            # A regression on labels of -1 and 1 has its boundary at 0, and not at 0.5.
+            return is_cut and self._scores == "values" and bool((target < 0).any())
+        return (is_cut or isinstance(self._metric, _TAKE_LOGARITHMS)) and _leaves_unit_range(output)
+
 
 class _Torchmetric(_Tally):
+    """Feeds a torchmetrics object, with logits turned into probabilities first.
+
+    Left alone, torchmetrics takes a batch for logits if any of its values lies outside [0, 1], so
+    its result depends on the batches. Where the loss does not tell what the outputs are, that rule
+    is applied to all the rows together: one copy of the metric is fed for each reading, until a
+    value outside [0, 1] settles it. The state maps "whether they are logits" to its copy.
+    """
+
     def __init__(self, metric: torchmetrics.Metric, scores: Scores | None) -> None:
         self._metric = copy.deepcopy(metric)
         self._metric.reset()
@@ -175,34 +196,46 @@ class _Torchmetric(_Tally):
         )
 
     def update(self, output: Any, target: Any, rows: int) -> None:
-        self.state = self._metric
-        if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
-            self._metric.update(output, target)
-            return
-        if not output.ndim:  # the model's own squeeze() took the batch axis
-            output = output[None]
-        if labels.same_but_for_ones(output, target):
-            if output.ndim == 2 and output.shape[1] == 1:
-                output = output[:, 0]
-            target = target.reshape(output.shape)
-        if self._families:
-            target = labels.whole(target, type(self._metric).__name__)
-            output = self._as_probabilities(output)
-        self._metric.update(output, target)
+        readings = {False}
+        if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
+            if not output.ndim or (output.ndim == 1 < len(output) and target.shape == (1,)):
+                output = output[None]  # The model's own squeeze() took the batch axis.
+            if labels.same_but_for_ones(output, target):
+                if output.ndim == 2 and output.shape[1] == 1:
+                    output = output[:, 0]
+                target = target.reshape(output.shape)
+            if self._families:
+                target = labels.whole(target, type(self._metric).__name__)
+                readings = self._readings(output, target)
+        kept = self.state or {are_logits: copy.deepcopy(self._metric) for are_logits in readings}
+        self.state = {are_logits: kept[are_logits] for are_logits in readings & kept.keys()}
+        for are_logits, metric in self.state.items():
+            metric.update(self._as_probabilities(output) if are_logits else output, target)
 
-    def _as_probabilities(self, output: torch.Tensor) -> torch.Tensor:
-        """Left alone, torchmetrics guesses from each batch whether it holds logits."""
+    def compute(self, states: list[Any]) -> Any:
+        are_logits = any(False not in state for state in states)
+        return super().compute([state[are_logits] for state in states])
+
+    def _readings(self, output: torch.Tensor, target: torch.Tensor) -> set[bool]:
+        """Returns the possible answers to whether these outputs are logits."""
         is_multiclass = "Multiclass" in self._families
+        if not output.is_floating_point() or (is_multiclass and output.ndim == target.ndim):
+            return {False}  # They are predicted classes.
         if self._scores in ("logits", "class logits"):
-            return output.double().softmax(1) if is_multiclass else output.double().sigmoid()
-        if self._scores is None and not is_multiclass and _leaves_unit_range(output):
-            warnings.warn(
-                f"{type(self._metric).__name__} guesses from each batch whether it holds logits, "
-                "since this loss does not say. Use a metric of orca.learn.metrics with "
-                "from_logits=True for a result that does not depend on the batches.",
-                stacklevel=1,
+            return {True}
+        if self._scores is None or is_multiclass:
+            return {True} if _leaves_unit_range(output) else {False, True}
+        if _leaves_unit_range(output):
+            raise DataError(
+                f"{type(self._metric).__name__} would take outputs outside [0, 1] for logits, but "
+                "this loss trains them to equal the labels. Use the metric of orca.learn.metrics "
+                "instead, or train with nn.BCEWithLogitsLoss."
             )
-        return output
+        return {False}
+
+    def _as_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        is_multiclass = "Multiclass" in self._families
+        return logits.double().softmax(1) if is_multiclass else logits.double().sigmoid()
 
 
 class _Function(_Tally):

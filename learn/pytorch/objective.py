@@ -14,8 +14,8 @@ from learn.creators import takes_exactly
 from learn.errors import ArgumentError, DataError
 from learn.pytorch import labels
 
-# "class logits" are of classes that exclude each other.
-Scores = Literal["class logits", "logits", "probabilities"]
+# "class logits" are of classes that exclude each other. "values" are on the scale of the labels.
+Scores = Literal["class logits", "logits", "probabilities", "values"]
 
 # Losses that compare each output with one label of the same type.
 _ELEMENTWISE = (
@@ -33,6 +33,7 @@ _ELEMENTWISE = (
 )
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 _ON_LOGITS = (nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss, nn.SoftMarginLoss)
+_ON_VALUES = (nn.HuberLoss, nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss)
 _CLASS_OF: dict[Any, type[nn.Module]] = {
     functional.binary_cross_entropy: nn.BCELoss,
     functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
@@ -79,6 +80,8 @@ class Objective:
             return "class logits"
         if isinstance(self._loss, _ON_LOGITS):
             return "logits"
+        if isinstance(self._loss, _ON_VALUES):
+            return "values"
         return "probabilities" if isinstance(self._loss, nn.BCELoss) else None
 
     @property

@@ -7,21 +7,31 @@ weights is taken as a sum, and divided by this worker's part of the global denom
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.exchange import Exchange
+from learn.tf2.library import is_stock
+from learn.tf2.logits import Logits, stock_activation
+from learn.tf2.loss_graph import LossFacts, inspect_loss
 from learn.tf2.patching import replaced
 
 _SUM, _BY_WEIGHTS, _NONE = "sum", "mean_with_sample_weight", ("none", None)
+# A model that runs eagerly calls its loss in every step, and each loss is inspected only once.
+_INSPECTED = WeakKeyDictionary[Any, LossFacts]()
 
 
 @contextmanager
-def global_losses(loss_type: Any, exchange: Exchange) -> Iterator[None]:
-    """Held round a step. Covers every Keras loss object that it calls, compiled or not."""
-    stock_call = loss_type.__call__
+def global_losses(loss_type: Any, exchange: Exchange, model: Any = None) -> Iterator[None]:
+    """Held round a step. Covers every Keras loss object that it calls, compiled or not.
+
+    It also refuses a loss that broadcasts, and tells the model's metrics which outputs are logits.
+    """
+    stock_call, logits = loss_type.__call__, Logits()
     unweighted: list[str] = []
+    broadcasting: list[str] = []
     enclosing: list[Any] = []
 
     def call(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
@@ -31,6 +41,11 @@ def global_losses(loss_type: Any, exchange: Exchange) -> Iterator[None]:
         denominators = []
 
         def observe(*args: Any) -> Any:
+            with replaced(loss_type, "__call__", stock_call):
+                facts = _facts_of(loss, row_losses, *args)
+            logits.add(y_pred, facts.activation)
+            if facts.broadcasts:
+                broadcasting.append(loss.name)
             values = row_losses(*args)
             if sample_weight is not None and _is_one_number(values):
                 unweighted.append(loss.name)
@@ -51,13 +66,33 @@ def global_losses(loss_type: Any, exchange: Exchange) -> Iterator[None]:
             return value
         return tf.math.divide_no_nan(value, tf.cast(denominators[0], value.dtype))
 
-    with replaced(loss_type, "__call__", call):
+    with ExitStack() as stack:
+        stack.enter_context(replaced(loss_type, "__call__", call))
+        if model is not None:
+            stack.enter_context(logits.converted_for_metrics(model))
         yield
-    if unweighted:  # raised out here, since AutoGraph would turn it into an error of its own
+    # These are raised out here, since AutoGraph would turn them into errors of its own.
+    if broadcasting:
+        raise ArgumentError(
+            f"The loss {broadcasting[0]!r} combines tensors of shapes such as (rows,) and "
+            "(rows, 1), which broadcast to (rows, rows). Give both the same shape, for example "
+            "with tf.reshape(y_true, tf.shape(y_pred)). To compare all pairs of rows on purpose, "
+            "write a[:, None] and b[None, :]."
+        )
+    if unweighted:
         raise ArgumentError(
             f"The loss {unweighted[0]!r} gives one number for the whole batch, so weight_col and "
             "class_weight cannot apply to its rows. Make it return a loss for each row."
         )
+
+
+@tf.autograph.experimental.do_not_convert
+def _facts_of(loss: Any, row_losses: Any, y_true: Any, y_pred: Any) -> LossFacts:
+    if is_stock(type(loss).call) and is_stock(getattr(loss, "fn", type(loss))):
+        return LossFacts(activation=stock_activation(loss))
+    if loss not in _INSPECTED:
+        _INSPECTED[loss] = inspect_loss(row_losses, y_true, y_pred)
+    return _INSPECTED[loss]
 
 
 @tf.autograph.experimental.do_not_convert

@@ -32,7 +32,8 @@ def _r2(true: np.ndarray, predicted: np.ndarray) -> Any:
     return np.mean(np.where(spread > 0, 1 - missed / np.where(spread > 0, spread, 1), missed == 0))
 
 
-def _accuracy(true: np.ndarray, predicted: np.ndarray) -> Any:
+def _accuracy(true: np.ndarray, predicted: np.ndarray, cut: float | None = None) -> Any:
+    """`cut` is the score above which a label is predicted, where the loss tells it."""
     if true.shape == predicted.shape[:-1] or true.shape == (*predicted.shape[:-1], 1):
         if predicted.ndim > 1 and predicted.shape[-1] > 1:
             return np.mean(predicted.argmax(-1) == true.reshape(predicted.shape[:-1]))
@@ -40,7 +41,13 @@ def _accuracy(true: np.ndarray, predicted: np.ndarray) -> Any:
         raise _mismatch("accuracy", true, predicted)
     if true.ndim > 1 and true.shape[-1] > 1 and np.allclose(true.sum(-1), 1):  # one-hot
         return np.mean(predicted.argmax(-1) == true.argmax(-1))
-    return np.mean((predicted > 0.5) == true)
+    if cut is None and ((predicted < 0) | (predicted > 1)).any():
+        raise DataError(
+            "accuracy would cut the model's outputs at 0.5, but some lie outside [0, 1], so they "
+            "may be logits. Compile the model with metrics=['accuracy'], or pass metric= a "
+            "function of (y_true, y_pred)."
+        )
+    return np.mean((predicted > (0.5 if cut is None else cut)) == true)
 
 
 FORMULAS: dict[str, Formula] = {
@@ -65,7 +72,7 @@ MAXIMISED = ("r2", "accuracy")
 class Scorer:
     metric: str | Callable[[Any, Any], Any]
 
-    def __call__(self, batches: Sequence[tuple[Any, Any]]) -> float:
+    def __call__(self, batches: Sequence[tuple[Any, Any]], *, from_logits: bool = False) -> float:
         """`batches` has labels and predictions: arrays, or lists or dicts of them."""
         true, predicted = (_joined(side) for side in zip(*batches, strict=True))
         are_arrays = isinstance(true, np.ndarray) and isinstance(predicted, np.ndarray)
@@ -78,6 +85,8 @@ class Scorer:
                 f"{self.metric} takes one output and one label. For a model with several, pass "
                 "metric= a function of (y_true, y_pred) that picks them."
             )
+        if self.metric == "accuracy" and from_logits:
+            return float(_accuracy(true.astype(float), predicted.astype(float), cut=0))
         if self.metric != "accuracy" and true.shape != predicted.shape:
             raise _mismatch(self.metric, true, predicted)
         return float(FORMULAS[self.metric](true.astype(float), predicted.astype(float)))

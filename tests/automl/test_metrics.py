@@ -55,6 +55,13 @@ def test_accuracy_of_each_form_of_label(true, predicted):
     assert Scorer("accuracy")([(np.array(true), np.array(predicted))]) == pytest.approx(2 / 3)
 
 
+def test_accuracy_never_cuts_logits_at_a_half():
+    batches = [(np.array([1, 0, 1]), np.array([0.2, -1, 3]))]
+    assert Scorer("accuracy")(batches, from_logits=True) == 1
+    with pytest.raises(DataError, match="may be logits"):
+        Scorer("accuracy")(batches)
+
+
 def test_a_last_row_that_the_model_has_squeezed_keeps_its_place():
     batches = [(TRUE[:3], PREDICTED[:3]), (TRUE[3:], np.array(PREDICTED[3]))]
     assert Scorer("me")(batches) == 1.5

@@ -189,12 +189,39 @@ def test_torchmetrics_objects_are_not_left_to_guess_logits(team):
     assert float(results["BinaryAveragePrecision"]) == pytest.approx(precision)
 
 
-def test_logits_that_nothing_announced_are_pointed_out(team):
+@pytest.mark.parametrize("kind", [m.Accuracy, m.F1Score, m.ROC, m.BinaryCrossEntropy])
+def test_logits_that_nothing_announced_are_refused(team, kind):
     logits, y = binary()
-    with pytest.warns(UserWarning, match="from_logits=True"):
-        evaluate(team, logits, y, m.Accuracy())
-    with pytest.raises(DataError, match=r"ROC\(from_logits=True\)"):
-        evaluate(team, logits, y, m.ROC())
+    with pytest.raises(DataError, match=rf"{kind.__name__}\(from_logits=True\)"):
+        evaluate(team, logits + 9 * np.sign(logits + 0.01), y, kind())
+
+
+def test_a_regression_on_labels_of_0_and_1_is_cut_at_a_half(team):
+    values, y = binary()
+    results = evaluate(team, values, y, m.Accuracy(), nn.MSELoss())
+    assert float(results["Accuracy"]) == pytest.approx(sk.accuracy_score(y, values > 0.5))
+    with pytest.raises(DataError, match="from_logits=True"):
+        evaluate(team, values, -np.ones(ROWS), m.Accuracy(), nn.MSELoss())
+    with pytest.raises(DataError, match="trains them to equal the labels"):
+        evaluate(team, values + 20, y, torchmetrics.Accuracy("binary"), nn.MSELoss())
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, ROWS])
+def test_torchmetrics_reads_all_rows_alike_when_the_loss_does_not_tell(team, batch_size):
+    _, y = binary()
+    chances = RANDOM.uniform(0.01, 0.99, ROWS).astype("f4")
+    logits = np.r_[chances[1:], np.float32(-2)]  # only one worker sees that they are logits
+    for outputs, cut in ((chances, 0.5), (logits, 0)):
+        results = evaluate(team, outputs, y, torchmetrics.Accuracy("binary"), None, batch_size)
+        assert_equal(results, {"BinaryAccuracy": sk.accuracy_score(y, outputs > cut)})
+
+    scores, classes = RANDOM.uniform(size=(ROWS, 3)).astype("f4"), np.arange(ROWS) % 3
+    scores[-1] *= -1
+    given = torchmetrics.AUROC("multiclass", num_classes=3)
+    area = sk.roc_auc_score(classes, softmax(scores.astype(float), 1), multi_class="ovr")
+    assert_equal(
+        evaluate(team, scores, classes, given, None, batch_size), {"MulticlassAUROC": area}
+    )
 
 
 @pytest.mark.parametrize(

@@ -53,10 +53,28 @@ def test_a_loss_that_works_as_it_is_gets_the_labels_as_they_are():
     assert call(ranking, OUT, Y) == ranking(OUT, Y)
 
 
-def test_a_loss_that_broadcasts_whatever_it_gets_is_pointed_out():
-    objective = Objective(lambda o, t: (o - t.flatten()).mean())
-    with pytest.warns(UserWarning, match=r"broadcast to \(rows, rows\)"):
-        objective(OUT, Y)
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t: (o - t.flatten()).mean(),
+        lambda o, t: F.mse_loss(o.flatten(), t.reshape(-1, 1).float()),
+        lambda o, t: ((o.flatten() - t.flatten()) ** 2 / o.exp()).mean(),
+    ],
+)
+def test_a_loss_that_broadcasts_whatever_it_gets_is_refused(loss):
+    with pytest.raises(ArgumentError, match=r"broadcast to \(rows, rows\)"):
+        call(loss, OUT, Y)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, t: (o.flatten()[:, None] - t.flatten()[None, :]).abs().mean(),
+        lambda o, t: (t.flatten().float() @ o).sum(),
+    ],
+)
+def test_pairs_that_are_spelt_out_and_products_are_not_refused(loss):
+    assert call(loss, OUT, Y) == loss(OUT, Y)
 
 
 def test_the_users_own_error_is_the_one_raised():

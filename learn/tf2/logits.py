@@ -1,0 +1,111 @@
+"""Gives probabilities to the stock metrics that expect them, when the model outputs logits.
+
+Keras hands the loss and the metrics the same tensor. With `from_logits=True` on the loss, its
+binary accuracy, precision and recall therefore cut logits at 0.5, and its AUC clips them to [0, 1].
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from learn.tf2.library import is_keras_2, is_stock, loss_name, overrides, unique
+from learn.tf2.loss_graph import KEEPS_VALUES
+from learn.tf2.patching import replaced
+
+Activation = Callable[[tf.Tensor], tf.Tensor]
+
+
+def stock_activation(loss: Any) -> Activation | None:
+    """Returns what makes probabilities of the logits that this stock loss takes, if it does."""
+    if not getattr(loss, "_fn_kwargs", {}).get("from_logits") or not is_stock(loss.fn):
+        return None
+    return tf.sigmoid if "binary" in loss_name(loss.fn) else tf.nn.softmax
+
+
+class Logits:
+    """The tensors that losses have taken as logits during one step."""
+
+    def __init__(self) -> None:
+        self._tensors: list[tuple[tf.Tensor, Activation]] = []
+
+    @tf.autograph.experimental.do_not_convert
+    def add(self, output: Any, activation: Activation | None) -> None:
+        # Whatever from_logits says, Keras's losses look behind a last sigmoid or softmax.
+        if activation and isinstance(output, tf.Tensor) and not _is_activated(output):
+            self._tensors.append((output, activation))
+
+    @contextmanager
+    def converted_for_metrics(self, model: Any) -> Iterator[None]:
+        """Held round a step. Covers the compiled metrics, and those that the model holds."""
+        compiled = model.compiled_metrics if is_keras_2(model) else model._compile_metrics
+        with ExitStack() as stack:
+
+            def convert_for(metrics: list[Any]) -> None:
+                for metric in filter(_expects_probabilities, metrics):
+                    update = partial(self._update, metric.update_state)
+                    stack.enter_context(replaced(metric, "update_state", update))
+
+            @tf.autograph.experimental.do_not_convert
+            def build(stock_build: Callable[..., None], *args: Any, **named: Any) -> None:
+                stock_build(*args, **named)
+                convert_for(compiled.metrics)
+
+            convert_for(unique([*model.metrics, *getattr(compiled, "metrics", [])]))
+            if compiled is not None and not compiled.built:  # It makes its metrics on first use.
+                stack.enter_context(replaced(compiled, "build", partial(build, compiled.build)))
+            yield
+
+    @tf.autograph.experimental.do_not_convert
+    def _update(
+        self, update: Callable[..., Any], y_true: Any, y_pred: Any, sample_weight: Any = None
+    ) -> Any:
+        for logits, activation in self._tensors:
+            if isinstance(y_pred, tf.Tensor) and _has_same_values(logits, y_pred):
+                mask = getattr(y_pred, "_keras_mask", None)
+                # In half precision, every logit near 0 would become 0.5.
+                y_pred = activation(
+                    tf.cast(y_pred, tf.float32) if y_pred.dtype.size < 4 else y_pred
+                )
+                if mask is not None:
+                    y_pred._keras_mask = mask
+                break
+        return update(y_true, y_pred, sample_weight=sample_weight)
+
+
+def _expects_probabilities(metric: Any) -> bool:
+    """A threshold of 0, or `from_logits=True`, shows that a metric was set up for logits."""
+    if overrides(type(metric), "update_state"):
+        return False
+    settings = getattr(metric, "_fn_kwargs", {})
+    if settings.get("from_logits") or getattr(metric, "_from_logits", False):
+        return False
+    if (function := getattr(metric, "_fn", None)) is not None:
+        name = loss_name(function).lower() if is_stock(function) else ""
+        if name in ("binary_accuracy", "binary_matches"):
+            return bool(0 < settings.get("threshold", 0.5) < 1)
+        return name.endswith("crossentropy") and hasattr(function, "__name__")
+    thresholds = getattr(metric, "thresholds", None) or [getattr(metric, "threshold", None) or 0]
+    return any(0 < threshold < 1 for threshold in thresholds)
+
+
+def _is_activated(output: tf.Tensor) -> bool:
+    if hasattr(output, "_keras_logits"):
+        return True
+    return tf.is_symbolic_tensor(output) and _origin(output).op.type in ("Sigmoid", "Softmax")
+
+
+def _has_same_values(first: tf.Tensor, second: tf.Tensor) -> bool:
+    """Keras may cast a tensor or add an axis to it, for the loss and for the metrics separately."""
+    if tf.is_symbolic_tensor(first) and tf.is_symbolic_tensor(second):
+        return _origin(first) is _origin(second)
+    flat = [tf.reshape(tf.cast(tensor, tf.float32), [-1]) for tensor in (first, second)]
+    return len(flat[0]) == len(flat[1]) and bool(tf.reduce_all(flat[0] == flat[1]))
+
+
+def _origin(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type in KEEPS_VALUES:
+        tensor = tensor.op.inputs[0]
+    return tensor
