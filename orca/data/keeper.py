@@ -124,8 +124,19 @@ class Keeper:
 
 
 def _put(names: Sequence[str], table: pa.Table) -> tuple[pa.Schema, Any, Survey]:
-    table = pa.Table.from_arrays(table.columns, names=list(names))
+    table = pa.Table.from_arrays(list(map(_with_offsets, table.columns)), names=list(names))
     return table.schema, store.put(table), Survey.of(table)
+
+
+def _with_offsets(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Copies a column that Ray could not serialize as it is.
+
+    Where all the arrays or maps of a batch are empty or null, Spark sends an empty buffer for the
+    offsets of their elements. Ray expects it to hold one 0, which Arrow's copy does.
+    """
+    buffers = (buffer for chunk in column.chunks for buffer in chunk.buffers())
+    has_empty_buffer = any(buffer is not None and not buffer.size for buffer in buffers)
+    return pa.concat_arrays(column.chunks) if has_empty_buffer else column
 
 
 def gather(batches: Batches) -> Iterator[pa.Table]:

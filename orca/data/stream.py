@@ -14,7 +14,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import BinaryIO, Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -116,7 +116,7 @@ class Receiver(Generic[_T]):
             self._sockets.add(link)
         try:
             self._receive(link)
-        except (OSError, pa.ArrowInvalid):
+        except _SenderLostError:
             pass  # The task died or was cancelled, which is for Spark to retry or report.
         except Exception as error:
             self.failure = error.with_traceback(None)  # whose frames hold the blocks
@@ -126,16 +126,35 @@ class Receiver(Generic[_T]):
             link.close()
 
     def _receive(self, link: socket.socket) -> None:
-        link.settimeout(_GREETING_SECONDS)
         with link.makefile("rb") as source:
-            if not hmac.compare_digest(source.read(_SECRET_BYTES), self.endpoint.secret):
-                return
-            # Spark may take any time over a batch. This wait ends with the job, at `close`.
-            link.settimeout(None)
-            result = self._store(pa.ipc.open_stream(source))
+            with _talking_to_sender():
+                link.settimeout(_GREETING_SECONDS)
+                if not hmac.compare_digest(source.read(_SECRET_BYTES), self.endpoint.secret):
+                    return
+                # Spark may take any time over a batch. This wait ends with the job, at `close`.
+                link.settimeout(None)
+            result = self._store(_batches_from(source))
         receipt = secrets.token_hex(_RECEIPT_CHARS // 2)
         with self._lock:
             if self._closed:
                 return
             self._stored[receipt] = result
-        link.sendall(receipt.encode())
+        with _talking_to_sender():
+            link.sendall(receipt.encode())
+
+
+class _SenderLostError(Exception):
+    """The stream broke off. Any other error is the receiver's own, and goes to the driver."""
+
+
+@contextlib.contextmanager
+def _talking_to_sender() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowInvalid) as error:
+        raise _SenderLostError from error
+
+
+def _batches_from(source: BinaryIO) -> Batches:
+    with _talking_to_sender():
+        yield from pa.ipc.open_stream(source)

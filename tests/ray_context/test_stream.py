@@ -51,15 +51,16 @@ def test_a_task_that_outlives_the_conversion_fails(receiver):
         send(receiver.endpoint, closed_half_way())
 
 
-def test_a_failure_to_store_is_kept_for_the_driver():
+@pytest.mark.parametrize("kind", [MemoryError, OSError, pa.ArrowInvalid])
+def test_a_failure_to_store_is_kept_for_the_driver(kind):
     def store(data):
-        raise MemoryError("the store is full")
+        raise kind("the store is full")
 
     receiver = stream.Receiver("127.0.0.1", store)
     with pytest.raises(ConnectionError):
         send(receiver.endpoint, batches(1))
     receiver.close()
-    assert repr(receiver.failure) == "MemoryError('the store is full')"
+    assert repr(receiver.failure) == f"{kind.__name__}('the store is full')"
 
 
 def test_batches_are_gathered_up_to_a_block(monkeypatch):
