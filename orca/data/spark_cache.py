@@ -10,6 +10,7 @@ from typing import Any
 from py4j.protocol import Py4JError
 from pyspark.sql import DataFrame
 
+from orca.data import spark_names
 from orca.data.blocks import Blocks
 
 # Spark tells Python nothing when a DataFrame is unpersisted, so its blocks are freed by polling.
@@ -20,7 +21,7 @@ _POLL_SECONDS = 1.0
 class _Entry:
     sc: Any
     rdd: Any  # the JVM's RDD of cached batches. Caching again, or a refresh, makes a new one
-    blocks: dict[tuple[str, ...], Blocks] = field(default_factory=dict)
+    blocks: dict[tuple[tuple[int, str], ...], Blocks] = field(default_factory=dict)
 
     def is_cached(self) -> bool:
         try:
@@ -45,7 +46,7 @@ class CachedConversions:
         with self._lock:
             entry = self._entries.setdefault((sc.applicationId, rdd.id()), _Entry(sc, rdd))
         # The same cache serves DataFrames that differ only in the names of their columns.
-        key = tuple(f"{df.columns.index(name)}:{name}" for name in columns)
+        key = tuple(zip(spark_names.places(df, columns), columns, strict=True))
         if key not in entry.blocks:
             entry.blocks[key] = convert()
         return entry.blocks[key]

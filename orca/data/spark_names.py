@@ -1,4 +1,4 @@
-"""A DataFrame's top-level columns: by their exact names, and as Arrow types."""
+"""A DataFrame's top-level columns: by their names, and as Arrow types."""
 
 from __future__ import annotations
 
@@ -10,6 +10,24 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import StructField
 
 from learn.errors import DataError
+from orca.data.names import CaseInsensitiveNames, matching
+
+
+def column_names(df: DataFrame) -> list[str]:
+    """Returns the names in a form that `matching` compares as the DataFrame's session does."""
+    is_sensitive = str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true"
+    return df.columns if is_sensitive else CaseInsensitiveNames(df.columns)
+
+
+def places(df: DataFrame, columns: Sequence[str]) -> list[int]:
+    """Returns the position of each of these columns, whose names have been checked already."""
+    names = CaseInsensitiveNames(df.columns)
+    exact = {name: place for place, name in enumerate(names)}
+    return [exact[name if name in exact else matching(name, names)[0]] for name in columns]
+
+
+def fields(df: DataFrame, columns: Sequence[str]) -> list[StructField]:
+    return [df.schema.fields[place] for place in places(df, columns)]
 
 
 def quoted(name: str) -> str:
@@ -25,13 +43,13 @@ def are_plain(names: Sequence[str]) -> bool:
 
 def plain(df: DataFrame, columns: Sequence[str] | None = None) -> DataFrame:
     """These columns, by default all, in this order, under whatever names mapInArrow can take."""
-    names = df.columns
-    if not are_plain(names):
-        df = positional(df)
-    if columns is None or list(columns) == names:
-        return df
-    now = dict(zip(names, df.columns, strict=True))
-    return df.selectExpr(*(quoted(now[name]) for name in columns))
+    renamed = df if are_plain(df.columns) else positional(df)
+    if columns is None or list(columns) == df.columns:
+        return renamed
+    names, chosen = renamed.columns, places(df, columns)
+    selected = renamed.selectExpr(*(quoted(names[place]) for place in chosen))
+    # One column may have been asked for under two spellings.
+    return selected if len(set(chosen)) == len(chosen) else positional(selected)
 
 
 def positional(df: DataFrame) -> DataFrame:

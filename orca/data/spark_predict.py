@@ -19,13 +19,13 @@ from pyspark.sql.pandas.types import to_arrow_type
 from learn.errors import DataError
 from learn.runner import Output
 from learn.seat import Seat
-from orca.data import predictions, spark_names
+from orca.data import broadcasts, predictions, spark_names
 from orca.data.scoring import Scorer, Scoring
 from ray_context.probe import forget_archives
 
 
 def scorer(sc: SparkContext, scoring: Scoring) -> Scorer:
-    return Scorer(partial(getattr, sc.broadcast(scoring), "value"), _seat_of_task)
+    return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), _seat_of_task)
 
 
 def _seat_of_task(scoring: Scoring) -> Seat:
@@ -44,7 +44,7 @@ class Prober:
         self._sample: Output | None = None
 
     def sample(self, df: DataFrame, names: list[str], scoring: Scoring) -> Output | None:
-        kinds = list(map({field.name: field.dataType for field in df.schema}.get, names))
+        kinds = [field.dataType for field in spark_names.fields(df, names)]
         are_numbers = all(isinstance(kind, sql.NumericType | sql.BooleanType) for kind in kinds)
         if not are_numbers or scoring.selection.open().transform is not None:
             return probe(df, names, scoring)
@@ -90,7 +90,7 @@ def with_predictions(
     ]
     job = _Job(
         scorer=scorer(df.sparkSession.sparkContext, scoring),
-        inputs=dict(zip(inputs, map(df.columns.index, inputs), strict=True)),
+        inputs=dict(zip(inputs, spark_names.places(df, inputs), strict=True)),
         names=names,
         added=[(f.name, to_arrow_type(f.dataType)) for f in added],
         shapes=[array.shape[1:] for array in columns.values()],

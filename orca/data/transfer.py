@@ -274,7 +274,5 @@ def _answer(asked: Any) -> Any:
 
 
 def arrow_schema(df: DataFrame, columns: list[str]) -> pa.Schema:
-    fields = {field.name: field for field in df.schema}
-    return pa.schema(
-        zip(columns, spark_names.arrow_types(map(fields.__getitem__, columns)), strict=True)
-    )
+    kinds = spark_names.arrow_types(spark_names.fields(df, columns))
+    return pa.schema(zip(columns, kinds, strict=True))
