@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from learn.tf2.library import is_keras_2, is_stock, loss_name, overrides, unique
+from learn.tf2.library import is_keras_2, is_stock, keras_of, loss_name, overrides, unique
 from learn.tf2.loss_graph import KEEPS_VALUES
 from learn.tf2.patching import replaced
 
@@ -23,6 +23,20 @@ def stock_activation(loss: Any) -> Activation | None:
     if not getattr(loss, "_fn_kwargs", {}).get("from_logits") or not is_stock(loss.fn):
         return None
     return tf.sigmoid if "binary" in loss_name(loss.fn) else tf.nn.softmax
+
+
+def outputs_logits(model: Any) -> bool:
+    """Whether the model is compiled with a stock loss that takes its one output as logits."""
+    losses = tf.nest.flatten(getattr(model, "loss", None))
+    takes_logits = len(losses) == 1 and stock_activation(losses[0]) is not None
+    return takes_logits and last_activation(model) not in ("sigmoid", "softmax")
+
+
+def last_activation(layer: Any) -> str:
+    """Returns its name. A subclassed model's is unknown, since its layers are in no order."""
+    while isinstance(layer, keras_of(layer).Sequential) or getattr(layer, "outputs", None):
+        layer = layer.layers[-1]
+    return loss_name(getattr(layer, "activation", layer)).lower()
 
 
 class Logits:
