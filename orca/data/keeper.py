@@ -58,8 +58,7 @@ class Keeper:
         """Since it started, retried partitions too."""
         return self._stored
 
-    def listen(self, conversion: str, names: Sequence[str], loopback: bool) -> Endpoint:
-        host = "127.0.0.1" if loopback else ray.util.get_node_ip_address()
+    def listen(self, conversion: str, names: Sequence[str], host: str) -> Endpoint:
         receiver = Receiver(host, partial(self._store, names, counter=count(1)))
         self._receivers[conversion] = receiver
         return receiver.endpoint

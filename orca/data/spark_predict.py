@@ -29,11 +29,12 @@ def scorer(sc: SparkContext, scoring: Scoring) -> Scorer:
 
 
 def _seat_of_task(scoring: Scoring) -> Seat:
-    task = TaskContext.get()
-    gpus = task.resources().get("gpu") if task and scoring.use_gpu else None
-    if gpus is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpus.addresses[0]
-    return Seat(threads=task.cpus() if task else None, has_gpu=gpus is not None)
+    if (task := TaskContext.get()) is None:
+        return Seat()
+    gpus = task.resources().get("gpu")
+    # Spark hides no GPU from a task, and TensorFlow takes all the memory of each one that it sees.
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus.addresses[0] if gpus else ""
+    return Seat(threads=task.cpus(), has_gpu=scoring.use_gpu and gpus is not None)
 
 
 class Prober:

@@ -25,13 +25,14 @@ from orca.data.blocks import Blocks
 from orca.data.homes import Home, KeeperDealer, live_homes
 from orca.data.keeper import Keeper, Part
 from orca.data.spark_cache import CachedConversions
-from ray_context import executors, spark, spark_on_ray, store
+from ray_context import executors, probe, spark, spark_on_ray, store
 from ray_context.context import RayContext
 from ray_context.errors import ContextError, NodeLostError, ResourceError
 
 _ANSWER_SECONDS = 120.0
 _GLANCE_SECONDS = 2.0
 _FETCHES_AT_ONCE = 4
+_LOOPBACK = "127.0.0.1"
 # raydp hands over a partition as one object, which must fit its executor's heap and the store.
 _RAYDP_PARTITION_BYTES = 128 << 20
 _T = TypeVar("_T")
@@ -179,13 +180,16 @@ def through_sockets(
 ) -> Placed:
     """`send` runs the Spark job, and gives each stream's receiver and receipt, in order."""
     conversion = uuid.uuid4().hex
-    loopback = spark.is_local(sc)
-    if loopback:
+    if spark.is_local(sc):
         homes = [home for home in homes if home.node == ray.get_runtime_context().get_node_id()]
     homes = [home for home in homes if home.has_cpus] or homes
     keepers = [keeper_at(home) for home in homes]
     try:
-        opened = _answer([keeper.listen.remote(conversion, names, loopback) for keeper in keepers])
+        listening = [
+            keeper.listen.remote(conversion, names, _address_for_executors(sc, home))
+            for keeper, home in zip(keepers, homes, strict=True)
+        ]
+        opened = _answer(listening)
         endpoints = [e._replace(executor=h.executor) for e, h in zip(opened, homes, strict=True)]
         sent = _interruptible(partial(send, stream.sender(endpoints)))
         finished = [
@@ -201,6 +205,14 @@ def through_sockets(
         for failure in filter(None, _answer(aborted)) if isinstance(error, Exception) else ():
             raise _failure(failure) from error
         raise
+
+
+def _address_for_executors(sc: SparkContext, home: Home) -> str:
+    if spark.is_local(sc):
+        return _LOOPBACK
+    if home.ip == _LOOPBACK:  # a local Ray on the driver's machine, beside a Spark cluster
+        return probe.address_toward(str(sc.getConf().get("spark.driver.host")))
+    return home.ip
 
 
 def _through_raydp(
