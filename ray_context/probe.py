@@ -8,6 +8,7 @@ import os
 import platform
 import shutil
 import socket
+import subprocess
 import sys
 import zipimport
 from collections.abc import Callable, Collection, Sequence
@@ -74,6 +75,21 @@ def versions(packages: dict[str, Sequence[str]]) -> dict[str, str]:
     return found
 
 
+def gpus() -> dict[str, str]:
+    """The UUID of each NVIDIA GPU that this process can reach, by its index here."""
+    command = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    return dict(line.split(", ", 1) for line in listed.stdout.splitlines() if ", " in line)
+
+
 def survey(packages: dict[str, Sequence[str]], driver: str) -> dict[str, Any]:
-    shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
-    return {"ip": address_toward(driver), "shared": shared, "versions": versions(packages)}
+    return {
+        "ip": address_toward(driver),
+        "shared": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0,
+        "versions": versions(packages),
+        "gpus": gpus(),
+        "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+    }

@@ -19,6 +19,7 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from ray_context import agreement, executors, memory, node, probe, ray_runtime
 from ray_context.errors import ContextError, NodeLostError, ResourceError
+from ray_context.gpus import GpuClaims
 from ray_context.memory import NodeMemory
 from ray_context.pins import Pins
 from ray_context.ray_runtime import Connection
@@ -59,8 +60,12 @@ def layout(sc: SparkContext, settings: Settings) -> Layout:
     is_contained, asked = _is_contained(sc), settings.cluster.ray_memory
     total = memory.left_for_ray(conf) if is_contained else asked
     if total is not None and asked is not None and total < asked:
-        message = f"extra_executor_memory_for_ray has no effect where {memory.OVERHEAD} is fixed."
-        warnings.warn(message, stacklevel=2)
+        enough = -(-(asked + memory.jvm_overhead(memory.executor_heap(conf))) // memory.MIB)
+        raise ResourceError(
+            f"extra_executor_memory_for_ray asks for {asked // memory.MIB} MiB, and Spark's "
+            f"settings have left Ray {max(total, 0) // memory.MIB} MiB of each container. Start "
+            f"Spark with {memory.OVERHEAD}={enough}m, or leave the argument out."
+        )
     store = settings.ray.node_options.get("object_store_memory")
     heap = memory.executor_heap(conf)
     size = NodeMemory.of(heap, cores, total=total, store=store, is_sparks=is_contained)
@@ -81,6 +86,10 @@ class Nodes:
         self.sc, self._size, self._settings = sc, size, settings
         self._seconds = settings.cluster.start_timeout
         self._name = secrets.token_hex(4)
+        given = settings.ray.node_flags.items()
+        self._flags = {name.lstrip("-").replace("_", "-"): value for name, value in given}
+        most = self._flags.pop("num-gpus", None)
+        self._gpus = GpuClaims(None if most is None else int(most))
         self._env = {
             **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
             # Its own, since it travels to the executors, and a container has no home to keep one.
@@ -158,7 +167,7 @@ class Nodes:
     def _start(self, chosen: Mapping[str, Any]) -> None:
         if not chosen:
             return
-        size, given = self._size, self._settings.ray.node_flags
+        size = self._size
         shared = memory.shared_store(
             size.memory.store,
             [(own["ip"], own["shared"]) for own in chosen.values()],
@@ -174,10 +183,12 @@ class Nodes:
             "num-cpus": size.cores,
             "object-store-memory": shared or size.memory.store,
             "memory": size.memory.total - size.memory.store,
-            **{name.lstrip("-").replace("_", "-"): value for name, value in given.items()},
+            **self._flags,
         }
         if "labels" in flags:
             raise ContextError("extra_params cannot set labels: they name each node's executor.")
+        self._gpus.keep_only(_hosts())
+        assigned = {e.id: e.gpus for e in executors.live(self.sc) if e.gpus}
         spec = node.NodeSpec(
             cluster=self._name,
             address=ray.get_runtime_context().gcs_address,
@@ -185,7 +196,7 @@ class Nodes:
             store_on_disk=shared is None,
             env=self._env,
             seconds=self._seconds,
-            gpus={e.id: e.gpus for e in executors.live(self.sc) if e.gpus},
+            gpus=self._gpus.claim(chosen, assigned),
         )
         # Longer than the task's own limit, whose error says more.
         task, seconds = partial(node.start, spec), self._seconds + 30

@@ -1,4 +1,4 @@
-"""Two executors with a GPU each, in name only. Prints what the estimator's workers are shown."""
+"""Two executors on a host with two GPUs, in name only. Records what each worker is shown."""
 
 import json
 import os
@@ -13,24 +13,40 @@ from orca import init_orca_context
 from orca.errors import ArgumentError
 from orca.learn.pytorch import Estimator
 
-folder = Path(sys.argv[1])
-script = folder / "discover.sh"
-script.write_text(f"#!/bin/sh\necho '{json.dumps({'name': 'gpu', 'addresses': ['5', '7']})}'\n")
-script.chmod(0o700)
+folder, source = Path(sys.argv[1]), sys.argv[2]
+
+
+def write_script(name, output):
+    (folder / name).write_text(f"#!/bin/sh\necho '{output}'\n")
+    (folder / name).chmod(0o700)
+    return folder / name
+
+
 os.environ |= {"SPARK_HOME": pyspark.__path__[0], "SPARK_SCALA_VERSION": "2.12"}
 os.environ |= {"PYSPARK_PYTHON": sys.executable, "SPARK_WORKER_DIR": str(folder)}
-settings = {
-    "spark.worker.resource.gpu.discoveryScript": script,
-    "spark.worker.resource.gpu.amount": 2,
-    "spark.executor.resource.gpu.amount": 1,
-    "spark.task.resource.gpu.amount": 1,
-    "spark.executor.cores": 1,
-    "spark.executor.memory": "512m",
-    "spark.cores.max": 2,
-    "spark.ui.enabled": "false",
-}
-SparkSession.builder.master("local-cluster[1,2,1024]").config(map=settings).getOrCreate()
-init_orca_context(cluster_mode="spark-submit", object_store_memory="100m")
+os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+if source == "not assigned":
+    write_script("nvidia-smi", "5, GPU-five\n7, GPU-seven")
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    sizes = {"num_nodes": 2, "cores": 1, "memory": "512m", "object_store_memory": "100m"}
+    sc = init_orca_context("standalone", conf={"spark.ui.enabled": False}, **sizes)
+    assert sc._jsc.sc().env().securityManager().isAuthenticationEnabled()
+else:
+    # One worker of Spark's divides the GPUs between its executors. Two workers each give both.
+    master, amount = ("[1,2,1024]", 1) if source == "assigned" else ("[2,1,512]", 2)
+    found = json.dumps({"name": "gpu", "addresses": ["5", "7"]})
+    settings = {
+        "spark.worker.resource.gpu.discoveryScript": write_script("discover.sh", found),
+        "spark.worker.resource.gpu.amount": 2,
+        "spark.executor.resource.gpu.amount": amount,
+        "spark.task.resource.gpu.amount": amount,
+        "spark.executor.cores": 1,
+        "spark.executor.memory": "512m",
+        "spark.cores.max": 2,
+        "spark.ui.enabled": "false",
+    }
+    SparkSession.builder.master(f"local-cluster{master}").config(map=settings).getOrCreate()
+    init_orca_context(cluster_mode="spark-submit", object_store_memory="100m")
 
 
 def hook():
