@@ -18,6 +18,10 @@ PACKAGES: dict[str, Sequence[str]] = {
 }
 _MUST_MATCH = ("Python", "ray", "orca")
 _MUST_EXIST = ("cloudpickle", "numpy", "pandas", "psutil", "pyarrow")
+# What one major version of these has pickled, another may not read.
+_SAME_MAJOR = ("numpy", "pandas")
+# Each worker updates its own copy of the model, and copies would drift apart between versions.
+_SAME_ON_WORKERS = ("torch", "tensorflow", "keras", "tf_keras")
 REMEDY = (
     "Give every node the driver's environment: install it there and name its Python with "
     "python_location=, or ship it with penv_archive=."
@@ -25,7 +29,11 @@ REMEDY = (
 
 
 def check(nodes: Mapping[str, Mapping[str, str]], own: Mapping[str, str] | None = None) -> None:
-    """Raises for what cannot work, and warns of what may not. `nodes` has each one's versions."""
+    """Raises for differences that cannot work or could change a result, and warns of the rest.
+
+    `nodes` has the versions on each node. A job that depends on one of the remaining differences
+    fails with an error of its own.
+    """
     own = probe.versions(PACKAGES) if own is None else own
     fatal: list[str] = []
     doubtful: list[str] = []
@@ -36,11 +44,15 @@ def check(nodes: Mapping[str, Mapping[str, str]], own: Mapping[str, str] | None 
                 others[versions.get(name)].append(node)
         for theirs, where in others.items():
             more = f" and {len(where) - 3} more" if len(where) > 3 else ""
-            is_fatal = name in _MUST_MATCH or (theirs is None and name in _MUST_EXIST)
-            (fatal if is_fatal else doubtful).append(
+            (fatal if _is_fatal(name, ours, theirs) else doubtful).append(
                 f"{name} is {ours or 'present'} on the driver and {theirs or 'missing'} on "
                 f"{', '.join(where[:3])}{more}"
             )
+    for name in _SAME_ON_WORKERS:
+        found = {_release(v[name], 2): node for node, v in nodes.items() if v.get(name)}
+        if len(found) > 1:
+            listed = " and ".join(f"{release} on {node}" for release, node in found.items())
+            fatal.append(f"{name} is {listed}")
     if fatal:
         raise ContextError(f"The nodes differ: {'; '.join(fatal + doubtful)}. {REMEDY}")
     if doubtful:
@@ -48,10 +60,22 @@ def check(nodes: Mapping[str, Mapping[str, str]], own: Mapping[str, str] | None 
         warnings.warn(message, stacklevel=2)
 
 
+def _is_fatal(name: str, ours: str, theirs: str | None) -> bool:
+    if name in _MUST_MATCH:
+        return True
+    if theirs is None:
+        return name in _MUST_EXIST
+    return name in _SAME_MAJOR and _release(ours, 1) != _release(theirs, 1)
+
+
+def _release(version: str, parts: int) -> str:
+    return ".".join(version.split(".")[:parts])
+
+
 def _differs(name: str, ours: str, theirs: str | None) -> bool:
     if theirs is None:
         return True
     if name == "Python":
-        return ours.split(".")[:2] != theirs.split(".")[:2]
+        return _release(ours, 2) != _release(theirs, 2)
     # After the "+" comes only the kind of build. Source on a path has no version to compare.
     return bool(ours and theirs) and ours.partition("+")[0] != theirs.partition("+")[0]

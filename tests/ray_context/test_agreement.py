@@ -18,6 +18,8 @@ def check(**changes):
     [
         ({"Python": "3.12.1"}, "Python is 3.11.7 on the driver and 3.12.1 on node b"),
         ({"ray": "2.62.0"}, "ray is 2.61.0 on the driver and 2.62.0 on node b"),
+        ({"numpy": "1.26.4"}, "numpy is 2.3.0 on the driver and 1.26.4 on node b"),
+        ({"torch": "2.14.0"}, "torch is 2.13 on node a and 2.14 on node b.*"),
         ({"numpy": None}, "numpy is 2.3.0 on the driver and missing on node b"),
     ],
 )
@@ -26,7 +28,7 @@ def test_what_cannot_work_is_an_error(changes, message):
         check(**changes)
 
 
-@pytest.mark.parametrize("changes", [{"torch": None}, {"torch": "2.14.0"}, {"numpy": "2.0.0"}])
+@pytest.mark.parametrize("changes", [{"torch": None}, {"torch": "2.13.1"}, {"numpy": "2.0.0"}])
 def test_what_may_work_is_a_warning(changes):
     with pytest.warns(UserWarning, match=f"{next(iter(changes))} is .* on node b"):
         check(**changes)
