@@ -39,11 +39,15 @@ def init_orca_context(
 
     With `runtime="spark"` it gives the SparkContext, and Ray starts when it is first needed. With
     `runtime="ray"` it gives the RayContext, and Spark starts when a session is first asked for.
-    Calling it again gives the running one.
+    Calling it again gives the running one, or a new one if Spark's JVM has died. An unknown
+    keyword is an error.
     """
     if parse_mode(cluster_mode, runtime) == "local" and cores in (None, "*"):
         cores = machine_cores()
     earlier = _context_class()._active
+    from ray_context import spark_jvm  # it loads Spark, which `import orca` must not
+
+    spark_jvm.forget_if_ended()
     context = _context_class()._ensure(
         runtime, cores, num_nodes, cluster_mode=cluster_mode, memory=memory, **kwargs
     )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import tempfile
 import uuid
-import warnings
 import zipfile
 from collections.abc import Iterable
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ray_context.errors import ContextError
@@ -26,9 +27,11 @@ def parse(value: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> t
         value = [name.strip() for name in os.fspath(value).split(",") if name.strip()]
     paths = tuple(Path(os.path.abspath(os.path.expanduser(name))) for name in value)
     if "SPARK_YARN_STAGING_DIR" in os.environ:  # spark-submit has put the driver in a container
-        if absent := [str(path) for path in paths if not path.exists()]:
-            message = f"extra_python_lib: {absent} stayed behind. Give spark-submit --py-files."
-            warnings.warn(message, stacklevel=2)
+        if absent := [str(path) for path in paths if not (path.exists() or _came_along(path))]:
+            raise ContextError(
+                f"extra_python_lib names {absent}, which stayed on the submitting machine. Give "
+                "those files to spark-submit with --py-files, and leave extra_python_lib out."
+            )
         paths = tuple(path for path in paths if path.exists())
     for path in paths:
         if not path.exists():
@@ -38,6 +41,12 @@ def parse(value: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> t
                 f"extra_python_lib takes .py files, .zip files and folders, and {path} is none."
             )
     return paths
+
+
+def _came_along(path: Path) -> bool:
+    """Whether spark-submit's --py-files has brought an archive or a module of this name."""
+    is_archive = path.stem in {Path(entry).stem for entry in sys.path}
+    return is_archive or PathFinder.find_spec(path.stem) is not None
 
 
 def lay_out(paths: Iterable[Path], folder: Path) -> None:

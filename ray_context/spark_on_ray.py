@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import ray
@@ -36,6 +36,13 @@ _JAVA_OPTIONS = (
 _EXECUTOR_CPUS = "spark.ray.raydp_spark_executor.actor.resource.cpu"
 _MASTER_CPUS = "spark.ray.raydp_spark_master.actor.resource.CPU"
 _EXECUTOR_SECONDS = 120
+# What raydp or its application master reads. It puts all that it is given on command lines.
+_READ_BY_RAYDP = (
+    *("raydp.", "spark.ray.", "spark.preferClassPath", "spark.log4j.config.file.name"),
+    *("spark.driver.host", "spark.driver.bindAddress", "spark.driver.extra", *_JAVA_OPTIONS),
+    *("spark.dynamicAllocation.", "spark.shuffle.service.", "spark.network.", "spark.rpc."),
+    "spark.authenticate",
+)
 
 
 def is_raydp(sc: SparkContext) -> bool:
@@ -72,15 +79,39 @@ def started(executors: int, cores: int, settings: SparkSettings) -> Iterator[Spa
         # The name is also that of an actor, which outlives the session for a moment.
         name = conf.pop("spark.app.name", f"orca-{uuid.uuid4().hex[:8]}")
         heap = f"{settings.memory >> 20}m"
-        return raydp.init_spark(name, executors, cores, heap, placement_group=places, configs=conf)
+        keys = conf.keys() - {"spark.authenticate.secret"}
+        own = {key: conf.pop(key) for key in keys if key.startswith(_READ_BY_RAYDP)}
+        with _in_running_jvm(conf):  # a new JVM reads them from its properties file
+            session = raydp.init_spark(
+                name, executors, cores, heap, placement_group=places, configs=own
+            )
+        for key, value in conf.items():
+            if not key.startswith("spark."):  # such as Hadoop's, which that file cannot carry
+                session.conf.set(key, value)
+        return session
 
     conf = {_EXECUTOR_CPUS: "0", _MASTER_CPUS: "0"}
+    if "spark.driver.host" not in settings.conf:  # raydp's own choice, which the web UI follows
+        conf |= dict.fromkeys(spark.ON_LOOPBACK, ray.util.get_node_ip_address())
     with (
         _places(executors, settings.memory) as places,
         spark.started(start, conf, settings, stop=lambda _: raydp.stop_spark()) as session,
     ):
         _await_executor(session)
         yield session
+
+
+@contextmanager
+def _in_running_jvm(conf: Mapping[str, str]) -> Iterator[None]:
+    """Sets `conf` as system properties of the JVM, if there is one. A new session reads those."""
+    with ExitStack() as stack:
+        if (jvm := spark.jvm()) is not None:
+            for key, value in conf.items():
+                if (earlier := jvm.System.setProperty(key, value)) is None:
+                    stack.callback(jvm.System.clearProperty, key)
+                else:
+                    stack.callback(jvm.System.setProperty, key, earlier)
+        yield
 
 
 @contextmanager

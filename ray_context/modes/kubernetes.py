@@ -6,7 +6,6 @@ import os
 import re
 import socket
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -14,11 +13,10 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
 from ray_context import memory, probe, spark
-from ray_context.errors import ContextError
+from ray_context.errors import ContextError, ResourceError
 from ray_context.memory import MIB
 from ray_context.modes import common, kubernetes_api, kubernetes_arrival
 from ray_context.settings import Settings, SparkSettings
@@ -66,10 +64,8 @@ def submitted(
     conf: dict[str, str], own: SparkSettings, settings: Settings
 ) -> AbstractContextManager[SparkSession]:
     """For a program under spark-submit. `conf` has the command's settings."""
-    if settings.cluster.penv_archive:
-        warnings.warn("penv_archive is discarded: give spark-submit --archives.", stacklevel=2)
     if kubernetes_api.is_in_cluster_mode(conf):
-        check_driver_memory(dict(SparkConf().getAll()))
+        check_driver_memory(spark.jvm_conf())
     return _running(conf | _image_conf(conf, settings), own, settings, None)
 
 
@@ -104,20 +100,22 @@ def shared_memory_conf(conf: Mapping[str, str], store_bytes: int) -> dict[str, s
 
 
 def check_driver_memory(given: Mapping[str, str]) -> None:
-    """The driver's pod was sized before the program ran, and would be killed without a word."""
+    """Refuses a driver's pod that Spark's default has made too small, unless the user chose a size.
+
+    The pod was sized before the program ran, and Kubernetes would kill it without an error.
+    """
+    if "spark.driver.memoryOverhead" in given:
+        return
     heap = memory.spark_size(given, "spark.driver.memory") or 1024 * MIB
     factor = given.get("spark.driver.memoryOverheadFactor") or given.get(
         "spark.kubernetes.memoryOverheadFactor", "0.4"
     )
-    overhead = memory.spark_size(given, "spark.driver.memoryOverhead") or max(
-        int(heap * float(factor)), 384 * MIB
-    )
+    overhead = max(int(heap * float(factor)), 384 * MIB)
     if overhead < _DRIVER_BESIDE_HEAP:
-        warnings.warn(
+        raise ResourceError(
             f"The driver's pod has {overhead // MIB} MiB beside the JVM's heap for Python and "
             "Ray's head, and Kubernetes kills it if they outgrow that. Give spark-submit --conf "
-            f"spark.driver.memoryOverhead={_DRIVER_BESIDE_HEAP // MIB}m.",
-            stacklevel=2,
+            f"spark.driver.memoryOverhead={_DRIVER_BESIDE_HEAP // MIB}m."
         )
 
 
@@ -151,8 +149,7 @@ def _running(
 
 def _build(store_bytes: int, archives: list[str], conf: dict[str, str]) -> SparkSession:
     # The JVM first: it has read spark-defaults.conf, and holds the client.
-    SparkContext._ensure_initialized(conf=SparkConf().setAll(list(conf.items())))
-    conf = {**_DEFAULTS, **dict(SparkConf().getAll()), **conf}
+    conf = {**_DEFAULTS, **spark.jvm_conf(), **conf}
     conf |= shared_memory_conf(conf, store_bytes) | driver_host_conf(conf)
     if archives:
         conf["spark.archives"] = ",".join(filter(None, [conf.get("spark.archives"), *archives]))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
-from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
 from ray_context import libraries, spark
@@ -18,6 +17,12 @@ from ray_context.modes import common, kubernetes, yarn_queue
 from ray_context.settings import Settings
 
 _KEPT_FROM_THE_COMMAND = ("spark.master", "spark.submit.deployMode")
+# spark-submit has acted on these before the program starts.
+_READ_AT_LAUNCH = {
+    *("spark.driver.memory", "spark.driver.extraClassPath", "spark.driver.extraJavaOptions"),
+    *("spark.driver.extraLibraryPath", "spark.jars.packages"),
+}
+_ARCHIVES = {"spark.archives", "spark.yarn.dist.archives"}
 
 
 def is_submitted() -> bool:
@@ -31,16 +36,13 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
             f"cluster_mode={settings.mode!r} is for programs that spark-submit starts, unlike this "
             'one. Run it with spark-submit, or name the cluster: cluster_mode="yarn-client".'
         )
-    SparkContext._ensure_initialized()  # connects to the JVM, which holds the command's settings
-    given = dict(SparkConf().getAll())
+    given = spark.jvm_conf()
+    _check_nothing_is_dropped(given, settings)
     own = {k: v for k, v in settings.spark.conf.items() if k not in _KEPT_FROM_THE_COMMAND}
     is_named = settings.mode not in (None, "spark-submit")
     if libraries.ALL_SUBMITTED in os.environ:
         conf = given  # the arguments are in it, with paths that hold in the cluster
     elif not is_named:
-        if settings.spark.conf and settings.mode is not None:
-            warnings.warn("conf is discarded: give spark-submit --conf instead.", stacklevel=2)
-            own = {}
         conf = {**own, **given}
     elif given.get("spark.master", "local").partition("[")[0] == "local":
         raise ContextError(
@@ -52,6 +54,8 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
         if "spark.executor.memoryOverhead" not in {**own, **given}:
             del conf["spark.executor.memoryOverhead"]  # it has to follow the command's sizes
     master = conf.get("spark.master", "local")
+    if master.partition("[")[0] == "local":
+        conf = {**spark.ON_LOOPBACK, **conf}
     if master.startswith("spark:") and is_named:
         cores = int(conf["spark.executor.instances"]) * int(conf["spark.executor.cores"])
         conf.setdefault("spark.cores.max", str(cores))
@@ -67,3 +71,18 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
     if master == "yarn" and conf.get("spark.submit.deployMode") != "cluster":
         return spark.started(partial(yarn_queue.build, settings.cluster.start_timeout), conf, rest)
     return spark.started(spark.build, conf, rest)
+
+
+def _check_nothing_is_dropped(given: Mapping[str, str], settings: Settings) -> None:
+    """Refuses arguments that come too late to take effect, unless the command has set the same."""
+    if late := _READ_AT_LAUNCH & settings.spark.conf.keys() - given.keys():
+        raise ContextError(
+            f"conf sets {min(late)}, which spark-submit reads before the program starts. Give it "
+            f"to spark-submit instead: --conf {min(late)}=..."
+        )
+    has_containers = given.get("spark.master", "").startswith(("yarn", "k8s:"))
+    if settings.cluster.penv_archive and has_containers and not any(map(given.get, _ARCHIVES)):
+        raise ContextError(
+            "penv_archive is not shipped under spark-submit. Give spark-submit --archives "
+            "ARCHIVE#environment --conf spark.pyspark.python=environment/bin/python."
+        )

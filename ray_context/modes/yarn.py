@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import signal
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -31,21 +29,20 @@ def started(settings: Settings) -> Iterator[SparkSession]:
     shipment = Shipment(settings)
     env |= versions.checked_spark_environment()
     with ExitStack() as stack:
-        with _terminating_in_order():
-            hadoop = stack.enter_context(yarn_hadoop.connected(env, conf))
-            application = Application(hadoop)
-            yarn_containers.check_fit(conf, *application.largest_container())
-            store = stack.enter_context(closing(Store(hadoop, application.tag)))
-            conf |= shipment.conf(hadoop, store, env["SPARK_HOME"])
-            # Spark removes its own staging folder only if the application has got to run.
-            conf |= {**application.conf(), STAGING: store.run_folder}
-            store.prune(before=application.oldest_start())
-            stack.callback(application.end)
-            if not is_client:
-                yarn_cluster.submit(hadoop, store, conf, env, settings)
-                report = yarn_cluster.follow(application, store, settings.cluster.start_timeout)
-                sys.exit(0 if report.outcome == "SUCCEEDED" else f"orca: {report.explanation()}")
-            session = stack.enter_context(_client(application, conf, env, settings))
+        hadoop = stack.enter_context(yarn_hadoop.connected(env, conf))
+        application = Application(hadoop)
+        yarn_containers.check_fit(conf, *application.largest_container())
+        store = stack.enter_context(closing(Store(hadoop, application.tag)))
+        conf |= shipment.conf(hadoop, store, env["SPARK_HOME"])
+        # Spark removes its own staging folder only if the application has got to run.
+        conf |= {**application.conf(), STAGING: store.run_folder}
+        store.prune(before=application.oldest_start())
+        stack.callback(application.end)
+        if not is_client:
+            yarn_cluster.submit(hadoop, store, conf, env, settings)
+            report = yarn_cluster.follow(application, store, settings.cluster.start_timeout)
+            sys.exit(0 if report.outcome == "SUCCEEDED" else f"orca: {report.explanation()}")
+        session = stack.enter_context(_client(application, conf, env, settings))
         yield session
 
 
@@ -94,14 +91,3 @@ def _check_no_other_jvm(env: Mapping[str, str]) -> None:
             "An earlier Spark session of this process has left a JVM with another Hadoop "
             "configuration or user. Restart Python, and call init_orca_context first."
         )
-
-
-@contextmanager
-def _terminating_in_order() -> Iterator[None]:
-    """SIGTERM would end the process at once, and leave the application on the cluster."""
-    with ExitStack() as stack:
-        in_main = threading.current_thread() is threading.main_thread()
-        if in_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-        yield

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 import uuid
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from py4j.protocol import Py4JJavaError
 
 from ray_context.errors import ContextError
 from ray_context.modes.yarn_hadoop import Hadoop
@@ -54,7 +55,9 @@ class Application:
         self._hadoop = hadoop
         self._yarn = hadoop.jvm.org.apache.hadoop.yarn
         self._id: Any = None
+        self._name: str | None = None
         self._patience = 0.0
+        self._is_over = False
         self._client = self._ask(self._connect)
 
     def conf(self) -> dict[str, str]:
@@ -83,7 +86,7 @@ class Application:
         return min([time.time(), *self._ask(starts)])
 
     def report(self) -> Report | None:
-        """None until it has been submitted."""
+        """None if YARN does not know it: before it is submitted, or after losing its records."""
         return self._ask(self._report)
 
     def allow_to_finish(self) -> None:
@@ -91,16 +94,21 @@ class Application:
         self._patience = _FINISH_SECONDS
 
     def end(self) -> None:
-        """Kills it, unless it is over."""
+        """Kills it, unless it is over. Raises if it may be left running."""
         deadline = time.monotonic() + self._patience
         try:
-            while (report := self.report()) is not None and not report.is_over:
+            while not self._is_over and (report := self.report()) and not report.is_over:
                 if time.monotonic() >= deadline:
                     self._ask(lambda: self._client.killApplication(self._id))
                     return
                 time.sleep(0.2)
         except ContextError as error:
-            warnings.warn(f"The application tagged {self.tag} may be left. {error}", stacklevel=2)
+            if not self._patience:  # after an orderly stop it ends by itself
+                name = self._name or f"ID, for the application tagged {self.tag}"
+                raise ContextError(
+                    f"The application could not be killed, and may still be running. When YARN "
+                    f"answers again, run: yarn application -kill {name}\n{error}"
+                ) from None
 
     def _connect(self) -> Any:
         client = self._yarn.client.api.YarnClient.createYarnClient()
@@ -114,8 +122,14 @@ class Application:
             if not tagged:
                 return None
             self._id = tagged[0].getApplicationId()
-        found = self._client.getApplicationReport(self._id)
-        return Report(
+            self._name = self._id.toString()
+        try:
+            found = self._client.getApplicationReport(self._id)
+        except Py4JJavaError as error:
+            if error.java_exception.getClass().getSimpleName() == "ApplicationNotFoundException":
+                return None
+            raise
+        report = Report(
             id=self._id.toString(),
             state=found.getYarnApplicationState().toString(),
             outcome=found.getFinalApplicationStatus().toString(),
@@ -123,6 +137,8 @@ class Application:
             url=found.getTrackingUrl(),
             diagnostics=(found.getDiagnostics() or "").strip()[:_DIAGNOSTIC_CHARACTERS],
         )
+        self._is_over = report.is_over
+        return report
 
     def _ask(self, call: Callable[[], _T]) -> _T:
         return self._hadoop.ask(

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-from ray_context import libraries
+from ray_context import libraries, spark_properties
 from ray_context.errors import ContextError, ResourceError
 from ray_context.launch import Launch
-from ray_context.modes import yarn_driver, yarn_properties
+from ray_context.modes import yarn_driver
 from ray_context.modes.yarn_application import Application, Report
 from ray_context.modes.yarn_hadoop import Hadoop, say, short_lived
 from ray_context.modes.yarn_shipping import ARCHIVES, PYTHON
@@ -25,6 +25,8 @@ from ray_context.settings import Settings
 
 _OUTPUT = "output"
 _POLL_SECONDS = 1.0
+# How long YARN's own clients, the application among them, wait for a ResourceManager by default.
+_OUTAGE_SECONDS = 900.0
 
 
 def script() -> Path:
@@ -62,7 +64,7 @@ def submit(
             conf |= hadoop.listed("spark.submit.pyFiles", shipped)
         command = [
             Path(env["SPARK_HOME"], "bin", "spark-submit"),
-            *("--properties-file", yarn_properties.write(launch.folder, conf, env["SPARK_HOME"])),
+            *("--properties-file", spark_properties.write(launch.folder, conf, env["SPARK_HOME"])),
             shutil.copy(yarn_driver.__file__, launch.folder / "orca_driver.py"),
         ]
         quiet = settings.spark.quiet
@@ -74,30 +76,48 @@ def submit(
 
 
 def follow(application: Application, store: Store, seconds: float) -> Report:
-    """Prints the script's output until the application is over. `seconds` bound a wait for YARN."""
+    """Prints the script's output until the application is over.
+
+    The application may wait in its queue for `seconds`. It keeps running while the ResourceManager
+    restarts or fails over, so that time is not counted.
+    """
     output = _Output(store)
-    began = heard = time.monotonic()
+    deadline = time.monotonic() + seconds
     is_announced = has_run = False
     while True:
+        asked = time.monotonic()
         try:
-            report, heard = application.report(), time.monotonic()
+            report = application.report()
         except ContextError:
-            if time.monotonic() > heard + seconds:  # a ResourceManager may be failing over
-                raise
-        else:
-            if report is None:
-                raise ContextError("spark-submit has ended, and YARN knows of no application.")
-            if not is_announced:
-                say(f"Submitted {report.id}: {report.url}")
-            is_announced, has_run = True, has_run or not report.is_waiting
-            output.relay()
-            if report.is_over:
-                return report
-            if not has_run and time.monotonic() > began + seconds:
-                raise ResourceError(
-                    f"The job did not start in {seconds:g} s. {report.explanation()}"
-                )
+            report = _after_outage(application, output)
+            deadline += time.monotonic() - asked
+        if report is None:
+            raise ContextError(
+                "YARN does not know the application. A ResourceManager that restarts forgets all "
+                "unless yarn.resourcemanager.recovery.enabled is true. Run the job again."
+            )
+        if not is_announced:
+            say(f"Submitted {report.id}: {report.url}")
+        is_announced, has_run = True, has_run or not report.is_waiting
+        output.relay()
+        if report.is_over:
+            return report
+        if not has_run and time.monotonic() > deadline:
+            raise ResourceError(f"The job did not start in {seconds:g} s. {report.explanation()}")
         time.sleep(_POLL_SECONDS)
+
+
+def _after_outage(application: Application, output: _Output) -> Report | None:
+    say(f"YARN's ResourceManager does not answer. Waiting up to {_OUTAGE_SECONDS:g} s for it.")
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        output.relay()
+        time.sleep(_POLL_SECONDS)
+        try:
+            return application.report()
+        except ContextError:
+            if time.monotonic() > deadline:
+                raise
 
 
 class _Output:

@@ -15,19 +15,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from py4j.protocol import Py4JError, Py4JJavaError
-from pyspark import SparkConf
 from pyspark.java_gateway import launch_gateway
 
+from ray_context import spark_properties
 from ray_context.errors import ContextError
 from ray_context.launch import Launch
-from ray_context.modes import yarn_properties
 from ray_context.settings import ClusterSettings
 
 CONF_VARIABLES = ("HADOOP_CONF_DIR", "YARN_CONF_DIR")
 _T = TypeVar("_T")
 _JVM_SECONDS = 120
 _ANSWER_SECONDS = 60
-# What a JVM needs as it starts. The rest, which may be secret, stays off its command line.
+# What a JVM needs as it starts. With the rest, spark-submit would fetch the application's jars.
 _FOR_THE_CLIENT = (
     "spark.hadoop.hadoop.security.auth",
     "spark.kerberos.",
@@ -102,9 +101,10 @@ def connected(env: Mapping[str, str], conf: Mapping[str, str]) -> Iterator[Hadoo
     # In its own session, so that it is there to kill the application after a signal.
     options = {"stdout": subprocess.DEVNULL, "start_new_session": True}
     with closing(Launch()) as launch:
+        env = short_lived(env) | spark_properties.environment(launch.folder, own, env["SPARK_HOME"])
         try:
-            with launch.starting(short_lived(env), quiet=True), launch.ending_after(_JVM_SECONDS):
-                gateway = launch_gateway(SparkConf(False).setAll(list(own.items())), options)
+            with launch.starting(env, quiet=True), launch.ending_after(_JVM_SECONDS):
+                gateway = launch_gateway(popen_kwargs=options)
         except Exception as error:
             raise ContextError(f"Spark did not start: {error}\n{launch.last_output()}") from error
         try:
@@ -118,7 +118,7 @@ def connected(env: Mapping[str, str], conf: Mapping[str, str]) -> Iterator[Hadoo
 
 def _properties_in(key: str, conf: Mapping[str, str], spark_home: str) -> str:
     """Its other options, such as agents, ports and heap sizes, are for the driver alone."""
-    options = conf.get(key) or yarn_properties.default_of(key, spark_home)
+    options = conf.get(key) or spark_properties.default_of(key, spark_home)
     words = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", options)
     return " ".join(
         ["-Dorca.client=1", *(w for w in words if re.match(r"-D(?!com\.sun\.management)", w))]

@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +82,7 @@ class Yarn:
     settings: dict
     folder: Path
     hdfs: Hdfs
+    outage: Callable  # kills the ResourceManager for a `with` block, and starts it again
 
     def applications(self):
         """The ResourceManager's report of each, oldest first."""
@@ -138,6 +140,8 @@ def yarn(folder, storage):
         **{f"yarn.resourcemanager.{name}address": at for name, at in addresses.items()},
         "yarn.resourcemanager.nodemanagers.heartbeat-interval-ms": 200,
         "yarn.resourcemanager.connect.retry-interval.ms": 500,
+        "yarn.resourcemanager.recovery.enabled": "true",
+        "yarn.resourcemanager.fs.state-store.uri": (folder / "state").as_uri(),
         "yarn.scheduler.minimum-allocation-mb": 128,
         "yarn.scheduler.maximum-allocation-mb": NODE_MEGABYTES,
         "yarn.scheduler.maximum-allocation-vcores": NODE_CORES,
@@ -177,8 +181,23 @@ def yarn(folder, storage):
             )
         web = f"http://{addresses['webapp.']}"
         metrics = f"{web}/ws/v1/cluster/metrics"
-        _wait(lambda: _get(metrics)["clusterMetrics"]["activeNodes"] == 2, daemons, folder)
-        yield Yarn(conf, web, settings, folder, storage)
+
+        def is_ready():
+            return _get(metrics)["clusterMetrics"]["activeNodes"] == 2
+
+        @contextmanager
+        def outage():
+            daemons[0].kill()
+            daemons[0].wait()
+            try:
+                yield
+            finally:
+                again = _daemon("resourcemanager", conf, folder / "restarted.log")
+                daemons[0] = stack.enter_context(again)
+                _wait(is_ready, daemons, folder)
+
+        _wait(is_ready, daemons, folder)
+        yield Yarn(conf, web, settings, folder, storage, outage)
 
 
 def free_addresses(count):

@@ -4,7 +4,10 @@ import os
 import re
 import signal
 import sys
+import time
+import uuid
 
+import psutil
 import pytest
 
 from tests.yarn import hadoop
@@ -79,6 +82,28 @@ def test_a_resourcemanager_that_is_not_there(run, yarn, tmp_path):
     program = run(*SMALL_JOB, {**CLIENT, "hadoop_conf": str(folder)}).ended(1)
     port = unused.partition(":")[2]
     assert re.search(rf"(?s)ResourceManager could not be asked.*{port}.*yarn-site", program.output)
+
+
+def test_jobs_keep_their_secrets_and_outlast_an_outage_of_the_resourcemanager(run, yarn, tmp_path):
+    secret = uuid.uuid4().hex
+    (tmp_path / "secret").write_text(secret)
+    job = (sys.executable, JOBS / "patient.py")
+    client, cluster = (run(*job, mode, tmp_path) for mode in (CLIENT, CLUSTER))
+    for program in (client, cluster):
+        program.until_it_prints("STARTED")
+    commands = [" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])]
+    assert sum("-Dspark.authenticate=true" in command for command in commands) >= 2
+    assert not [command for command in commands if secret in command]
+
+    with yarn.outage():
+        cluster.until_it_prints("ResourceManager does not answer")
+        time.sleep(10)
+    (tmp_path / "end").touch()
+    for program in (client, cluster):
+        program.process.wait(200)
+    for program in (client, cluster):
+        assert program.ended(0).facts() == {"sum": 45, "authenticated": True}
+    assert client.outcomes == ["SUCCEEDED"] * 2
 
 
 def test_a_second_attempt_finishes_the_fit_of_the_first(run, yarn):

@@ -94,11 +94,10 @@ def test_spark_submit_to_a_queue_without_room(run, job):
 def test_spark_submit_in_cluster_mode_with_a_job_that_fails(run, yarn, job):
     options = ["--py-files", LIBRARY, "--conf", "spark.yarn.maxAppAttempts=1"]
     options += ["--conf", "spark.driver.memoryOverhead=3g"]
-    arguments = '{"cluster_mode": "spark-submit", "extra_python_lib": "only/here.py" }'
+    arguments = '{"cluster_mode": "spark-submit", "extra_python_lib": "only/here/own_library.py" }'
     command = (*spark_submit("cluster", *options), job, arguments, "spark", "ray", "fail")
     program = run(*command, SPARK_HOME=SPARK_HOME).ended(1)
     assert program.outcomes == ["FAILED"]
     output = yarn.output(program.applications[0])
     assert "ValueError: the job's own fault" in output
-    assert "here.py'] stayed behind" in output
     assert program.facts(output)["ray"]["library"] == "own_library"

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
 
+def environment(folder: Path, conf: Mapping[str, str], spark_home: str) -> dict[str, str]:
+    """Writes `conf` to a file in `folder`, and returns the variable that has pyspark read it.
+
+    pyspark would otherwise put each setting on the command lines of spark-submit and the JVM.
+    """
+    words = ["--properties-file", str(write(folder, conf, spark_home)), *_users_arguments()[1]]
+    return {"PYSPARK_SUBMIT_ARGS": shlex.join(words)}
+
+
 def defaults(spark_home: str) -> str:
-    """The text of spark-defaults.conf."""
+    """The text of spark-defaults.conf, or of the file that the user has named in its place."""
     folder = os.environ.get("SPARK_CONF_DIR") or Path(spark_home, "conf")
-    path = Path(folder, "spark-defaults.conf")
+    path = Path(_users_arguments()[0] or Path(folder, "spark-defaults.conf"))
     return path.read_text("utf-8", errors="replace") if path.is_file() else ""
 
 
@@ -27,6 +38,15 @@ def write(folder: Path, conf: Mapping[str, str], spark_home: str) -> Path:
     path.touch(0o600)
     path.write_text("\n".join(lines), "utf-8")
     return path
+
+
+def _users_arguments() -> tuple[str | None, list[str]]:
+    """The properties file that PYSPARK_SUBMIT_ARGS names, and its other words."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--properties-file", nargs="?")
+    words = shlex.split(os.environ.get("PYSPARK_SUBMIT_ARGS", "pyspark-shell"))
+    known, others = parser.parse_known_args(words)
+    return known.properties_file, others
 
 
 def _escaped(text: str) -> str:

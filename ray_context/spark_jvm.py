@@ -1,0 +1,95 @@
+"""The JVM of Spark's driver: how it is ended, and the error that calls get after it has died."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from py4j import protocol
+from pyspark import SparkContext, SQLContext
+from pyspark.sql import SparkSession
+
+from ray_context.errors import ContextError
+
+_EXIT_SECONDS = 15
+_DYING_SECONDS = 1  # A process closes its sockets a moment before it can be waited for.
+
+
+class JvmEndedError(ContextError, ConnectionError):
+    """Spark's JVM is gone. Code that expects py4j's own ConnectionError still catches this."""
+
+
+def explain_its_end(last_output: Callable[[], str] = str) -> None:
+    """Makes every call to the running JVM raise JvmEndedError once the JVM is gone.
+
+    All of pyspark's calls pass through one method of py4j's client, and py4j has no hook there.
+    """
+    gateway: Any = SparkContext._gateway
+    client, process = gateway._gateway_client, getattr(gateway, "proc", None)
+
+    def send_command(*args: Any, **kwargs: Any) -> Any:
+        try:
+            answer = type(client).send_command(client, *args, **kwargs)
+        except (ConnectionError, protocol.Py4JNetworkError):
+            if process is not None and not _ends_within(process, _DYING_SECONDS):
+                raise
+        else:
+            # py4j gives this answer when the connection breaks in the middle of a call.
+            if answer != protocol.ERROR or not (process and _ends_within(process, _DYING_SECONDS)):
+                return answer
+        raise JvmEndedError(f"{_explanation(process)}\n{last_output()}".strip()) from None
+
+    client.send_command = send_command
+
+
+def forget_if_ended() -> None:
+    """Lets pyspark start a new JVM if the one that it started has died."""
+    process = getattr(SparkContext._gateway, "proc", None)
+    if process is not None and process.poll() is not None:
+        forget_session()
+        end()
+
+
+def forget_session() -> None:
+    """Does the Python half of stopping the session, for a JVM that cannot do its half."""
+    if (sc := SparkContext._active_spark_context) is not None:
+        sc._jsc = None  # type: ignore[assignment]
+        sc.stop()
+    SparkSession._instantiatedSession = SparkSession._activeSession = None
+    SQLContext._instantiatedContext = None
+
+
+def end() -> None:
+    """Ends the JVM. pyspark would reuse it, with its old heap size and class path."""
+    gateway: Any = SparkContext._gateway
+    if gateway is not None:
+        SparkContext._gateway = SparkContext._jvm = None
+        gateway.shutdown()
+        # At the end of its input it exits in order, removing its temporary files.
+        gateway.proc.stdin.close()
+        _ends_within(gateway.proc, _EXIT_SECONDS)
+
+
+def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
+
+
+def _explanation(process: subprocess.Popen[bytes] | None) -> str:
+    if process is None:
+        return (
+            "Spark's JVM has ended, and only spark-submit can start another. Its output says why. "
+            "Submit the program again, with a larger --driver-memory if the JVM ran out of memory."
+        )
+    status = process.returncode
+    cause = f"by signal {-status}" if status < 0 else f"with exit status {status}"
+    if status == -signal.SIGKILL:
+        cause += ", which Linux sends when memory runs out"
+    return (
+        f"Spark's JVM has ended {cause}. Call init_orca_context() to start a new one, and make "
+        "your DataFrames and XShards again."
+    )

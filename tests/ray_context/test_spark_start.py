@@ -1,0 +1,64 @@
+"""What a session is started with, and what spark-submit leaves no time for."""
+
+import pytest
+
+from orca.errors import ContextError
+from ray_context import libraries, spark
+from ray_context.modes import submitted
+from ray_context.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("master", "conf", "is_on"),
+    [
+        ("local[2,4]", {}, True),
+        ("local-cluster[2,1,600]", {}, True),
+        ("yarn", {}, True),
+        ("k8s://https://api", {}, True),
+        ("spark://master:7077", {}, False),
+        ("yarn", {"spark.shuffle.service.enabled": "True"}, False),
+        ("yarn", {"spark.authenticate": "false"}, False),
+    ],
+)
+def test_where_authentication_is_turned_on(master, conf, is_on):
+    added = spark.authentication({"spark.master": master, **conf})
+    assert added.get("spark.authenticate") == ("true" if is_on else None)
+
+
+@pytest.fixture
+def submit(monkeypatch):
+    """Returns the settings of the session that these arguments start under this command."""
+    monkeypatch.setenv("PYSPARK_GATEWAY_PORT", "0")
+    monkeypatch.setattr(spark, "started", lambda start, conf, settings: conf)
+
+    def run(command, **arguments):
+        monkeypatch.setattr(spark, "jvm_conf", lambda: command)
+        arguments["cluster_mode"] = "spark-submit"
+        return submitted.started(Settings.parse("spark", None, None, arguments))
+
+    return run
+
+
+def test_conf_fills_in_what_the_command_leaves_out(submit):
+    command = {"spark.master": "local[1]", "spark.driver.memory": "1g"}
+    conf = submit(command, conf={"spark.driver.memory": "9g", "spark.sql.ansi.enabled": True})
+    assert conf == {**command, "spark.sql.ansi.enabled": "true", **spark.ON_LOOPBACK}
+
+
+def test_what_only_the_command_can_set_is_refused(submit):
+    with pytest.raises(ContextError, match=r"--conf spark\.driver\.memory="):
+        submit({"spark.master": "local"}, conf={"spark.driver.memory": "9g"})
+    with pytest.raises(ContextError, match=r"penv_archive is not shipped.*--archives"):
+        submit({"spark.master": "k8s://https://api"}, penv_archive="env.tar.gz")
+    command = {"spark.master": "yarn", "spark.yarn.dist.archives": "env.tar.gz#environment"}
+    assert command.items() <= submit(command, penv_archive="env.tar.gz").items()
+
+
+def test_in_a_container_a_library_must_have_come_with_the_command(monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARK_YARN_STAGING_DIR", "hdfs:///staging")
+    (tmp_path / "shipped_module.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "shipped_archive.zip")
+    assert libraries.parse("home/shipped_module.py,home/shipped_archive.zip") == ()
+    with pytest.raises(ContextError, match=r"forgotten\.py.*--py-files"):
+        libraries.parse("home/forgotten.py")
