@@ -5,11 +5,11 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-TIERS := horovod or hosts or yarn or install or pretrained or notebook or manual
+TIERS := horovod or hosts or yarn or s3a or install or pretrained or notebook or manual
 PYTEST := $(RUN) $(BIN)/python -m pytest
 
 .PHONY: install demo lint test test-smoke test-horovod test-hosts test-yarn test-install test-all
-.PHONY: test-pretrained test-notebooks test-manual bench horovod hadoop pretrained
+.PHONY: test-pretrained test-notebooks test-manual test-s3a bench horovod hadoop s3a pretrained
 
 install: $(INSTALLED)
 
@@ -30,16 +30,19 @@ lint: install
 
 test: install
 	@echo "Skipping the tests that need root (make test-hosts) or a download (make test-horovod,"
-	@echo "test-yarn, test-install, test-pretrained, test-notebooks, test-manual), and the slow ones."
-	@echo "make test-all runs them all."
+	@echo "test-yarn, test-s3a, test-install, test-pretrained, test-notebooks, test-manual), and"
+	@echo "the slow ones. make test-all runs them all."
 	$(PYTEST) -m "not (slow or $(TIERS))"
 
-# These three download the first time, so they run without RUN.
+# These four download the first time, so they run without RUN.
 horovod: install
 	$(BIN)/orca install-horovod
 
 hadoop: install
 	$(BIN)/python -m tests.yarn.fetch
+
+s3a: install
+	$(BIN)/python -m tests.storage.fetch
 
 pretrained: install
 	$(BIN)/python -m tests.train.fetch
@@ -56,6 +59,9 @@ test-hosts: horovod
 test-yarn: hadoop
 	$(PYTEST) -m yarn
 
+test-s3a: s3a
+	$(PYTEST) -m s3a
+
 # One real test of each tier that `test` leaves out.
 test-smoke: horovod hadoop
 	$(PYTEST) -m smoke
@@ -71,7 +77,7 @@ test-manual: horovod pretrained
 	$(PYTEST) -m manual
 
 test-all: lint test test-horovod test-hosts test-yarn test-install test-pretrained
-test-all: test-notebooks test-manual
+test-all: test-s3a test-notebooks test-manual
 	$(PYTEST) -m "slow and not ($(TIERS))"
 
 bench: horovod
