@@ -13,7 +13,6 @@ exit status:
 import argparse
 import signal
 import sys
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -29,8 +28,6 @@ from orca.learn.metrics import AUC
 from orca.learn.pytorch import Estimator
 
 BAD_INPUT, BELOW_THE_GATE, TRY_AGAIN = 3, 4, 75  # the last is sysexits.h's EX_TEMPFAIL
-
-terminated = threading.Event()
 
 
 def address(text: str) -> str:
@@ -49,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--min-auc", type=float, default=0.9, help="the gate, on the test table")
-    parser.add_argument("--resume", action="store_true", help="finish the last run into OUTPUT")
+    parser.add_argument("--resume", action="store_true", help="continue this job's run, if any")
     parser.add_argument("--max-failures", type=int, default=3, help="restarts within one run")
     # In yarn-cluster mode the status would be YARN's, which is 0 or 1.
     modes = ["local", "standalone", "yarn-client", "spark-submit"]
@@ -81,14 +78,7 @@ def read(table: str) -> DataFrame:
         raise InputError(f"{table} cannot be read: {str(cause).splitlines()[0]}") from None
 
 
-def interrupt(*_: object) -> None:
-    """As after Ctrl-C, the workers then stop at a step that they agree on, which is kept."""
-    terminated.set()
-    raise KeyboardInterrupt
-
-
 def run(arguments: argparse.Namespace) -> int:
-    signal.signal(signal.SIGTERM, interrupt)
     init_orca_context(
         arguments.cluster_mode,
         master=arguments.master,
@@ -96,8 +86,6 @@ def run(arguments: argparse.Namespace) -> int:
         cores=arguments.cores,
     )
     train, test = read(arguments.train), read(arguments.test)
-    OrcaContext.get_ray_context()
-    signal.signal(signal.SIGTERM, interrupt)  # Ray has put its own in place of it
 
     features = [name for name in train.columns if name != arguments.label]
     columns = {"feature_cols": [features], "batch_size": arguments.batch_size}
@@ -138,9 +126,8 @@ def main() -> int:
         return failed(BAD_INPUT, error)
     except (ContextError, WorkerLostError, Py4JNetworkError, ConnectionError) as error:
         return failed(TRY_AGAIN, error)
-    except (KeyboardInterrupt, SystemExit) as stop:  # the second is Ray's handler, as Ray starts
-        by_sigterm = terminated.is_set() or isinstance(stop, SystemExit)
-        number = signal.SIGTERM if by_sigterm else signal.SIGINT
+    except KeyboardInterrupt as stop:  # orca raises one on SIGTERM that is also a SystemExit
+        number = signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT
         return failed(128 + number, f"Stopped by {number.name}. Pass --resume to go on.")
 
 
