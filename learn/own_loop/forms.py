@@ -56,8 +56,6 @@ class ForModel:
 
     def decode(self, table: pa.Table) -> Gather:
         selection = self.selection
-        if selection.transform is None:
-            _check_fit_int64(table, self.names)
         appetite = Appetite(
             one_input=_is_flat(selection.features),
             one_label=_is_flat(selection.labels),

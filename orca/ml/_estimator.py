@@ -24,7 +24,8 @@ from orca.ml._saving import Contents, Reader, Writer
 
 M = TypeVar("M", bound=BaseModel)
 
-# A fit takes all of Ray's cores, so those of a validator with parallelism > 1 take turns.
+# A fit builds its model on the driver too, under a random seed that the whole process shares. So
+# the fits of a validator with parallelism > 1 take turns.
 _TURN = threading.Lock()
 _SILENT_SECONDS = 10.0
 
@@ -132,17 +133,18 @@ class BaseStage(Estimator[M], StageParams, MLReadable[Any], MLWritable):
         transfer.check_session(dataset)
         if dataset.isStreaming:
             raise ArgumentError("fit needs a batch DataFrame. Its model can transform a stream.")
-        weight = self._value("weightCol") or None
+        weight, available = self._value("weightCol") or None, spark_names.column_names(dataset)
         data = {
             "data": dataset,
             "feature_cols": self._columns("featuresCol", dataset),
             "label_cols": self._columns("labelCol", dataset),
-            "weight_col": weight and checked_name("weightCol", weight, dataset.columns),
+            "weight_col": weight and checked_name("weightCol", weight, available),
         }
         if not (indicator := self._value("validationIndicatorCol")):
             return data
-        checked_name("validationIndicatorCol", indicator, dataset.columns)
-        if (kind := dict(dataset.dtypes)[indicator]) != "boolean":
+        checked_name("validationIndicatorCol", indicator, available)
+        [field] = spark_names.fields(dataset, [indicator])
+        if (kind := field.dataType.simpleString()) != "boolean":
             raise ArgumentError(
                 f"validationIndicatorCol={indicator!r} is of type {kind}. Cast it to boolean."
             )

@@ -12,6 +12,7 @@ from pyspark.ml.param import Param, Params, shared
 from pyspark.sql import DataFrame
 
 from learn.errors import ArgumentError
+from orca.data import spark_names
 from orca.data.selection import checked_name
 from orca.learn import _arguments as arguments
 from orca.ml._head import OUTPUT_TYPES
@@ -166,9 +167,10 @@ class StageParams(
         if not (given := self._value(name)):
             return None
         entries = given if name != single else [given]
+        available = spark_names.column_names(dataset)
         for entry in entries.values() if isinstance(entries, dict) else entries:
             for column in entry if isinstance(entry, list) else [entry]:
-                checked_name(name, column, dataset.columns)
+                checked_name(name, column, available)
         return entries
 
 

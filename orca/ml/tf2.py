@@ -11,7 +11,8 @@ from learn.recipe import Recipe
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from learn.tf2 import checkpoint
-from learn.tf2.library import is_stock, is_stock_loss, keras_of, loss_name
+from learn.tf2.library import is_stock, is_stock_loss, loss_name
+from learn.tf2.logits import last_activation
 from learn.tf2.loop import Options
 from learn.tf2.runner import TFRunner
 from learn.tf2.spec import KerasSpec
@@ -117,14 +118,6 @@ def _output_type(model: Any) -> str:
     if "crossentropy" not in name and name != "bce":
         return "values"
     settings = loss.get_config() if hasattr(loss, "get_config") else {}
-    is_logits = settings.get("from_logits") and _ending(model) not in ("sigmoid", "softmax")
+    is_logits = settings.get("from_logits") and last_activation(model) not in ("sigmoid", "softmax")
     form = "logits" if is_logits else "probabilities"
     return form if "categorical" in name else f"multilabel {form}"
-
-
-def _ending(layer: Any) -> str:
-    """The last activation. Whatever from_logits says, Keras's losses look behind it."""
-    # A subclassed model's layers are in no known order.
-    while isinstance(layer, keras_of(layer).Sequential) or getattr(layer, "outputs", None):
-        layer = layer.layers[-1]
-    return loss_name(getattr(layer, "activation", layer)).lower()
