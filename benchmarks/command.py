@@ -23,6 +23,7 @@ SECTIONS = {
     "models": "benchmarks.sections.other_models",
     "growth": "benchmarks.sections.growth",
     "keras": "benchmarks.sections.keras_tabular",
+    "keras-hosts": "benchmarks.sections.keras_two_hosts",
     "horovod": "benchmarks.sections.horovod_tabular",
     "inputs": "benchmarks.sections.input_kinds",
     "one-device": "benchmarks.torch_one_device",

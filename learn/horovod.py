@@ -1,8 +1,6 @@
 """What the Horovod strategies of both frameworks share. `hvd` is a framework's Horovod module."""
 
-import io
 import os
-import pickle
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -72,9 +70,3 @@ def check_options(hvd: ModuleType, wrapper: str, options: Mapping[str, Any]) -> 
                 f"{getattr(value, '__name__', value)}). {_REMEDIES[name]} HorovodRayRunner runs "
                 "your own loop with any option."
             )
-
-
-def unpickle_each(joined: bytes, count: int) -> list[Any]:
-    """The values of pickles that an all-gather has joined. Each knows where it ends."""
-    stream = io.BytesIO(joined)
-    return [pickle.load(stream) for _ in range(count)]

@@ -1,6 +1,7 @@
 """A runner's place among its peers."""
 
-from dataclasses import dataclass
+import socket
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,5 +11,7 @@ class Seat:
     local_rank: int = 0
     threads: int | None = None  # None leaves the process's own setting alone
     has_gpu: bool = False  # the first that the process sees
-    urls: tuple[str, ...] = ()  # a free `ip:port` of each worker, by rank
+    urls: tuple[str, ...] = ()  # an `ip:port` that each worker may use, by rank
+    listener: socket.socket | None = None  # open at this worker's URL, until its peers connect
+    secret: bytes = field(default=b"", repr=False)  # the group's, by which peers know each other
     timeout: float = 1800.0  # seconds that a collective may wait for a peer

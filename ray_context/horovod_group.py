@@ -2,9 +2,13 @@
 
 import math
 import os
+import secrets
 from contextlib import ExitStack
 
+import ray
+
 from ray_context.group import WorkerGroup
+from ray_context.horovod_patches import patching_horovod
 from ray_context.horovod_rendezvous import (
     check_host_name,
     rank_variables,
@@ -27,15 +31,17 @@ def arrange_rendezvous(group: WorkerGroup, timeout: float) -> None:
     settings |= {name: value for name, value in os.environ.items() if name.startswith("HOROVOD")}
     # Not addresses or host names, which two of Ray's nodes may share.
     hosts = [f"node{place.node_rank}" for place in group.places]
-    port = group.run(_serve, len({place.ip for place in group.places}) > 1)[0]
+    has_remote_peers = len({place.ip for place in group.places}) > 1
+    port = group.run(_serve, has_remote_peers, secrets.token_bytes(32))[0]
     group.run(_set_variables, settings, hosts, group.places[0].ip, port)
 
 
-def _serve(worker: Worker, has_remote_peers: bool) -> int | None:
+def _serve(worker: Worker, has_remote_peers: bool, secret: bytes) -> int | None:
     _rendezvous.close()
     server_module()  # on every rank, so that a node without Horovod is told the remedy
     if not takes_an_address():
-        check_host_name(worker.place.ip, has_remote_peers=has_remote_peers)
+        check_host_name(ray.util.get_node_ip_address(), has_remote_peers=has_remote_peers)
+    _rendezvous.enter_context(patching_horovod(secret, worker.place.size))
     return _rendezvous.enter_context(serving(worker.place.ip)) if worker.place.rank == 0 else None
 
 

@@ -52,7 +52,8 @@ def takes_an_address() -> bool:
 def check_host_name(ip: str, *, has_remote_peers: bool) -> None:
     """Other builds move tensors through the host name's address, whatever HOROVOD_GLOO_IFACE says.
 
-    They abort the process, with no message to the driver, if that address is of no use.
+    They abort the process, with no message to the driver, if that address is of no use. `ip` is the
+    address of the worker's Ray node, which is loopback in local mode.
     """
     name = socket.gethostname()
     remedy = (
@@ -67,6 +68,11 @@ def check_host_name(ip: str, *, has_remote_peers: bool) -> None:
         raise ContextError(
             f"The host name {name!r} stands for {address}, which other nodes cannot reach, and "
             + remedy
+        )
+    if ipaddress.ip_address(ip).is_loopback and not ipaddress.ip_address(address).is_loopback:
+        raise ContextError(
+            f"In local mode nothing may listen beyond loopback, but the host name {name!r} stands "
+            f"for {address}, and {remedy}"
         )
 
 

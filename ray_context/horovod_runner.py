@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -170,13 +169,13 @@ class HorovodRayRunner:
     def _live_group(self) -> WorkerGroup:
         self._check_open()
         if self._group.closed:
-            if self._make_hosted is not None:
-                warnings.warn(
-                    "The workers were ended by a failure. New ones start, with new objects of "
-                    "worker_cls.",
-                    stacklevel=4,
-                )
             self._lease.close()
+            if self._make_hosted is not None:
+                raise ContextError(
+                    "An earlier failure ended this runner's workers, and their objects of "
+                    "worker_cls were lost with them. Make a new HorovodRayRunner, and restore "
+                    "any state that those objects held."
+                )
             self._group = self._start()
         return self._group
 

@@ -1,6 +1,5 @@
 """TensorFlow's model and data set, for a user's own loop."""
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
@@ -74,15 +73,14 @@ def dataset(
             made = made.repeat()
         on_demand = tf.distribute.InputOptions(experimental_per_replica_buffer_size=0)
         return strategy.distribute_datasets_from_function(lambda _: made, on_demand)
-    if _is_in_a_cluster():
-        # With a known length, fit would stop after that many of the parts, and miss rows.
-        warnings.warn(
-            "Under a strategy, fit cuts each batch of a plain tf.data.Dataset into a part for "
-            "each worker. For steps of batch_size rows, pass strategy= to to_tf, and "
-            "steps_per_epoch=shard.steps(batch_size) to fit.",
-            stacklevel=3,
+    if _cluster_size() > 1:
+        raise ArgumentError(
+            "Under a strategy, Keras would cut each batch of a plain tf.data.Dataset into a part "
+            "for each worker, and take steps of the wrong size. Pass strategy= to to_tf, and "
+            "shard.steps(batch_size) as steps_per_epoch= to fit or steps= to evaluate. To read "
+            "the batches yourself, use iter_batches."
         )
-    elif not first_step:
+    if not first_step:
         made = made.apply(tf.data.experimental.assert_cardinality(steps))
     return made
 
@@ -98,8 +96,13 @@ def _checked(signature: Any, batch: Any) -> Any:
     return batch
 
 
-def _is_in_a_cluster() -> bool:
-    return any("/job:worker" in found.name for found in tf.config.list_logical_devices())
+def _cluster_size() -> int:
+    """Returns the number of workers in the TensorFlow cluster that this process has joined."""
+    if not any("/job:worker" in found.name for found in tf.config.list_logical_devices()):
+        return 1
+    return (
+        tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec().num_tasks("worker")
+    )
 
 
 def _spec(column: np.ndarray) -> tf.TensorSpec:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import cloudpickle
 import horovod.torch as hvd
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from learn import horovod
+from learn.distributed.connections import Connections
 from learn.errors import PeerError
 from learn.pytorch.strategies import Strategy
 from learn.seat import Seat
@@ -37,10 +37,14 @@ class LoneHorovod(_ForPortedCreators):
 
 
 class Horovod(_ForPortedCreators):
-    """Horovod's collectives. Their names keep them apart from any that the user's code runs."""
+    """Horovod's collectives. Their names keep them apart from any that the user's code runs.
+
+    Objects do not go through Horovod, since its connections are not authenticated.
+    """
 
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
+        self._connections = Connections(seat)
         horovod.join(hvd, seat)
 
     def sum_(self, tensor: torch.Tensor) -> None:
@@ -55,12 +59,10 @@ class Horovod(_ForPortedCreators):
             hvd.broadcast_(staged, 0, name="orca.broadcast")
 
     def gather(self, value: Any) -> list[Any]:
-        own = torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
-        with _blaming_peers():
-            joined = hvd.allgather(own, name="orca.gather")
-        return horovod.unpickle_each(joined.numpy().tobytes(), self.seat.size)
+        return self._connections.all_gather(value)
 
     def close(self) -> None:
+        self._connections.close()
         hvd.shutdown()
 
 

@@ -1,13 +1,13 @@
 """How a torch runner talks to its peers: three collectives, on which all else is built."""
 
+import ipaddress
+import os
 import socket
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import reduce
 from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -15,14 +15,12 @@ import torch.distributed as dist
 # moment as a default argument, and the group's sockets then stay open after close().
 import torch.distributed.nn
 
+from learn.distributed.connections import Connections
+from learn.distributed.reducer import Reducer
 from learn.errors import PeerError
 from learn.pytorch.devices import device_of
-from learn.pytorch.shared_sum import SharedSum
+from learn.pytorch.signed_pickles import sign_object_collectives
 from learn.seat import Seat
-
-# Up to this many bytes sent, an exchange costs mostly its latency.
-_DIRECT_BYTES = 1 << 19
-_TAG = 0x0CA  # apart from the user's own messages
 
 
 class Strategy:
@@ -41,7 +39,10 @@ class Strategy:
         """Takes out of a new optimizer any exchange of gradients that its creator has put in."""
 
     def sum_(self, tensor: torch.Tensor) -> None:
-        """Leaves the sum over all workers in a contiguous tensor, the same bits on each."""
+        """Leaves the sum over all workers in a contiguous tensor, the same bits on each.
+
+        Its type must be one that NumPy has too, so not bfloat16.
+        """
 
     def broadcast_(self, tensor: torch.Tensor) -> None:
         """Leaves rank 0's values in a contiguous tensor."""
@@ -55,71 +56,41 @@ class Strategy:
 
 
 class Distributed(Strategy):
-    """Gloo, and NCCL for tensors on a GPU. It is the default group, so users' code can use it."""
+    """Sums on CPUs with a Reducer, and on GPUs with NCCL.
+
+    It also makes torch.distributed's default group, so the user's code can run collectives.
+    """
 
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
+        self._connections = Connections(seat)
         with _blaming_peers():
             join_group(seat)
-        self._life = ExitStack()
-        self._team, self._leaders = SharedSum.join(seat, self.gather, self._life)
-        self._between: Any = None  # the leaders' group, unless that is the default one
-        if 1 < len(self._leaders) < seat.size:
-            with _blaming_peers():
-                self._between = dist.new_group(
-                    self._leaders, timedelta(seconds=seat.timeout), "gloo"
-                )
+        self._reducer = Reducer(self._connections)
 
     def sum_(self, tensor: torch.Tensor) -> None:
-        """Through shared memory inside each node, and through Gloo between one worker of each."""
         if tensor.is_cuda:
             with _blaming_peers():
                 dist.all_reduce(tensor)
-            return
-        if self._team is not None:
-            self._team.sum_(tensor)
-        if len(self._leaders) == 1:
-            return
-        if self.seat.rank in self._leaders:
-            with _blaming_peers():
-                if tensor.nbytes * (len(self._leaders) - 1) > _DIRECT_BYTES:
-                    dist.all_reduce(tensor, group=self._between)
-                else:
-                    self._sum_directly(tensor)
-        if self._team is not None:
-            self._team.broadcast_(tensor)
-
-    def _sum_directly(self, tensor: torch.Tensor) -> None:
-        """Each leader sends to all: one trip, where Gloo's ring takes several."""
-        own = self.seat.rank
-        others = {rank: torch.empty_like(tensor) for rank in self._leaders if rank != own}
-        transfers = [dist.irecv(part, rank, tag=_TAG) for rank, part in others.items()]
-        transfers += [dist.isend(tensor, rank, tag=_TAG) for rank in others]
-        parts = [others.get(rank, tensor) for rank in self._leaders]
-        for transfer in filter(None, transfers):
-            transfer.wait()
-        torch.add(reduce(torch.add, parts[:-1]), parts[-1], out=tensor)  # in rank order on each
+        else:
+            self._reducer.all_reduce(tensor.detach().numpy())
 
     def broadcast_(self, tensor: torch.Tensor) -> None:
         with _blaming_peers():  # as bytes, since Gloo lacks some types
             dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
 
     def gather(self, value: Any) -> list[Any]:
-        own = cloudpickle.dumps(value)
-        gathered = [b""] * self.seat.size
-        with _blaming_peers():
-            dist.all_gather_object(gathered, own)
-        return [cloudpickle.loads(content) for content in gathered]
+        return self._connections.all_gather(value)
 
     def close(self) -> None:
-        self._team = self._between = None
-        self._life.close()
+        self._reducer.close()
         if dist.is_initialized():
             dist.destroy_process_group()
 
 
 def join_group(seat: Seat) -> None:
     """Makes torch.distributed's default group."""
+    sign_object_collectives(seat.secret)
     host, _, port = seat.urls[0].rpartition(":")
     timeout, listener = timedelta(seconds=seat.timeout), None
     if seat.rank == 0:  # left to itself, the store listens on every interface
@@ -128,6 +99,8 @@ def join_group(seat: Seat) -> None:
     store = dist.TCPStore(
         host, int(port), seat.size, seat.rank == 0, timeout, master_listen_fd=listener
     )
+    if seat.has_gpu and ipaddress.ip_address(host).is_loopback:  # NCCL would avoid loopback
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     backend = "cpu:gloo,cuda:nccl" if seat.has_gpu else "gloo"
     dist.init_process_group(
         backend, store=store, rank=seat.rank, world_size=seat.size, timeout=timeout

@@ -6,17 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import cloudpickle
 import horovod._keras as hvd_keras
 import horovod.tensorflow as hvd
-import numpy as np
 import tensorflow as tf
 
 from learn import horovod
 from learn.errors import ArgumentError, PeerError
 from learn.seat import Seat
 from learn.tf2.patching import replaced
-from learn.tf2.strategies import Strategy
+from learn.tf2.strategies import Connected, Strategy
 
 # Horovod's ops raise UnknownError for everything, so only the text tells.
 _PEER_HAS_GONE = re.compile(r"Horovod has been shut down|gloo/transport/")
@@ -49,7 +47,7 @@ class LoneHorovod(_ForPortedCreators):
         horovod.start_alone(hvd)
 
 
-class Horovod(_ForPortedCreators):
+class Horovod(_ForPortedCreators, Connected):
     """Horovod's collectives, which it matches by name. Its own names vary from trace to trace."""
 
     def __init__(self, seat: Seat) -> None:
@@ -67,10 +65,6 @@ class Horovod(_ForPortedCreators):
             return tensor
         return tf.cast(hvd.allgather(_widened(tensor), **_named(key)), tensor.dtype)
 
-    def gather_objects(self, value: Any) -> list[Any]:
-        own = tf.constant(np.frombuffer(cloudpickle.dumps(value), np.uint8))
-        return horovod.unpickle_each(self.gather(own, "objects").numpy().tobytes(), self.seat.size)
-
     @contextmanager
     def communicating(self) -> Iterator[None]:
         try:
@@ -84,6 +78,7 @@ class Horovod(_ForPortedCreators):
             ) from None
 
     def close(self) -> None:
+        super().close()
         hvd.shutdown()
 
 

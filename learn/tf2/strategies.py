@@ -4,14 +4,15 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import tensorflow as tf
 
+from learn.distributed.connections import Connections
+from learn.distributed.reducer import Reducer
 from learn.errors import ArgumentError, PeerError
 from learn.seat import Seat
 
@@ -61,19 +62,106 @@ class Strategy:
         """Leaves the group, where the library has a way to."""
 
 
+class Connected(Strategy):
+    """A worker of a group. It gathers objects over connections that check the group's secret."""
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        self._connections = Connections(seat)
+        os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size))  # for the user's code
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        return [value] if self.seat.size == 1 else self._connections.all_gather(value)
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def _on_cpu(self) -> contextlib.AbstractContextManager[Any]:
+        return tf.device("CPU:0") if self.seat.has_gpu else contextlib.nullcontext()
+
+
+class Distributed(Connected):
+    """The default strategy. It sums with a Reducer, and starts no TensorFlow server.
+
+    A graph calls back into Python for each collective. TensorFlow runs such stateful ops in the
+    order in which they were traced, which is the same on every worker, so the keys are not needed.
+    """
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        self._reducer = Reducer(self._connections)
+        self._peer_error: PeerError | None = None
+
+    def sum(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        def all_reduce(own: np.ndarray) -> np.ndarray:
+            total = np.array(own, order="C")  # a copy, since `own` may be the tensor's memory
+            self._reducer.all_reduce(total)
+            return total
+
+        return self._run(all_reduce, tensor, tensor.shape)
+
+    def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        def all_gather(own: np.ndarray) -> np.ndarray:
+            return np.concatenate(self._connections.all_gather(own))
+
+        return self._run(all_gather, tensor, [None, *tensor.shape[1:]])
+
+    @contextlib.contextmanager
+    def communicating(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError:
+            if self._peer_error is None:
+                raise
+            raise self._peer_error from None
+
+    def close(self) -> None:
+        self._reducer.close()
+
+    def _run(
+        self, collective: Callable[[np.ndarray], np.ndarray], tensor: tf.Tensor, shape: Any
+    ) -> tf.Tensor:
+        if self.seat.size == 1:  # where the step may be compiled by XLA
+            return tensor
+
+        def call(own: np.ndarray) -> np.ndarray:
+            try:
+                return collective(own)
+            except PeerError as error:  # TensorFlow turns it into an UnknownError
+                self._peer_error = self._peer_error or error
+                raise
+
+        # Without this, a tape would silently take the result for a constant.
+        @tf.custom_gradient
+        def operation(own: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
+            with self._on_cpu():
+                result = tf.numpy_function(call, [own], own.dtype, stateful=True)
+            result.set_shape(shape)
+            return result, _refuse_gradient
+
+        return operation(tensor)
+
+
+def _refuse_gradient(_: tf.Tensor) -> tf.Tensor:
+    raise ArgumentError(
+        "The step differentiates a value that was summed over the workers, such as a gradient by "
+        "the weights or the denominator of a loss. Wrap that value in tf.stop_gradient, or use one "
+        "worker."
+    )
+
+
 @dataclass
 class _Cluster:
     """TensorFlow lets a process join one cluster, once. The runners that it hosts share this."""
 
     handle: Any = None
-    next_instance: int = 64  # those below are gather_objects's
+    next_instance: int = 1
     is_broken: bool = False
 
 
 _CLUSTER = _Cluster()
 _GROUP = 1 << 20  # apart from the groups that tf.distribute numbers from 1
 _SIZE_CLASSES = 33  # the instances of one gather: its lengths, and each power of two
-_SMALL_WORDS = 64
 _PEER_ERRORS = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -93,8 +181,11 @@ def is_spent() -> bool:
     return _CLUSTER.is_broken
 
 
-class MultiWorker(Strategy):
-    """TensorFlow's ring collectives, in the multi-worker cluster that TF_CONFIG describes.
+class MultiWorker(Connected):
+    """The strategy of `backend="tf2"`: TensorFlow's ring collectives, in a multi-worker cluster.
+
+    Each worker starts TensorFlow's server, which listens on every interface and runs any graph that
+    it is sent. TensorFlow has no setting that binds it to one address or authenticates a caller.
 
     The collectives have no timeout of their own, for which TensorFlow would park a thread on every
     call. The driver bounds the wait, by ending a group that sends no progress.
@@ -139,18 +230,6 @@ class MultiWorker(Strategy):
         padded.set_shape([None, *tensor.shape[1:]])
         return tf.boolean_mask(padded, tf.reshape(tf.sequence_mask(lengths, powers[power]), [-1]))
 
-    def gather_objects(self, value: Any) -> list[Any]:
-        if self.seat.size == 1:
-            return [value]
-        content = cloudpickle.dumps(value)
-        framed = len(content).to_bytes(8, "little") + content
-        # A vote fits in the first round, which also tells all how long the longest value is.
-        frames = self._gather_bytes(framed, _SMALL_WORDS)
-        longest = 8 + max(int.from_bytes(frame[:8], "little") for frame in frames)
-        if longest > len(frames[0]):
-            frames = self._gather_bytes(framed, 1 << (longest // 8).bit_length())
-        return [cloudpickle.loads(frame[8:]) for frame in frames]  # pickle ignores the padding
-
     @contextlib.contextmanager
     def communicating(self) -> Iterator[None]:
         try:
@@ -166,19 +245,9 @@ class MultiWorker(Strategy):
                 ) from None
             raise
 
-    def _gather_bytes(self, content: bytes, words: int) -> list[bytes]:
-        """Each worker's content, cut or padded to a power of two of 8-byte words."""
-        own = np.frombuffer(content[: 8 * words].ljust(8 * words, b"\0"), np.int64)
-        gathered = self._gather_equal(tf.constant(own), words.bit_length()).numpy()
-        return [row.tobytes() for row in gathered.reshape(self.seat.size, words)]
-
     def _gather_equal(self, tensor: tf.Tensor, instance: Any) -> tf.Tensor:
-        with self._on_cpu():
+        with self._on_cpu():  # A group has one kind of device, and only CPUs gather every type.
             return tf.raw_ops.CollectiveGatherV2(input=tensor, **self._among_all(instance))
-
-    def _on_cpu(self) -> contextlib.AbstractContextManager[Any]:
-        """A group has one kind of device, and only CPUs have every type that is gathered."""
-        return tf.device("CPU:0") if self.seat.has_gpu else contextlib.nullcontext()
 
     def _among_all(self, instance: Any) -> dict[str, Any]:
         return {

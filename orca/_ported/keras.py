@@ -18,7 +18,7 @@ class TensorFlow2Estimator(Estimator):
         compile_args_creator: Any = None,
         config: dict[str, Any] | None = None,
         verbose: bool = False,
-        backend: str = "tf2",
+        backend: str = "ray",
         workers_per_node: int = 1,
         cpu_binding: bool = False,
         **kwargs: Any,

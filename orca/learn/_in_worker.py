@@ -1,12 +1,14 @@
 """What a Crew runs in its workers. Apart from it, so that they do not import the driver's side."""
 
+import secrets
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from learn.batches import TableFeed
+from learn.distributed.handshake import listen
 from learn.machine import keep_freed_memory
 from learn.predict import predict_tables
 from learn.runner import Blueprint, Output
@@ -14,6 +16,14 @@ from learn.seat import Seat
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from ray_context.worker import Worker
+
+
+@dataclass(frozen=True)
+class Contact:
+    """Where a worker waits for its peers. The driver passes every worker's to all, through Ray."""
+
+    url: str
+    secret: bytes = field(repr=False)  # The group uses rank 0's, which is new for each build.
 
 
 def seat_of(worker: Worker) -> Seat:
@@ -31,21 +41,35 @@ def ask(worker: Worker, question: Parcel[Callable[[], bool]]) -> bool:
     return question.open()()
 
 
-def prepare(worker: Worker, blueprint: Blueprint) -> str:
+def prepare(worker: Worker, blueprint: Blueprint) -> Contact:
     """Imports on every worker first, so that none is left waiting for one whose import fails."""
     _dismiss(worker)
     keep_freed_memory()
     blueprint.initialize()
     blueprint.spec.open()
-    return worker.free_url()
+    # The worker holds the open socket until `build`, so that no other process can take its port.
+    worker.hosted, url = listen(worker.place.ip)
+    return Contact(url, secrets.token_bytes(32))
 
 
 def build(
-    worker: Worker, blueprint: Blueprint, snapshot: Snapshot, urls: tuple[str, ...], timeout: float
+    worker: Worker,
+    blueprint: Blueprint,
+    snapshot: Snapshot,
+    contacts: tuple[Contact, ...],
+    timeout: float,
 ) -> Snapshot | None:
     """Gives the first weights, from rank 0, if the creators have just drawn them."""
-    seat = replace(seat_of(worker), urls=urls, timeout=timeout)
-    worker.hosted = blueprint.build(seat, worker, snapshot)
+    listener, worker.hosted = worker.hosted, None
+    seat = replace(
+        seat_of(worker),
+        urls=tuple(contact.url for contact in contacts),
+        listener=listener,
+        secret=contacts[0].secret,
+        timeout=timeout,
+    )
+    with listener:
+        worker.hosted = blueprint.build(seat, worker, snapshot)
     return worker.hosted.snapshot() if snapshot.state is None and seat.rank == 0 else None
 
 

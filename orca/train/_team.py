@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -68,7 +69,7 @@ class Team:
         urls = tuple(run(_worker.prepare, job.backend, self.loop, timeout=patience))
         if job.backend == HOROVOD:
             arrange_rendezvous(group, patience)
-        run(_worker.join, job.backend, urls, patience, timeout=patience)
+        run(_worker.join, job.backend, urls, secrets.token_bytes(32), patience, timeout=patience)
         stored = None if start is None else store.put(start)  # once for each node, not worker
         finished: dict[int, float] = {}
         try:

@@ -44,8 +44,10 @@ def prepare(worker: Worker, backend: str, loop: Parcel[Loop]) -> str:
     return worker.free_url()
 
 
-def join(worker: Worker, backend: str, urls: tuple[str, ...], timeout: float) -> None:
-    seat = replace(seat_of(worker), urls=urls, timeout=timeout)
+def join(
+    worker: Worker, backend: str, urls: tuple[str, ...], secret: bytes, timeout: float
+) -> None:
+    seat = replace(seat_of(worker), urls=urls, secret=secret, timeout=timeout)
     _blaming_peers(worker, lambda: backends.join(backend, seat))
 
 

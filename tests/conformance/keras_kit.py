@@ -1,5 +1,4 @@
 import importlib
-import json
 import os
 from functools import partial
 
@@ -69,9 +68,7 @@ def create(library, build, arguments, config):
 
 
 def own_rank():
-    if "HOROVOD_RANK" in os.environ:
-        return int(os.environ["HOROVOD_RANK"])
-    return json.loads(os.environ["TF_CONFIG"])["task"]["index"] if "TF_CONFIG" in os.environ else 0
+    return int(os.environ.get("RANK", 0))
 
 
 class KerasKit(Kit):

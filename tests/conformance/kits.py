@@ -111,6 +111,16 @@ KITS = [
         ("test_",),
         _losses_but("too_often", "frozen"),
     ),
+    # TensorFlow's own collectives need new processes, so all its checks are left to test-all.
+    pytest.param(
+        Entry(
+            *("tests.conformance.keras_kit", "KerasKit", ("keras", "tf2")),
+            only_workers=2,
+            leaves_out=("Pandas", "RayDataset", *_losses_but("during_the_restart", "frozen")),
+        ),
+        id="keras on tf2",
+        marks=pytest.mark.slow,
+    ),
     _on_horovod(
         *("torch", "torch_kit", "TorchKit"),
         workers=3,

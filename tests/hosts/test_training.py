@@ -142,6 +142,8 @@ def test_a_worker_keeps_its_own_rows_of_blocks_on_the_other_host(spark, hosts):
     ("name", "workers_per_node"),
     [
         ("keras", 1),
+        ("keras", 2),
+        ("keras on tf2", 1),
         ("torch", 2),
         pytest.param("tf_keras on horovod", 1, marks=pytest.mark.horovod),
         pytest.param("torch on horovod", 2, marks=pytest.mark.horovod),

@@ -47,6 +47,23 @@ def train_tf_keras(x, y, weights):
     return model.get_weights()
 
 
+def train_keras_3(x, y, weights):
+    import horovod.tensorflow as hvd
+    import keras
+    import tensorflow as tf
+
+    hvd.init()
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.set_weights(hvd.broadcast_object([weights * (1 + hvd.rank()), np.zeros(1)]))
+    optimizer = keras.optimizers.SGD(RATE)
+    for step in range(STEPS):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(share(x, step, hvd))[:, 0] - share(y, step, hvd)) ** 2)
+        gradients = tape.gradient(loss, model.weights)
+        optimizer.apply([hvd.allreduce(gradient) for gradient in gradients], model.weights)
+    return model.get_weights()
+
+
 def ranks():
     import horovod.torch as hvd
 

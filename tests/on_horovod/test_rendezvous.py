@@ -35,6 +35,13 @@ def test_a_host_name_for_loopback_is_refused_only_where_peers_are_remote(monkeyp
         check_host_name("10.0.0.2", has_remote_peers=True)
 
 
+def test_a_host_name_beyond_loopback_is_refused_only_in_local_mode(monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "10.0.0.2")  # needs no name server
+    check_host_name("10.0.0.2", has_remote_peers=False)
+    with pytest.raises(ContextError, match=r"beyond loopback.*map it to 127\.0\.0\.1"):
+        check_host_name("127.0.0.1", has_remote_peers=False)
+
+
 @pytest.mark.horovod
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=5))
 def test_ranks_are_those_of_horovodrun(sizes):

@@ -2,7 +2,10 @@ import os
 import signal
 import sys
 import time
+from unittest import mock
 
+import cloudpickle
+import psutil
 import pytest
 import ray
 
@@ -98,39 +101,86 @@ class TestOneRunner:
             runner.execute(lambda counter: counter.misspelt)
         assert runner.execute(lambda counter: counter.count) == before
 
-    @pytest.mark.parametrize(
-        ("fault", "message"),
-        [
-            ("raises", "rank 1 raised KeyError"),
-            ("shuts down and raises late", "rank 1 raised KeyError"),
-            ("dies", "rank 1 was lost"),
-        ],
-    )
-    def test_a_failure_frees_the_peer_and_the_next_call_works(
-        self, runner, tmp_path, fault, message
-    ):
-        def script():
+    def test_nothing_of_horovod_listens_beyond_loopback(self, runner):
+        def addresses():
             import horovod.torch as hvd
 
-            hvd.init()
-            if hvd.rank() == 0:
-                hvd.barrier()
-                return
-            (tmp_path / "fired").touch()
-            if fault == "dies":
-                os.kill(os.getpid(), signal.SIGKILL)
-            if fault != "raises":  # so that the peer's error comes first
-                hvd.shutdown()
-                time.sleep(0.5)
-            raise KeyError("the user's bug")
+            hvd.shutdown()
+            before = set(psutil.Process().net_connections())
+            scripts.ranks()
+            port = int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
+            sockets = psutil.Process().net_connections()
+            return {s.laddr.ip for s in sockets if s not in before or s.laddr.port == port}
 
-        runner.execute(lambda counter: counter.add(5))
+        assert runner.run(addresses) == [{"127.0.0.1"}] * 2
+
+    def test_an_object_without_the_group_s_signature_is_not_unpickled(self, runner):
+        def receive_a_plain_pickle():
+            import horovod.torch as hvd
+            from horovod.torch import functions
+
+            hvd.init()
+            assert hvd.broadcast_object(hvd.rank()) == 0
+            sender = cloudpickle if hvd.rank() == 0 else functions.cloudpickle
+            with mock.patch.object(functions, "cloudpickle", sender):
+                return hvd.broadcast_object("unsigned" * 10)
+
+        with pytest.raises(
+            WorkerError, match=r"rank 1 raised .*no worker of this group has signed"
+        ):
+            runner.run(receive_a_plain_pickle)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raises", "rank 1 raised KeyError"),
+        ("shuts down and raises late", "rank 1 raised KeyError"),
+        ("dies", "rank 1 was lost"),
+    ],
+)
+def test_a_failure_frees_the_peer_and_the_next_call_works_unless_objects_were_lost(
+    context, tmp_path, fault, message
+):
+    def script():
+        import horovod.torch as hvd
+
+        hvd.init()
+        if hvd.rank() == 0:
+            hvd.barrier()
+            return
+        (tmp_path / "fired").touch()
+        if fault == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault != "raises":  # so that the peer's error comes first
+            hvd.shutdown()
+            time.sleep(0.5)
+        raise KeyError("the user's bug")
+
+    hosted = (counter_class(), {"start": 10}) if fault == "dies" else ()
+    with HorovodRayRunner(context, *hosted, workers_per_node=2) as runner:
         with pytest.raises(WorkerError, match=message):
-            ray.get(runner.run_remote(script), timeout=30)
+            ray.get(runner.run_remote(script), timeout=60)
         assert (tmp_path / "fired").exists()
-        with pytest.warns(UserWarning, match="new objects of worker_cls"):
-            assert runner.execute(lambda counter: counter.count) == [10, 11]
-        assert runner.run(scripts.ranks) == [RANKS, RANKS]
+        if hosted:
+            with pytest.raises(ContextError, match="objects of worker_cls were lost"):
+                runner.execute(lambda counter: counter.count)
+        else:
+            assert runner.run(scripts.ranks) == [RANKS, RANKS]
+
+
+def test_keras_3_is_refused_a_distributed_optimizer_and_trains_with_allreduce(context):
+    def wrap():
+        import horovod.tensorflow.keras as hvd
+        import keras
+
+        hvd.init()
+        hvd.DistributedOptimizer(keras.optimizers.SGD())
+
+    with HorovodRayRunner(context, num_workers=2) as runner:
+        with pytest.raises(WorkerError, match="does not average gradients on Keras 3"):
+            runner.run(wrap)
+        assert_trains_as_one_process(runner, scripts.train_keras_3)
 
 
 def test_a_tf_keras_script_matches_one_process(context):

@@ -16,7 +16,9 @@ _BACKENDS = ("ray", "spark", "tf2", "horovod")
 def blueprint_of(spec: KerasSpec, backend: str) -> Blueprint:
     left_out.refuse_backend(backend)
     made = partial(Blueprint, runner=TFRunner, spec=spec.sealed())
-    if arguments.choice("backend", backend, _BACKENDS) != "horovod":
+    if arguments.choice("backend", backend, _BACKENDS) in ("ray", "spark"):
+        return made(strategy=strategies.Distributed, lone_strategy=strategies.Strategy)
+    if backend == "tf2":
         return made(
             strategy=strategies.MultiWorker,
             lone_strategy=strategies.Strategy,

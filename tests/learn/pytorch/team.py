@@ -1,7 +1,6 @@
-"""Runners in plain processes, joined by real Gloo, with no Ray and no Spark."""
+"""Runners in plain processes, joined by real collectives, with no Ray and no Spark."""
 
 import multiprocessing
-import socket
 import traceback
 import warnings
 from dataclasses import dataclass, field
@@ -18,11 +17,11 @@ from learn.pytorch.metrics import by_name
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategies import Distributed
-from learn.seat import Seat
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from orca.data.local import arrays_table
 from orca.data.selection import Columns
+from tests.learn.distributed.seats import seats_on
 
 SIZE = 3
 
@@ -95,11 +94,10 @@ class Team:
         """`nodes` has the last number of each worker's address, 1 for rank 0."""
         spec = TorchSpec(**{**spec, "metrics": by_name(spec.get("metrics"))})
         options = [Options(hooks=Hooks(callbacks), **options)] + ([attempt] if attempt else [])
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            urls = tuple(f"127.0.0.{n}:{probe.getsockname()[1]}" for n in nodes or [1] * workers)
-        for rank in range(workers):
-            seat = Seat(rank=rank, size=workers, threads=1, urls=urls, timeout=60)
-            self._pipes[rank].send_bytes(cloudpickle.dumps((seat, spec, method, feeds, options)))
+        for pipe, seat in zip(self._pipes, seats_on(nodes or [1] * workers), strict=False):
+            with seat.listener:
+                pipe.send(seat)
+            pipe.send_bytes(cloudpickle.dumps((spec, method, feeds, options)))
         results = [cloudpickle.loads(pipe.recv_bytes()) for pipe in self._pipes[:workers]]
         self.errors = errors = [result for result in results if isinstance(result, Exception)]
         if errors:
@@ -116,7 +114,8 @@ class Team:
 
 def _serve(pipe):
     while True:
-        seat, spec, method, feeds, options = cloudpickle.loads(pipe.recv_bytes())
+        seat = pipe.recv()
+        spec, method, feeds, options = cloudpickle.loads(pipe.recv_bytes())
         strategy, channel = Distributed(seat), Mailbox()
         try:
             with warnings.catch_warnings(record=True) as caught:

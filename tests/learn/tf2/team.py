@@ -1,10 +1,8 @@
-"""Keras runners in plain processes, joined by TensorFlow's real collectives: no Ray, no Spark."""
+"""Keras runners in plain processes, joined by real collectives: no Ray, no Spark."""
 
 import importlib
 import multiprocessing
-import socket
 import traceback
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import cloudpickle
@@ -23,6 +21,7 @@ from learn.tf2.runner import TFRunner
 from learn.tf2.spec import KerasSpec
 from orca.data import local
 from orca.data.selection import Columns
+from tests.learn.distributed.seats import seats_on
 
 SIZE = 3
 LIBRARIES = ("keras", "tf_keras")
@@ -113,19 +112,13 @@ class Result:
 
 
 class Team:
-    def __init__(self, size=SIZE):
-        with ExitStack() as stack:
-            probes = [
-                stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(size)
-            ]
-            urls = tuple(f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes)
+    def __init__(self, size=SIZE, strategy=strategies.Distributed):
         context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
-        for rank in range(size):
+        for _ in range(size):
             ours, theirs = context.Pipe()
-            seat = Seat(rank=rank, size=size, threads=1, urls=urls)
             self._pipes.append(ours)
-            self._processes.append(context.Process(target=_serve, args=(theirs, seat)))
+            self._processes.append(context.Process(target=_serve, args=(theirs, strategy)))
             self._processes[-1].start()
             theirs.close()
 
@@ -158,7 +151,9 @@ class Team:
         return results
 
     def outcomes(self, model_creator, function, snapshot=None):
-        for pipe in self._pipes:
+        for pipe, seat in zip(self._pipes, seats_on([1] * len(self._pipes)), strict=True):
+            with seat.listener:
+                pipe.send(seat)
             pipe.send_bytes(cloudpickle.dumps((model_creator, function, snapshot)))
         return [self._answer(pipe) for pipe in self._pipes]
 
@@ -177,11 +172,11 @@ class Team:
             process.join()
 
 
-def _serve(pipe, seat):
+def _serve(pipe, strategy_class):
     while True:
-        job = pipe.recv_bytes()
+        seat, job = pipe.recv(), pipe.recv_bytes()
+        strategy = strategy_class(seat)
         try:
-            strategy = strategies.MultiWorker(seat)
             model_creator, function, snapshot = cloudpickle.loads(job)
             runner = _runner(model_creator, strategy, snapshot)
             result = Result(function(runner), runner.snapshot(), runner.channel.sent)
@@ -189,6 +184,7 @@ def _serve(pipe, seat):
             error.add_note(traceback.format_exc())
             error.spent = strategies.is_spent()
             result = error
+        strategy.close()
         pipe.send_bytes(cloudpickle.dumps(result))
 
 

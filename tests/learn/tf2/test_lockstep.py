@@ -1,16 +1,13 @@
 """What cannot be kept in step is refused by name."""
 
-import os
-import signal
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from learn.errors import ArgumentError, PeerError
+from learn.errors import ArgumentError
 from learn.tf2 import checkpoint, lockstep
 from learn.tf2.loop import Options
-from tests.learn.tf2.team import Team, alone, creator, feed, mlp, on, regression
+from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
 
 X, Y = regression(6)
 
@@ -112,26 +109,3 @@ def test_vocabularies_in_different_orders_become_the_first_worker_s(team, keras)
     assert results[0].value == results[1].value == results[2].value
     words = checkpoint.state_of(results[0].snapshot).vocabularies[0]["vocabulary"]
     assert results[0].value == [[words.index(f"w{n}")] for n in range(20)]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
-def test_a_lost_peer_is_blamed_and_the_survivor_is_spent(keras):
-    def fit(runner):
-        def die(batch, logs):
-            if runner.seat.rank == 0:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        import keras
-
-        dying = keras.callbacks.LambdaCallback(on_train_batch_begin=die)
-        return runner.fit(feed((X, Y), 6), None, Options(callbacks=(dying,)))
-
-    pair = Team(2)
-    try:
-        dead, survivor = pair.outcomes(creator(mlp, keras), fit)
-    finally:
-        pair.close()
-    assert isinstance(dead, EOFError)
-    assert isinstance(survivor, PeerError)
-    assert survivor.spent

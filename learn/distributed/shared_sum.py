@@ -1,6 +1,6 @@
-"""Sums tensors through shared memory, among the workers of one node.
+"""Sums arrays through shared memory, among the workers of one node.
 
-Each worker copies its tensor into its slot, tells every peer through a pipe, and when it has heard
+Each worker copies its array into its slot, tells every peer through a pipe, and when it has heard
 from all adds the slots in rank order. Two sets of slots take turns, so none is overwritten while a
 slower peer reads it. The memory and the pipes have no names, so nothing outlives the processes, and
 a peer that dies closes its pipes.
@@ -15,18 +15,17 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
-from learn.errors import PeerError
+from learn.distributed.connections import collective_error, poll_timeout
 from learn.machine import usable_cores
 from learn.seat import Seat
 
 SWITCH = "ORCA_SHARED_MEMORY"
-_SET_BYTES = 8 << 20  # of all the slots of a set. A larger tensor goes a part at a time
+_SET_BYTES = 8 << 20  # of all the slots of a set. A larger array goes a part at a time
 # Where a worker would read more than this from its peers, each adds only its own stretch.
 _READ_BYTES = 1 << 20
 _NOTE_BYTES = 8
@@ -52,29 +51,28 @@ class _Handle(NamedTuple):
 
 
 class SharedSum:
-    """Its tensors are contiguous, on the CPU and not empty."""
+    """Collectives among the workers of one node, on flat and contiguous arrays."""
 
     def __init__(
         self, seat: Seat, ranks: list[int], memory: int, inboxes: list[int], outboxes: list[int]
     ) -> None:
-        self._place, self._timeout = ranks.index(seat.rank), seat.timeout
+        self._place, self._seat = ranks.index(seat.rank), seat
         self._outboxes, self._inboxes = outboxes, {inbox: select.poll() for inbox in inboxes}
         for inbox, waiting in self._inboxes.items():
             waiting.register(inbox, select.POLLIN)
         has_own_cores = len(ranks) * (seat.threads or 1) <= usable_cores()
         self._spin_seconds = _SPIN_SECONDS if has_own_cores else 0.0
         self._capacity = _capacity(len(ranks))
-        slots = torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8)
-        sets, self._turn = slots.view(2, len(ranks), self._capacity), 0
-        self._slots = lru_cache(16)(partial(_views, sets))
+        slots = np.frombuffer(mmap.mmap(memory, 0), np.uint8)
+        self._sets, self._turn = slots.reshape(2, len(ranks), self._capacity), 0
 
     @staticmethod
     def join(
         seat: Seat, gather: Callable[[Any], list[Any]], life: ExitStack
     ) -> tuple[SharedSum | None, list[int]]:
-        """This worker's team, and each team's first rank. Closing `life` leaves the team.
+        """Returns this node's SharedSum, and each node's first rank. Closing `life` leaves it.
 
-        A node's workers are one team if all of them can take part. Otherwise each is on its own.
+        If a worker cannot take part, its node gets None, and each of its workers counts as a node.
         """
         nodes = gather(_node(seat))
         ranks = [rank for rank, node in enumerate(nodes) if node == nodes[seat.rank]]
@@ -107,40 +105,41 @@ class SharedSum:
             life.push(kept.pop_all())
             return joined, leaders
 
-    def sum_(self, tensor: torch.Tensor) -> None:
-        for part in self._parts(tensor):
+    def all_reduce(self, array: np.ndarray) -> None:
+        """Replaces the array's values with their sums over the node's workers."""
+        for part in self._parts(array):
             slots = self._next_slots(part)
-            slots[self._place].copy_(part)
-            self._meet(tensor)
+            slots[self._place] = part
+            self._meet(array)
             if len(slots) == 2 or part.nbytes * (len(slots) - 1) <= _READ_BYTES:
-                _add(slots, out=part)
+                add_in_order(list(slots), out=part)
                 continue
-            stretches = [slot.tensor_split(len(slots))[self._place] for slot in slots]
-            _add(stretches, out=stretches[0])
-            self._meet(tensor)
-            part.copy_(slots[0])
+            stretches = np.array_split(slots, len(slots), axis=1)[self._place]
+            add_in_order(list(stretches), out=stretches[0])
+            self._meet(array)
+            part[:] = slots[0]
 
-    def broadcast_(self, tensor: torch.Tensor) -> None:
-        """Leaves the values of the team's first rank."""
-        for part in self._parts(tensor):
+    def broadcast(self, array: np.ndarray) -> None:
+        """Replaces the array's values with those of the node's first rank."""
+        for part in self._parts(array):
             slot = self._next_slots(part)[0]
             if not self._place:
-                slot.copy_(part)
-            self._meet(tensor)
+                slot[:] = part
+            self._meet(array)
             if self._place:
-                part.copy_(slot)
+                part[:] = slot
 
-    def _parts(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-        if tensor.ndim == 1 and tensor.nbytes <= self._capacity:
-            return (tensor,)
-        return tensor.view(-1).split(self._capacity // tensor.itemsize)
+    def _parts(self, array: np.ndarray) -> list[np.ndarray]:
+        length = self._capacity // array.itemsize
+        return [array[start : start + length] for start in range(0, len(array), length)]
 
-    def _next_slots(self, part: torch.Tensor) -> Sequence[torch.Tensor]:
+    def _next_slots(self, part: np.ndarray) -> np.ndarray:
+        """Returns the other set of slots, with the shape (workers, len(part))."""
         self._turn = 1 - self._turn
-        return self._slots(self._turn, part.nbytes, part.dtype)
+        return self._sets[self._turn, :, : part.nbytes].view(part.dtype)
 
-    def _meet(self, tensor: torch.Tensor) -> None:
-        note = tensor.nbytes.to_bytes(_NOTE_BYTES)
+    def _meet(self, array: np.ndarray) -> None:
+        note = array.nbytes.to_bytes(_NOTE_BYTES)
         for outbox in self._outboxes:
             with suppress(BrokenPipeError):  # its pipe to us tells the same
                 os.write(outbox, note)
@@ -148,24 +147,18 @@ class SharedSum:
         for inbox, waiting in self._inboxes.items():
             while time.perf_counter() < until and not waiting.poll(0):
                 os.sched_yield()
-            if not waiting.poll(min(self._timeout * 1000, 2**31 - 1)):
-                cause = f"it was silent for {self._timeout:g} s"
-            elif (theirs := os.read(inbox, _NOTE_BYTES)) != note:
-                cause = "its tensor has another size" if theirs else "it has left"
-            else:
-                continue
-            raise PeerError(f"Another worker did not take part in a collective: {cause}.")
+            if not waiting.poll(poll_timeout(self._seat)):
+                raise collective_error(f"it was silent for {self._seat.timeout:g} s")
+            if (theirs := os.read(inbox, _NOTE_BYTES)) != note:
+                raise collective_error("its tensor has another size" if theirs else "it has left")
 
 
-@torch.inference_mode(False)  # or they could not be written outside it
-def _views(sets: torch.Tensor, turn: int, nbytes: int, kind: torch.dtype) -> Sequence[torch.Tensor]:
-    return sets[turn, :, :nbytes].view(kind).unbind()
-
-
-def _add(terms: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-    torch.add(terms[0], terms[1], out=out)
-    for term in terms[2:]:
-        out.add_(term)
+def add_in_order(terms: Sequence[np.ndarray], out: np.ndarray) -> None:
+    """Adds two or more arrays from first to last. `out` may be one of the first two."""
+    with np.errstate(all="ignore"):  # Overflow is normal when fp16's loss scale is too high.
+        np.add(terms[0], terms[1], out=out)
+        for term in terms[2:]:
+            out += term
 
 
 def _capacity(workers: int) -> int:

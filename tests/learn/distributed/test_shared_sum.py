@@ -7,12 +7,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
-import torch
 
+from learn.distributed import shared_sum
+from learn.distributed.shared_sum import SharedSum
 from learn.errors import PeerError
-from learn.pytorch import shared_sum
-from learn.pytorch.shared_sum import SharedSum
 from learn.seat import Seat
 
 SIZE = 3
@@ -47,34 +47,27 @@ def on_each(work, timeout=20, tamper=lambda rank, value: value, nodes="a" * SIZE
     return results
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 def test_every_worker_gets_the_sum_in_rank_order_round_after_round(dtype):
     # The last two are added a stretch by each, and one of them takes several slots.
     widths = [1, 999, 7, 50_000] * 25 + [200_001, 1_500_001] * 2
-    rounds = [torch.randn(SIZE, width, dtype=dtype) for width in widths]
+    rounds = [
+        np.random.default_rng(width).normal(size=(SIZE, width)).astype(dtype) for width in widths
+    ]
 
     def work(rank, shared):
-        tensors = [parts[rank].clone() for parts in rounds]
+        tensors = [parts[rank].copy() for parts in rounds]
         for tensor in tensors:
-            shared.sum_(tensor)
+            shared.all_reduce(tensor)
         return tensors
 
     for result in on_each(work):
-        torch.testing.assert_close(result, [a + b + c for a, b, c in rounds], rtol=0, atol=0)
-
-
-def test_sums_go_on_after_some_in_inference_mode():
-    def work(rank, shared):
-        for is_inferring in (True, True, False, False):
-            with torch.inference_mode(is_inferring):
-                shared.sum_(total := torch.ones(1))
-        return total.item()
-
-    assert on_each(work) == [SIZE] * SIZE
+        for total, (a, b, c) in zip(result, rounds, strict=True):
+            np.testing.assert_array_equal(total, a + b + c)
 
 
 def test_a_peer_that_leaves_is_noticed():
-    results = on_each(lambda rank, shared: rank and shared.sum_(torch.ones(2)))
+    results = on_each(lambda rank, shared: rank and shared.all_reduce(np.ones(2)))
     assert all("it has left" in result for result in results[1:])
 
 
@@ -85,7 +78,7 @@ def test_a_silent_peer_is_given_up_on():
         if rank == 0:
             return gave_up.acquire(timeout=20) and gave_up.acquire(timeout=20)
         try:
-            return shared.sum_(torch.ones(2))
+            return shared.all_reduce(np.ones(2))
         finally:
             gave_up.release()
 
@@ -93,7 +86,7 @@ def test_a_silent_peer_is_given_up_on():
 
 
 def test_tensors_of_different_sizes_are_an_error():
-    results = on_each(lambda rank, shared: shared.sum_(torch.ones(2 + (rank == 0))))
+    results = on_each(lambda rank, shared: shared.all_reduce(np.ones(2 + (rank == 0))))
     assert all("another size" in result for result in results)
 
 
@@ -122,11 +115,11 @@ def test_each_node_is_a_team_and_one_that_is_short_of_memory_falls_back_alone(mo
         allocate(*arguments)
 
     def work(rank, shared):
-        summed, told = torch.tensor([10.0**rank]), torch.full((2, 700_000), float(rank))
+        summed, told = np.array([10.0**rank]), np.full(700_000, float(rank))
         if shared is not None:
-            shared.sum_(summed)
-            shared.broadcast_(told)
-        return summed.item(), told.unique().item()
+            shared.all_reduce(summed)
+            shared.broadcast(told)
+        return summed.item(), np.unique(told).item()
 
     monkeypatch.setattr(os, "posix_fallocate", short_on_the_second_node)
     results = on_each(work, tamper=remember, nodes="aabbcdd", leaders=[0, 2, 3, 4, 5])
@@ -140,7 +133,7 @@ def test_it_spins_only_with_a_core_for_each_worker(monkeypatch, cores):
     monkeypatch.setattr(shared_sum, "_SPIN_SECONDS", 5.0)
     monkeypatch.setattr(shared_sum, "usable_cores", lambda: cores)
     monkeypatch.setattr(os, "sched_yield", lambda: spins.append(time.sleep(0.001)))
-    on_each(lambda rank, shared: (time.sleep(0.05 * rank), shared.sum_(torch.ones(2))))
+    on_each(lambda rank, shared: (time.sleep(0.05 * rank), shared.all_reduce(np.ones(2))))
     assert bool(spins) == (cores == SIZE)
 
 

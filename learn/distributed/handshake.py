@@ -1,0 +1,157 @@
+"""Connects every two workers of a group by TCP, after each has proved that it knows the secret.
+
+The worker of the higher rank connects. The other sends a random challenge, and gets back the
+caller's rank, a second challenge and an HMAC of them all. It answers with an HMAC of its own. The
+secret itself is never sent, and an answer is of no use on another connection.
+"""
+
+import hmac
+import secrets
+import selectors
+import socket
+import struct
+import time
+from contextlib import ExitStack, suppress
+
+from learn.errors import PeerError
+from learn.seat import Seat
+
+_TOKEN_BYTES = 32  # the length of a challenge, and of an HMAC
+_ANSWER = struct.Struct(f"!I{_TOKEN_BYTES}s{_TOKEN_BYTES}s")  # rank, challenge, HMAC
+_LONGEST_WAIT = 2e6  # seconds; poll() takes a 32-bit number of milliseconds
+
+
+def listen(ip: str) -> tuple[socket.socket, str]:
+    """Opens a socket for `Seat.listener` on a free port of one address, and returns its URL too."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    listener = socket.create_server((ip, 0), family=family, backlog=socket.SOMAXCONN)
+    return listener, f"{ip}:{listener.getsockname()[1]}"
+
+
+def connect_to_peers(seat: Seat) -> dict[int, socket.socket]:
+    """Returns a socket for each other rank, and closes the listener. All ranks must call it."""
+    if seat.size > 1 and not seat.secret:
+        raise ValueError("A group of several workers needs a secret.")
+    deadline = time.monotonic() + min(seat.timeout, _LONGEST_WAIT)
+    peers: dict[int, socket.socket] = {}
+    try:
+        for rank in range(seat.rank):
+            peers[rank] = _connect(seat, rank, deadline)
+        if seat.rank < seat.size - 1:
+            _accept_higher_ranks(seat, peers, deadline)
+    except BaseException:
+        for connection in peers.values():
+            connection.close()
+        raise
+    finally:
+        if seat.listener is not None:
+            close_everywhere(seat.listener)
+    return peers
+
+
+def close_everywhere(connection: socket.socket) -> None:
+    """Closes a socket, also for any forked child that has inherited it."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
+def _connect(seat: Seat, rank: int, deadline: float) -> socket.socket:
+    host, _, port = seat.urls[rank].rpartition(":")
+    try:
+        with ExitStack() as stack:
+            connection = socket.create_connection((host, int(port)), _seconds_left(deadline))
+            stack.callback(connection.close)
+            theirs, ours = _read_token(connection, deadline), secrets.token_bytes(_TOKEN_BYTES)
+            caller_proof, listener_proof = _proofs(seat.secret, seat.rank, rank, theirs + ours)
+            connection.sendall(_ANSWER.pack(seat.rank, ours, caller_proof))
+            if not hmac.compare_digest(_read_token(connection, deadline), listener_proof):
+                raise ConnectionError("it does not know the group's secret")
+            stack.pop_all()
+            return connection
+    except OSError as error:
+        raise PeerError(
+            f"The worker of rank {seat.rank} could not connect to rank {rank} at "
+            f"{seat.urls[rank]}: {error}. If that worker is alive, check that the nodes can reach "
+            "each other on all TCP ports."
+        ) from None
+
+
+def _accept_higher_ranks(seat: Seat, peers: dict[int, socket.socket], deadline: float) -> None:
+    """Adds them to `peers`. Callers are served side by side, so a silent one delays no other."""
+    listener = seat.listener
+    assert listener is not None
+    listener.setblocking(False)
+    missing = set(range(seat.rank + 1, seat.size))
+    # For each caller that has not finished: the challenge that it got, and its answer so far.
+    callers: dict[socket.socket, tuple[bytes, bytearray]] = {}
+    with selectors.PollSelector() as selector, ExitStack() as stack:
+        stack.callback(lambda: [caller.close() for caller in callers])
+        selector.register(listener, selectors.EVENT_READ, listener)
+        while missing:
+            if time.monotonic() > deadline:
+                raise PeerError(
+                    f"The workers of rank {sorted(missing)} did not connect to rank {seat.rank} "
+                    f"at {seat.urls[seat.rank]} in {seat.timeout:g} s. If they are alive, check "
+                    "that the nodes can reach each other on all TCP ports."
+                )
+            for key, _ in selector.select(_seconds_left(deadline)):
+                if key.data is listener:
+                    with suppress(BlockingIOError, ConnectionError):  # the caller has hung up
+                        caller, _address = listener.accept()
+                        caller.setblocking(False)
+                        callers[caller] = secrets.token_bytes(_TOKEN_BYTES), bytearray()
+                        selector.register(caller, selectors.EVENT_READ, caller)
+                        caller.sendall(callers[caller][0])
+                    continue
+                caller, rank = key.data, None
+                challenge, answer = callers[caller]
+                with suppress(OSError):
+                    answer += _read_some(caller, _ANSWER.size - len(answer))
+                    if len(answer) < _ANSWER.size:
+                        continue
+                    rank = _admit(seat, caller, challenge, answer)
+                selector.unregister(caller)
+                del callers[caller]
+                if rank in missing:
+                    missing.remove(rank)
+                    peers[rank] = caller
+                else:
+                    caller.close()
+
+
+def _admit(seat: Seat, caller: socket.socket, challenge: bytes, answer: bytearray) -> int | None:
+    """Returns the caller's rank and sends it our proof, or returns None if its own is wrong."""
+    rank, theirs, proof = _ANSWER.unpack(answer)
+    caller_proof, listener_proof = _proofs(seat.secret, rank, seat.rank, challenge + theirs)
+    if not hmac.compare_digest(proof, caller_proof):
+        return None
+    caller.sendall(listener_proof)
+    return rank
+
+
+def _proofs(secret: bytes, caller: int, listener: int, challenges: bytes) -> tuple[bytes, bytes]:
+    """Returns the HMACs that the caller and the listener must send."""
+    message = struct.pack("!II", caller, listener) + challenges
+    return (
+        hmac.digest(secret, b"caller" + message, "sha256"),
+        hmac.digest(secret, b"listener" + message, "sha256"),
+    )
+
+
+def _read_token(connection: socket.socket, deadline: float) -> bytes:
+    token = b""
+    while len(token) < _TOKEN_BYTES:
+        connection.settimeout(_seconds_left(deadline))
+        token += _read_some(connection, _TOKEN_BYTES - len(token))
+    return token
+
+
+def _read_some(connection: socket.socket, most: int) -> bytes:
+    if not (received := connection.recv(most)):
+        raise ConnectionError("it closed the connection")
+    return received
+
+
+def _seconds_left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 1e-3)  # 0 would make a socket non-blocking

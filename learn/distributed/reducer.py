@@ -1,0 +1,75 @@
+"""Sums arrays over a group's workers: through shared memory on a node, and TCP between nodes."""
+
+from contextlib import ExitStack
+
+import numpy as np
+
+from learn.distributed.connections import Connections, collective_error
+from learn.distributed.shared_sum import SharedSum, add_in_order
+
+# While a node would send no more than this in all, an exchange costs mostly its latency.
+_DIRECT_BYTES = 1 << 19
+# A larger array goes between nodes a part at a time, which bounds the memory for what arrives.
+_PART_BYTES = 1 << 24
+
+
+class Reducer:
+    """Runs all-reduces. All ranks must make one, and call its methods, together.
+
+    The first worker of each node, its leader, sums with the other nodes' leaders. Terms are always
+    added in rank order, so every worker gets the same bits.
+    """
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections, self._rank = connections, connections.seat.rank
+        self._life, self._is_closed = ExitStack(), False
+        self._shared, self._leaders = SharedSum.join(
+            connections.seat, connections.all_gather, self._life
+        )
+
+    def all_reduce(self, array: np.ndarray) -> None:
+        """Replaces the values of a contiguous array with their sums over all workers."""
+        if self._is_closed:
+            raise collective_error("this worker has left the group after an earlier failure")
+        flat = array.reshape(-1)
+        try:
+            if self._shared is not None:
+                self._shared.all_reduce(flat)
+            if len(self._leaders) == 1:
+                return
+            if self._rank in self._leaders:
+                length = _PART_BYTES // flat.itemsize
+                for start in range(0, len(flat), length):
+                    self._sum_between_nodes(flat[start : start + length], flat.nbytes)
+            if self._shared is not None:
+                self._shared.broadcast(flat)
+        except BaseException:
+            self.close()  # so that the workers that wait for this one get an error too
+            raise
+
+    def close(self) -> None:
+        """Leaves the group, and closes the connections."""
+        self._shared, self._is_closed = None, True
+        self._life.close()
+        self._connections.close()
+
+    def _sum_between_nodes(self, part: np.ndarray, label: int) -> None:
+        leaders, own = self._leaders, self._rank
+        others = [rank for rank in leaders if rank != own]
+
+        def exchange(messages: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
+            received = self._connections.exchange(messages, label)
+            return {rank: content.view(part.dtype) for rank, content in received.items()}
+
+        # Each leader adds everything up if that costs little. Otherwise each adds up one slice and
+        # sends it to the others, which takes two round trips but moves as few bytes as a ring.
+        is_direct = len(others) == 1 or part.nbytes * len(others) <= _DIRECT_BYTES
+        pieces = [part] * len(leaders) if is_direct else np.array_split(part, len(leaders))
+        slices = dict(zip(leaders, pieces, strict=True))
+        terms = exchange({rank: slices[rank] for rank in others})
+        # The sum overwrites this leader's term, which only the first addition may still read.
+        terms[own] = slices[own] if own in leaders[:2] else slices[own].copy()
+        add_in_order([terms[rank] for rank in leaders], out=slices[own])
+        if not is_direct:
+            for rank, total in exchange(dict.fromkeys(others, slices[own])).items():
+                slices[rank][:] = total
