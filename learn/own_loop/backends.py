@@ -25,8 +25,6 @@ def announce(seat: Seat, *, local_size: int, node_rank: int) -> None:
     if seat.has_gpu:
         # Libraries take LOCAL_RANK for the device's number, and this process sees one device.
         local_rank, local_size, node_rank = 0, 1, seat.rank
-    else:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     variables = {
         "RANK": seat.rank,
         "WORLD_SIZE": seat.size,

@@ -49,7 +49,7 @@ def dataset(
     reading: Reading,
     *,
     epoch: int | None,
-    first_step: int,
+    first_step: int | None,
     strategy: tf.distribute.Strategy | None,
     signature: Any,
 ) -> Any:
@@ -60,7 +60,7 @@ def dataset(
     steps, first_steps = reader.steps(reading.batch_size, reading.drop_last), iter([first_step])
 
     def batches() -> Iterator[Any]:
-        return reader.read(reading, epoch, next(first_steps, 0))
+        return reader.read(reading, epoch, next(first_steps, None))
 
     # TensorFlow must not read ahead, or a checkpoint would count batches that the loop never had.
     # The reader's own thread makes them early.

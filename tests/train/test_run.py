@@ -113,15 +113,17 @@ def test_stock_keras_fit_trains_as_one_process_does_after_a_lost_worker(spark, t
             normal = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()])
         if train.world_rank() == 0:  # reading its statistics would take a collective
             train.report({}, checkpoint={"weights": normal.weights})
-        plain = shard.to_tf(8, feature_cols=["a", "b.c"], label_cols="id")
-        total = counter.evaluate(plain, verbose=0)[1]
+        columns = {"feature_cols": ["a", "b.c"], "label_cols": "id"}
+        with pytest.raises(ArgumentError, match="Pass strategy= to to_tf"):
+            shard.to_tf(8, **columns)
+        ids = shard.to_tf(8, **columns, strategy=strategy)
+        total = counter.evaluate(ids, steps=shard.steps(8), verbose=0)[1]
         with pytest.raises(ArgumentError, match="outside a strategy"):
             train.prepare_model(keras.Sequential([keras.Input((2,))]))
         return weights, total, train.get_device()
 
     datasets = {"train": to_blocks(loops.FRAME)}
-    with pytest.warns(UserWarning, match="pass strategy= to to_tf"):
-        result = train.run(loop, datasets=datasets, backend="tf2", seed=loops.SEED, **QUIET)
+    result = train.run(loop, datasets=datasets, backend="tf2", seed=loops.SEED, **QUIET)
     fault.assert_fired()
     assert result.checkpoint["weights"][-1].tolist() == [1, 1]
 
