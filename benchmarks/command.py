@@ -29,7 +29,10 @@ SECTIONS = {
     "one-device": "benchmarks.torch_one_device",
     "recovery": "benchmarks.sections.recovery",
 }
-GROUPS = {"all": list(SECTIONS), "targets": ["training", "conversion", "predict", "models"]}
+GROUPS = {
+    "all": [name for name in SECTIONS if name != "keras-hosts"],  # which needs root
+    "targets": ["training", "conversion", "predict", "models"],
+}
 _LIBRARIES = ("torch", "tensorflow", "horovod", "ray", "raydp", "pyspark", "pyarrow")
 
 

@@ -33,8 +33,13 @@ from orca.data.selection import Columns
 from tests.hosts.network import ROOT, two_hosts
 
 DEFAULT, TF2 = "the default backend", 'backend="tf2"'
-# For each model: its hidden layers, and the share of the rows that it trains on.
-_MODELS = {"17 thousand weights": (HIDDEN, 1.0), "1.1 million weights": ((1024, 1024), 0.125)}
+# Each model's hidden layers, batch size and share of the rows. The exchange of the first costs
+# mostly latency. The second has many weights and small batches, so its exchange costs bandwidth.
+_MODELS = {
+    "17 thousand weights": (HIDDEN, TABULAR.batch_size, 1.0),
+    "1.1 million weights": ((1024, 1024), 128, 0.025),
+}
+_FEWEST_ROWS = 2048
 _WORKER_SECONDS = 900
 
 
@@ -78,7 +83,7 @@ def _make_model(config: dict[str, Any]) -> Any:
     return model
 
 
-def _feed(rows: int) -> TableFeed:
+def _feed(rows: int, batch_size: int) -> TableFeed:
     *features, labels = TABULAR.make_rows(TABULAR, np.random.default_rng(1), rows)
     table, selection = arrays_table((np.stack(features, 1), labels), Columns(), labelled=True)
     return TableFeed(
@@ -86,7 +91,7 @@ def _feed(rows: int) -> TableFeed:
         block_rows=(rows,),
         row_bytes=table.nbytes // rows,
         selection=Parcel.of(selection),
-        batch_size=TABULAR.batch_size,
+        batch_size=batch_size,
         shuffle=True,
     )
 
@@ -112,8 +117,8 @@ def _work(ip: str) -> None:
         for backend, (listener, _) in listeners.items()
     }
     results: dict[str, Any] = {}
-    for model, (hidden, share) in _MODELS.items():
-        feed = _feed(count := round(rows * share))
+    for model, (hidden, batch_size, share) in _MODELS.items():
+        feed = _feed(count := max(_FEWEST_ROWS, round(rows * share)), batch_size)
         spec = KerasSpec(model_creator=_make_model, config={"hidden": hidden}).sealed().open()
         runners = {b: TFRunner(spec, joined[b], LocalChannel(), Snapshot(seed=0)) for b in joined}
         epochs: dict[str, list[Any]] = {backend: [] for backend in runners}
