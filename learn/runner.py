@@ -42,6 +42,14 @@ class Runner(Protocol):
         """Leaves the group, which frees any peer that waits for this worker in a collective."""
 
 
+class StrategyClass(Protocol):
+    """A class whose instances join a group of workers."""
+
+    title: str  # how an estimator's summary names the backend
+
+    def __call__(self, seat: Seat) -> Any: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
     """How to build a runner in any process."""
@@ -49,7 +57,7 @@ class Blueprint:
     # Called as runner(spec, strategy, channel, snapshot, predict_only=...).
     runner: Callable[..., Runner]
     spec: Parcel[Any]  # the user's creators and settings
-    strategy: Callable[[Seat], Any]
+    strategy: StrategyClass
     lone_strategy: Callable[[Seat], Any]
     # Asked in a worker that is to be used again: whether it can no longer reach its peers.
     is_spent: Callable[[], bool] | None = None

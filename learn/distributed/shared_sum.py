@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +65,8 @@ class SharedSum:
         self._spin_seconds = _SPIN_SECONDS if has_own_cores else 0.0
         self._capacity = _capacity(len(ranks))
         slots = np.frombuffer(mmap.mmap(memory, 0), np.uint8)
-        self._sets, self._turn = slots.reshape(2, len(ranks), self._capacity), 0
+        sets, self._turn = slots.reshape(2, len(ranks), self._capacity), 0
+        self._slots = lru_cache(16)(partial(_views, sets))
 
     @staticmethod
     def join(
@@ -109,13 +111,13 @@ class SharedSum:
         """Replaces the array's values with their sums over the node's workers."""
         for part in self._parts(array):
             slots = self._next_slots(part)
-            slots[self._place] = part
+            slots[self._place][:] = part
             self._meet(array)
             if len(slots) == 2 or part.nbytes * (len(slots) - 1) <= _READ_BYTES:
-                add_in_order(list(slots), out=part)
+                add_in_order(slots, out=part)
                 continue
-            stretches = np.array_split(slots, len(slots), axis=1)[self._place]
-            add_in_order(list(stretches), out=stretches[0])
+            stretches = [np.array_split(slot, len(slots))[self._place] for slot in slots]
+            add_in_order(stretches, out=stretches[0])
             self._meet(array)
             part[:] = slots[0]
 
@@ -130,13 +132,15 @@ class SharedSum:
                 part[:] = slot
 
     def _parts(self, array: np.ndarray) -> list[np.ndarray]:
+        if array.nbytes <= self._capacity:
+            return [array]
         length = self._capacity // array.itemsize
         return [array[start : start + length] for start in range(0, len(array), length)]
 
-    def _next_slots(self, part: np.ndarray) -> np.ndarray:
-        """Returns the other set of slots, with the shape (workers, len(part))."""
+    def _next_slots(self, part: np.ndarray) -> list[np.ndarray]:
+        """Returns the other set of slots, by rank, each with the part's length and type."""
         self._turn = 1 - self._turn
-        return self._sets[self._turn, :, : part.nbytes].view(part.dtype)
+        return self._slots(self._turn, part.nbytes, part.dtype)
 
     def _meet(self, array: np.ndarray) -> None:
         note = array.nbytes.to_bytes(_NOTE_BYTES)
@@ -151,6 +155,10 @@ class SharedSum:
                 raise collective_error(f"it was silent for {self._seat.timeout:g} s")
             if (theirs := os.read(inbox, _NOTE_BYTES)) != note:
                 raise collective_error("its tensor has another size" if theirs else "it has left")
+
+
+def _views(sets: np.ndarray, turn: int, nbytes: int, kind: np.dtype) -> list[np.ndarray]:
+    return list(sets[turn, :, :nbytes].view(kind))
 
 
 def add_in_order(terms: Sequence[np.ndarray], out: np.ndarray) -> None:

@@ -42,6 +42,8 @@ class Horovod(_ForPortedCreators):
     Objects do not go through Horovod, since its connections are not authenticated.
     """
 
+    title = "Horovod"
+
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         self._connections = Connections(seat)

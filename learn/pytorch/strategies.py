@@ -61,6 +61,8 @@ class Distributed(Strategy):
     It also makes torch.distributed's default group, so the user's code can run collectives.
     """
 
+    title = "torch.distributed"
+
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         self._connections = Connections(seat)

@@ -50,6 +50,8 @@ class LoneHorovod(_ForPortedCreators):
 class Horovod(_ForPortedCreators, Connected):
     """Horovod's collectives, which it matches by name. Its own names vary from trace to trace."""
 
+    title = "Horovod"
+
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         horovod.join(hvd, seat)

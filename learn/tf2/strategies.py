@@ -87,6 +87,8 @@ class Distributed(Connected):
     order in which they were traced, which is the same on every worker, so the keys are not needed.
     """
 
+    title = "shared memory and TCP"
+
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         self._reducer = Reducer(self._connections)
@@ -190,6 +192,8 @@ class MultiWorker(Connected):
     The collectives have no timeout of their own, for which TensorFlow would park a thread on every
     call. The driver bounds the wait, by ending a group that sends no progress.
     """
+
+    title = "TensorFlow's collectives"
 
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
