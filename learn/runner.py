@@ -1,6 +1,6 @@
 """What the driver asks of a runner, whatever its framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -42,7 +42,7 @@ class Runner(Protocol):
         """Leaves the group, which frees any peer that waits for this worker in a collective."""
 
 
-class StrategyClass(Protocol):
+class StrategyClass(Hashable, Protocol):
     """A class whose instances join a group of workers."""
 
     title: str  # how an estimator's summary names the backend

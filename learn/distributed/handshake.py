@@ -11,6 +11,7 @@ import selectors
 import socket
 import struct
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
 from learn.errors import PeerError
@@ -40,8 +41,7 @@ def connect_to_peers(seat: Seat) -> dict[int, socket.socket]:
         if seat.rank < seat.size - 1:
             _accept_higher_ranks(seat, peers, deadline)
     except BaseException:
-        for connection in peers.values():
-            connection.close()
+        _close_all(peers.values())
         raise
     finally:
         if seat.listener is not None:
@@ -54,6 +54,11 @@ def close_everywhere(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
     connection.close()
+
+
+def _close_all(connections: Iterable[socket.socket]) -> None:
+    for connection in connections:
+        connection.close()
 
 
 def _connect(seat: Seat, rank: int, deadline: float) -> socket.socket:
@@ -86,7 +91,7 @@ def _accept_higher_ranks(seat: Seat, peers: dict[int, socket.socket], deadline: 
     # For each caller that has not finished: the challenge that it got, and its answer so far.
     callers: dict[socket.socket, tuple[bytes, bytearray]] = {}
     with selectors.PollSelector() as selector, ExitStack() as stack:
-        stack.callback(lambda: [caller.close() for caller in callers])
+        stack.callback(_close_all, callers)
         selector.register(listener, selectors.EVENT_READ, listener)
         while missing:
             if time.monotonic() > deadline:
