@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from learn.errors import CheckpointError, DamagedFileError
-from orca.data._stores import replacing, store_of
+from orca.data._stores import address_for_spark, replacing, store_of
 from orca.data._stores.location import Location
 from orca.data._stores.store import DAMAGED, Content, Entry, Store
 
@@ -21,6 +21,12 @@ _WRITABLE = "Give the path of a file in a writable folder with enough space."
 def resolve(path: Any) -> Location:
     """Takes a str, a Path or a Location, and touches no store. A local one becomes absolute."""
     return Location.of(path)
+
+
+def for_spark(path: Any) -> str:
+    """Returns the address under which Spark itself reaches the path. It must have a connector."""
+    with _using(path, "reach", _CHECK) as (_, location):
+        return address_for_spark(location)
 
 
 def entry(path: Any) -> Entry | None:

@@ -195,10 +195,9 @@ def test_pandas_keywords_work_as_in_pandas(save, keywords):
         f"1 2 {2**63} 4",
         f"{BIG} 1 2 3",
         "1e300 1 2 3",
-        "1.2.3 1 2 3",
+        "1 2 3 4 5 6 A1 B2 C/3 4D E5",
     ],
 )
-@pytest.mark.filterwarnings("ignore:Column 'a' is read as text")
 def test_types_are_those_of_one_read(save, column):
     text = "a,b\n" + "".join(f"{value},0\n" for value in column.split())
     assert_frame_equal(read_csv(save(text)), plain(text))
@@ -210,20 +209,24 @@ def test_large_integers_with_gaps_stay_exact(save, values):
     assert_series_equal(read_csv(save(text))["a"], pd.Series(pd.array(values, "Int64"), name="a"))
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_word_among_numbers_is_warned_of(save):
+def test_a_word_among_numbers_is_refused(save):
     path = save("a\n1\n2\n3\n#DIV/0!\n")
-    with pytest.warns(UserWarning, match=r"na_values=\['#DIV/0!'\].*dtype=.'a': str"):
+    with pytest.raises(DataError, match=r"na_values=\['#DIV/0!'\].*dtype=.'a': str"):
         read_csv(path)
     assert read_csv(path, na_values=["#DIV/0!"])["a"].sum() == 6
     assert read_csv(path, dtype={"a": str})["a"][0] == "1"
     assert read_csv(save("a\nkg\n1\n2\nTotal\n"), skiprows=[1], skipfooter=1)["a"].sum() == 3
 
 
-@pytest.mark.filterwarnings("error")
-def test_amounts_are_warned_of(save):
+@pytest.mark.parametrize("slip", ["1.2.3", "12O", "5 kg"])
+def test_a_slip_among_numbers_is_not_taken_for_a_code(save, slip):
+    with pytest.raises(DataError, match=f"mostly numbers.*'{slip}'"):
+        read_csv(save(f"a,b\n1,0\n2,0\n{slip},0\n3,0\n"))
+
+
+def test_amounts_are_refused(save):
     path = save("a\n$1.50\n$2\n")
-    with pytest.warns(UserWarning, match="converters="):
+    with pytest.raises(DataError, match="converters="):
         read_csv(path)
     assert read_csv(path, converters={"a": lambda text: float(text[1:])})["a"].sum() == 3.5
 
@@ -348,7 +351,6 @@ def test_dtype_may_be_one_of_times(save, kind):
 
 
 @pytest.mark.parametrize("key", ["absent", 5])
-def test_a_dtype_for_no_column_is_warned_of(save, key):
-    with pytest.warns(UserWarning, match=f"dtype has .{key!r}"):
-        found = read_csv(save(CLEAN), dtype={"id": float, key: int})
-    assert_frame_equal(found, plain(dtype={"id": float}))
+def test_a_dtype_for_no_column_is_refused(save, key):
+    with pytest.raises(ArgumentError, match=f"dtype has {key!r}, which is no column"):
+        read_csv(save(CLEAN), dtype={"id": float, key: int})

@@ -43,3 +43,21 @@ def place(request, tmp_path):
     if kind == "bucket":
         return prefixes.in_bucket(name)
     return request.getfixturevalue("s3").place(kind, name)
+
+
+@pytest.fixture
+def hadoop_settings(spark):
+    """Changes the running Spark's Hadoop settings for one test."""
+    configuration, before = spark.sparkContext._jsc.hadoopConfiguration(), {}
+
+    def set_all(settings):
+        for name, value in settings.items():
+            before.setdefault(name, configuration.getRaw(name))
+            configuration.set(name, value)
+
+    yield set_all
+    for name, value in before.items():
+        if value is None:
+            configuration.unset(name)
+        else:
+            configuration.set(name, value)

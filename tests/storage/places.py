@@ -73,10 +73,12 @@ def s3_server():
     from werkzeug.serving import make_server
     from werkzeug.wrappers import Request, Response
 
-    s3, moto = S3(), create_backend_app("s3")
+    s3, moto, sts = S3(), create_backend_app("s3"), create_backend_app("sts")
 
     def application(environ, start):
         s3.signatures.append(environ.get("HTTP_AUTHORIZATION", ""))
+        if "/sts/" in environ.get("HTTP_AUTHORIZATION", ""):
+            return sts(environ, start)
         if not s3.denies(environ):
             return moto(environ, start)
         s3.denied.append(Request(environ).get_data()[:1])

@@ -23,20 +23,6 @@ def remote(s3):
     return s3.place("s3a", uuid.uuid4().hex)
 
 
-@pytest.fixture
-def hadoop_settings(spark):
-    configuration, names = spark.sparkContext._jsc.hadoopConfiguration(), []
-
-    def set_all(settings):
-        names.extend(settings)
-        for name, value in settings.items():
-            configuration.set(name, value)
-
-    yield set_all
-    for name in names:
-        configuration.unset(name)
-
-
 def test_an_unwritable_place_is_refused_before_training(spark, s3, tmp_path):
     import keras
 

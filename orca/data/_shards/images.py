@@ -14,6 +14,7 @@ from orca.data import storage
 from orca.data._shards import rows
 from orca.data._shards.contents import Holds
 from orca.data._shards.stage import Stage
+from orca.data._stores.task_access import TaskAccess
 from orca.data.shard import SparkXShards
 
 _DEFAULT_TYPE = ".jpg"
@@ -58,7 +59,8 @@ def read_images(
     sc = OrcaContext.get_spark_context()
     parts = min(len(files), max(sc.defaultParallelism, -(-len(files) // _FILES_PER_PARTITION)))
     groups = [files[start:stop] for start, stop in pairwise(rows.even_bounds(len(files), parts))]
-    rdd = sc.parallelize(groups, parts).flatMap(lambda group: (load(*one) for one in group))
+    access = TaskAccess(item for one in files for item in one if isinstance(item, storage.Location))
+    rdd = sc.parallelize(groups, parts).flatMap(lambda group: (load(access, *one) for one in group))
     return SparkXShards._of(Stage(rdd), origin=Holds.EXAMPLES)
 
 
@@ -95,16 +97,20 @@ def _visible(folder: storage.Location) -> Iterator[storage.Location]:
             yield from _visible(entry.location) if entry.is_folder else [entry.location]
 
 
-def _with_label(file: storage.Location, label: Any) -> tuple[Any, Any]:
-    return _image(file), label
+def _with_label(access: TaskAccess, file: storage.Location, label: Any) -> tuple[Any, Any]:
+    return _image(access, file), label
 
 
-def _with_target(file: storage.Location, target: storage.Location) -> tuple[Any, Any]:
-    return _image(file), _image(target, mode=None)  # a mask's values are classes, not colours
+def _with_target(
+    access: TaskAccess, file: storage.Location, target: storage.Location
+) -> tuple[Any, Any]:
+    mask = _image(access, target, mode=None)  # its values are classes, not colours
+    return _image(access, file), mask
 
 
-def _image(file: storage.Location, mode: str | None = "RGB") -> Any:
-    pillow, content = _pillow(), storage.read(file)
+def _image(access: TaskAccess, file: storage.Location, mode: str | None = "RGB") -> Any:
+    with access.applied(file):
+        pillow, content = _pillow(), storage.read(file)
     try:
         with pillow.open(io.BytesIO(content)) as image:
             return image.convert(mode) if mode else image.copy()

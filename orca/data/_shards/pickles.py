@@ -22,10 +22,11 @@ def save(stage: Stage, path: Any, batch_size: int, contents: Contents) -> None:
     folder = storage.resolve(path)
     if storage.entry(folder) is not None:
         raise ArgumentError(f"{folder.shown} exists already. Remove it, or give another path.")
+    address = storage.for_spark(folder)
     stage = stage.steady()
     record = {"format": FORMAT_VERSION, "holds": contents.kept(stage.survey()).value}
     with own_errors():
-        stage.map(lambda shard: shard).rdd.saveAsPickleFile(_for_spark(folder), batch_size)
+        stage.map(lambda shard: shard).rdd.saveAsPickleFile(address, batch_size)
     storage.write(folder / _RECORD, json.dumps(record).encode())
 
 
@@ -47,7 +48,8 @@ def load(sc: SparkContext, path: Any, min_partitions: int | None, *, trusted: bo
     # One by one, since Hadoop lists a folder in any order. It takes each for a glob, and has no
     # way to escape a comma.
     files.sort(key=lambda file: (len(file.name), file.name))
-    globs = [re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", _for_spark(f)).replace(",", "?") for f in files]
+    addresses = map(storage.for_spark, files)
+    globs = [re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", one).replace(",", "?") for one in addresses]
     rdd = sc.pickleFile(",".join(globs), min_partitions or 1)
     return rdd if trusted else RDD(rdd._jrdd, sc, BatchedSerializer(PlainSerializer()))
 
@@ -64,9 +66,3 @@ def _record(folder: storage.Location) -> dict[str, Any]:
 def _check_format(folder: storage.Location) -> None:
     if _record(folder).get("format", FORMAT_VERSION) > FORMAT_VERSION:
         raise CheckpointError(f"{folder.shown} was saved by a newer orca. Upgrade orca to load it.")
-
-
-def _for_spark(location: storage.Location) -> str:
-    if location.is_local:  # or Spark would look on its default file system
-        return f"file://{location.path}"
-    return re.sub(r"^s3n?://", "s3a://", str(location))

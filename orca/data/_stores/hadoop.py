@@ -4,7 +4,8 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,29 +13,36 @@ from orca.data._stores import jvm
 from orca.data._stores.location import Location
 from orca.data._stores.replacing import replace_all
 from orca.data._stores.store import DAMAGED, PIECE_BYTES, Content, Entry, Store, pieces
+from orca.data._stores.task_jvm import TaskJvmSettings
 from orca.data._stores.waiting import patience, within
 
 _T = TypeVar("_T")
+_Progress = Callable[[], int] | None
 _ALWAYS = ("hdfs", "viewfs", "webhdfs", "swebhdfs", "ofs", "o3fs")
 _NEVER = ("http", "https", "ftp", "sftp")  # fsspec's clients for these are the more complete
 _HDFS = "org.apache.hadoop.hdfs.DistributedFileSystem"
-_CLOSE_SECONDS = 2
+CLOSE_SECONDS = 2
 # HDFS also calls a block missing when its DataNodes do not answer, but then it lists them.
 _DAMAGE = re.compile(r"ChecksumException: |BlockMissingException: .*Block locations: Dead nodes:")
 
 
 def serves(scheme: str) -> bool:
     """Also any scheme for which the running Spark has a connector, and so the credentials."""
-    if scheme in _ALWAYS:
-        return True
-    if scheme in _NEVER or (spark := ask(jvm.of_spark)) is None:
-        return False
-    systems = spark.gateway.jvm.org.apache.hadoop.fs.FileSystem
+    return scheme in _ALWAYS or (scheme not in _NEVER and connector(scheme) is not None)
+
+
+def connector(scheme: str, within_jvm: jvm.Jvm | None = None) -> str | None:
+    """Returns the name of the class that serves the scheme, by default in the running Spark."""
+    if (found := within_jvm or ask(jvm.of_spark)) is None:
+        return None
+    java = found.gateway.jvm
+    systems = ask(lambda: java.org.apache.hadoop.fs.FileSystem)
     try:
-        ask(lambda: systems.getFileSystemClass(scheme, spark.configuration))
+        return ask(lambda: systems.getFileSystemClass(scheme, found.configuration).getName())
+    except TimeoutError:
+        raise
     except OSError:
-        return False
-    return True
+        return None
 
 
 class HadoopStore(Store):
@@ -45,8 +53,8 @@ class HadoopStore(Store):
         "with no host, or with a nameservice, needs HADOOP_CONF_DIR."
     )
 
-    def __init__(self, location: Location) -> None:
-        self._jvm = ask(jvm.of_spark) or jvm.own()
+    def __init__(self, location: Location, within_jvm: jvm.Jvm | None = None) -> None:
+        self._jvm = within_jvm or ask(jvm.of_spark) or jvm.own()
         self._java = self._jvm.gateway.jvm
         self._hadoop = self._java.org.apache.hadoop.fs
         self._location = location
@@ -82,12 +90,9 @@ class HadoopStore(Store):
                 yield Path(scratch.name).read_bytes()
 
     def write(self, file: Location, content: Content) -> None:
-        commons, java_io = self._java.org.apache.commons.io, self._java.java.io
         stream = ask(lambda: self._files.create(self._path(file), True))
-        with _closing(stream), tempfile.NamedTemporaryFile(prefix="orca-") as scratch:
-            for piece in pieces(content):
-                Path(scratch.name).write_bytes(piece)
-                ask(lambda: commons.FileUtils.copyFile(java_io.File(scratch.name), stream))
+        with _closing(stream):
+            self._send(content, stream)
 
     def move(self, file: Location, target: Location) -> None:
         if ask(lambda: self._moved_by_hdfs(file, target)):
@@ -111,6 +116,32 @@ class HadoopStore(Store):
         status = ask(lambda: self._files.getFileStatus(self._path(old)))
         with suppress(OSError):  # not every store has any
             ask(lambda: self._files.setPermission(self._path(new), status.getPermission()))
+
+    def factory_for_tasks(self) -> Callable[[], Store]:
+        settings = ask(lambda: TaskJvmSettings.of(self._jvm, self._files))
+        scheme = ask(lambda: self._path(self._location).toUri().getScheme())
+        return partial(self._in_task, replace(self._location, scheme=scheme), settings)
+
+    @classmethod
+    def _in_task(cls, location: Location, settings: TaskJvmSettings) -> Store:
+        configured = ask(partial(settings.applied_to, settings.start()))
+        if connector(location.scheme, configured) is None:
+            raise OSError(
+                f"it lacks the driver's connector for {location.scheme}://. Give Spark the "
+                "connector's jars in spark.jars, spark.jars.packages or "
+                "spark.executor.extraClassPath"
+            )
+        return cls(location, configured)
+
+    def _send(self, content: Content, stream: Any, progress: _Progress = None) -> None:
+        def send_piece() -> None:
+            piece = self._java.java.io.File(scratch.name)
+            self._java.org.apache.commons.io.FileUtils.copyFile(piece, stream)
+
+        with tempfile.NamedTemporaryFile(prefix="orca-") as scratch:
+            for piece in pieces(content):
+                Path(scratch.name).write_bytes(piece)
+                ask(send_piece, progress=progress)
 
     def _remove(self, location: Location, *, recursive: bool) -> None:
         removed = ask(lambda: self._files.delete(self._path(location), recursive))
@@ -137,14 +168,14 @@ class HadoopStore(Store):
         return self._hadoop.Path(location.scheme, location.host or None, location.path)
 
 
-def ask(step: Callable[[], _T], seconds: float | None = None) -> _T:
+def ask(step: Callable[[], _T], seconds: float | None = None, progress: _Progress = None) -> _T:
     """What a step in the JVM gives, or an OSError."""
 
     def run() -> _T:
         with _in_python_terms():
             return step()
 
-    return within(seconds or patience(), run)
+    return within(seconds or patience(), run, progress)
 
 
 def _entry(location: Location, status: Any) -> Entry:
@@ -157,7 +188,7 @@ def _closing(stream: Any) -> Iterator[None]:
         yield
     except BaseException:
         with suppress(OSError):
-            ask(lambda: stream.close(), _CLOSE_SECONDS)
+            ask(lambda: stream.close(), CLOSE_SECONDS)
         raise
     ask(lambda: stream.close())
 

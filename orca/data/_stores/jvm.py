@@ -20,7 +20,8 @@ _OPTIONS = ("-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-Use
 _MAIN = ("py4j.GatewayServer", "--die-on-broken-pipe", "--enable-auth", "0")
 
 _LOCK = threading.Lock()
-_OWN: dict[int, tuple[subprocess.Popen[bytes], Jvm]] = {}  # by process, since a fork shares none
+# By process, since a fork shares none, and by the additions to the class path.
+_OWN: dict[tuple[int, tuple[str, ...]], tuple[subprocess.Popen[bytes], Jvm]] = {}
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,25 @@ def of_spark() -> Jvm | None:
     sc = pyspark and pyspark.SparkContext._active_spark_context
     if sc is None or sc._jsc is None:
         return None
-    return Jvm(sc._gateway, sc._jsc.hadoopConfiguration())
+    session = sys.modules["pyspark.sql"].SparkSession._instantiatedSession
+    if session is None or session.sparkContext is not sc:
+        return Jvm(sc._gateway, sc._jsc.hadoopConfiguration())
+    # This is what DataFrames are read with. It adds whatever spark.conf.set has set.
+    return Jvm(sc._gateway, session._jsparkSession.sessionState().newHadoopConf())
 
 
-def own() -> Jvm:
+def own(more_class_path: tuple[str, ...] = ()) -> Jvm:
+    key = os.getpid(), more_class_path
     with _LOCK:
-        if os.getpid() not in _OWN or _OWN[os.getpid()][0].poll() is not None:
-            _OWN[os.getpid()] = _start()
-        return _OWN[os.getpid()][1]
+        if key not in _OWN or _OWN[key][0].poll() is not None:
+            _OWN[key] = _start(os.pathsep.join([_class_path(), *more_class_path]))
+        return _OWN[key][1]
 
 
-def _start() -> tuple[subprocess.Popen[bytes], Jvm]:
+def _start(class_path: str) -> tuple[subprocess.Popen[bytes], Jvm]:
     from py4j.java_gateway import GatewayParameters, JavaGateway  # a worker seldom needs it
 
-    home, env = os.environ.get("JAVA_HOME"), dict(os.environ, CLASSPATH=_class_path())
+    home, env = os.environ.get("JAVA_HOME"), dict(os.environ, CLASSPATH=class_path)
     if "SPARK_USER" in env:  # in an executor, whose account may be the cluster's own
         env.setdefault("HADOOP_USER_NAME", env["SPARK_USER"])
     with tempfile.TemporaryFile() as errors:

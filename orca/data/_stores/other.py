@@ -14,12 +14,17 @@ from orca.data._stores.store import PIECE_BYTES, Content, Entry, Store, pieces
 from orca.data._stores.waiting import patience, within
 
 _T = TypeVar("_T")
+# adlfs takes each of these from the environment unless it is given.
+_AZURE_OPTIONS = (
+    *("account_name", "account_key", "connection_string", "sas_token"),
+    *("client_id", "client_secret", "tenant_id"),
+)
 
 
 class FsspecStore(Store):
     advice = "Check the address, and the credentials that fsspec is configured with."
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, options: dict[str, Any] | None = None) -> None:
         import fsspec  # only now, since it looks through every installed package for plugins
 
         if "::" in str(location):
@@ -31,7 +36,8 @@ class FsspecStore(Store):
                 f"Neither a running Spark nor fsspec has a store for {location.shown}: {error}. "
                 "Check the scheme, and install its package or give Spark its connector."
             ) from None
-        self._files = _ask(partial(fsspec.url_to_fs, str(location)))[0]
+        self._files = _ask(partial(fsspec.url_to_fs, str(location), **(options or {})))[0]
+        self._location = location
         self._has_own_move = type(self._files).mv is not fsspec.AbstractFileSystem.mv
 
     def entry(self, location: Location) -> Entry | None:
@@ -94,6 +100,13 @@ class FsspecStore(Store):
             _ask(partial(self._files.rmdir, self._name(folder)))
             if self.entry(folder) is not None:
                 _ask(partial(self._files.rm_file, self._marker(folder)))
+
+    def factory_for_tasks(self) -> Callable[[], Store]:
+        options = self._files.storage_options  # these include fsspec's configuration
+        if self._location.scheme in ("abfs", "abfss", "az"):
+            found = {name: os.getenv(f"AZURE_STORAGE_{name.upper()}") for name in _AZURE_OPTIONS}
+            options = {name: value for name, value in found.items() if value} | options
+        return partial(FsspecStore, self._location, options)
 
     def _listing(self, folder: Location) -> list[dict[str, Any]]:
         return _ask(partial(self._files.ls, self._name(folder), detail=True))

@@ -7,7 +7,6 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
@@ -15,39 +14,32 @@ import pyarrow as pa
 from pyarrow import fs
 
 from learn.errors import ArgumentError
-from orca.data._stores import hadoop, jvm
 from orca.data._stores.location import Location
+from orca.data._stores.s3_settings import ADD_THE_CONNECTOR, S3Settings, default_region
 from orca.data._stores.store import PIECE_BYTES, Content, Entry, Store
 from orca.data._stores.waiting import patience, within
 
 _T = TypeVar("_T")
-SCHEMES = ("s3", "s3a", "s3n")
 _ATTEMPTS = 3
 _QUEUED_BYTES = 64 << 20
 _CONNECT_SECONDS = 5
-_SPARKS_DEFAULT_ENDPOINT = "s3.amazonaws.com"
 
 
 class S3Store(Store):
     writes_whole = True
 
-    def __init__(self, location: Location) -> None:
-        if not location.host or "@" in location.host or ":" in location.host:
-            raise ArgumentError(
-                f"{location.shown} must begin with a bucket's name alone: s3://bucket/key. Give "
-                "an endpoint as AWS_ENDPOINT_URL, and keys as AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY."
-            )
-        self._access = access = Access.to(location.host)
+    def __init__(self, settings: S3Settings) -> None:
+        self._settings = settings
+        self._refuse(settings.unsupported)
         self.advice = (
-            f"Check the bucket, the endpoint ({access.endpoint or 'AWS'}) and the credentials. "
-            "They come from Spark's fs.s3a settings, on the driver only, else from "
+            f"Check the bucket, the endpoint ({settings.endpoint or 'AWS'}) and the credentials. "
+            "They come from the driver's fs.s3a settings in Spark, else from "
             "AWS_ENDPOINT_URL and AWS's usual variables and files."
         )
 
     @cached_property
     def _client(self) -> fs.S3FileSystem:
-        return _ask(partial(_client, self._access, patience(), os.getpid()))
+        return _ask(partial(_client, self._settings, patience(), os.getpid()))
 
     def entry(self, location: Location) -> Entry | None:
         return _entry(location, _ask(partial(self._client.get_file_info, _key(location))))
@@ -62,6 +54,7 @@ class S3Store(Store):
                 yield piece
 
     def write(self, file: Location, content: Content) -> None:
+        self._refuse(self._settings.unsupported_in_writes)
         if isinstance(content, bytes):
             _ask(partial(self._upload, file, content))
             return
@@ -75,6 +68,7 @@ class S3Store(Store):
         _ask(partial(self._client.move, _key(file), _key(target)))
 
     def make_folder(self, folder: Location) -> None:
+        self._refuse(self._settings.unsupported_in_writes)
         _ask(partial(self._client.create_dir, _key(folder)))
 
     def remove_file(self, file: Location) -> None:
@@ -82,6 +76,17 @@ class S3Store(Store):
 
     def remove_folder(self, folder: Location) -> None:
         _ask(partial(self._client.delete_dir, _key(folder)))
+
+    def factory_for_tasks(self) -> Callable[[], Store]:
+        return partial(S3Store, self._settings)
+
+    def _refuse(self, names: tuple[str, ...]) -> None:
+        if names:
+            raise ArgumentError(
+                f"The Spark session sets {' and '.join(names)}, which only its s3a connector can "
+                f"apply to the bucket {self._settings.bucket}. {ADD_THE_CONNECTOR}. If the bucket "
+                "does not need those settings, unset them."
+            )
 
     def _upload(self, file: Location, content: Any) -> None:
         # In a thread that Ctrl-C does not reach: Arrow's stream has no abort,
@@ -93,61 +98,16 @@ class S3Store(Store):
                 stream.write(memoryview(content)[start : start + _QUEUED_BYTES])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Access:
-    """How to reach a bucket. Without keys, AWS's own search for credentials applies."""
-
-    bucket: str
-    endpoint: str | None
-    region: str | None
-    keys: tuple[str | None, ...] = field(repr=False)  # key, secret and token
-
-    @staticmethod
-    def to(bucket: str) -> Access:
-        spark, env = hadoop.ask(partial(_sparks_settings, bucket)), os.environ.get
-        endpoint = spark.get("endpoint")
-        if endpoint in (None, _SPARKS_DEFAULT_ENDPOINT):
-            endpoint = env("AWS_ENDPOINT_URL_S3") or env("AWS_ENDPOINT_URL") or None
-        if endpoint and "://" not in endpoint:
-            is_plain = spark.get("connection.ssl.enabled", "").lower() == "false"
-            endpoint = f"{'http' if is_plain else 'https'}://{endpoint}"
-        # The variables are read here, so that renewed keys get a new client.
-        offers = (
-            (spark.get("access.key"), spark.get("secret.key"), spark.get("session.token")),
-            (env("AWS_ACCESS_KEY_ID"), env("AWS_SECRET_ACCESS_KEY"), env("AWS_SESSION_TOKEN")),
-        )
-        keys = next((offer for offer in offers if offer[0] and offer[1]), (None, None, None))
-        region = spark.get("endpoint.region")
-        return Access(bucket=bucket, endpoint=endpoint, region=region, keys=keys)
-
-
-def _sparks_settings(bucket: str) -> dict[str, str]:
-    """The `fs.s3a.` settings, so that a model goes where Spark's tables do."""
-    if (spark := jvm.of_spark()) is None:
-        return {}
-    found, hadoop_conf = {}, spark.configuration
-    for name in (
-        *("endpoint", "endpoint.region", "connection.ssl.enabled"),
-        *("access.key", "secret.key", "session.token"),
-    ):
-        for key in (f"fs.s3a.{name}", f"fs.s3a.bucket.{bucket}.{name}"):
-            # Spark copies AWS's variables as it starts. They may have been renewed since.
-            is_copy = " from AWS_" in "".join(hadoop_conf.getPropertySources(key) or ())
-            if not is_copy and (value := hadoop_conf.getPassword(key)):  # also from a key store
-                found[name] = spark.gateway.jvm.String(value).strip()
-    return found
-
-
 @lru_cache(maxsize=16)
-def _client(access: Access, seconds: float, process: int) -> fs.S3FileSystem:
+def _client(settings: S3Settings, seconds: float, process: int) -> fs.S3FileSystem:
     """`process` keeps a fork off its parent's connections."""
-    scheme, _, endpoint = (access.endpoint or "https://").rstrip().partition("://")
-    key, secret, token = access.keys
+    scheme, _, endpoint = (settings.endpoint or "https://").rstrip().partition("://")
+    key, secret, token = settings.keys
     return fs.S3FileSystem(
         access_key=key,
         secret_key=secret,
         session_token=token,
-        region=access.region or _region(access),
+        region=settings.region or _region(settings.bucket),
         scheme=scheme,
         endpoint_override=endpoint.rstrip("/") or None,
         connect_timeout=min(_CONNECT_SECONDS, seconds / _ATTEMPTS),
@@ -158,12 +118,10 @@ def _client(access: Access, seconds: float, process: int) -> fs.S3FileSystem:
     )
 
 
-def _region(access: Access) -> str:
-    usual = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-    if access.endpoint is None:
-        with suppress(OSError):  # a private network may reach only its own region
-            return fs.resolve_s3_region(access.bucket)
-    return usual
+def _region(bucket: str) -> str:
+    with suppress(OSError):  # a private network may reach only its own region
+        return fs.resolve_s3_region(bucket)
+    return default_region()
 
 
 def _ask(step: Callable[[], _T]) -> _T:

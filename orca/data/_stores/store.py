@@ -2,7 +2,7 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -56,6 +56,10 @@ class Store(ABC):
     @abstractmethod
     def remove_folder(self, folder: Location) -> None:
         """With all that is in it."""
+
+    def factory_for_tasks(self) -> Callable[[], "Store"]:
+        """Returns a picklable function that opens this store in a Spark task, with its settings."""
+        return type(self)
 
     def followed(self, location: Location) -> Location:
         """Where it leads, if it is a link."""

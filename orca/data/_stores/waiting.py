@@ -32,10 +32,19 @@ def patience() -> float:
     raise ArgumentError(f"{_VARIABLE} must be a positive number of seconds, not {given!r}.")
 
 
-def within(seconds: float | None, step: Callable[[], _T]) -> _T:
-    """What `step` gives, or a TimeoutError. That and Ctrl-C end the wait, but not the step."""
+def within(
+    seconds: float | None, step: Callable[[], _T], progress: Callable[[], int] | None = None
+) -> _T:
+    """Returns what `step` gives, or raises TimeoutError. Neither that nor Ctrl-C ends the step.
+
+    The wait starts again whenever the count that `progress` returns has grown in that time.
+    """
+    before = progress() if progress else 0
     outcome = _begin(step)
-    if not wait([outcome], seconds).done:
+    while not wait([outcome], seconds).done:
+        if progress and (now := progress()) > before:
+            before = now
+            continue
         raise TimeoutError(f"no answer in {seconds:g} s (if it is only slow, raise {_VARIABLE})")
     return outcome.result()
 

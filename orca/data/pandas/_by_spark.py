@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,11 +17,10 @@ from pyspark.sql import functions as F
 
 from learn.errors import ArgumentError, DataError
 from orca.common import OrcaContext
-from orca.data import spark_names
+from orca.data import spark_names, storage
 from orca.data._shards.spark_frames import from_spark_df
 from orca.data.pandas._csv import Csv
 from orca.data.pandas._dtypes import cast
-from orca.data.pandas._files import File
 from orca.data.pandas._reading import Reading
 from orca.data.pandas._shaping import Shaping, listed
 from orca.data.shard import SparkXShards
@@ -61,10 +59,10 @@ def parquet(reading: Reading) -> SparkXShards:
         root = files[0].location.parent
         for _ in files[0].keys:
             root = root.parent
-        options.setdefault("basePath", _address(replace(files[0], location=root)))
+        options.setdefault("basePath", storage.for_spark(root))
     with _explained(reading):
         reader = _reader(options | {"mergeSchema": True})
-        paths = [_GLOB.sub(r"\\\g<0>", _address(file)) for file in files]
+        paths = [_GLOB.sub(r"\\\g<0>", storage.for_spark(file.location)) for file in files]
         df = reader.parquet(*paths)
         if "schema" in options:  # Spark would fill a misspelt column with nulls
             stored = _reader({"basePath": options.get("basePath"), "mergeSchema": True})
@@ -87,13 +85,7 @@ def _reader(options: dict[str, Any]) -> DataFrameReader:
     return reader
 
 
-def _address(file: File) -> str:
-    location = file.location
-    return f"file://{location}" if location.is_local else re.sub("^s3n?:", "s3a:", str(location))
-
-
 def _shaped(df: DataFrame, shaping: Shaping) -> SparkXShards:
-    shaping.warn_of_unused_dtypes(df.columns)
     kept, index = shaping.kept(df.columns), shaping.index(df.columns)
     dtypes = {name: kind for name, kind in shaping.dtypes(df.columns).items() if name in kept}
     shards = from_spark_df(spark_names.select(df, kept)).compute()

@@ -75,7 +75,6 @@ class Plan:
     def of(
         columns: list[Any], surveys: list[dict[Any, Seen]], shaping: Shaping, *, is_text: bool
     ) -> Plan:
-        shaping.warn_of_unused_dtypes(columns)
         asked, date_columns = shaping.dtypes(columns), shaping.date_columns(columns)
         absent = Seen(kind="none", dtype=np.dtype(float), has_null=True)
         dtypes, unconverted, casts, dates = {}, set(), {}, {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -78,6 +79,16 @@ def _within(
                 f"{folder.shown} holds the folder {name!r}. Pass recursiveFileLookup=True to read "
                 "the files in it too, or recursiveFileLookup=False to leave them out."
             )
+
+
+def check_is_here(file: File) -> None:
+    """Checks, in a task, that a local file is the one that the driver saw."""
+    if file.location.is_local and getattr(storage.entry(file.location), "size", None) != file.size:
+        raise DataError(
+            f"The executor on {socket.gethostname()} does not see {file} as the driver does. On a "
+            "cluster, put the file on HDFS, on S3 or in a folder that every machine mounts. If it "
+            "is being written, wait for that to end."
+        )
 
 
 def folder_columns(files: list[File]) -> pd.DataFrame:

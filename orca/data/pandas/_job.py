@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from learn.errors import DataError, InputError
 from orca.common import OrcaContext
-from orca.data.pandas._access import Access
-from orca.data.pandas._files import File
+from orca.data._stores.task_access import TaskAccess
+from orca.data.pandas._files import File, check_is_here
 from orca.data.pandas._format import Limit, Piece
 from orca.data.pandas._parquet import Parquet
 from orca.data.pandas._reading import Reading
@@ -66,13 +66,13 @@ def _cut(sc: SparkContext, reading: Reading) -> RDD:
     if OrcaContext.pandas_read_backend == "spark":
         size = min(max(sum(f.size for f in files) / sc.defaultParallelism, _SMALLEST), _LARGEST)
     limit = Limit(size, OrcaContext._shard_size or float("inf"))
-    stores = {(file.location.scheme, file.location.host): file for file in files}
-    accesses = {store: Access.to(file, sc) for store, file in stores.items()}
+    access = TaskAccess(file.location for file in files)
 
     def pieces(numbered: tuple[int, File]) -> Iterator[Any]:
         number, file = numbered
         try:
-            with accesses[file.location.scheme, file.location.host].granted(file):
+            with access.applied(file.location):
+                check_is_here(file)
                 for place, piece in enumerate(form.cut(file, limit)):
                     yield (number, place), piece
         except InputError as error:

@@ -1,10 +1,10 @@
-"""Notices a column of numbers that is about to be read as text."""
+"""Refuses a column of numbers that is about to be read as text."""
 
 from __future__ import annotations
 
 import re
-import warnings
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import pandas as pd
@@ -14,6 +14,9 @@ from learn.errors import DataError
 _NUMBER = r"\s*[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?\s*"
 
 _AMOUNT = rf"\s*-?[$€£¥]{_NUMBER}|{_NUMBER}[%$€£¥]\s*"
+# Letters and digits, as in the ticket numbers "PC 17599" and "A/5 21171".
+_CODE = re.compile(r"(?=.*[A-Za-z])(?=.*[0-9])[A-Za-z0-9][A-Za-z0-9 ./_-]*")
+_ENOUGH_CODES = 5  # fewer different ones may be typing errors among numbers
 _SPACES = "[ \xa0\u202f]"
 # By the arguments that read them. Only the first two can both fit: "1,234".
 _SPELLINGS = {
@@ -38,6 +41,7 @@ class Words:
     numbers: int
     others: int
     amounts: int  # of the others, such as $5 and 5%
+    codes: frozenset[str]  # the first few different ones
     example: str  # of the others, if there are any
     spellings: tuple[str, ...]  # under which all of it is numbers
 
@@ -48,6 +52,7 @@ class Words:
             numbers=len(values) - len(others),
             others=len(others),
             amounts=int(others.str.fullmatch(_AMOUNT).sum()),
+            codes=frozenset(islice(filter(_CODE.fullmatch, others.unique()), _ENOUGH_CODES)),
             example=(others if len(others) else values).iloc[0][:40],
             spellings=tuple(
                 a for a, form in _SPELLINGS.items() if all(map(form.fullmatch, values))
@@ -56,7 +61,10 @@ class Words:
 
 
 def judge(name: Any, pieces: list[Words], numbers: int) -> None:
-    """`numbers` counts the values of the other pieces. Codes mix digits and words, so it warns."""
+    """Raises if a column of text is probably meant as numbers.
+
+    `numbers` counts its values in the pieces that were parsed as numbers.
+    """
     if not pieces:
         return
     example = next((piece for piece in pieces if piece.others), pieces[0]).example
@@ -71,11 +79,11 @@ def judge(name: Any, pieces: list[Words], numbers: int) -> None:
         )
     numbers += sum(piece.numbers for piece in pieces)
     amounts = sum(piece.amounts for piece in pieces)
-    if example and numbers + amounts > others - amounts:
-        warnings.warn(
-            f"Column {name!r} is read as text, though most of it looks like numbers, because of "
-            f"values such as {example!r}. If that marks a gap, pass na_values=[{example!r}]. If it "
+    holds_codes = len({code for piece in pieces for code in piece.codes}) >= _ENOUGH_CODES
+    if example and numbers + amounts > others - amounts and not holds_codes:
+        raise DataError(
+            f"Column {name!r} is mostly numbers, but would be read as text because of values "
+            f"such as {example!r}. If that marks a gap, pass na_values=[{example!r}]. If it "
             f"is a number, check decimal, or pass converters={{{name!r}: function}}. For a row of "
-            f"units or totals, pass skiprows=[1] or skipfooter=1. If it is text, pass {keep}.",
-            stacklevel=6,  # the reader's caller
+            f"units or totals, pass skiprows=[1] or skipfooter=1. If it is text, pass {keep}."
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,18 +62,9 @@ class Shaping:
     def dtypes(self, columns: Sequence[Any]) -> dict[Any, Any]:
         """By name. A position counts all the columns, also those that usecols leaves out."""
         if isinstance(self.dtype, Mapping):
-            given = {key: kind for key, kind in self.dtype.items() if _is_among(key, columns)}
-            return dict(zip(named(list(given), columns, "dtype"), given.values(), strict=True))
+            names = named(list(self.dtype), columns, "dtype")
+            return dict(zip(names, self.dtype.values(), strict=True))
         return {} if self.dtype is None else dict.fromkeys(columns, self.dtype)
-
-    def warn_of_unused_dtypes(self, columns: Sequence[Any]) -> None:
-        keys = self.dtype if isinstance(self.dtype, Mapping) else ()
-        if unused := [key for key in keys if not _is_among(key, columns)]:
-            warnings.warn(
-                f"dtype has {listed(unused)}, which the data lacks, so that is ignored. The "
-                f"columns are {listed(columns)}.",
-                stacklevel=2,
-            )
 
     def index(self, columns: Sequence[Any]) -> list[Any]:
         if self.index_col is None:
@@ -106,10 +96,6 @@ def named(keys: Any, columns: Sequence[Any], argument: str) -> list[Any]:
                 f"{argument} has {key!r}, which is no column. The columns are {listed(columns)}."
             )
     return names
-
-
-def _is_among(key: Any, columns: Sequence[Any]) -> bool:
-    return (is_integer(key) and 0 <= key < len(columns)) or key in columns
 
 
 def listed(names: Iterable[Any]) -> str:
