@@ -20,9 +20,12 @@ Activation = Callable[[tf.Tensor], tf.Tensor]
 
 def stock_activation(loss: Any) -> Activation | None:
     """Returns what makes probabilities of the logits that this stock loss takes, if it does."""
-    if not getattr(loss, "_fn_kwargs", {}).get("from_logits") or not is_stock(loss.fn):
+    name = loss_name(loss.fn) if is_stock(getattr(loss, "fn", None)) else ""
+    if name in ("hinge", "squared_hinge"):  # Their margins have the boundary at 0 too.
+        return tf.sigmoid
+    if not name or not getattr(loss, "_fn_kwargs", {}).get("from_logits"):
         return None
-    return tf.sigmoid if "binary" in loss_name(loss.fn) else tf.nn.softmax
+    return tf.sigmoid if "binary" in name else tf.nn.softmax
 
 
 def outputs_logits(model: Any) -> bool:
