@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -143,9 +144,12 @@ def test_one_log_line_an_epoch_and_prints_with_their_rank(capsys, caplog):
 
 
 def test_a_workers_warning_is_raised_on_the_driver():
-    ids = {"a": np.array([2**24 + 1]), "b": np.ones(1), "c": np.ones(1), "y": np.ones(1)}
-    with pytest.warns(UserWarning, match="'a' has integers that float32 cannot hold"):
-        make().evaluate(ids, **COLUMNS)
+    class Warns(Callback):
+        def before_val_epoch(self, runner):
+            warnings.warn("The worker has something to say.", stacklevel=1)
+
+    with pytest.warns(UserWarning, match="The worker has something to say"):
+        make().evaluate((X, Y), callbacks=[Warns()])
 
 
 def test_a_shape_that_the_model_rejects_is_shown():
