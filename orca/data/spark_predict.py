@@ -22,6 +22,7 @@ from learn.seat import Seat
 from orca.data import broadcasts, predictions, spark_names
 from orca.data.scoring import Scorer, Scoring
 from ray_context.probe import forget_archives
+from ray_context.spark import retry_after_dead_workers
 
 
 def scorer(sc: SparkContext, scoring: Scoring) -> Scorer:
@@ -62,7 +63,8 @@ def probe(df: DataFrame, names: list[str], scoring: Scoring) -> Output | None:
     if (rows := first.collectAsList()).isEmpty():
         return None
     alone = DataFrame(first.sparkSession().createDataFrame(rows, first.schema()), df.sparkSession)
-    [sent] = alone.mapInArrow(_as_stream, "stream binary").collect()
+    job = alone.mapInArrow(_as_stream, "stream binary").collect
+    [sent] = retry_after_dead_workers(df.sparkSession.sparkContext, job)
     return scoring.probe(pa.ipc.open_stream(bytes(sent.stream)).read_all().rename_columns(names))
 
 

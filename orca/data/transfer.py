@@ -191,7 +191,8 @@ def through_sockets(
         ]
         opened = _answer(listening)
         endpoints = [e._replace(executor=h.executor) for e, h in zip(opened, homes, strict=True)]
-        sent = _interruptible(partial(send, stream.sender(endpoints)))
+        job = partial(send, stream.sender(endpoints))
+        sent = _interruptible(partial(spark.retry_after_dead_workers, sc, job))
         finished = [
             keeper.finish.remote(
                 conversion, [receipt for receiver, receipt in sent if receiver == number]
