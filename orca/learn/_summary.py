@@ -14,7 +14,6 @@ from ray_context.card import Card, counted
 if TYPE_CHECKING:
     from orca.learn._estimator import BaseEstimator
 
-_COLLECTIVES = {"torch": "torch.distributed", "Keras": "TensorFlow's collectives"}
 _MOST_KEYS = 20
 _LONGEST_SETTING = 60
 
@@ -25,7 +24,7 @@ def card_of(estimator: BaseEstimator, *, in_full: bool) -> Card:
     snapshot = crew.snapshot
     each = counted(shape.cores, "core") + (f" and {counted(shape.gpus, 'GPU')}" * bool(shape.gpus))
     rows = {
-        "backend": "Horovod" if crew.blueprint.uses_horovod else _COLLECTIVES[framework],
+        "backend": crew.blueprint.strategy.title,
         "workers": f"{shape.workers}, with {each} each, on {counted(shape.nodes, 'node')}",
         "trained": f"{counted(snapshot.epoch, 'epoch')}, {counted(snapshot.global_step, 'step')}",
     }
