@@ -9,12 +9,13 @@ import sys
 from functools import partial
 
 import torch
-from pyspark.ml import Pipeline
+from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.feature import StandardScaler, VectorAssembler
 from pyspark.ml.functions import vector_to_array
 from torch import nn
 
 from orca import OrcaContext, init_orca_context
+from orca.data.file import exists
 from orca.learn.pytorch import Estimator
 
 
@@ -45,18 +46,24 @@ sc = init_orca_context(cluster_mode="spark-submit")
 spark = OrcaContext.get_spark_session()
 train, score = spark.read.parquet(arguments.train), spark.read.parquet(arguments.score)
 
+# YARN's second attempt has the same id, and so resumes. A new application starts afresh.
+work = f"{arguments.output}/training/{sc.applicationId}"
+
 numbers = [name for name in train.columns if name != arguments.label]
-assemble = VectorAssembler(inputCols=numbers, outputCol="raw")
-scale = StandardScaler(inputCol="raw", outputCol="features", withMean=True)
-features = Pipeline(stages=[assemble, scale]).fit(train)
+# A run resumes only on the very same rows, and a scaler that is fitted again may round its sums
+# differently. So an attempt uses the features of the one that began to train.
+if not exists(f"{work}/model"):
+    assemble = VectorAssembler(inputCols=numbers, outputCol="raw")
+    scale = StandardScaler(inputCol="raw", outputCol="features", withMean=True)
+    Pipeline(stages=[assemble, scale]).fit(train).write().overwrite().save(f"{work}/features")
+features = PipelineModel.load(f"{work}/features")
 
 with Estimator.from_torch(
     model=make_model,
     optimizer=partial(torch.optim.Adam, lr=3e-3),
     loss=nn.BCELoss(),
     config={"width": len(numbers)},
-    # YARN's second attempt has the same id, and so resumes. A new application starts afresh.
-    model_dir=f"{arguments.output}/training/{sc.applicationId}",
+    model_dir=f"{work}/model",
     seed=0,
 ) as estimator:
     estimator.fit(
