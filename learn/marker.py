@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from learn.batches import BatchSource, Share
 from learn.channel import Channel, Pace, Progress
+from learn.finite import FiniteCheck
 from learn.recall import Hook
 from learn.seat import Seat
 from learn.snapshot import Bookmark, Notes, Snapshot
@@ -46,7 +47,10 @@ class Attempt:
 
 
 class Marker:
-    """One call's. `is_due`, `record` and `publish` are collectives."""
+    """Takes the snapshots of one fit, and sends none whose weights are not finite.
+
+    All ranks must call `is_due`, `record`, `publish` and `conclude` together.
+    """
 
     def __init__(
         self,
@@ -56,9 +60,13 @@ class Marker:
         gather: Callable[[Any], list[Any]],
         snapshot: Callable[[], Snapshot],
         begun: Bookmark,
+        finite: FiniteCheck,
+        check_restorable: Callable[[], None],
     ) -> None:
+        """`check_restorable` raises if training has made a change that no snapshot can hold."""
+        self._check_restorable = check_restorable
         self.attempt, self._seat, self._channel = attempt, seat, channel
-        self._gather, self._snapshot = gather, snapshot
+        self._gather, self._snapshot, self._finite = gather, snapshot, finite
         latest, self._midway = attempt.latest, attempt.midway
         self.bookmark = latest.bookmark if latest and latest.bookmark else begun
         self._taken = self._looked = time.monotonic()
@@ -90,7 +98,9 @@ class Marker:
     def publish(
         self, notes: Callable[[], Notes], *, stop: bool, step: int = 0, fits_any_size: bool = True
     ) -> None:
-        began, own = time.monotonic(), notes()
+        began = time.monotonic()
+        self._check()
+        own = notes()
         digests = {key: (len(content), zlib.crc32(content)) for key, content in own.items()}
         stops, all_digests = zip(*self._gather((stop, digests)), strict=True)
         first = all_digests[0]
@@ -106,13 +116,19 @@ class Marker:
             notes=({k: v for k, v in own.items() if not k.startswith(UNSHARED)}, *others),
         )
         self._send(self.bookmark)
+        self._finite.note_kept()
         self._taken = time.monotonic()
         self._cost = self._taken - began
 
     def conclude(self, *, interrupted: bool) -> None:
         """After the hooks that end the call, which may restore the best weights."""
+        self._check()
         is_done = self.bookmark.results and not interrupted
         self._send(replace(self.bookmark, step=0, finished=True) if is_done else None)
+
+    def _check(self) -> None:
+        self._check_restorable()
+        self._finite.require()
 
     def _send(self, bookmark: Bookmark | None) -> None:
         if self._seat.rank == 0:

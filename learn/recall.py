@@ -1,12 +1,12 @@
 """What callbacks have stored in their attributes since a call began."""
 
 import json
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any, Literal
 
+from learn.errors import CheckpointError
 from learn.plain import Codec
 from learn.snapshot import Notes
 
@@ -14,6 +14,7 @@ Hook = Literal["call", "epoch"]  # what it begins
 
 _PREFIX = "callback "
 _SET_BY = "set by hooks"
+_REMADE = "made by the epoch hook"
 _DEPTH = 4
 _LONGEST_LIST = 1000
 # Their objects hold threads, files and graphs, which the hooks that begin a call make anew.
@@ -39,19 +40,26 @@ class Recall:
     ) -> None:
         """`shared` is a dict that callbacks share, of which all is kept."""
         self._owners, self._codec, self._saved_elsewhere = dict(owners), codec, saved_elsewhere
+        self._objects: dict[str, Any] = {}  # that hold the values, by their paths in JSON
+        self._remade: list[str] | None = []  # the paths at which the last epoch's hook made one
         self._digests = {key: zlib.crc32(content) for key, content in self._all().items()}
         self._owners |= {} if shared is None else {"runner.put": shared}
         self._changed: set[str] = set()
         self._set_by: dict[str, Hook] = {}  # of those, what nothing else has changed since
-        self._missed: list[list[Any]] = []
+        self._missed: list[list[Any]] = []  # the paths of objects that restore did not find
+        self._expected: list[str] | None = []  # what _remade was when the snapshot was taken
 
     def capture(self) -> Notes:
         notes = {key: content for key, content in self._look(None).items() if key in self._changed}
-        return notes | {_SET_BY: json.dumps(self._set_by).encode()}
+        extras = {_SET_BY: self._set_by, _REMADE: self._remade}
+        return notes | {key: json.dumps(value).encode() for key, value in extras.items()}
 
     def notice(self, hook: Hook) -> None:
         """After a hook that runs again on resuming."""
+        before = self._objects
         self._look(hook)
+        if hook == "epoch":
+            self._remade = [path for path, x in self._objects.items() if before.get(path) is not x]
 
     def _look(self, hook: Hook | None) -> Notes:
         found = self._all()
@@ -66,6 +74,9 @@ class Recall:
     def restore(self, notes: Notes, *, fresh: Iterable[Hook] = ()) -> None:
         """What the `fresh` hooks have just set stands: it may depend on the rank or the size."""
         present, self._set_by = self._all(), json.loads(notes[_SET_BY])
+        # A checkpoint of format 1 does not say which objects the hook made.
+        self._missed, self._remade = [], json.loads(notes.get(_REMADE, b"null"))
+        self._expected = self._remade
         for key in (key for key in notes if key.startswith(_PREFIX)):
             kind, owner, *path = json.loads(key.removeprefix(_PREFIX))
             stands = self._set_by.get(key) in fresh and key in present
@@ -88,26 +99,45 @@ class Recall:
         except (AttributeError, LookupError, TypeError):
             self._missed.append([owner, *within])
 
-    def warn_of_missed(self) -> None:
-        """Once the hook that begins an epoch has had its turn to make them."""
+    def refuse_missed(self, *, epoch_has_begun: bool = False) -> None:
+        """Raises if `restore` had state for an object that the callbacks had not made.
+
+        Args:
+            epoch_has_begun: The hook that begins an epoch has run since `restore`. An object that
+                it made in the last epoch, and has made again now, needs no earlier state.
+        """
         missed, self._missed = self._missed, []
         for owner, *path in missed:
-            try:
-                is_there = reduce(_step, path, self._owners[owner]) is not None
-            except (AttributeError, LookupError, TypeError):
-                is_there = False
-            if not is_there:
+            key = json.dumps([owner, *path])
+            was_remade = self._expected is None or key in self._expected
+            if not (epoch_has_begun and was_remade and self._exists(owner, path)):
                 steps = (f".{step}" if isinstance(step, str) else repr(step) for step in path)
-                warnings.warn(
-                    f"Training was resumed without {owner.partition(' ')[0]}{''.join(steps)}. "
-                    "Have the callback make that object when training begins, or keep plain "
-                    "values in its place, such as a state_dict().",
-                    stacklevel=1,
+                raise CheckpointError(
+                    f"Training cannot be resumed without {owner.partition(' ')[0]}"
+                    f"{''.join(steps)}, an object that was made during training. Have the "
+                    "callback make it when training begins, or keep plain values in its place, "
+                    "such as a state_dict()."
                 )
+
+    def refuse_missed_before(self, hook: str) -> None:
+        """Like `refuse_missed`, for the end of a fit, when only this hook is left to run."""
+
+        def still_runs(owner: str) -> bool:
+            method = getattr(self._owners[owner], hook, None)
+            return method is None or method.__module__.partition(".")[0] not in _NOT_LOOKED_INTO
+
+        self._missed = [path for path in self._missed if still_runs(path[0])]
+        self.refuse_missed()
+
+    def _exists(self, owner: str, path: list[Any]) -> bool:
+        try:
+            return reduce(_step, path, self._owners[owner]) is not None
+        except (AttributeError, LookupError, TypeError):
+            return False
 
     def _all(self) -> Notes:
         known = [*self._saved_elsewhere(), *self._owners.values()]  # alive, so that ids are theirs
-        seen, found = set(map(id, known)), {}
+        seen, found, self._objects = set(map(id, known)), {}, {}
         for name, owner in self._owners.items():
             for key, content in self._within([name], owner, seen):
                 found[_PREFIX + json.dumps(key)] = content
@@ -118,11 +148,13 @@ class Recall:
             if id(value) in seen:
                 continue
             if (state := self._state_of(value)) is not None:
+                self._objects[json.dumps([*path, step])] = value
                 yield ["state", *path, step], state
             elif (content := self._codec.dumps(value)) is not None:
                 yield ["value", *path, step], content
-            elif len(path) < _DEPTH and _is_looked_into(value):
+            elif len(path) < _DEPTH and is_looked_into(value):
                 seen.add(id(value))
+                self._objects[json.dumps([*path, step])] = value
                 yield from self._within([*path, step], value, seen)
 
     def _state_of(self, value: Any) -> bytes | None:
@@ -147,7 +179,8 @@ def _step(thing: Any, step: Any) -> Any:
     return getattr(thing, step) if isinstance(step, str) else thing[step[0]]
 
 
-def _is_looked_into(value: Any) -> bool:
+def is_looked_into(value: Any) -> bool:
+    """Whether a value is a short container, or an object of a class of the user's own."""
     if isinstance(value, dict | list | tuple):
         return len(value) <= _LONGEST_LIST
     package = str(type(value).__module__).partition(".")[0]

@@ -30,7 +30,7 @@ def to_state_dict(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def weights_of(snapshot: Snapshot) -> Snapshot:
-    kept = _only(parts_of(snapshot), "models", "operator")
+    kept = _only(parts_of(snapshot), "models", "operator", "model_changes")
     return replace(snapshot, history=(), state=dumps(kept))
 
 

@@ -1,6 +1,6 @@
 """Makes stock layers behave on any share of a batch."""
 
-import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,8 +11,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from learn.errors import ArgumentError
 from learn.plan import derive_seed
 from learn.pytorch.seeding import seeded
+
+# The BatchNorm layers that have been given one value for each channel while training.
+_HAD_LONE_VALUES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Replica(nn.Module):
@@ -46,12 +50,12 @@ def tolerating_one_row(models: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-def warn_of_lone_rows(models: Iterable[nn.Module]) -> None:
-    if any(isinstance(layer, nn.BatchNorm1d) for layer in _layers(models)):
-        warnings.warn(
-            "No worker gets more than one row a step, so BatchNorm1d cannot learn statistics from "
-            "them. Use a batch_size of at least twice the number of workers.",
-            stacklevel=1,
+def refuse_lone_values(models: Iterable[nn.Module]) -> None:
+    """Called after an epoch in which no forward pass on any worker had more than one row."""
+    if any(layer.training and layer in _HAD_LONE_VALUES for layer in _layers(models)):
+        raise ArgumentError(
+            "No worker gets more than one row a step, so BatchNorm cannot learn statistics from "
+            "them. Use a batch_size of at least twice the number of workers, or use LayerNorm."
         )
 
 
@@ -63,6 +67,8 @@ def _double_lone_value(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     values = args[0]
     if values.ndim < 2 or values.numel() != values.shape[1]:
         return args
+    if layer.training:
+        _HAD_LONE_VALUES.add(layer)
     if layer.track_running_stats:
         layer.eval()
         return args

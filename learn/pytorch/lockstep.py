@@ -1,12 +1,12 @@
 """Keeps the workers' copies of a model the same."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
+from learn.errors import ArgumentError
 from learn.pytorch.strategies import Strategy
 
 
@@ -37,14 +37,17 @@ def checksums(parameters: Iterable[torch.Tensor], strategy: Strategy) -> list[fl
 def realign(
     parameters: Iterable[torch.Tensor], sums: Sequence[list[float]], strategy: Strategy
 ) -> None:
-    """Gives all rank 0's weights if their `checksums` differ, as in rounding on unlike CPUs."""
+    """Gives all workers rank 0's weights if their `checksums` differ only by rounding.
+
+    That happens on unlike CPUs. A larger difference is an error on every worker.
+    """
     if all(own == sums[0] for own in sums):
         return
-    share(parameters, strategy)
     if not np.allclose(sums, sums[0], rtol=1e-4):
-        warnings.warn(
-            "The workers' weights drifted apart in this epoch, and rank 0's were kept. "
-            "Something changes them from a worker's own rows, such as Embedding(max_norm=) "
-            "or a callback. Use one worker for the single-process result.",
-            stacklevel=1,
+        raise ArgumentError(
+            "The workers' weights drifted apart in this epoch. Something changes them from a "
+            "worker's own rows or random numbers, such as Embedding(max_norm=) or a callback. "
+            "Make that change alike on every worker, such as to all rows of the table after each "
+            "step, or use one worker."
         )
+    share(parameters, strategy)

@@ -2,70 +2,30 @@
 
 from __future__ import annotations
 
-import io
+import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from learn import seeding
+from learn.errors import CheckpointError
 from learn.marker import UNSHARED
-from learn.plain import Codec
 from learn.pytorch import devices
 from learn.pytorch.callbacks import Hooks
+from learn.pytorch.changes import Changes
+from learn.pytorch.codec import CODEC
 from learn.pytorch.meters import Meter, Stats
-from learn.pytorch.state import dumps
 from learn.recall import Hook, Recall
 from learn.snapshot import Notes
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
 
-
-class _TorchCodec(Codec):
-    def pack_tensor(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor:
-            return None
-        if value.layout is not torch.strided or value.is_quantized or not value.numel():
-            return dumps(value.detach())
-        flat = value.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
-        kind, place = str(value.dtype).removeprefix("torch."), ("cuda",) * value.is_cuda
-        return kind, tuple(value.shape), flat.numpy().tobytes(), *place
-
-    def unpack_tensor(self, packed: Any) -> Any:
-        if isinstance(packed, bytes):
-            return torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
-        kind, shape, content, *place = packed
-        tensor = torch.frombuffer(bytearray(content), dtype=getattr(torch, kind)).view(shape)
-        return tensor.cuda() if place and torch.cuda.is_initialized() else tensor.clone()
-
-    def state_of(self, thing: Any) -> Any:
-        if isinstance(thing, nn.Parameter):
-            return thing.detach()
-        if isinstance(thing, torch.Generator):
-            return thing.get_state()
-        return {n: getattr(thing, n) for n in _metric_states(thing)} or super().state_of(thing)
-
-    def set_state(self, thing: Any, state: Any) -> None:
-        if isinstance(thing, nn.Parameter):
-            thing.detach().copy_(state)
-        elif isinstance(thing, torch.Generator):
-            thing.set_state(state)
-        elif names := _metric_states(thing):
-            for name in names:
-                setattr(thing, name, state[name])
-        else:
-            super().set_state(thing, state)
-
-
-def _metric_states(thing: Any) -> list[str]:
-    """A torchmetrics object leaves these out of its state dict."""
-    has_them = isinstance(thing, nn.Module) and hasattr(type(thing), "metric_state")
-    return [*thing.metric_state, "_update_count"] if has_them else []
-
-
-CODEC = _TorchCodec()
+_OWN_CHANGES = f"{UNSHARED}changes"
 
 
 def encode_stats(stats: Stats) -> bytes:
@@ -77,6 +37,14 @@ def decode_stats(content: bytes) -> Stats:
     return Stats(**{name: CODEC.loads(part) for name, part in CODEC.loads(content).items()})
 
 
+def _decoded(notes: Notes, key: str) -> dict[Any, Any]:
+    return CODEC.loads(notes[key]) if key in notes else {}
+
+
+def _digest(content: bytes | None) -> int:
+    return zlib.crc32(content or b"")
+
+
 class Notebook:
     def __init__(self, runner: TorchRunner, hooks: Hooks) -> None:
         self._runner = runner
@@ -86,17 +54,31 @@ class Notebook:
         owners = {f"{type(c).__name__} {n}": c for n, c in enumerate(hooks.callbacks)}
         owners |= {} if runner.operator is None else {"operator": runner.operator}
         self.recall = Recall(owners, CODEC, self._in_the_snapshot, runner._pocket)
+        self._lazy_layers = {x for x in self._modules() if isinstance(x, LazyModuleMixin)}
+        self._first_hooks = self._count_hooks()
+        self._after_before_run: Changes = {}
+
+    def notice_before_run(self) -> None:
+        """Records what `before_run` has set, which may depend on the number of workers."""
+        self.recall.notice("call")
+        self._after_before_run = self._runner._changes.capture()
 
     def between_epochs(self) -> Notes:
         runner = self._runner
         values: dict[str, Any] = {"epoch stats": runner.epoch_stats}
         if self._accumulates:
             values["gradients"] = dict(enumerate(p.grad for p in runner._parameters()))
+        values["hooks"] = {"added": self._count_hooks() - self._first_hooks}
+        values["before_run"] = {k: _digest(v) for k, v in self._after_before_run.items()}
+        if runner.size > 1:
+            values[_OWN_CHANGES] = runner._changes.capture()
         return {key: CODEC.dumps_entries(v) for key, v in values.items()} | self.recall.capture()
 
     def midway(self, meter: Meter) -> Notes:
         values: dict[str, Any] = {
             "meter": meter.to_plain(),
+            # The loop sets the modes before each epoch, so only a snapshot within one needs them.
+            "modes": dict(enumerate(module.training for module in self._modules())),
             "random": {"torch": torch.get_rng_state(), "python": seeding.python_state()},
         }
         if self._runner.device.type == "cuda":
@@ -108,7 +90,11 @@ class Notebook:
     @torch.no_grad()
     def restore(self, notes: Notes, fresh: tuple[Hook, ...]) -> None:
         self._runner.epoch_stats = CODEC.loads(notes["epoch stats"])
-        gradients = CODEC.loads(notes["gradients"]) if "gradients" in notes else {}
+        self._restore_changes(notes, is_other_size=bool(fresh))
+        modes = _decoded(notes, "modes")
+        for number, module in enumerate(self._modules()):
+            module.training = modes.get(number, module.training)
+        gradients = _decoded(notes, "gradients")
         for number, parameter in enumerate(self._runner._parameters()):
             if number in gradients:
                 parameter.grad = devices.moved(gradients[number], parameter.device)
@@ -123,6 +109,43 @@ class Notebook:
         if "cuda" in states and self._runner.device.type == "cuda":
             torch.cuda.set_rng_state(states["cuda"])
         seeding.set_python_state(states["python"])
+
+    def refuse_lost_hooks(self, notes: Notes) -> None:
+        """Raises if the callbacks have registered fewer hooks than they had at the snapshot."""
+        if self._count_hooks() - self._first_hooks < _decoded(notes, "hooks").get("added", 0):
+            raise CheckpointError(
+                "Training cannot be resumed without the hooks that were registered on the model "
+                "during training. Register them in before_run, and switch them on by an attribute."
+            )
+
+    def _restore_changes(self, notes: Notes, *, is_other_size: bool) -> None:
+        """The snapshot has given this worker rank 0's attributes, and some may be its own."""
+        tracker = self._runner._changes
+        if _OWN_CHANGES in notes:
+            tracker.restore(_decoded(notes, _OWN_CHANGES))
+        elif is_other_size:
+            changes, earlier = tracker.capture(), _decoded(notes, "before_run")
+            # What only before_run has set keeps the value that it has just given this worker.
+            stands = {
+                key: content
+                for key, content in self._after_before_run.items()
+                if "before_run" in notes and earlier.get(key) == _digest(changes.get(key))
+            }
+            tracker.restore(changes | stands)
+
+    def _modules(self) -> list[nn.Module]:
+        loss = self._runner._loss
+        roots = [*self._runner._bare_models, *([loss] if isinstance(loss, nn.Module) else [])]
+        return [module for root in roots for module in root.modules()]
+
+    def _count_hooks(self) -> int:
+        """Counts the hooks of layers and parameters, which torch has no public way to list."""
+        hooks = [p._backward_hooks or () for p in self._runner._parameters() if not is_lazy(p)]
+        for module in self._modules():
+            # A lazy layer loses a hook of its own in its first step.
+            if module not in self._lazy_layers:
+                hooks += (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
+        return sum(map(len, hooks))
 
     def _buffers(self) -> list[torch.Tensor]:
         """Those that the snapshot has rank 0's of."""

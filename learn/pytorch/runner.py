@@ -15,9 +15,11 @@ from learn.batches import Feed
 from learn.channel import Channel, File
 from learn.columns import Appetite, Batch
 from learn.creators import takes_exactly
+from learn.finite import FiniteCheck
 from learn.marker import Attempt
 from learn.pytorch import checkpoint, devices, layers, lockstep, precision, rows, state, tensors
 from learn.pytorch.callbacks import Hooks
+from learn.pytorch.changes import ChangeTracker
 from learn.pytorch.loop import Loop, Options
 from learn.pytorch.meters import Stats, Timers
 from learn.pytorch.metrics import load_stock
@@ -44,6 +46,7 @@ class TorchRunner:
     train_loader: Loader | None = None
     val_loader: Loader | None = None
     _pass: Any = None  # the Steps or the Validation under way
+    _finite: FiniteCheck | None = None  # during a fit
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class TorchRunner:
         with seeded(self._seed), strategy.creating():
             # An operator's setup may use any of them.
             self._create(spec, predict_only and spec.operator is None)
+        self._changes = ChangeTracker(self.models, self.optimizers, self._loss)
         self._restore(snapshot)
         layers.seed_lazy_layers(self.models, self._seed)
         if snapshot.state is None:  # a creator may draw from a generator that is not seeded
@@ -93,6 +97,7 @@ class TorchRunner:
             one_input=takes_exactly(self.model.forward, 1),
             one_label=isinstance(self.criterion, Objective) and self.criterion.takes_one_label,
             floats="float64" if self._floats == torch.float64 else "float32",
+            narrowed_to={torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(self._floats),
         )
 
     def _create(self, spec: TorchSpec, models_only: bool) -> None:
@@ -152,8 +157,11 @@ class TorchRunner:
     def save_checkpoint(
         self, filepath: str | os.PathLike[str], save_weights_only: bool = False
     ) -> None:
-        """Rank 0's call has the driver write the file. Those of other ranks do nothing."""
-        if self.rank == 0:
+        """Rank 0's call has the driver write the file. Those of other ranks do nothing.
+
+        Weights that have stopped being finite are not written, and the fit then raises.
+        """
+        if self.rank == 0 and (self._finite is None or self._finite.passes()):
             snapshot = self.snapshot()
             snapshot = checkpoint.weights_of(snapshot) if save_weights_only else snapshot
             self._channel.send(File(os.fspath(filepath), checkpoint.to_file(snapshot)))
@@ -166,7 +174,10 @@ class TorchRunner:
         with self._reading(train, validation):
             assert self.train_loader is not None
             checked = None if self.val_loader is None else self.val_loader.source
-            return Training(self, options, attempt).fit(self.train_loader.source, checked)
+            training = Training(self, options, attempt)
+            self._finite = training.finite
+            with training.finite.explaining_errors():
+                return training.fit(self.train_loader.source, checked)
 
     def evaluate(self, feed: Feed, options: Options) -> Stats:
         with self._reading(None, feed):
@@ -200,7 +211,7 @@ class TorchRunner:
             global_step=self.global_step,
             history=self._history,
             metadata=self._metadata,
-            state=state.capture(self._singles(), **self._parts()),
+            state=state.capture(self._singles(), self._changes, **self._parts()),
         )
 
     def close(self) -> None:
@@ -221,7 +232,7 @@ class TorchRunner:
             )
             yield
         finally:  # an idle worker must not keep the rows alive
-            self.train_loader = self.val_loader = None
+            self.train_loader = self.val_loader = self._finite = None
             self.batch = self.output = self.target = self.loss = None
 
     @contextmanager
@@ -241,6 +252,11 @@ class TorchRunner:
         self.output = self.target = self.loss = None
         if isinstance(self.criterion, Objective):
             self.criterion.step = self._step
+
+    @property
+    def _loss(self) -> Any:
+        """The user's own loss object."""
+        return self.criterion._loss if isinstance(self.criterion, Objective) else self.criterion
 
     @property
     def _scores(self) -> tuple[Scores | None, int | None]:
@@ -287,4 +303,4 @@ class TorchRunner:
     def _restore(self, snapshot: Snapshot) -> None:
         self.epochs, self.global_step = snapshot.epoch, snapshot.global_step
         self._history = snapshot.history
-        state.restore(snapshot, self._singles(), **self._parts())
+        state.restore(snapshot, self._singles(), self._changes, **self._parts())

@@ -2,23 +2,21 @@
 
 import io
 from collections.abc import Mapping
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from torch import nn
 
 from learn.errors import CheckpointError
-from learn.pytorch import devices, layout
+from learn.pytorch import devices
+from learn.pytorch.changes import ChangeTracker, split
+from learn.pytorch.codec import dumps
 from learn.snapshot import Snapshot
 
 PARTS = ("models", "optimizers", "schedulers")
-SINGLES = ("operator", "scaler")  # each is saved only if it has a state
-
-
-def dumps(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()
+CHANGES = ("model_changes", "training_changes")  # see learn.pytorch.changes.split
+SINGLES = ("operator", "scaler", *CHANGES)  # each is saved only if it has a state
 
 
 def parts_of(snapshot: Snapshot) -> dict[str, Any]:
@@ -26,18 +24,30 @@ def parts_of(snapshot: Snapshot) -> dict[str, Any]:
     return torch.load(io.BytesIO(snapshot.state or b""), map_location="cpu", weights_only=False)
 
 
-def capture(singles: Mapping[str, Any], **parts: list[Any]) -> bytes:
+def capture(singles: Mapping[str, Any], tracker: ChangeTracker, **parts: list[Any]) -> bytes:
     states = {part: [x.state_dict() for x in objects] for part, objects in parts.items() if objects}
     states |= {name: s for name, x in singles.items() if (s := x.state_dict()) is not None}
-    # For rebuilding workers only. After `load`, what is frozen is the creators' choice.
-    return dumps(states | {"layout": layout.capture(parts["models"], parts["optimizers"])})
+    changes = zip(CHANGES, split(tracker.capture()), strict=True)
+    return dumps(states | {name: values for name, values in changes if values})
 
 
-def restore(snapshot: Snapshot, singles: Mapping[str, Any], **parts: list[Any]) -> None:
-    """Parts that either side lacks are left alone, so weights can be loaded on their own."""
-    saved = {} if snapshot.state is None else parts_of(snapshot)
+def restore(
+    snapshot: Snapshot,
+    singles: Mapping[str, Any],
+    tracker: ChangeTracker | None = None,
+    **parts: list[Any],
+) -> None:
+    """Parts that either side lacks are left alone, so weights can be loaded on their own.
+
+    `tracker` may be left out for models that come straight from their creator.
+    """
+    if snapshot.state is None:
+        return
+    saved = parts_of(snapshot)
     if "layout" in saved:
-        layout.restore(saved["layout"], parts["models"], parts.get("optimizers", []))
+        _restore_layout(saved["layout"], parts["models"], parts.get("optimizers", []))
+    else:
+        _restore_changes(saved, tracker or ChangeTracker(parts["models"]))
     for part, objects in parts.items():
         if not (objects and saved.get(part)):
             continue
@@ -51,7 +61,7 @@ def restore(snapshot: Snapshot, singles: Mapping[str, Any], **parts: list[Any]) 
             remedy = (
                 "Build the estimator with the model that was saved."
                 if part == "models"
-                else "To take the weights alone: load_state_dict({'models': state['models']})."
+                else "To take the weights alone, use load_weights."
             )
             raise CheckpointError(
                 f"The saved {part} do not fit this estimator's: {error}\n{remedy}"
@@ -60,6 +70,27 @@ def restore(snapshot: Snapshot, singles: Mapping[str, Any], **parts: list[Any]) 
         device = next(nn.ModuleList(parts["models"]).parameters(), torch.empty(0)).device
         state = saved[name] if device.type == "cpu" else devices.moved(saved[name], device)
         singles[name].load_state_dict(state)
+
+
+def _restore_changes(saved: Mapping[str, Any], tracker: ChangeTracker) -> None:
+    """Comes before the state dicts, whose buffers and parameter groups it prepares."""
+    try:
+        tracker.restore({k: v for name in CHANGES for k, v in saved.get(name, {}).items()})
+    except (RuntimeError, ValueError, KeyError, TypeError, UnpicklingError) as error:
+        raise CheckpointError(
+            f"What training changed in the saved model does not fit this one: {error!r}\n"
+            "Build the estimator with the model that was saved."
+        ) from None
+
+
+def _restore_layout(saved: Mapping[str, Any], models: list[Any], optimizers: list[Any]) -> None:
+    """A resume checkpoint of format 1 has only the frozen parameters and the added groups."""
+    parameters = list(nn.ModuleList(models).parameters())
+    for parameter, is_trained in zip(parameters, saved["trained"], strict=False):
+        parameter.requires_grad = is_trained
+    for optimizer, groups in zip(optimizers, saved["groups"], strict=False):
+        for added in groups[len(optimizer.param_groups) :]:
+            optimizer.add_param_group({"params": [parameters[n] for n in added if n is not None]})
 
 
 def _load(target: Any, state: Any) -> None:
@@ -71,11 +102,25 @@ def _load(target: Any, state: Any) -> None:
             group.clear()
             group.update(loaded)
         vars(target)["param_groups"] = groups
+        if state.keys() == {"state", "param_groups"}:  # a subclass may have a form of its own
+            _keep_scalar_types(target, state)
+
+
+def _keep_scalar_types(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+    """Loading casts scalars such as NAdam's mu_product to their parameter's type. Undoes that."""
+    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        for parameter, number in zip(group["params"], saved["params"], strict=True):
+            for name, value in state["state"].get(number, {}).items():
+                if torch.is_tensor(value) and not value.ndim and name != "step" and parameter.ndim:
+                    loaded = optimizer.state[parameter]
+                    loaded[name] = value.to(loaded[name].device, copy=True)
 
 
 def _check_same_kind(target: Any) -> None:
     """An optimizer loads another kind's state without complaint, and fails in its next step."""
     if isinstance(target, torch.optim.Optimizer):
+        # Loading adds "differentiable" to the defaults, also of optimizers that do not use it.
+        settings = target.defaults.keys() - {"differentiable"}
         for group in target.param_groups:
-            if missing := sorted(target.defaults.keys() - group.keys()):
+            if missing := sorted(settings - group.keys()):
                 raise ValueError(f"{type(target).__name__} finds no setting for {missing}")

@@ -5,7 +5,6 @@ before_train_iter, on_train_forward, on_iter_backward, after_train_iter
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -50,6 +49,7 @@ class Steps(Pass):
             wary=is_custom or self._hooks.overrides("on_iter_backward"),
         )
         self._reported: dict[str, Any] = {}
+        self.most_rows = 0  # that this worker has had in one step
         # An operator's own loop steps the schedulers itself, unless it calls the stock one.
         self.adjusts_rates = not self._is_operators
 
@@ -73,10 +73,10 @@ class Steps(Pass):
             returned = create(operator.train_epoch, iterator=self, info=info, callbacks=[])
             self.finish()
             if self._exchange.passes and self._is_operators and runner.size > 1:
-                warnings.warn(
-                    "train_epoch called backward() after its iterator had ended. The workers then "
-                    "count equally, whatever their rows. Train on each batch before the next.",
-                    stacklevel=1,
+                raise ArgumentError(
+                    "train_epoch called backward() after its iterator had ended, when the workers' "
+                    "gradients can no longer be weighted by their rows. Train on each batch before "
+                    "you take the next, or use one worker."
                 )
         return self._report_of("train_epoch", returned)
 
@@ -118,7 +118,8 @@ class Steps(Pass):
     def _steps(self) -> Batches:
         runner, exchange = self._runner, self._exchange
         for runner.batch_idx, share in enumerate(self._shares, self.meter.steps):
-            exchange.step_begins(runner._channel.stop_requested())
+            exchange.step_begins(runner._channel.stop_requested() or self.loop.finite.has_failed)
+            self.most_rows = max(self.most_rows, share.rows)
             batch, self._reported = self._begin_step(share), {}
             runner.batch = batch if share.rows else tensors.without_rows(batch)
             self._hooks.call("before_train_iter", runner)
@@ -154,6 +155,8 @@ class Steps(Pass):
         runner.metrics_stats = self._reported | {"train_loss": loss, "num_samples": rows}
         self._hooks.call("after_train_iter", runner)
         self._add_extras(meter)
+        # An operator may report its losses under any names.
+        self.loop.finite.after_step(sum(mean.total for mean in meter.last.values()))
         self._show_progress("train_loss", runner.epochs + 1)
 
     def _add_extras(self, meter: Meter) -> None:

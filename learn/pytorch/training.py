@@ -18,16 +18,20 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from learn.batches import BatchSource, Share
 from learn.errors import ArgumentError, DataError
+from learn.finite import FiniteCheck
 from learn.marker import Attempt, Marker, mark_of
 from learn.plan import derive_seed
 from learn.pytorch import layers, lockstep
+from learn.pytorch.codec import CODEC
 from learn.pytorch.exchange import vote
+from learn.pytorch.finite import NonFiniteWeights
 from learn.pytorch.loop import Loop, Options
 from learn.pytorch.meters import Meter, Stats
-from learn.pytorch.notes import CODEC, Notebook, encode_stats
+from learn.pytorch.notes import Notebook, encode_stats
 from learn.pytorch.passes import merged_reports
 from learn.pytorch.seeding import reseed, seeded
 from learn.pytorch.steps import Steps
+from learn.pytorch.structure import Structure
 from learn.pytorch.validation import Validation
 from learn.snapshot import Bookmark, Snapshot
 
@@ -42,8 +46,21 @@ class Training(Loop):
         super().__init__(runner, options)
         self._hooks = options.hooks
         begun = Bookmark(first_epoch=runner.epochs, first_step=runner.global_step)
+        gather, self._non_finite = runner._strategy.gather, NonFiniteWeights(runner)
+        kept_step = (attempt.latest or runner).global_step
+        self.finite = FiniteCheck(
+            self._non_finite.find, lambda: runner.global_step, gather, kept_step
+        )
+        self._structure = Structure(runner)
         self.marker = Marker(
-            attempt, runner._seat, runner._channel, runner._strategy.gather, runner.snapshot, begun
+            attempt,
+            runner._seat,
+            runner._channel,
+            gather,
+            runner.snapshot,
+            begun,
+            self.finite,
+            self._structure.check,
         )
         self.notebook = Notebook(runner, self._hooks)
         steps = options.max_steps
@@ -71,7 +88,10 @@ class Training(Loop):
             runner._restore(start)
             return []
         self._hooks.call("before_run", runner)
-        self.notebook.recall.notice("call")
+        self._structure.allow_parameters()
+        self._structure.check()
+        self.notebook.notice_before_run()
+        self._non_finite.allow_present()
         if start is not None:
             self._restore(start)
 
@@ -80,7 +100,8 @@ class Training(Loop):
             with seeded(derive_seed(runner._seed, runner.epochs, runner.rank)):
                 stats = self._epoch(train, validation)
             results += [] if stats is None else [self._for_driver(stats)]
-        self.notebook.recall.warn_of_missed()
+        if self._hooks.overrides("after_run"):
+            self.notebook.recall.refuse_missed_before("after_run")
         self._hooks.call("after_run", runner)
         if self._hooks.overrides("before_run", "after_run") or self.interrupted:
             marker.conclude(interrupted=self.interrupted)
@@ -112,29 +133,34 @@ class Training(Loop):
         with runner._mode(training=True), self.timers("train_epoch"):
             self._hooks.call("before_train_epoch", runner)
             if self._hooks.overrides("before_epoch", "before_train_epoch"):
+                self._structure.check()
                 self.notebook.recall.notice("epoch")
-            self.notebook.recall.warn_of_missed()
             steps = Steps(self, train, *self._open(train))
             report = steps.run()
+        self._structure.check()
+        self.finite.require()  # before validation and the callbacks see the weights
         lockstep.share_buffers(runner._bare_models, runner._strategy)
         if self.interrupted:
             return None
         parameters = runner._parameters()
-        own = steps.meter, report, lockstep.checksums(parameters, runner._strategy)
-        meters, reports, sums = zip(*runner._strategy.gather(own), strict=True)
+        own = steps.meter, report, lockstep.checksums(parameters, runner._strategy), steps.most_rows
+        meters, reports, sums, most_rows = zip(*runner._strategy.gather(own), strict=True)
         lockstep.realign(parameters, sums, runner._strategy)
         overall = Meter.merged(list(meters))
         if not overall.rows:
             is_operators = runner._overrides("train_epoch")
             cause = "train_epoch trained on" if is_operators else "the data creator gave"
             raise DataError(f"The training data is empty: {cause} no batch.")
+        parts = runner._recipe.accumulate_steps
+        # The first test covers the steps before a restart, which most_rows does not.
+        has_lone_rows = overall.rows <= overall.steps * runner.size * parts
+        if overall.steps > 1 and has_lone_rows and max(most_rows) <= parts:
+            layers.refuse_lone_values(runner.models)
         if runner._scheduler_step != "batch" and steps.adjusts_rates:
             self._hooks.main.on_lr_adjust(runner)
 
         totals = {"epoch": runner.epochs + 1} | overall.train_stats() | merged_reports(reports)
         stats = Stats(totals | {"restarts": marker.restarts}, steps.meter.train_stats() | report[1])
-        if overall.steps > 1 and overall.rows <= overall.steps * runner.size:
-            layers.warn_of_lone_rows(runner.models)
         checked = None if validation is None else Validation(self, validation, None).run()
         runner.epochs += 1
         if not self.interrupted:  # or hooks would judge the model by a part of the validation data
@@ -177,10 +203,15 @@ class Training(Loop):
         """The epoch's tally so far, and the shares that are left."""
         runner, marker = self.runner, self.marker
         if (midway := marker.take_midway()) is None:
+            self.notebook.recall.refuse_missed(epoch_has_begun=True)
+            if (start := marker.attempt.start) is not None and start.epoch == runner.epochs:
+                self.notebook.refuse_lost_hooks(marker.own_notes(start))
             return Meter(), source.epoch(runner.epochs)
         steps = mark_of(midway).step
         _, shares = marker.skip(source, runner.epochs, steps)
         self._restore(midway)
+        self.notebook.recall.refuse_missed()
+        self.notebook.refuse_lost_hooks(marker.own_notes(midway))
         if marker.has_same_size(midway):
             self.notebook.restore_random(marker.own_notes(midway))
         else:

@@ -3,8 +3,9 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,16 @@ class Callbacks:
             for number, callback in enumerate(callbacks)
             if any(callback is kept for kept in own)
         }
+
+    def save_only_if(self, condition: Callable[[], bool]) -> None:
+        """Makes each ModelCheckpoint ask before it saves. Keras has no public hook for that."""
+
+        def guarded(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if condition():
+                save(*args, **kwargs)
+
+        for callback in self.checkpoints:
+            callback._save_model = partial(guarded, callback._save_model)
 
     def tables(self) -> dict[str, bytes]:
         """What each CSVLogger has written in this call."""

@@ -48,6 +48,8 @@ def pack(state: State, **progress: Any) -> bytes:
             "vocabularies": state.vocabularies,
             "builds": state.builds,
             "origin": state.origin,
+            "attributes": state.attributes,
+            "settings": state.settings,
         }
         archive.writestr(_INDEX, json.dumps(index))
     return buffer.getvalue()
@@ -59,7 +61,9 @@ def state_of(snapshot: Snapshot) -> State:
 
 def weights_of(snapshot: Snapshot) -> Snapshot:
     return replace(
-        snapshot, history=(), state=pack(replace(state_of(snapshot), optimizers=[], origin={}))
+        snapshot,
+        history=(),
+        state=pack(replace(state_of(snapshot), optimizers=[], origin={}, settings={})),
     )
 
 
@@ -76,7 +80,9 @@ def continued(recorded: Snapshot, loaded: Snapshot, path: str, ignored: Sequence
     saved, own = state_of(recorded), state_of(loaded)
     others = [k for k, value in saved.origin.items() if k not in ignored and value != own.origin[k]]
     if not others:
-        state = replace(own, optimizers=saved.optimizers, origin=saved.origin)
+        state = replace(
+            own, optimizers=saved.optimizers, origin=saved.origin, settings=saved.settings
+        )
         return replace(recorded, state=pack(state))
     warnings.warn(
         f"{path} was trained with other settings than this creator's ({', '.join(others)}), so "
@@ -144,5 +150,7 @@ def _unpack(content: bytes, path: str = "") -> tuple[State, dict[str, Any]]:
             vocabularies=index["vocabularies"],
             builds=index["builds"],
             origin=index.get("origin", {}),
+            attributes=index.get("attributes", {}),
+            settings=index.get("settings", {}),
         )
     return state, index

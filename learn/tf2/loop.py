@@ -120,9 +120,15 @@ class Loop:
         for share in tally.timing(shares):
             data = self._data(kind, share)
             if not tally.steps:
-                self._runner.prepare(kind, data, self._own_seed())
+                self._prepare(kind, data, self._own_seed())
             self._step(kind, data, share.rows, tally)
             yield
+
+    def _prepare(self, kind: Kind, data: Any, seed: int) -> None:
+        self._runner.prepare(kind, data, seed)
+
+    def _wants_stop(self) -> bool:
+        return self._runner.channel.stop_requested()
 
     def _data(self, kind: Kind, share: Share[Any]) -> Any:
         if kind == "train" and self._options.class_weight:
@@ -137,7 +143,8 @@ class Loop:
             if not rows:
                 stack.enter_context(runner.steps.scores.ignoring())
                 stack.enter_context(keeping(w for w in weights_of(self._model) if not w.trainable))
-            logs, stop = runner.steps.run(kind, data, rows, runner.channel.stop_requested())
+            logs, stop = runner.steps.run(kind, data, rows, self._wants_stop())
+        runner.global_step += kind == "train"
         if not rows:  # a filler's are hidden from the callbacks
             logs = tally.last_logs or dict.fromkeys(logs, 0.0)
         if watched:

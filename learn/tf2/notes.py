@@ -6,50 +6,20 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tensorflow as tf
 
-from learn import plain, seeding
+from learn import seeding
 from learn.marker import UNSHARED
 from learn.recall import Hook, Recall
 from learn.snapshot import Notes
 from learn.tf2 import optimizers
 from learn.tf2.callbacks import Callbacks
+from learn.tf2.codec import CODEC
 from learn.tf2.library import layers_of, weights_of
 
 if TYPE_CHECKING:
     from learn.tf2.runner import TFRunner
 
-
-class _KerasCodec(plain.Codec):
-    def pack_tensor(self, value: Any) -> Any:
-        is_eager = isinstance(value, tf.Tensor) and hasattr(value, "numpy")
-        return plain.pack_array(value.numpy()) if is_eager else None
-
-    def unpack_tensor(self, packed: Any) -> Any:
-        return tf.constant(plain.unpack_array(packed))
-
-    def state_of(self, thing: Any) -> Any:
-        variables = _variables(thing)
-        return [v.numpy() for v in variables] if variables else super().state_of(thing)
-
-    def set_state(self, thing: Any, state: Any) -> None:
-        if variables := _variables(thing):
-            for variable, value in zip(variables, state, strict=False):
-                variable.assign(value)
-        else:
-            super().set_state(thing, state)
-
-
-def _variables(thing: Any) -> list[Any]:
-    """Of a variable, a metric, a layer or a model."""
-    if hasattr(type(thing), "assign") and hasattr(type(thing), "numpy"):
-        return [thing]
-    if hasattr(type(thing), "update_state"):
-        return list(getattr(thing, "variables", ()))
-    return weights_of(thing) if hasattr(type(thing), "add_weight") and thing.built else []
-
-
-CODEC = _KerasCodec()
+_OWN_CHANGES = f"{UNSHARED}changes"
 
 
 class Notebook:
@@ -58,7 +28,11 @@ class Notebook:
         self.recall = Recall(callbacks.by_name, CODEC, self._in_the_snapshot)
 
     def between_epochs(self) -> Notes:
-        return self.recall.capture() | {"tables": CODEC.dumps_entries(self._callbacks.tables())}
+        values: dict[str, Any] = {"tables": self._callbacks.tables()}
+        if self._runner.seat.size > 1:
+            attributes, settings = self._runner.steps.changes.capture()
+            values[_OWN_CHANGES] = attributes | settings
+        return self.recall.capture() | {key: CODEC.dumps_entries(v) for key, v in values.items()}
 
     def midway(self, tally: dict[str, Any]) -> Notes:
         steps = self._runner.steps
@@ -76,6 +50,8 @@ class Notebook:
         self._callbacks.continue_tables(CODEC.loads(notes["tables"]))
 
     def restore(self, notes: Notes, fresh: tuple[Hook, ...]) -> None:
+        if _OWN_CHANGES in notes:  # the snapshot has given this worker rank 0's attributes
+            self._runner.steps.changes.restore(CODEC.loads(notes[_OWN_CHANGES]))
         self.recall.restore(notes, fresh=fresh)
         for callback in self._callbacks.by_name.values():
             # Keras 3 gives min_delta its sign when it picks the comparison, which it will again.

@@ -19,7 +19,7 @@ from learn.marker import Attempt
 from learn.runner import Output
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint, lockstep, recipes, state
+from learn.tf2 import checkpoint, devices, lockstep, recipes, state
 from learn.tf2.callbacks import Callbacks
 from learn.tf2.feeding import Feeder
 from learn.tf2.library import is_compiled
@@ -49,7 +49,7 @@ class TFRunner:
         self.epoch, self.global_step = snapshot.epoch, snapshot.global_step
         self._prepared: set[Kind] = set()
 
-        spec, sandbox = sealed.open(), Sandbox()
+        spec, sandbox = sealed.open(), Sandbox(has_gpu=self.seat.has_gpu)
         threads = {"inter_op_parallelism": 1, "intra_op_parallelism": self.seat.threads or 0}
         self.config = spec.config | threads
         recipes.set_policy(spec.recipe, sandbox)
@@ -61,7 +61,7 @@ class TFRunner:
         self.appetite = self.feeder.appetite
         saved = checkpoint.state_of(snapshot)
         self.origin = saved.origin or state.origin_of(self.model)
-        with strategy.communicating():
+        with strategy.communicating(), devices.placement(has_gpu=self.seat.has_gpu):
             state.restore(self.model, self.steps, saved)
             if snapshot.state is None:  # a creator may draw from a generator that is not seeded
                 lockstep.share_vocabularies(self.model, strategy)
@@ -98,8 +98,9 @@ class TFRunner:
                 self.channel.send(Progress(step=number + 1))
             return _to_output(outputs)
 
-        with closing(callbacks):
+        with closing(callbacks), devices.placement(has_gpu=self.seat.has_gpu):
             hooks.on_predict_begin()
+            self.steps.drop_stale_traces()
             yield predict
             hooks.on_predict_end()
 
@@ -125,7 +126,7 @@ class TFRunner:
 
     def prepare(self, kind: Kind, data: Any, seed: int) -> None:
         """Before the first step of a pass."""
-        self.steps.prepare(kind, data)
+        self.steps.prepare(kind, data, self.global_step)
         if kind not in self._prepared:  # tracing may have created weights, and layers
             self._prepared.add(kind)
             lockstep.check_model(self.model, self.seat.size)

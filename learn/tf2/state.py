@@ -7,6 +7,7 @@ import numpy as np
 
 from learn.errors import CheckpointError
 from learn.tf2 import optimizers
+from learn.tf2.changes import Changes
 from learn.tf2.library import keras_of, layers_of, weights_of
 from learn.tf2.optimizers import OptimizerState
 from learn.tf2.steps import Steps
@@ -20,6 +21,9 @@ class State:
     optimizers: list[OptimizerState] = field(default_factory=list)
     builds: list[Any] = field(default_factory=list)  # see Steps.builds
     origin: dict[str, Any] = field(default_factory=dict)  # see origin_of
+    # What callbacks have changed in the layers, and in the optimizers and losses.
+    attributes: Changes = field(default_factory=dict)
+    settings: Changes = field(default_factory=dict)
 
 
 def origin_of(model: Any) -> dict[str, Any]:
@@ -33,7 +37,10 @@ def origin_of(model: Any) -> dict[str, Any]:
 
 
 def capture(model: Any, steps: Steps, origin: dict[str, Any]) -> State:
+    attributes, settings = steps.changes.capture()
     return State(
+        attributes=attributes,
+        settings=settings,
         weights=[np.asarray(weight.numpy()) for weight in weights_of(model)],
         vocabularies=vocabularies_of(model),
         optimizers=[optimizers.capture(one, model) for one in optimizers.optimizers_of(model)],
@@ -49,6 +56,7 @@ def restore(model: Any, steps: Steps, state: State) -> None:
         if state.vocabularies:
             set_vocabularies(model, state.vocabularies)
         steps.repeat(state.builds)
+        steps.changes.restore(state.attributes | state.settings)
         if state.weights:
             optimizers.assign(weights_of(model), state.weights, "weights")
             refresh(model)

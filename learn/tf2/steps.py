@@ -14,6 +14,7 @@ from learn.errors import ArgumentError, InputError
 from learn.plan import derive_seed
 from learn.tf2 import layouts
 from learn.tf2.accumulation import Parts
+from learn.tf2.changes import ChangeTracker
 from learn.tf2.exchange import Exchange
 from learn.tf2.library import is_keras_2, keras_of, trainable_as_compiled, weights_of
 from learn.tf2.objective import global_losses
@@ -52,6 +53,8 @@ class Steps:
         self._seat = strategy.seat
         self._traced: dict[tuple[Any, ...], _Traced] = {}
         self.scores, self.noise = Scores(model, strategy), LayerNoise(model)
+        self.changes = ChangeTracker(model)
+        self._first_step = 0  # of the pass that is being prepared
         # The traces that created weights. Repeating them builds a new model to the same point.
         self.builds: list[tuple[Kind, Any]] = []
         self.has_random_ops = False  # in the train step, with their state inside their kernels
@@ -69,9 +72,16 @@ class Steps:
         """What the model returns for such inputs: things with a shape and a dtype."""
         return self._for("forward", x).outputs
 
-    def prepare(self, kind: Kind, data: Any) -> None:
+    def prepare(self, kind: Kind, data: Any, global_step: int = 0) -> None:
         """Creates the weights, optimizer slots and metrics that the step needs."""
+        self.drop_stale_traces()
+        self._first_step = global_step
         self._for(kind, data)
+
+    def drop_stale_traces(self) -> None:
+        """Has the steps traced again if a callback has changed a value that they have built in."""
+        if self.changes.take_needs_tracing():
+            self._traced.clear()
 
     def repeat(self, builds: list[tuple[Kind, Any]]) -> None:
         for kind, saved in builds:
@@ -94,12 +104,17 @@ class Steps:
         # Raw random ops take their seeds now, and each worker's must be its own. Weights that such
         # a step creates are then taken from rank 0.
         rank = self._seat.rank if kind in self._exchanges else 0
-        with seeded(derive_seed(self._seed, len(self.builds), rank)), _naming(layout):
+        seed = derive_seed(self._seed, len(self.builds), rank)
+        if kind == "train" and self._first_step:  # or a new trace would repeat the first draws
+            seed = derive_seed(seed, self._first_step)
+        self.changes.notice()
+        with seeded(seed), _naming(layout):
             traced = trace(kind, layout)
             if len(self.scores.custom) > custom:  # made by that trace, too late to be tested in it
                 traced = trace(kind, layout)
             if kind == "train" and self._parts is not None:
                 traced = replace(traced, function=self._in_parts(self._parts, traced.function))
+        self.changes.accept_values()
         if len(weights_of(self._model)) > weights:
             self.builds.append((kind, layouts.to_json(layout)))
         return traced
@@ -132,6 +147,13 @@ class Steps:
         return _Traced(layout, partial(self._step, kind), outputs)
 
     def _step(self, kind: Kind, data: Any, *scalars: tf.Tensor) -> Any:
+        self.changes.check()
+        try:
+            return self._call_model(kind, data, *scalars)
+        finally:
+            self.changes.accept_structure()
+
+    def _call_model(self, kind: Kind, data: Any, *scalars: tf.Tensor) -> Any:
         model = self._model
         with self._sandbox.entered():
             if kind == "forward":
@@ -141,7 +163,7 @@ class Steps:
             exchange = self._exchanges[kind]
             with ExitStack() as stack:
                 stack.enter_context(exchange.step(*scalars))
-                stack.enter_context(global_losses(self._keras.losses.Loss, exchange))
+                stack.enter_context(global_losses(self._keras.losses.Loss, exchange, model))
                 stack.enter_context(self.scores.counting(exchange.rows))
                 stack.enter_context(self.noise.attached())
                 stack.enter_context(trainable_as_compiled(model))

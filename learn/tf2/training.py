@@ -21,17 +21,23 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from learn.batches import BatchSource, Share
 from learn.errors import ArgumentError
+from learn.finite import FiniteCheck
 from learn.marker import Attempt, Marker, mark_of
 from learn.plan import derive_seed
 from learn.seeding import seed_python, seeded_python
 from learn.snapshot import Bookmark, Notes
 from learn.tf2 import lockstep
+from learn.tf2.codec import CODEC
+from learn.tf2.finite import NonFiniteWeights
 from learn.tf2.loop import Loop, Options, Tally
-from learn.tf2.notes import CODEC, Notebook
+from learn.tf2.notes import Notebook
 from learn.tf2.scores import Logs
 from learn.tf2.sources import reads_on, skip_passes
+from learn.tf2.steps import Kind
 
 if TYPE_CHECKING:
     from learn.tf2.runner import TFRunner
@@ -49,8 +55,22 @@ class Training(Loop):
         super().__init__(runner, options, steps)
         first = max(runner.epoch, options.epochs.start)
         begun = Bookmark(first_epoch=first, first_step=runner.global_step)
-        gather = runner.strategy.gather_objects
-        self._marker = Marker(attempt, runner.seat, runner.channel, gather, runner.snapshot, begun)
+        gather, self._non_finite = runner.strategy.gather_objects, NonFiniteWeights(runner.model)
+        kept_step = (attempt.latest or runner).global_step
+        self._finite = FiniteCheck(
+            self._non_finite.find, lambda: runner.global_step, gather, kept_step
+        )
+        self._marker = Marker(
+            attempt,
+            runner.seat,
+            runner.channel,
+            gather,
+            runner.snapshot,
+            begun,
+            self._finite,
+            self._check_restorable,
+        )
+        self._callbacks.save_only_if(self._finite.passes)
         self._notebook = Notebook(runner, self._callbacks)
         self._optimizer = runner.model.optimizer
         self._logs: Logs | None = None  # of the last epoch
@@ -63,7 +83,7 @@ class Training(Loop):
         epochs = self._options.epochs[start.epoch - mark.first_epoch if start else 0 :]
         model.stop_training = False
         history: list[Logs] = []
-        with closing(self._callbacks):
+        with closing(self._callbacks), self._finite.explaining_errors():
             if start and mark.finished and (mark.stopped or not epochs):
                 runner.restore(start)
                 return []
@@ -76,14 +96,14 @@ class Training(Loop):
                     break
             if self._logs is not None and hasattr(model.optimizer, "finalize_variable_values"):
                 model.optimizer.finalize_variable_values(model.trainable_variables)
-            self._notebook.recall.warn_of_missed()
+            self._notebook.recall.refuse_missed_before("on_train_end")
             self._hooks.on_train_end(self._logs)  # may restore the best weights
             self._callbacks.send_files()
         if marker.attempt.latest and runner.steps.has_random_ops:
             warnings.warn(
                 "The model draws from tf.random, whose state no snapshot can hold, so its draws "
-                "after resuming were not those of an undisturbed run. Keras 3's keras.random with "
-                "a SeedGenerator does resume.",
+                "after resuming were new ones, and not those of an undisturbed run. Keras 3's "
+                "keras.random with a SeedGenerator does resume.",
                 stacklevel=1,
             )
         lockstep.share_variables(model, runner.strategy, after_training=True)
@@ -97,7 +117,10 @@ class Training(Loop):
         if start is not None:
             self._notebook.restore_tables(marker.own_notes(start))
         self._hooks.on_train_begin()
+        self._check_restorable()
+        self._runner.steps.changes.notice()
         self._notebook.recall.notice("call")
+        self._non_finite.allow_new()
         if start is not None:
             self._runner.restore(start)
             self._notebook.restore(notes := marker.own_notes(start), marker.fresh_hooks(start))
@@ -114,9 +137,10 @@ class Training(Loop):
         runner, model, marker = self._runner, self._model, self._marker
         model.reset_metrics()
         self._hooks.on_epoch_begin(epoch)
+        self._check_restorable()
         self._notebook.recall.notice("epoch")
-        self._notebook.recall.warn_of_missed()
         tally = self._train_steps(train, epoch)
+        self._finite.require()  # before validation and the callbacks see the weights
         if self._interrupted:
             return None
         # First, since tf_keras counts the variables of a step's own metrics among the weights.
@@ -127,17 +151,20 @@ class Training(Loop):
             if self._interrupted:
                 return None
         self._logs = self._callbacks.end_epoch(epoch, logs)
-        if model.optimizer is not self._optimizer:
-            raise ArgumentError(
-                "A callback compiled the model again, and workers that are rebuilt from the "
-                "creator would lose that. To train in stages, save_weights, and load_weights "
-                "into an estimator whose creator compiles for the next stage."
-            )
         ended = self._logs | stats | {"restarts": marker.restarts}
         runner.end_epoch(ended)
         marker.record(CODEC.dumps_entries(ended))
         marker.publish(self._notes_between_epochs, stop=bool(model.stop_training))
         return ended
+
+    def _check_restorable(self) -> None:
+        if self._model.optimizer is not self._optimizer:
+            raise ArgumentError(
+                "A callback compiled the model again, and workers that are rebuilt from the "
+                "creator would lose that. To train in stages, save_weights, and load_weights "
+                "into an estimator whose creator compiles for the next stage."
+            )
+        self._runner.steps.changes.check()
 
     def _notes_between_epochs(self) -> Notes:
         return self._notebook.between_epochs() | {"logs": CODEC.dumps_entries(self._logs or {})}
@@ -148,7 +175,7 @@ class Training(Loop):
         if tally.steps and votes and self._model.stop_training:
             return tally
         for _ in self._take("train", shares, tally):
-            self._runner.global_step += 1
+            self._finite.after_step(_loss_in(tally.last_logs))
             self._report(tally, source.steps, epoch + 1)
             ends = not self._interrupted and votes and self._agree_to_stop()
             # Other workers than these could not tell from a last step's logs which are metrics.
@@ -168,15 +195,19 @@ class Training(Loop):
         """The epoch's tally so far, and the shares that are left."""
         runner, marker = self._runner, self._marker
         if (midway := marker.take_midway()) is None:
+            self._notebook.recall.refuse_missed(epoch_has_begun=True)
             return Tally(), source.epoch(runner.epoch)
         steps, seed = mark_of(midway).step, derive_seed(self._own_seed(), mark_of(midway).step)
         last, shares = marker.skip(source, runner.epoch, steps)
-        runner.restore(midway)
+        # First, so that the step is traced with the attributes with which the epoch began.
+        runner.global_step = midway.global_step
         if last is not None:
-            runner.prepare("train", self._data("train", last), seed)
+            self._prepare("train", self._data("train", last), seed)
+        runner.restore(midway)
         own, inherited = marker.own_notes(midway), marker.inherited_notes(midway)
         self._notebook.restore_midway(own, inherited)
         self._notebook.restore(own, marker.fresh_hooks(midway))
+        self._notebook.recall.refuse_missed()
         self._model.stop_training = mark_of(midway).stopped
         earlier = [Tally.from_plain(CODEC.loads(notes["tally"])) for notes in inherited]
         if marker.has_same_size(midway):
@@ -185,6 +216,13 @@ class Training(Loop):
         seed_python(seed)
         return Tally.inherited(earlier, steps), shares
 
+    def _prepare(self, kind: Kind, data: Any, seed: int) -> None:
+        super()._prepare(kind, data, seed)
+        self._non_finite.allow_new()
+
+    def _wants_stop(self) -> bool:
+        return super()._wants_stop() or self._finite.has_failed
+
     def _agree_to_stop(self) -> bool:
         runner = self._runner
         own = (bool(self._model.stop_training), runner.channel.stop_requested())
@@ -192,3 +230,9 @@ class Training(Loop):
         self._model.stop_training = any(stops)
         self._interrupted |= any(interrupts)
         return any(stops) or self._interrupted
+
+
+def _loss_in(logs: Logs) -> float:
+    """A custom step may have no "loss". Its first value is then taken for one."""
+    loss = logs.get("loss", next(iter(logs.values()), 0.0))
+    return float(np.asarray(loss).sum())

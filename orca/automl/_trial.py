@@ -17,6 +17,7 @@ from pyarrow import fs
 from ray import tune
 from ray.tune.result import RESULT_DUPLICATE
 
+from learn.errors import NonFiniteError
 from learn.snapshot import Snapshot
 from orca.automl._depot import Depot
 from orca.automl._driver_disk import driver_disk
@@ -68,18 +69,21 @@ class Trial(tune.Trainable):
         self._quarters = Quarters(self.trial_resources or self.site.placement, self.site.worker_env)
         self._opened: Job | None = None
         self._epochs: Epochs | None = None
+        self._diverged: NonFiniteError | None = None  # for the next step to raise
         self._next_beat = 0.0
         self._settle()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         is_free = self._epochs is None or self._epochs.stop()
-        self._epochs = None
+        self._epochs = self._diverged = None
         self._settle()
         return is_free
 
     def step(self) -> dict[str, Any]:
         self._beat()
         goal = self._job.goal
+        if self._diverged is not None:
+            raise self._diverged
         try:
             stats = self._begun().next(self._beat)
             if stats is None:
@@ -88,6 +92,11 @@ class Trial(tune.Trainable):
         except (StuckError, RowsLostError):
             raise
         except Exception as error:
+            latest = self._epochs and self._epochs.latest
+            if goal is None and latest and isinstance(error, NonFiniteError):
+                # Tune ranks a failed trial by its last report, so that one must have no score.
+                self._diverged = error
+                return dict.fromkeys(latest.history[-1], math.nan) | {"epoch": latest.epoch + 1}
             if goal is None:
                 raise
             # Not raised, since Tune would try the user's own error again as it does a loss.

@@ -111,25 +111,6 @@ def test_building_leaves_the_callers_generators_alone():
     assert found[0] == found[1]
 
 
-def test_rebuilt_workers_keep_what_was_thawed_and_added_but_a_load_does_not_thaw():
-    def model():
-        return nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
-
-    spec = TorchSpec(model=model, optimizer=lambda net: torch.optim.SGD(net[1].parameters()))
-    runner = build(spec)
-    runner.model.requires_grad_(True)
-    assert (
-        not build(spec, opened(checkpoint.to_file(runner.snapshot()))).model[0].bias.requires_grad
-    )
-
-    runner.optimizer.add_param_group({"params": runner.model[0].parameters(), "lr": 0.5})
-    rebuilt = build(spec, runner.snapshot())
-    added = rebuilt.optimizer.param_groups[1]
-    assert added["lr"] == 0.5
-    assert added["params"][1] is rebuilt.model[0].bias
-    assert rebuilt.model[0].bias.requires_grad
-
-
 def test_a_creators_default_type_ends_with_its_runner():
     def model():
         torch.set_default_dtype(torch.float64)

@@ -206,10 +206,17 @@ def test_a_plateau_of_something_to_maximise_is_refused(team):
         team.fit({**SPEC, "scheduler_creator": plateau}, regression(3), 3)
 
 
-def test_batch_norm_on_single_rows_only_is_pointed_out(team):
+def test_batch_norm_on_single_rows_only_is_refused(team):
     spec = {**SPEC, "model": lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))}
-    with pytest.warns(UserWarning, match="at least twice the number of workers"):
+    with pytest.raises(ArgumentError, match="at least twice the number of workers"):
         team.fit(spec, regression(9), 3)
+
+    class Frozen(Callback):
+        def before_train_epoch(self, runner):
+            runner.model.module[0].eval()
+
+    weights = team.fit(spec, regression(9), 3, callbacks=[Frozen()])[0].weights
+    assert weights["0.num_batches_tracked"] == 0
 
 
 def test_a_validation_that_was_interrupted_is_not_judged(team):

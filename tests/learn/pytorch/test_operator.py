@@ -160,13 +160,13 @@ def test_a_hook_that_returns_no_dict_is_named(team):
         team.fit(spec(Bare), DATA, 5)
 
 
-def test_training_on_a_list_of_all_the_batches_warns(team):
+def test_training_on_a_list_of_all_the_batches_is_refused(team):
     class Greedy(TrainingOperator):
         def train_epoch(self, iterator, info):
             for batch in list(iterator):
                 step(self, batch)
 
-    with pytest.warns(UserWarning, match="after its iterator had ended"):
+    with pytest.raises(ArgumentError, match="after its iterator had ended"):
         team.fit(spec(Greedy), DATA, 5)
 
 

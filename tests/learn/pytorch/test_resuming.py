@@ -39,7 +39,7 @@ def check(team, spec, data, places, *, later=3, tolerance=0, **arguments):
     arguments = {"epochs": 3, "shuffle": None if callable(data) else True, **arguments}
     whole = team.fit(spec, data, 6, attempt=EVERY_STEP, **arguments)[0]
     found = attempts(whole.sent, Estimator._states)
-    for place in places or found:
+    for place in places:
         resumed = team.fit(spec, data, 6, attempt=found[place], workers=later, **arguments)[0]
         torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=tolerance)
         assert [timeless(stats.overall) for stats in resumed.stats] == [
@@ -105,15 +105,17 @@ class Stateful(Callback):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")
-def test_every_snapshot_leads_to_the_same_bits(team, recwarn):
+def test_every_snapshot_leads_to_the_same_bits(team):
     model = spec(nn.BatchNorm1d(6), nn.Dropout(0.3))
     del model["scheduler_creator"]
     callbacks = [Accumulating(), Stateful()]
-    whole = check(team, model, DATA, None, callbacks=callbacks, epochs=9, validation=DATA)
+    arguments = {"callbacks": callbacks, "epochs": 9, "validation": DATA}
+    places = [(epoch, step) for epoch in range(3) for step in range(6) if epoch or step]
+    whole = check(team, model, DATA, places, **arguments)
     assert [stats.overall["begun"] for stats in whole.stats] == [1, 2, 3]
-    # After the last epoch, no hook makes that one again.
-    (missed,) = (str(w.message) for w in recwarn if "was resumed" in str(w.message))
-    assert "Stateful.error" in missed
+    # After the last epoch, no hook makes that one again, and after_run might use it.
+    with pytest.raises(CheckpointError, match=r"without Stateful\.error"):
+        team.fit(model, DATA, 6, attempt=attempts(whole.sent, Estimator._states)[3, 0], **arguments)
 
 
 @pytest.mark.parametrize("later", [1, 2])
@@ -193,16 +195,76 @@ def test_an_epoch_of_each_workers_own_batches_starts_again_on_other_workers(team
     )
 
 
-def test_what_cannot_be_put_back_is_named(team):
-    class KeepsAModule(Callback):
-        best = None
+class KeepsAModule(Callback):
+    best = None
 
-        def after_train_epoch(self, runner):
-            self.best = copy.deepcopy(runner.model.module)
+    def after_train_epoch(self, runner):
+        self.best = copy.deepcopy(runner.model.module)
 
-    arguments = {"epochs": 2, "callbacks": [KeepsAModule()], "workers": 1}
-    whole = team.fit(spec(), DATA, 6, **arguments)[0]
-    with pytest.warns(UserWarning, match=r"resumed without KeepsAModule\.best"):
-        team.fit(
-            spec(), DATA, 6, attempt=attempts(whole.sent, Estimator._states)[1, 0], **arguments
-        )
+
+class MakesItInTheFirstStep(Callback):
+    best = None
+
+    def after_train_iter(self, runner):
+        self.best = self.best or copy.deepcopy(runner.model.module)
+
+
+class MakesItInTheFirstEpoch(Callback):
+    best = None
+
+    def before_train_epoch(self, runner):
+        self.best = self.best or copy.deepcopy(runner.model.module)
+
+
+class HooksLate(Callback):
+    def after_train_iter(self, runner):
+        if runner.global_step == 1:
+            runner.model.module[-1].weight.register_hook(torch.neg)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "missing"),
+    [
+        (KeepsAModule, (1, 0), r"KeepsAModule\.best"),
+        (MakesItInTheFirstStep, (0, 2), r"MakesItInTheFirstStep\.best"),
+        (MakesItInTheFirstEpoch, (2, 0), r"MakesItInTheFirstEpoch\.best"),
+        (HooksLate, (0, 2), "the hooks"),
+        (HooksLate, (1, 0), "the hooks"),
+    ],
+)
+def test_resuming_without_something_that_training_made_is_refused(team, kind, place, missing):
+    arguments = {"epochs": 3, "callbacks": [kind()], "workers": 1}
+    whole = team.fit(spec(), DATA, 6, attempt=EVERY_STEP, **arguments)[0]
+    attempt = attempts(whole.sent, Estimator._states)[place]
+    with pytest.raises(CheckpointError, match=f"cannot be resumed without {missing}"):
+        team.fit(spec(), DATA, 6, attempt=attempt, **arguments)
+
+
+def test_an_object_for_one_epoch_is_not_needed_after_the_last(team):
+    class Counts(Callback):
+        def before_train_epoch(self, runner):
+            self.error = torchmetrics.MeanAbsoluteError()
+
+    class Ends(Callback):
+        def after_run(self, runner):
+            runner.put("notes", "ended")
+
+    check(team, spec(), DATA, [(1, 0), (3, 0)], callbacks=[Counts(), Ends()])
+
+
+@pytest.mark.parametrize("later", [3, 2])
+def test_each_worker_gets_its_own_attributes_of_the_model(team, later):
+    class Marks(Callback):
+        def before_run(self, runner):
+            runner.model.place, runner.model.steps = (runner.rank, runner.size), 0
+
+        def after_train_iter(self, runner):
+            model = runner.model.module
+            model.steps += 1
+            runner.put("notes", (model.place, model.steps))
+
+    arguments = {"epochs": 2, "callbacks": [Marks()]}
+    whole = team.fit(spec(), DATA, 6, attempt=EVERY_STEP, **arguments)[0]
+    attempt = attempts(whole.sent, Estimator._states)[1, 2]
+    resumed = team.fit(spec(), DATA, 6, attempt=attempt, workers=later, **arguments)
+    assert [result.notes for result in resumed] == [((rank, later), 10) for rank in range(later)]

@@ -58,7 +58,8 @@ def test_early_stopping_and_a_falling_rate_decide_as_in_one_process(team, keras)
 
 @on("tf_keras")
 def test_a_stop_on_one_worker_ends_all_at_that_step(team, keras):
-    y = np.where(np.arange(15)[:, None] == 4, np.inf, Y)  # the second step, on the second worker
+    # In the second step, on the second worker, the loss overflows and its gradient does not.
+    y = np.where(np.arange(15)[:, None] == 4, 1e20, Y)
     stopping = (keras.callbacks.TerminateOnNaN(),)
     results = team.fit(creator(mlp, keras), feed((X, y), 3), epochs=3, callbacks=stopping)
     assert [result.logged("batch_count") for result in results] == [[2]] * 3

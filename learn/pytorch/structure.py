@@ -1,0 +1,108 @@
+"""Refuses the changes to a torch runner that no snapshot could bring back.
+
+Workers are rebuilt by calling the creators and loading values into what they make. That cannot
+make a layer, a parameter, an optimizer or a function that a callback has put in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from learn.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from learn.pytorch.runner import TorchRunner
+
+_CONSEQUENCE = "which recovery, resume and load could not restore"
+
+
+class Structure:
+    """The layers, parameters, optimizers, schedulers and loss with which a fit began."""
+
+    def __init__(self, runner: TorchRunner) -> None:
+        self._runner = runner
+        self._parts, self._layers = self._find_parts(), dict(self._find_layers())
+        self._functions = dict(self._find_functions())
+        self.allow_parameters()
+        self._shapes = {p: (p.shape, p.dtype) for p in self._parameters if not is_lazy(p)}
+
+    def allow_parameters(self) -> None:
+        """Accepts what `before_run` has given the optimizers, since it runs after a restart too."""
+        self._parameters = set(self._runner._parameters())
+
+    def check(self) -> None:
+        """Raises if training has replaced, added or removed any of them."""
+        for name, objects in self._find_parts().items():
+            if list(map(id, objects)) != list(map(id, self._parts[name])):
+                raise ArgumentError(
+                    f"Training changed runner.{name}, {_CONSEQUENCE}. Have the creators make "
+                    "every one that the fit needs, and change their settings in place. Or train "
+                    "in stages, with an estimator for each, and pass the weights on by "
+                    "load_weights."
+                )
+        if (name := next(self._changed_layers(), None)) is not None:
+            raise ArgumentError(
+                f"Training replaced, added or removed {name}, {_CONSEQUENCE}. Have the model's "
+                "creator make it, and change only its values, or a plain attribute that selects "
+                "it. Or train in stages, with an estimator for each, and pass the weights on by "
+                "load_weights."
+            )
+        if not self._parameters.issuperset(self._runner._parameters()):
+            raise ArgumentError(
+                f"Training gave an optimizer a parameter that is not a model's, {_CONSEQUENCE}. "
+                "Add it in before_run, or make it a parameter of the model."
+            )
+        for optimizer in self._runner.optimizers:
+            grouped = {p for group in optimizer.param_groups for p in group["params"]}
+            if any(torch.is_tensor(key) and key not in grouped for key in optimizer.state):
+                raise ArgumentError(
+                    "Training took a parameter out of an optimizer's groups and left its state, "
+                    "which torch cannot save. Also call optimizer.state.pop(parameter, None), or "
+                    "freeze the parameter with requires_grad_(False) instead."
+                )
+
+    def _changed_layers(self) -> Iterator[str]:
+        layers, functions = dict(self._find_layers()), dict(self._find_functions())
+        for name in self._layers | layers:
+            found: Any = layers.get(name)
+            if found is not self._layers.get(name):
+                yield name
+            elif found in self._shapes and self._shapes[found] != (found.shape, found.dtype):
+                yield f"the shape or type of {name}"
+        yield from (name for name, code in self._functions.items() if functions.get(name) != code)
+
+    def _find_parts(self) -> dict[str, list[Any]]:
+        parts = {name: list(objects) for name, objects in self._runner._parts().items()}
+        return parts | {"criterion": [self._runner.criterion]}
+
+    def _modules(self) -> Iterator[tuple[str, nn.Module]]:
+        models = self._runner._bare_models
+        for number, model in enumerate(models):
+            yield from model.named_modules(prefix=f"models[{number}]" if number else "model")
+        if isinstance(loss := self._runner._loss, nn.Module):
+            yield from loss.named_modules(prefix="criterion")
+
+    def _find_layers(self) -> Iterator[tuple[str, Any]]:
+        """Yields each layer's class and each parameter, by name."""
+        for name, module in self._modules():
+            # A lazy layer takes another class in its first step.
+            yield name, getattr(module, "cls_to_become", None) or type(module)
+            yield from module.named_parameters(name, recurse=False)
+
+    def _find_functions(self) -> Iterator[tuple[str, Any]]:
+        """Yields what identifies each function that a layer or a scheduler holds, by name."""
+        schedulers = ((f"schedulers[{n}]", x) for n, x in enumerate(self._runner.schedulers))
+        for name, owner in (*self._modules(), *schedulers):
+            for attribute, value in getattr(owner, "__dict__", {}).items():
+                members = value if isinstance(value, list) else [value]
+                if members and all(map(callable, members)):
+                    yield f"{name}.{attribute}", list(map(_code_of, members))
+
+
+def _code_of(function: Any) -> Any:
+    return getattr(function, "__code__", None) or getattr(function, "__qualname__", type(function))

@@ -1,0 +1,109 @@
+"""A fit whose weights stop being finite raises, and nothing that it saves has such weights."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from learn.channel import File
+from learn.errors import NonFiniteError
+from learn.snapshot import Snapshot
+from learn.tf2 import checkpoint
+from learn.tf2.loop import Options
+from tests.learn.tf2.team import alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.trails import EVERY_STEP
+
+X, Y = regression(64)
+ROWS = feed((X, Y), 4)
+
+
+def line(keras, rate=1e6):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(keras.optimizers.SGD(rate), "mse")
+    return model
+
+
+def plain_weights(keras):
+    """The weights after each step of the case in plain Keras, for as long as they are finite."""
+    model, found = line(keras), []
+    for x, y in zip(np.split(X, 16), np.split(Y, 16), strict=True):
+        model.train_on_batch(x, y)
+        if not all(np.isfinite(weight).all() for weight in model.get_weights()):
+            return found
+        found.append(model.get_weights())
+    raise AssertionError("It did not diverge.")
+
+
+def steps_in(error):
+    return [int(number) for number in re.findall(r"step (\d+)", str(error))]
+
+
+def test_only_finite_snapshots_and_files_are_sent(keras, monkeypatch, tmp_path):
+    monkeypatch.setattr("learn.channel._PROGRESS_SECONDS", 0)  # sends the files after each step
+    runner, expected = alone(creator(line, keras)), plain_weights(keras)
+    saves = keras.callbacks.ModelCheckpoint("/m/a.weights.h5", save_weights_only=True, save_freq=1)
+    with pytest.raises(NonFiniteError, match=r"kernel.* held NaN or infinity") as raised:
+        runner.fit(ROWS, None, Options(callbacks=(saves,)), EVERY_STEP)
+
+    assert steps_in(raised.value) == [len(expected) + 1, len(expected)]
+    snapshots = [x for x in runner.channel.sent if isinstance(x, Snapshot)]
+    files = [x for x in runner.channel.sent if isinstance(x, File)]
+    model, path = line(keras), tmp_path / "a.weights.h5"
+    for snapshot, file, weights in zip(snapshots, files, expected, strict=True):
+        assert_close(checkpoint.state_of(snapshot).weights, weights)
+        path.write_bytes(file.content)
+        model.load_weights(str(path))
+        assert_close(model.get_weights(), weights)
+
+
+@on("keras")
+def test_all_workers_raise_the_same_error(team, keras):
+    errors = team.outcomes(creator(line, keras), lambda r: r.fit(ROWS, None, Options()))
+    assert [type(error) for error in errors] == [NonFiniteError] * 3
+    assert len(set(map(str, errors))) == 1
+    step, kept = steps_in(errors[0])
+    # The mean loss may overflow steps before the weights, which are then read less often.
+    assert len(plain_weights(keras)) < step < 16
+    assert kept == 0
+
+
+@on("tf_keras")
+def test_terminate_on_nan_does_not_make_it_a_success(keras):
+    y = np.where(np.arange(64)[:, None] == 9, np.nan, Y)
+    runner = alone(creator(partial(line, rate=0.1), keras))
+    with pytest.raises(NonFiniteError, match=r"after step 3\."):
+        runner.fit(feed((X, y), 4), None, Options(callbacks=(keras.callbacks.TerminateOnNaN(),)))
+    assert not any(isinstance(message, Snapshot) for message in runner.channel.sent)
+
+
+@on("keras")
+def test_a_model_may_hold_infinities_on_purpose(keras):
+    def masked(keras):
+        class Mask(keras.layers.Layer):
+            def build(self, shape):
+                values = keras.initializers.Constant([0, 0, 0, -np.inf])
+                self.scores = self.add_weight(shape=(4,), initializer=values)
+
+            def call(self, x):
+                return x * tf.nn.softmax(self.scores)
+
+        return mlp(keras, middle=[Mask()])
+
+    first, last = alone(creator(masked, keras)).fit(ROWS, None, Options(epochs=range(2)))
+    assert last["loss"] < first["loss"]
+
+
+@on("keras")
+def test_steps_that_loss_scaling_skips_are_normal(keras):
+    def scaled(keras):
+        model = line(keras)
+        model.compile(keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
+        return model
+
+    runner = alone(creator(scaled, keras))
+    y = np.where(np.arange(64)[:, None] == 9, np.inf, Y + 1)
+    (logs,) = runner.fit(feed((X, y), 4), None, Options(), EVERY_STEP)
+    assert not np.isfinite(logs["loss"])
+    assert 0 < runner.model.get_weights()[1] < 1

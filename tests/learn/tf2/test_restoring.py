@@ -1,0 +1,113 @@
+"""What a callback changes is brought back by recovery, `resume` and `load`, or is refused."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from learn.errors import ArgumentError
+from learn.snapshot import Snapshot
+from learn.tf2 import checkpoint
+from learn.tf2.loop import Options
+from orca.learn.tf2 import Estimator
+from tests.learn.tf2.team import alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.trails import EVERY_STEP, attempts
+
+X, Y = regression(12)
+ROWS = feed((X, Y), 4)
+
+
+def adjustable(keras):
+    class Scale(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.factor, self.offsets = 1.0, [0.0]
+            self.shift = tf.Variable(0.0, trainable=False)  # which Keras 3 takes for no weight
+
+        def call(self, x):
+            return x * self.factor + sum(self.offsets) + self.shift
+
+    class Loss(keras.losses.Loss):
+        power = 2.0
+
+        def call(self, y_true, y_pred):
+            return tf.abs(y_true - y_pred) ** self.power
+
+    return mlp(keras, Loss(), keras.optimizers.Adam(0.05), [Scale()])
+
+
+def adjust(model):
+    scale = model.layers[1]
+    scale.factor, model.loss.power, model.optimizer.beta_1 = 0.5, 3.0, 0.5
+    scale.offsets.append(0.25)
+    scale.shift.assign(-1.0)
+
+
+def after_step(keras, step, change):
+    def hook(batch, logs):
+        if int(callback.model.optimizer.iterations.numpy()) == step:
+            change(callback.model)
+
+    callback = keras.callbacks.LambdaCallback(on_batch_end=hook)
+    return callback
+
+
+def fit(keras, epochs, step, snapshot=None, attempt=None):
+    runner = alone(creator(adjustable, keras), snapshot)
+    runner.fit(
+        ROWS, None, Options(epochs=epochs, callbacks=(after_step(keras, step, adjust),)), attempt
+    )
+    return runner
+
+
+def test_changed_attributes_take_effect_and_are_restored(keras):
+    model = alone(creator(adjustable, keras)).model
+    model.fit(X, Y, 4, shuffle=False, verbose=0)
+    adjust(model)
+    model.make_train_function(force=True)
+    model.fit(X, Y, 4, epochs=2, shuffle=False, verbose=0)
+
+    whole = fit(keras, range(3), 3, attempt=EVERY_STEP)
+    attempt = attempts(whole.channel.sent, Estimator._states)[2, 1]
+    saved = checkpoint.from_file(checkpoint.to_file(attempt.start), "file", 0, trusted=False)
+    for runner in (
+        whole,
+        fit(keras, range(3), 3, None, attempt),
+        fit(keras, range(2, 3), 3, saved),
+    ):
+        assert_close(runner.model.get_weights(), model.get_weights())
+    for_predicting = alone(creator(adjustable, keras), checkpoint.weights_of(whole.snapshot()))
+    assert_close([for_predicting.steps.predict(tf.constant(X))], [model(X)])
+
+
+@on("keras")
+def test_a_change_within_an_epoch_takes_effect_at_the_same_step_after_a_restart(keras):
+    whole = fit(keras, range(2), 1, attempt=EVERY_STEP)
+    attempt = attempts(whole.channel.sent, Estimator._states)[0, 2]
+    resumed = fit(keras, range(2), 1, None, attempt)
+    np.testing.assert_equal(resumed.model.get_weights(), whole.model.get_weights())
+
+
+def test_what_needs_a_new_compile_is_refused_before_a_snapshot_has_it(keras):
+    def schedule(model):
+        model.optimizer.learning_rate = keras.optimizers.schedules.CosineDecay(0.1, 9)
+
+    changes = {
+        "changed `trainable` of 'dense": lambda model: setattr(model.layers[0], "trainable", False),
+        "replaced the optimizer's learning rate schedule": schedule,
+    }
+    for message, change in changes.items():
+        runner = alone(creator(mlp, keras))
+        with pytest.raises(ArgumentError, match=message):
+            runner.fit(ROWS, None, Options(callbacks=(after_step(keras, 2, change),)), EVERY_STEP)
+        assert [x.global_step for x in runner.channel.sent if isinstance(x, Snapshot)] == [1]
+
+
+def test_a_fit_without_such_callbacks_saves_no_attributes(keras):
+    def make(keras):
+        return mlp(keras, middle=[keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)])
+
+    runner = alone(creator(make, keras))
+    callbacks = (keras.callbacks.EarlyStopping(), keras.callbacks.ReduceLROnPlateau())
+    runner.fit(ROWS, ROWS, Options(epochs=range(2), callbacks=callbacks))
+    state = checkpoint.state_of(runner.snapshot())
+    assert (state.attributes, state.settings) == ({}, {})
