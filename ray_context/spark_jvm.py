@@ -40,7 +40,7 @@ def explain_its_end(last_output: Callable[[], str] = str) -> None:
             # py4j gives this answer when the connection breaks in the middle of a call.
             if answer != protocol.ERROR or not (process and _ends_within(process, _DYING_SECONDS)):
                 return answer
-        raise JvmEndedError(f"{_explanation(process)}\n{last_output()}".strip()) from None
+        raise JvmEndedError(_explanation(process, last_output())) from None
 
     client.send_command = send_command
 
@@ -79,7 +79,7 @@ def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
     return process.returncode is not None
 
 
-def _explanation(process: subprocess.Popen[bytes] | None) -> str:
+def _explanation(process: subprocess.Popen[bytes] | None, output: str) -> str:
     if process is None:
         return (
             "Spark's JVM has ended, and only spark-submit can start another. Its output says why. "
@@ -89,7 +89,9 @@ def _explanation(process: subprocess.Popen[bytes] | None) -> str:
     cause = f"by signal {-status}" if status < 0 else f"with exit status {status}"
     if status == -signal.SIGKILL:
         cause += ", which Linux sends when memory runs out"
+    if status in (0, -signal.SIGKILL):  # whatever it printed last is about something else
+        output = ""
     return (
         f"Spark's JVM has ended {cause}. Call init_orca_context() to start a new one, and make "
-        "your DataFrames and XShards again."
-    )
+        f"your DataFrames and XShards again.\n{output}"
+    ).strip()
