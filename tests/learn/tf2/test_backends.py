@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError, PeerError
 from learn.tf2 import strategies
+from learn.tf2.library import keras_of
 from learn.tf2.loop import Options
 from tests.learn.tf2.team import (
     Team,
@@ -52,8 +53,7 @@ def test_a_worker_s_error_frees_its_peers_and_the_processes_can_train_again(team
             if (os.environ["RANK"], batch) == ("1", 1):
                 raise KeyError("the user's bug")
 
-        import keras
-
+        keras = keras_of(runner.model)
         failing = keras.callbacks.LambdaCallback(on_train_batch_begin=fail)
         return runner.fit(feed((X, Y), 3), None, Options(callbacks=(failing,)))
 
@@ -93,8 +93,7 @@ def test_a_pair_trains_as_one_process_and_blames_a_peer_that_dies(keras, strateg
             if runner.seat.rank == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        import keras
-
+        keras = keras_of(runner.model)
         dying = keras.callbacks.LambdaCallback(on_train_batch_begin=die)
         return runner.fit(feed((X, Y), 6), None, Options(callbacks=(dying,)))
 
