@@ -24,7 +24,7 @@ _INSPECTED = WeakKeyDictionary[Any, LossFacts]()
 
 
 @contextmanager
-def global_losses(loss_type: Any, exchange: Exchange, model: Any = None) -> Iterator[None]:
+def global_losses(loss_type: Any, exchange: Exchange, model: Any) -> Iterator[None]:
     """Held round a step. Covers every Keras loss object that it calls, compiled or not.
 
     It also refuses a loss that broadcasts, and tells the model's metrics which outputs are logits.
@@ -66,10 +66,7 @@ def global_losses(loss_type: Any, exchange: Exchange, model: Any = None) -> Iter
             return value
         return tf.math.divide_no_nan(value, tf.cast(denominators[0], value.dtype))
 
-    with ExitStack() as stack:
-        stack.enter_context(replaced(loss_type, "__call__", call))
-        if model is not None:
-            stack.enter_context(logits.converted_for_metrics(model))
+    with replaced(loss_type, "__call__", call), logits.converted_for_metrics(model):
         yield
     # These are raised out here, since AutoGraph would turn them into errors of its own.
     if broadcasting:
