@@ -122,6 +122,8 @@ def check_session(df: DataFrame) -> None:
         raise ContextError(
             "This DataFrame's Spark session has stopped. Make it again in the running session."
         )
+    # Any call to a JVM that has died raises with the cause. Reading df.schema would hide that.
+    _ = df.sparkSession.version
 
 
 class _Transfers:
