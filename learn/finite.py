@@ -33,6 +33,7 @@ class FiniteCheck:
         self._kept_step = kept_step
         self._found: tuple[int, str] | None = None  # the step, and the weight's name
         self._bad_losses = 0  # in consecutive steps
+        self._was_nan = False
 
     @property
     def has_failed(self) -> bool:
@@ -47,8 +48,13 @@ class FiniteCheck:
         """Reads the weights after the 1st, 2nd, 4th, ... of consecutive losses that are not finite.
 
         A loss can stay infinite while the weights are fine, as Keras's mean over the epoch does.
+        The count starts again when it turns from infinite to NaN, which broken weights cause.
         """
-        self._bad_losses = 0 if math.isfinite(loss) else self._bad_losses + 1
+        if math.isfinite(loss):
+            self._bad_losses = 0
+            return
+        self._bad_losses = self._bad_losses + 1 if math.isnan(loss) == self._was_nan else 1
+        self._was_nan = math.isnan(loss)
         if self._bad_losses.bit_count() == 1:
             self.passes()
 

@@ -45,9 +45,9 @@ class Structure:
                     "in stages, with an estimator for each, and pass the weights on by "
                     "load_weights."
                 )
-        if (name := next(self._changed_layers(), None)) is not None:
+        if (layer := next(self._changed_layers(), None)) is not None:
             raise ArgumentError(
-                f"Training replaced, added or removed {name}, {_CONSEQUENCE}. Have the model's "
+                f"Training replaced, added or removed {layer}, {_CONSEQUENCE}. Have the model's "
                 "creator make it, and change only its values, or a plain attribute that selects "
                 "it. Or train in stages, with an estimator for each, and pass the weights on by "
                 "load_weights."

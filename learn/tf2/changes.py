@@ -17,13 +17,13 @@ import tensorflow as tf
 from learn.errors import ArgumentError
 from learn.tf2 import optimizers
 from learn.tf2.codec import CODEC, is_variable
-from learn.tf2.library import layers_of, weights_of
+from learn.tf2.library import keras_of, layers_of, weights_of
 
 # Values in base64, by keys that hold the owner's role, its place, its class and the attribute.
 Changes = dict[str, str]
 
-# Keras sets these itself, and a state has the vocabularies already.
-_IGNORED = ("built", "stop_training", "stop_evaluating", "stop_predicting", "input_vocabulary")
+# Keras sets these itself.
+_IGNORED = ("built", "stop_training", "stop_evaluating", "stop_predicting")
 _STAGES = (
     "To train in stages, save_weights, and load_weights into an estimator whose creator builds "
     "and compiles the model for the next stage."
@@ -125,7 +125,12 @@ class ChangeTracker:
         for optimizer in optimizers.optimizers_of(self._model):
             saved += optimizers.variables_of(optimizer)
         in_snapshot = set(map(id, saved))
+        # These derive their attributes from weights and vocabularies, which a state has already.
+        kinds = keras_of(self._model).layers
+        derived = (kinds.Normalization, kinds.StringLookup, kinds.IntegerLookup)
         for position, owner in self._owners():
+            if isinstance(owner, derived):
+                continue
             # A legacy optimizer of tf_keras keeps its settings apart from its attributes.
             settings = [x for x in getattr(owner, "_hyper", ()) if x != "learning_rate"]
             values = vars(owner) | {name: getattr(owner, name) for name in settings}

@@ -24,6 +24,7 @@ from orca.automl._trainable import Offer
 from orca.automl._watch import Watch
 from orca.data import storage
 from orca.data.storage import Location
+from ray_context import termination
 
 _TALKATIVE = ("ray.tune", "ray.train", "ray.air", "optuna", "hyperopt")
 _NEW_OUTPUT = "RAY_AIR_NEW_OUTPUT"  # which prints a banner at any verbosity
@@ -111,6 +112,7 @@ def _contained() -> Iterator[None]:
         if _NEW_OUTPUT not in os.environ:
             os.environ[_NEW_OUTPUT] = "0"
             stack.callback(os.environ.pop, _NEW_OUTPUT, None)
+        stack.enter_context(termination.preserving_exit_status())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"(ray|optuna|hyperopt|bayes_opt|sklearn)\b")
         for logger in map(logging.getLogger, _TALKATIVE):

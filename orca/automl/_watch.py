@@ -21,6 +21,7 @@ from orca.automl._ledger import Ledger
 from orca.automl._trainable import Offer
 from orca.automl._trial import snapshot_in
 from ray_context.group import START_SECONDS
+from ray_context.heartbeat import Heartbeat, address_of
 
 # A trial's process shows life every few seconds, except while an import holds the interpreter.
 LEAST_SILENCE_SECONDS = 120.0
@@ -35,6 +36,7 @@ class Watch(tune.Callback):
         self._silence = max(offer.pattern.settings.timeout, LEAST_SILENCE_SECONDS)
         self._last_busy = time.monotonic()
         self._heard: dict[str, float] = {}
+        self._heartbeats: dict[str, Heartbeat] = {}  # by actor id
         self._trials: list[Trial] = []
         self._failure: Exception | None = None
 
@@ -107,7 +109,7 @@ class Watch(tune.Callback):
         elif time.monotonic() - self._last_busy > START_SECONDS:
             raise self._offer.demand.shortage(START_SECONDS)
         for trial in running:
-            self._end_if_frozen(trial)
+            self._end_if_stuck(trial)
 
     def free_all(self) -> None:
         self._shares_checkpoints = False
@@ -119,15 +121,23 @@ class Watch(tune.Callback):
         self._offer.share_data()
         self._last_busy, self._heard = time.monotonic(), dict.fromkeys(self._heard, time.time())
 
-    def _end_if_frozen(self, trial: Trial) -> None:
-        """Tune would wait for it for ever. A dead one, it starts again."""
-        key, now = trial.trial_id, time.time()
-        if now - self._heard.setdefault(key, now) > self._silence:
-            self._heard[key] = max(self._heard[key], self._offer.depot.get(key) or 0)
-            if now - self._heard[key] > self._silence:
-                self._heard[key] = now
-                if (actor := trial.temporary_state.ray_actor) is not None:
-                    ray.kill(actor)
+    def _end_if_stuck(self, trial: Trial) -> None:
+        """Tune would wait for a stuck trial for ever, but it starts a dead one again."""
+        actor = trial.temporary_state.ray_actor
+        if actor is not None and (self._is_silent(trial.trial_id) or self._is_frozen(actor)):
+            self._heard[trial.trial_id] = time.time()
+            ray.kill(actor)
+
+    def _is_silent(self, trial_id: str) -> bool:
+        now = time.time()
+        if now - self._heard.setdefault(trial_id, now) > self._silence:
+            self._heard[trial_id] = max(self._heard[trial_id], self._offer.depot.get(trial_id) or 0)
+        return now - self._heard[trial_id] > self._silence
+
+    def _is_frozen(self, actor: Any) -> bool:
+        if (key := actor._actor_id.hex()) not in self._heartbeats:
+            self._heartbeats[key] = Heartbeat([address_of(key)])
+        return self._heartbeats[key].is_frozen(0)
 
     def _free(self, trial: Trial) -> None:
         if not self._shares_checkpoints and trial.storage and trial.storage.trial_dir_name:

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import ray
 
-from orca.automl import _watch
 from orca.data import to_blocks
 from orca.errors import WorkerError
+from ray_context import heartbeat
 from tests.automl import reference
 from tests.automl.test_search import fit
 from tests.automl.torch_models import search, weights_of
@@ -25,9 +25,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
     ids=["killed", "frozen", "stuck"],
 )
 def test_a_trial_whose_process_is_lost_goes_on_from_its_last_epoch(ending, tmp_path, monkeypatch):
-    is_frozen = ending == signal.SIGSTOP
-    if is_frozen:
-        monkeypatch.setattr(_watch, "LEAST_SILENCE_SECONDS", 12)
+    monkeypatch.setattr(heartbeat, "PERIOD_SECONDS", 1)
     fault, auto = Fault(tmp_path / "fault", (3,), ending), search(timeout=5)
     table = fit(auto, [0.1], epochs=4, space={"at_step": fault})
     fault.assert_fired()

@@ -64,8 +64,7 @@ def test_all_workers_raise_the_same_error(team, keras):
     assert [type(error) for error in errors] == [NonFiniteError] * 3
     assert len(set(map(str, errors))) == 1
     step, kept = steps_in(errors[0])
-    # The mean loss may overflow steps before the weights, which are then read less often.
-    assert len(plain_weights(keras)) < step < 16
+    assert step - len(plain_weights(keras)) in (1, 2)  # the next step's loss may be the first sign
     assert kept == 0
 
 
