@@ -107,7 +107,8 @@ class ChangeTracker:
                 continue  # such as the optimizer of a model that is loaded with compile=False
             if not _is_tracked(name):
                 raise ValueError(f"it sets the private attribute {name!r}")
-            content, old = base64.b64decode(text), getattr(owner, name, None)
+            content = base64.b64decode(text)
+            old: Any = getattr(owner, name, None)
             if is_variable(old):
                 old.assign(CODEC.loads(content))
             elif _encoded(old) != content:
