@@ -18,7 +18,8 @@ from learn.plan import ORDER_VERSION
 from learn.pytorch.state import PARTS, SINGLES, dumps, parts_of
 from learn.snapshot import Snapshot
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_METADATA = "orca_metadata"  # the attribute that holds it in a whole pickled module
 # What a pickled array of numbers is made by, such as a scheduler's table of rates.
 _ARRAYS: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0]]
 _ARRAYS += [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
@@ -34,6 +35,26 @@ def weights_of(snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, history=(), state=dumps(kept))
 
 
+def weights_state(loaded: Snapshot, own: Snapshot | None, source: str) -> bytes:
+    """Returns a state that has only the loaded weights. Those that it lacks come from `own`."""
+    models = parts_of(loaded)["models"]
+    if own is not None:
+        present = parts_of(own)["models"]
+        shared = [
+            {key: value for key, value in saved.items() if key in state}
+            for state, saved in zip(present, models, strict=False)
+        ]
+        if not any(shared):
+            raise CheckpointError(
+                f"{source} has none of this model's keys: it has {list(models[0])[:3]}, and the "
+                f"model has {list(present[0])[:3]}. Rename them, or load another file."
+            )
+        for state, weights in zip(present, shared, strict=False):
+            state.update(weights)
+        models = present
+    return dumps({"models": models})
+
+
 def _only(saved: Mapping[str, Any], *parts: str) -> dict[str, Any]:
     return {part: saved[part] for part in parts if saved.get(part) is not None}
 
@@ -45,6 +66,7 @@ def to_file(snapshot: Snapshot) -> bytes:
         "seed": snapshot.seed,
         "global_step": snapshot.global_step,
         "history": list(snapshot.history),
+        "metadata": dict(snapshot.metadata),
     }
     return dumps(_plain({**to_state_dict(snapshot), "orca": extra}))
 
@@ -73,7 +95,8 @@ def state_from_file(content: bytes, path: str) -> bytes:
         return dumps(read(content, path, trusted=False))
 
 
-def module_file(module: nn.Module) -> bytes:
+def module_file(module: nn.Module, metadata: Mapping[str, Any]) -> bytes:
+    setattr(module, _METADATA, dict(metadata))
     # cloudpickle, so that a class from a notebook or a script travels with the file.
     buffer = io.BytesIO()
     torch.save(module, buffer, pickle_module=cloudpickle)
@@ -125,7 +148,8 @@ def read(content: bytes, path: str, *, trusted: bool) -> Any:
 def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
     """Takes ours, Orca's, a module or a module's own state dict. `seed` is for those with none."""
     if isinstance(saved, nn.Module):
-        saved = saved.state_dict()
+        metadata = vars(saved).pop(_METADATA, {})
+        saved = {"models": [saved.state_dict()], "orca": {"metadata": metadata}}
     is_mapping = isinstance(saved, Mapping) and len(saved) > 0
     if is_mapping and "models" not in saved and any(map(torch.is_tensor, saved.values())):
         saved = {"models": [saved]}
@@ -143,6 +167,7 @@ def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
         epoch=int(saved.get("epoch", 0)),
         global_step=extra.get("global_step", 0),
         history=tuple(extra.get("history", ())),
+        metadata=extra.get("metadata", {}),
         state=dumps(
             {part: saved[part] for part in PARTS if saved.get(part)} | _only(saved, *SINGLES)
         ),

@@ -20,7 +20,7 @@ from learn.snapshot import Snapshot
 from learn.tf2.optimizers import OptimizerState
 from learn.tf2.state import State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX = "orca-keras.json"
 
 
@@ -89,7 +89,7 @@ def continued(recorded: Snapshot, loaded: Snapshot, path: str, ignored: Sequence
         "only its weights were loaded, and the optimizer starts afresh.",
         stacklevel=3,
     )
-    return weights_of(loaded)
+    return replace(weights_of(loaded), metadata=recorded.metadata)
 
 
 def to_file(snapshot: Snapshot) -> bytes:
@@ -100,7 +100,16 @@ def to_file(snapshot: Snapshot) -> bytes:
         epoch=snapshot.epoch,
         global_step=snapshot.global_step,
         history=snapshot.history,
+        metadata=dict(snapshot.metadata),
     )
+
+
+def is_checkpoint(content: bytes) -> bool:
+    """Returns whether the bytes are a file that `to_file` wrote."""
+    file = io.BytesIO(content)
+    # An HDF5 file that holds a record near its end would pass for a zip.
+    is_zip = content.startswith(b"PK") and zipfile.is_zipfile(file)
+    return is_zip and zipfile.Path(file, _INDEX).exists()
 
 
 def from_file(content: bytes, path: str, seed: int, *, trusted: bool) -> Snapshot:
@@ -121,6 +130,7 @@ def from_file(content: bytes, path: str, seed: int, *, trusted: bool) -> Snapsho
             epoch=int(index["epoch"]),
             global_step=int(index["global_step"]),
             history=tuple(index["history"]),
+            metadata=index.get("metadata", {}),
             state=pack(state),
         )
     except CheckpointError:

@@ -37,19 +37,20 @@ class _InTrial:
 
     _begins: Snapshot | None
     _crew: TrialCrew
+    _report: Callable[[ResumePoint], None]
 
     def _describe(self, data: Any, *_: Any, **__: Any) -> Any:
         return data
 
-    def _trail(self, resume: bool) -> ResumePoint:
-        return ResumePoint(start=self._begins or self._crew.snapshot)
+    def _resume_point(self, *_: Any) -> tuple[ResumePoint, Callable[[ResumePoint], None]]:
+        return ResumePoint(start=self._begins or self._crew.snapshot), self._report
 
     def _display(self, label: str, bar: bool | None, *rest: Any, **named: Any) -> Any:
         return super()._display(label, False, *rest, **named)  # type: ignore[misc]
 
 
 class Epochs:
-    """Stands in for the estimator's checkpoints, and so gets every snapshot."""
+    """Gets every snapshot of the trial's estimator, and pauses it after each epoch."""
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class Epochs:
         fit: Callable[[Any], Any],
     ) -> None:
         self.estimator = pattern.copy(config, crew=partial(TrialCrew, quarters), mixin=_InTrial)
-        self.estimator._checkpoints, self.estimator._log_level = self, logging.WARNING
+        self.estimator._report, self.estimator._log_level = self._report, logging.WARNING
         self.latest: Snapshot | None = None  # from the end of an epoch, or of the call
         self._quarters, self._fit = quarters, fit
         self._outcomes: queue.SimpleQueue[Snapshot | BaseException | None] = queue.SimpleQueue()
@@ -114,20 +115,12 @@ class Epochs:
         else:
             self._outcomes.put(None)
 
-    # What the estimator asks of its checkpoints.
-
-    def write_soon(self, trail: ResumePoint) -> None:
-        if trail.start.bookmark is not None and not self._is_stopped:
-            is_new = self.latest is None or trail.start.epoch > self.latest.epoch
-            self.latest = trail.start
+    def _report(self, point: ResumePoint) -> None:
+        if point.start.bookmark is not None and not self._is_stopped:
+            is_new = self.latest is None or point.start.epoch > self.latest.epoch
+            self.latest = point.start
             if is_new:
-                self._outcomes.put(trail.start)
+                self._outcomes.put(point.start)
                 self._turn.acquire()
         if self._is_stopped:
             raise _StoppedError
-
-    def wait(self, seconds: float) -> bool:
-        return True
-
-    def flush(self, seconds: float) -> None:
-        pass

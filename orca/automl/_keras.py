@@ -11,6 +11,7 @@ from learn.batches import BatchSource, Feed
 from learn.channel import Pace, Progress
 from learn.errors import ArgumentError, DataError
 from learn.shipping import Parcel
+from learn.tf2.logits import outputs_logits
 from learn.tf2.loop import Options
 from learn.tf2.runner import TFRunner
 from learn.tf2.scores import Logs
@@ -58,7 +59,9 @@ class _ScoringRunner(TFRunner):
         metric = self._scorer.metric
         if callable(metric) or f"val_{metric}" not in logs:
             batches = [b for own in self.strategy.gather_objects(self._predicted()) for b in own]
-            logs = logs | {f"val_{SCORE}": self._scorer(batches)}
+            logs = logs | {
+                f"val_{SCORE}": self._scorer(batches, from_logits=outputs_logits(self.model))
+            }
         super().end_epoch(logs)
 
     def _predicted(self) -> list[tuple[Any, Any]]:

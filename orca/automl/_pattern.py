@@ -13,7 +13,13 @@ from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from orca.learn._crew import Crew, CrewSettings
 from orca.learn._estimator import BaseEstimator
+from orca.learn._last_fit import inputs_in
 from orca.learn._supply import Supply
+
+_LEFT_OUT = (
+    *("_crew", "_spec", "_model_dir", "_runs"),
+    *("_last_output", "_description", "_load_conflict"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +35,12 @@ class Pattern:
     @staticmethod
     def of(estimator: BaseEstimator) -> Pattern:
         crew = estimator._crew
-        first = Snapshot(seed=estimator.seed)
+        first = Snapshot(seed=estimator.seed, metadata=inputs_in(crew.snapshot.metadata))
         if crew.snapshot.state is not None:  # its optimizer would bring its own learning rate
             first = replace(first, state=estimator._weights_of(crew.snapshot).state)
-        left_out = dict.fromkeys(("_crew", "_spec", "_model_dir", "_checkpoints", "_last_output"))
         return Pattern(
             kind=type(estimator),
-            attributes=vars(estimator) | left_out,
+            attributes=vars(estimator) | dict.fromkeys(_LEFT_OUT),
             blueprint=crew.blueprint,
             first=first,
             settings=crew.settings,

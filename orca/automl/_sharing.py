@@ -5,6 +5,7 @@ from dataclasses import replace
 from ray.actor import ActorHandle
 
 from learn.batches import CreatorFeed, TableFeed
+from learn.columns import Selection
 from learn.errors import DataError
 from orca.data.blocks import Blocks
 from orca.data.inputs import Batching, Creator, Rowset
@@ -21,6 +22,10 @@ class SharedRows(Rowset):
     def __init__(self, feed: TableFeed, blocks: Blocks) -> None:
         keepers = tuple(owner for owner in blocks._owners if isinstance(owner, ActorHandle))
         self._feed, self._blocks = feed, replace(blocks, _owners=keepers)
+
+    @property
+    def selection(self) -> Selection:  # type: ignore[override]
+        return self._feed.selection.open()
 
     def converts_beside_workers(self) -> bool:
         return False

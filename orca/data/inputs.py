@@ -217,6 +217,11 @@ def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
 
 
 def _column_names(data: Any) -> list[str]:
+    if is_spark(data):
+        from orca.data import spark_names, transfer  # They load pyspark.
+
+        transfer.check_session(data)
+        return spark_names.column_names(data)
     return data.schema.names if isinstance(data, Blocks) else [str(name) for name in data.columns]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -18,9 +19,9 @@ from learn.predict import concatenate
 from learn.runner import Blueprint, Output
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
-from orca.data import storage
 from orca.learn import _arguments as arguments
 from orca.learn import _in_worker as in_worker
+from orca.learn._file_writer import FileWriter
 from orca.learn._progress import Display
 from orca.learn._supply import Supply
 from ray_context import errand
@@ -72,6 +73,8 @@ class CrewSettings:
 class Crew:
     def __init__(self, blueprint: Blueprint, snapshot: Snapshot, settings: CrewSettings) -> None:
         self.blueprint, self.snapshot, self.settings = blueprint, snapshot, settings
+        # Held for the length of a call, so that a call from another thread waits its turn.
+        self.lock = threading.RLock()
         self._tenant = object()  # not self, which the pool would then keep alive
         self._pools: weakref.WeakSet[GroupPool] = weakref.WeakSet()
         weakref.finalize(self, _release_soon, self._pools, self._tenant).atexit = False
@@ -111,6 +114,7 @@ class Crew:
         options: Parcel[Any],
         attempt: Attempt,
         keep: Callable[[Snapshot], None],
+        files: FileWriter,
     ) -> list[Any]:
         """By rank. Snapshots go to `keep`, and this one stays that from which the call began."""
         with self._built(shape) as lease:
@@ -121,10 +125,11 @@ class Crew:
                 nonlocal held
                 keep(held := snapshot)
                 display.reached(snapshot)
+                files.retry()
 
             try:
                 results = self._run(
-                    lease, display, receive, in_worker.call, "fit", feeds, options, attempt
+                    lease, display, receive, files, in_worker.call, "fit", feeds, options, attempt
                 )
             except KeyboardInterrupt:
                 if lease.group.closed:
@@ -136,7 +141,7 @@ class Crew:
                     )
                 raise
             # The workers have what the call leaves, and so need no building for the next.
-            self.adopt(held)
+            self.adopt(replace(held, metadata=attempt.metadata))
             lease.holds = None if held is attempt.midway else self.snapshot
             return results
 
@@ -168,16 +173,23 @@ class Crew:
         """A call that leaves the model as it is."""
         with self._built(shape) as lease:
             lease.holds = None  # after a failure, the runners are in no known state
-            results = self._run(lease, display, lambda snapshot: None, *call)
+            files = FileWriter()
+            results = self._run(lease, display, lambda snapshot: None, files, *call)
             lease.holds = self.snapshot
+            files.flush()
             return results
 
     def _run(
-        self, lease: Lease, display: Display, keep: Callable[[Snapshot], None], *call: Any
+        self,
+        lease: Lease,
+        display: Display,
+        keep: Callable[[Snapshot], None],
+        files: FileWriter,
+        *call: Any,
     ) -> list[Any]:
         return lease.group.run(
             *call,
-            on_message=partial(_receive, display, keep),
+            on_message=partial(_receive, display, keep, files),
             timeout=self.settings.timeout,
             echo=self.settings.log_to_driver,
         )
@@ -214,10 +226,10 @@ class Crew:
         group, settings, lease.holds = lease.group, self.settings, None
         timeout = max(settings.timeout, START_SECONDS)
         run = partial(group.run, timeout=timeout, echo=settings.log_to_driver)
-        urls = tuple(run(in_worker.prepare, self.blueprint))
+        contacts = tuple(run(in_worker.prepare, self.blueprint))
         if self.blueprint.uses_horovod:
             arrange_rendezvous(group, timeout)
-        built = run(in_worker.build, self.blueprint, self.snapshot, urls, settings.timeout)
+        built = run(in_worker.build, self.blueprint, self.snapshot, contacts, settings.timeout)
         lease.holds = self.snapshot = built[0] or self.snapshot
 
 
@@ -237,13 +249,13 @@ def patience_for_cores(context: RayContext) -> float:
     return _LOCAL_WAIT_SECONDS if context.is_local else _CLUSTER_WAIT_SECONDS
 
 
-def _receive(display: Display, keep: Callable[[Snapshot], None], rank: int, message: Any) -> None:
+def _receive(
+    display: Display, keep: Callable[[Snapshot], None], files: FileWriter, rank: int, message: Any
+) -> None:
     if isinstance(message, Snapshot):
         keep(message)
-    elif isinstance(message, File) and message.append:
-        storage.append(message.path, message.content)
     elif isinstance(message, File):
-        storage.write_all({file.path: file.content for file in (message, *message.companions)})
+        files.write(message)
     elif isinstance(message, Progress) and rank == 0:
         display.show(message)
     elif isinstance(message, Notice):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from types import TracebackType
@@ -24,13 +24,20 @@ from orca.data.blocks import Blocks
 from orca.data.scoring import Scoring
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
-from orca.learn import _history, _summary
+from orca.learn import _history, _last_fit, _summary
 from orca.learn._crew import Crew, CrewSettings
+from orca.learn._file_writer import FileWriter
+from orca.learn._fit_request import FitRequest
+from orca.learn._model_description import (
+    Describer,
+    ModelDescription,
+)
 from orca.learn._outputs import check_folder
 from orca.learn._progress import Display, Listeners
 from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
-from orca.learn._recovery.checkpoint_folder import CheckpointFolder
+from orca.learn._recovery.identity import RunIdentity
 from orca.learn._recovery.retries import run_with_retries
+from orca.learn._recovery.runs import RunTracker
 from orca.learn._recovery.state_store import StateStore
 from orca.learn._supply import Supply
 from ray_context.sizing import WorkerShape
@@ -38,14 +45,14 @@ from ray_context.sizing import WorkerShape
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# After an interrupt, the last checkpoint gets this long. It is then finished in the background.
-_INTERRUPT_SECONDS = 0.5
+LAST = "last.ckpt"
 
 
 class BaseEstimator:
     """A framework adds its signatures, its file format and `get_model`."""
 
     _states: ClassVar[StateFormat]
+    _describer: ClassVar[Describer]
 
     def __init__(
         self,
@@ -81,9 +88,10 @@ class BaseEstimator:
         self._shape = self._crew.shape()  # refuses at once what can never fit
         self._config, self._recipe = config, recipe
         self._model_dir = None if model_dir is None else storage.resolve(model_dir)
-        self._checkpoints = (
-            CheckpointFolder(self._model_dir, self._states) if self._model_dir else None
-        )
+        self._runs = RunTracker(self._model_dir, self._states) if self._model_dir else None
+        self._description: ModelDescription | None = None
+        self._is_loaded = False
+        self._load_conflict: str | None = None  # why fit must not train on from a loaded file
         self._log_level = arguments.count("log_level", log_level, least=0)
         self._last_output: Output | None = None
         self._prober = spark_predict.Prober()
@@ -133,6 +141,9 @@ class BaseEstimator:
 
         return as_trainable(self, data, **arguments)
 
+    def save_checkpoint(self, path: Any, /) -> Any:
+        raise NotImplementedError
+
     def shutdown(self, force: bool = False) -> None:
         """Ends the workers and frees their cores. The model stays, and a later call starts anew."""
         self._crew.dismiss()
@@ -156,111 +167,143 @@ class BaseEstimator:
 
     def _fit(
         self,
-        data: Any,
-        validation_data: Any,
-        columns: Columns,
-        *,
-        batch_size: int,
-        shuffle: bool | None,
-        options: Any,
-        bar: bool | None,
-        resume: bool,
-        steps_per_epoch: int | None = None,
+        request: FitRequest,
         listen: Callable[[], AbstractContextManager[Listeners]] = lambda: nullcontext({}),
     ) -> list[Sequence[Any]]:
-        """For each epoch of the call, each worker's statistics.
+        """Returns each worker's statistics for each epoch of the call.
 
         `listen` starts the halves of callbacks that run here, once the arguments have passed.
         """
-        if arguments.flag("resume", resume) and self._model_dir is None:
+        if arguments.flag("resume", request.resume) and self._model_dir is None:
             raise ArgumentError("resume=True needs checkpoints. Give the estimator a model_dir=.")
-        size, parcel = arguments.count("batch_size", batch_size), Parcel.of(options)
-        train = self._describe(data, columns)
-        checked = None if validation_data is None else self._describe(validation_data, columns)
-        is_rows = isinstance(train, inputs.Rowset)
+        size, options = (
+            arguments.count("batch_size", request.batch_size),
+            Parcel.of(request.options),
+        )
+        with self._crew.lock:
+            if self._load_conflict is not None:
+                raise ArgumentError(self._load_conflict)
+            train, validation = self._supplies(request, size)
+            if self._model_dir is not None:
+                check_folder(self._model_dir)
+            files = FileWriter()
+            with ExitStack() as stack:
+                listeners = stack.enter_context(listen())
+                epochs = self._train(train, validation, request, options, listeners, files)
+                with _saying_that_the_model_is_kept():
+                    stack.close()
+            with _saying_that_the_model_is_kept():
+                if self._model_dir is not None and self._runs is not None:
+                    self.save_checkpoint(str(self._model_dir / LAST))
+                    self._runs.folder.flush(self._crew.settings.timeout)
+                files.flush()
+        return epochs
+
+    def _supplies(self, request: FitRequest, batch_size: int) -> tuple[Supply, Supply | None]:
+        """Checks the training and the validation data, and says how each is to be batched."""
+        train = self._describe(request.data, request.columns)
+        is_rows, shuffle = isinstance(train, inputs.Rowset), request.shuffle
         if shuffle is None and is_rows:
             shuffle = self._config.get("shuffle")
         batching = inputs.Batching(
-            size * self._recipe.accumulate_steps,
+            batch_size * self._recipe.accumulate_steps,
             shuffle=None if shuffle is None else arguments.flag("shuffle", shuffle),
             drop_last=is_rows and bool(self._config.get("drop_last")),
         )
-        if self._model_dir is not None:
-            check_folder(self._model_dir)
-
-        with listen() as listeners:
-            return self._train(
-                Supply(train, batching, "training data"),
-                Supply(checked, inputs.Batching(size), "validation data") if checked else None,
-                parcel,
-                StateStore(self._trail(resume), self._checkpoints),
-                steps_per_epoch=steps_per_epoch,
-                bar=bar,
-                listeners=listeners,
-            )
+        validation = None
+        if request.validation_data is not None:
+            described = self._describe(request.validation_data, request.columns)
+            validation = Supply(described, inputs.Batching(batch_size), "validation data")
+        return Supply(train, batching, "training data"), validation
 
     def _train(
         self,
         train: Supply,
-        checked: Supply | None,
+        validation: Supply | None,
+        request: FitRequest,
         options: Parcel[Any],
-        journal: StateStore,
-        *,
-        steps_per_epoch: int | None,
-        bar: bool | None,
         listeners: Listeners,
+        files: FileWriter,
     ) -> list[Sequence[Any]]:
-        crew, patience = self._crew, self._crew.settings.timeout
+        crew, store = self._crew, StateStore()
 
         def run(shape: WorkerShape) -> list[Sequence[Any]]:
             self._shape = shape
-            with crew.starting(shape, train, checked):
-                feeds = train.feed(display), checked.feed(display) if checked else None
-            attempt = journal.attempt(train.order([self.seed, steps_per_epoch]))
-            earlier = [list(map(self._decode_stats, ranks)) for ranks in journal.results]
-            by_rank = crew.fit(shape, display, feeds, options, attempt, journal.receive)
+            with crew.starting(shape, train, validation):
+                feeds = train.feed(display), validation.feed(display) if validation else None
+            if not store.has_begun:  # only now, since a run's identity includes its rows
+                metadata = _last_fit.record(train.selection) | self._fit_metadata(request)
+                store.begin(*self._resume_point(train, validation, request), metadata)
+            attempt = store.attempt(train.order([self.seed, request.steps_per_epoch]))
+            earlier = [list(map(self._decode_stats, ranks)) for ranks in store.results]
+            by_rank = crew.fit(shape, display, feeds, options, attempt, store.receive, files)
             return [*earlier, *zip(*by_rank, strict=True)]
 
         def on_restart() -> None:
-            journal.count_restart()
+            store.count_restart()
             display.restart()
 
         try:
-            with self._display("fit", bar, listeners) as display:
+            with self._display("fit", request.bar, listeners) as display:
                 epochs = run_with_retries(crew, run, on_restart)
         except BaseException as error:
-            if journal.latest is not None:
-                crew.adopt(journal.latest)
-            if self._checkpoints is not None:
-                self._checkpoints.wait(
-                    patience if isinstance(error, Exception) else _INTERRUPT_SECONDS
-                )
+            if store.latest is not None:
+                crew.adopt(store.latest)
+            if self._runs is not None:
+                self._runs.wait_after(error, crew.settings.timeout)
             raise
-        journal.finish()
-        if self._checkpoints is not None:
-            self._checkpoints.flush(patience)
+        store.finish()
         return epochs
 
-    def _trail(self, resume: bool) -> ResumePoint:
-        """Where a call of fit begins. The estimator is left as the workers are to be built."""
-        crew, saved = self._crew, None
-        if resume and self._checkpoints is not None:
-            self._checkpoints.flush(crew.settings.timeout)
-            saved = self._checkpoints.newest()
-        if saved is None:
-            return ResumePoint(start=crew.snapshot)
-        try:
-            crew.blueprint.build_alone(saved.midway or saved.start, predict_only=False)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"The checkpoints in {self._model_dir and self._model_dir.shown} are of another "
-                f"model. Give this one a model_dir of its own. {error}"
-            ) from None
-        # Of a call's first epoch, the start is the estimator as that call found it.
-        found = crew.snapshot if saved.start.bookmark else saved.start
-        seed = saved.start.seed if self._given_seed is None else self._given_seed
-        crew.snapshot = replace(found, seed=seed)
-        return saved
+    def _resume_point(
+        self, train: Supply, validation: Supply | None, request: FitRequest
+    ) -> tuple[ResumePoint, Callable[[ResumePoint], None]]:
+        """Returns where the call begins, and the function that saves its progress."""
+        crew, runs = self._crew, self._runs
+
+        def seed_for(saved: Snapshot) -> int:
+            return saved.seed if self._given_seed is None else self._given_seed
+
+        def order_for(saved: Snapshot) -> str:
+            return train.order([seed_for(saved), request.steps_per_epoch])
+
+        point = ResumePoint(start=crew.snapshot, order=order_for(crew.snapshot))
+        if runs is None:
+            return point, lambda point: None
+        continues_last_call = runs.begin(self._identity(train, validation, request))
+        if request.resume:
+            runs.folder.flush(crew.settings.timeout)
+            knows_rows, fits = train.selection is not None, self._model_description().fits
+            if saved := runs.resume(knows_rows=knows_rows, order_for=order_for, fits=fits):
+                # Of a call's first epoch, the start is the estimator as that call found it.
+                found = crew.snapshot if saved.start.bookmark else saved.start
+                crew.snapshot = replace(found, seed=seed_for(saved.start))
+                return saved, runs.save
+        if continues_last_call:  # so that resume=True finds this call, and not the one before
+            runs.save(point)
+        return point, runs.save
+
+    def _identity(
+        self, train: Supply, validation: Supply | None, request: FitRequest
+    ) -> RunIdentity:
+        snapshot, model = self._crew.snapshot, self._model_description()
+        settings = train.description() | model.settings() | {**request.settings}
+        settings |= {"the seed": self._given_seed, "steps_per_epoch": request.steps_per_epoch}
+        code = model.code(request.options) | {
+            "the transform": request.columns.transform,
+            "the validation data": validation and validation.description(),
+        }
+        is_new = not (self._is_loaded or snapshot.global_step)
+        return RunIdentity.of(settings, code, None if is_new else model.hash_of(snapshot))
+
+    def _model_description(self) -> ModelDescription:
+        if self._description is None or self._description.blueprint is not self._crew.blueprint:
+            self._description = ModelDescription(self._crew.blueprint, self._describer)
+        return self._description
+
+    def _fit_metadata(self, request: FitRequest) -> dict[str, Any]:
+        """Returns the framework's own additions to the metadata of the call's snapshots."""
+        return {}
 
     def _decode_stats(self, content: bytes) -> Any:
         """One worker's statistics of one epoch, from a bookmark."""
@@ -271,15 +314,16 @@ class BaseEstimator:
     ) -> list[Any]:
         batching = inputs.Batching(arguments.count("batch_size", batch_size))
         parcel = Parcel.of(options)
-        supply = Supply(self._describe(data, columns), batching, "data to evaluate")
 
         def run(shape: WorkerShape) -> list[Any]:
             with self._crew.starting(shape, supply):
                 feed = supply.feed(display)
             return self._crew.evaluate(shape, display, feed, parcel)
 
-        with self._display("evaluate", bar) as display:
-            return run_with_retries(self._crew, run, display.restart)
+        with self._crew.lock:
+            supply = Supply(self._describe(data, columns), batching, "data to evaluate")
+            with self._display("evaluate", bar) as display:
+                return run_with_retries(self._crew, run, display.restart)
 
     def _predict(
         self,
@@ -295,7 +339,7 @@ class BaseEstimator:
         names = predictions.output_names(output_cols)
         if isinstance(data, Blocks):
             raise ArgumentError("predict takes the DataFrame itself, to add its columns to it.")
-        rows = inputs.Rowset(data, self._suited(columns), labelled=False)
+        rows = inputs.Rowset(data, self._with_last_fit(columns, labelled=False), labelled=False)
         if rows.scattered is not None:
             return self._predict_scattered(rows, self._scoring(rows, parcel, size), names)
         if not inputs.is_spark(data):
@@ -304,7 +348,7 @@ class BaseEstimator:
             def run(shape: WorkerShape) -> Output:
                 return self._crew.predict(shape, display, feed, parcel)
 
-            with self._display("predict", bar) as display:
+            with self._crew.lock, self._display("predict", bar) as display:
                 output = (
                     run_with_retries(self._crew, run, display.restart) if blocks.num_rows else None
                 )
@@ -342,10 +386,18 @@ class BaseEstimator:
         return output
 
     def _describe(self, data: Any, columns: Columns) -> inputs.Rowset | inputs.Creator:
-        described = inputs.describe(data, self._suited(columns))
+        described = inputs.describe(data, self._with_last_fit(columns, labelled=True))
         if isinstance(described, inputs.Rowset):
             self._check_loader_settings(described.selection)
         return described
+
+    def _with_last_fit(self, columns: Columns, *, labelled: bool) -> Columns:
+        metadata = self._crew.snapshot.metadata
+        return _last_fit.with_last_columns(self._suited(columns), metadata, labelled=labelled)
+
+    def _transform(self, given: Any, data: Any) -> Any:
+        with self._crew.lock:
+            return _last_fit.checked_transform(given, data, self._crew.snapshot.metadata)
 
     def _suited(self, columns: Columns) -> Columns:
         """Says which kinds of column the framework takes."""
@@ -368,14 +420,42 @@ class BaseEstimator:
             crew.snapshot = self._weights_of(first) if crew.blueprint.uses_horovod else first
         return crew.snapshot
 
-    def _restore(self, snapshot: Snapshot, blueprint: Blueprint | None = None) -> None:
-        """Changes nothing unless the snapshot fits the model."""
-        if self._given_seed is not None:
-            snapshot = replace(snapshot, seed=self._given_seed)
-        blueprint = blueprint or self._crew.blueprint
-        blueprint.build_alone(snapshot, predict_only=False)
-        self._crew.blueprint, self._crew.snapshot = blueprint, snapshot
+    def _restore(self, snapshot: Snapshot, blueprint: Blueprint | None = None) -> Any:
+        """Makes the snapshot the estimator's state, and returns a runner that holds it.
+
+        Nothing changes unless the snapshot fits the model. One that says nothing of its last fit
+        keeps what the estimator knows of its own.
+        """
+        crew = self._crew
+        with crew.lock:
+            own, loaded = map(_last_fit.inputs_in, (crew.snapshot.metadata, snapshot.metadata))
+            seed = snapshot.seed if self._given_seed is None else self._given_seed
+            snapshot = replace(
+                snapshot, seed=seed, metadata={**snapshot.metadata, **(loaded or own)}
+            )
+            blueprint = blueprint or crew.blueprint
+            runner = blueprint.build_alone(snapshot, predict_only=False)
+            crew.blueprint, crew.snapshot = blueprint, snapshot
+            self._is_loaded, self._load_conflict = True, None
+            if self._runs is not None:
+                self._runs.forget_run()
+        return runner
+
+    def _rate_factor(self) -> int:
+        """Returns by how much a creator's `rate * hvd.size()` is larger on the workers."""
+        return self._shape.workers if self._crew.blueprint.uses_horovod else 1
 
     def _weights_of(self, snapshot: Snapshot) -> Snapshot:
         """Only what predicting needs."""
         raise NotImplementedError
+
+
+@contextmanager
+def _saying_that_the_model_is_kept() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{error} Training has finished, and the estimator holds the trained model: call "
+            "save_checkpoint with a path that can be written."
+        ) from None

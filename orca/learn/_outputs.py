@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-import warnings
 
+from learn.errors import ArgumentError
 from orca.data import storage
 from ray_context import spark
 
@@ -11,10 +11,9 @@ from ray_context import spark
 def check_folder(folder: storage.Location) -> None:
     storage.check_writable(folder)
     if folder.is_local and _driver_is_on_the_cluster() and not _is_mounted(folder.path):
-        warnings.warn(
-            f"In cluster mode {folder} is on the disk of the driver's container, and may go with "
-            "it. Give an hdfs:// or s3:// address, or copy the files there before the job ends.",
-            stacklevel=1,
+        raise ArgumentError(
+            f"In cluster mode {folder} is on the disk of the driver's container, and would be lost "
+            "with it. Give an hdfs:// or s3:// address, or a path on a mounted volume."
         )
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import nullcontext
+from typing import Any
 
-from learn.batches import Feed
+from learn.batches import CreatorFeed, Feed
+from learn.columns import Selection
 from orca.data.blocks import Blocks
 from orca.data.inputs import Batching, Creator, Rowset
+from orca.data.selection import as_argument
 from orca.learn._progress import Display
 
 
@@ -28,9 +31,37 @@ class Supply:
     def converts_beside_workers(self) -> bool:
         return self._feed is None and self._data.converts_beside_workers()
 
+    @property
+    def selection(self) -> Selection | None:
+        """The columns, or None for a data creator."""
+        return self._data.selection if isinstance(self._data, Rowset) else None
+
+    def description(self) -> dict[str, Any]:
+        """Returns what decides the batches, by name, apart from the order of the rows.
+
+        The rows must have been converted. A data creator's are unknown, so its code stands in.
+        """
+        if isinstance(feed := self._feed, CreatorFeed):
+            source: dict[str, Any] = {"the data creator": feed.creator.open()}
+        else:
+            assert self.blocks is not None and self.selection is not None
+            selection = self.selection
+            source = {
+                "the rows": (self.blocks.num_rows, self.blocks._survey.unordered_hash),
+                "the columns": (
+                    as_argument(selection.features) or selection.names,
+                    as_argument(selection.labels),
+                    selection.weight,
+                ),
+            }
+        size, shuffle, drop_last = self._batch_settings()
+        return source | {"batch_size": size, "shuffle": shuffle, "drop_last": drop_last}
+
+    def _batch_settings(self) -> tuple[int, bool | None, bool]:
+        size, shuffle, drop_last = vars(self._batching).values()
+        return size, shuffle if self.blocks is None else shuffle is not False, drop_last
+
     def order(self, also: Iterable[object]) -> str:
         """Equal for two supplies that give the same batches. A data creator is taken on trust."""
         rows = "creator" if self.blocks is None else self.blocks.fingerprint
-        size, shuffle, drop_last = vars(self._batching).values()
-        shuffle = shuffle if self.blocks is None else shuffle is not False
-        return " ".join(map(str, (rows, size, shuffle, drop_last, *also)))
+        return " ".join(map(str, (rows, *self._batch_settings(), *also)))

@@ -1,4 +1,4 @@
-"""fit(resume=True) finishes the call that left the newest checkpoint in model_dir."""
+"""fit(resume=True) continues the same job from its checkpoint in model_dir, and no other."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orca.errors import ArgumentError, CheckpointError
+from orca.errors import ArgumentError, CheckpointError, WorkerError
 from tests.conformance.reference import assert_close, descend, in_order
 from tests.conformance.test_recovery import (
     IN_ORDER,
@@ -46,7 +46,7 @@ def interrupt(kit, estimator, folder, epoch, **arguments):
     assert fault.victims
     kept, before = kit.weights(estimator)[0], (epoch - 1) * STEPS
     assert any(np.allclose(kept, after(before + steps)[0], atol=1e-5) for steps in (2, 3))
-    estimator._checkpoints.flush(60)
+    estimator._runs.folder.flush(60)
 
 
 def test_an_interrupted_call_is_finished_once(kit, tmp_path):
@@ -72,7 +72,7 @@ def test_epochs_count_from_where_the_call_began_and_more_can_be_asked_for(kit, t
 
 
 @pytest.mark.slow
-def test_other_data_starts_the_epoch_again(kit, tmp_path):
+def test_the_same_rows_in_another_order_start_the_epoch_again(kit, tmp_path):
     estimator = kit.linear(WEIGHTS, "mse", model_dir=tmp_path / "model")
     interrupt(kit, estimator, tmp_path, 2)
     with pytest.warns(UserWarning, match="another fingerprint.*Epoch 2 starts again"):
@@ -81,25 +81,85 @@ def test_other_data_starts_the_epoch_again(kit, tmp_path):
     assert_close(kit.weights(estimator), descend(WEIGHTS, X, Y, "mse", batches))
 
 
-@pytest.fixture
-def saved(kit, tmp_path):
-    """Two workers' checkpoint of `linear`, from the second epoch of three."""
-    name = f"checkpoint-format-1-{getattr(kit, 'library', 'torch')}.ckpt"
-    (tmp_path / "checkpoints").mkdir()
-    shutil.copy(FIXTURES / name, tmp_path / "checkpoints/00000001.ckpt")
-    return tmp_path
+def test_another_job_in_the_same_folder_trains_from_the_start(kit, tmp_path, caplog):
+    def trained(x, y, loss="mse", **arguments):
+        estimator = kit.linear(WEIGHTS, loss, model_dir=tmp_path, **arguments)
+        caplog.clear()
+        kit.fit(estimator, (x, y), resume=True, **IN_ORDER)
+        return kit.weights(estimator)
+
+    trained(X[:9], Y[:9])
+    assert_close(trained(X, Y), after(STEPS))
+    assert "differs in the rows." in caplog.text
+    slower = trained(X, Y, rate=0.01, config={"lr": 0.01})
+    assert_close(slower, descend(WEIGHTS, X, Y, "mse", in_order(22, 4), rate=0.01))
+    assert "config['lr'], the optimizer's l" in caplog.text
+    summed = trained(X, Y, "sse", rate=0.01, config={"lr": 0.01})
+    assert_close(summed, descend(WEIGHTS, X, Y, "sse", in_order(22, 4), rate=0.01))
+    assert "the finished run differs in the" in caplog.text
 
 
-def test_a_checkpoint_of_format_1_is_finished(kit, saved):
-    estimator = kit.linear(0 * WEIGHTS, "mse", model_dir=saved)
+@pytest.mark.slow
+def test_weights_that_were_loaded_first_are_part_of_the_job(kit, tmp_path, caplog):
+    for factor in (2, 3):
+        kit.linear(factor * WEIGHTS, "mse").save_checkpoint(path := tmp_path / "first.ckpt")
+        estimator = kit.linear(WEIGHTS, "mse", model_dir=tmp_path)
+        estimator.load_checkpoint(path)
+        kit.fit(estimator, (X, Y), resume=True, **IN_ORDER)
+        expected = descend(factor * WEIGHTS, X, Y, "mse", in_order(22, 4))
+        assert_close(kit.weights(estimator), expected)
+    assert "differs in the weights that were loaded" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_plain_fit_leaves_an_unfinished_run_in_place(kit, tmp_path):
+    def new():
+        return kit.linear(WEIGHTS, "mse", model_dir=tmp_path / "model")
+
+    fault, starts = Fault(tmp_path / "fault", (3,), lambda: 1 / 0), Fault(tmp_path / "starts", ())
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        kit.fit(new(), (X, Y), epochs=3, callbacks=[kit.failing(0, 1, fault)], **IN_ORDER)
+    kit.fit(plain := new(), (X, Y), epochs=12, **IN_ORDER)
+    (loaded := new()).load_checkpoint(tmp_path / "model/last.ckpt")
+    assert_close(kit.weights(loaded), kit.weights(plain))
+
+    estimator, callbacks = new(), [kit.failing(0, STEPS - 1, starts)]
+    stats = kit.fit(estimator, (X, Y), epochs=3, resume=True, callbacks=callbacks, **IN_ORDER)
+    assert_undisturbed(kit, estimator, stats, [0, 0, 0])
+    assert starts.count == 1  # only the third epoch was left
+    loaded.load_checkpoint(tmp_path / "model/last.ckpt")
+    assert_close(kit.weights(loaded), after(3 * STEPS))
+
+
+@pytest.mark.slow
+def test_a_last_write_that_fails_raises_and_keeps_the_model(kit, tmp_path):
+    (tmp_path / "checkpoints").touch()  # a file, so nothing can be written under it
+    estimator = kit.linear(WEIGHTS, "mse", model_dir=tmp_path)
+    with pytest.raises(CheckpointError, match=r"Cannot write.*holds the trained model"):
+        kit.fit(estimator, (X, Y), epochs=2, **IN_ORDER)
+    assert_close(kit.weights(estimator), after(2 * STEPS))
+
+
+def saved(kit, folder, version):
+    """Puts in the folder two workers' checkpoint of `linear`, from the second epoch of three."""
+    (folder / "checkpoints").mkdir()
+    name = f"checkpoint-format-{version}-{getattr(kit, 'library', 'torch')}.ckpt"
+    shutil.copy(FIXTURES / name, folder / "checkpoints/00000001.ckpt")
+    return folder
+
+
+def test_a_checkpoint_of_format_1_is_finished(kit, tmp_path):
+    estimator = kit.linear(0 * WEIGHTS, "mse", model_dir=saved(kit, tmp_path, 1))
     stats = kit.fit(estimator, (X, Y), epochs=3, resume=True, **IN_ORDER)
     assert_undisturbed(kit, estimator, stats, [0, 0, 0])
 
 
-@pytest.mark.workerless
-def test_another_models_checkpoint_is_refused(kit, saved):
-    with pytest.raises(CheckpointError, match="are of another model"):
-        kit.fit(kit.deep(3, model_dir=saved), (X, Y), resume=True)
+@pytest.mark.slow
+def test_a_checkpoint_of_format_1_with_other_rows_is_left_alone(kit, tmp_path):
+    estimator = kit.linear(WEIGHTS, "mse", model_dir=saved(kit, tmp_path, 1))
+    kit.fit(estimator, (X[:9], Y[:9]), epochs=4, resume=True, **IN_ORDER)
+    assert_close(kit.weights(estimator), descend(WEIGHTS, X, Y, "mse", in_order(9, 4, epochs=4)))
+    assert (tmp_path / "checkpoints/00000001.ckpt").exists()
 
 
 @pytest.mark.workerless

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from orca.errors import CheckpointError
+from orca.errors import ArgumentError, CheckpointError
 from tests.conformance.reference import assert_close, problem
 
 
@@ -59,3 +59,21 @@ def test_a_failed_save_leaves_the_old_file_whole(kit, tmp_path, monkeypatch):
         kit.linear(np.zeros((3, 1)), "mse").save(str(path))
     assert path.read_bytes() == before
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_loaded_optimizer_never_overrides_a_new_rate(kit, tmp_path):
+    x, y, weights = problem(8)
+    first = kit.linear(weights, "mse")
+    kit.fit(first, (x, y), batch_size=8)
+    first.save_checkpoint(path := str(tmp_path / "model.ckpt"))
+    second = kit.linear(0 * weights, "mse", rate=0.01)
+    second.load_checkpoint(path)
+    with pytest.raises(ArgumentError, match=r"is 0\.1\d* in the file and 0\.0.*load_weights"):
+        kit.fit(second, (x, y), batch_size=8)
+
+    second.load_weights(path)
+    kit.fit(second, (x, y), batch_size=8)
+    trained, bias = kit.weights(first)
+    errors = x @ trained + bias - y[:, None]
+    steps = [0.01 * 2 * x.T @ errors / 8, 0.01 * 2 * errors.mean(0)]
+    assert_close(kit.weights(second), [trained - steps[0], bias - steps[1]])

@@ -79,7 +79,7 @@ def test_torch_reads_its_data_and_keeps_its_model_there(spark, remote, tmp_path)
     checkpoints = [name for name in files if name.startswith(f"{FOLDER}/checkpoints/0")]
     assert sorted(files) == [*sorted(checkpoints), f"{FOLDER}/rows.npz"]
     with torch_estimator(model_dir=folder, seed=0) as second:
-        second.fit(rows, epochs=0, batch_size=len(X), resume=True)
+        second.fit(rows, batch_size=len(X), resume=True)  # reads the run, and trains it anew
     torch.testing.assert_close(second.get_model().weight, expected)
 
 

@@ -5,23 +5,37 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from learn.errors import CheckpointError
+from learn.errors import CheckpointError, DamagedFileError
 from learn.plan import ORDER_VERSION
 from learn.snapshot import Bookmark, Snapshot
+from orca.learn._recovery.identity import RunIdentity
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX = "orca-checkpoint.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResumePoint:
-    order: str | None = None  # see Supply.order. None until the rows are converted.
-    start: Snapshot  # of the current epoch. The call's first has no bookmark.
+    """The snapshots from which a call of fit can continue."""
+
+    start: Snapshot  # of the current epoch. That of the call's first epoch has no bookmark.
     midway: Snapshot | None = None
+    order: str | None = None  # stands for the batches that `midway` has trained on
+    identity: RunIdentity | None = None  # None in format 1, and without a model_dir
+
+    @property
+    def latest(self) -> Snapshot:
+        return self.midway or self.start
+
+    @property
+    def is_finished(self) -> bool:
+        position = self.latest.bookmark
+        return position is not None and position.finished
 
 
 @dataclass(frozen=True)
@@ -33,11 +47,7 @@ class StateFormat:
     from_file: Callable[[bytes, str], bytes]
 
 
-class DamageError(Exception):
-    """The bytes are not those that were written."""
-
-
-def pack(trail: ResumePoint, states: StateFormat) -> bytes:
+def pack(point: ResumePoint, states: StateFormat) -> bytes:
     buffer, names = io.BytesIO(), dict[bytes, str]()
     with zipfile.ZipFile(buffer, "w") as archive:
 
@@ -60,26 +70,23 @@ def pack(trail: ResumePoint, states: StateFormat) -> bytes:
             "format": FORMAT_VERSION,
             "order": ORDER_VERSION,
             "framework": states.name,
-            "data": trail.order,
-            "start": described(trail.start),
-            "midway": trail.midway and described(trail.midway),
+            "identity": point.identity and vars(point.identity),
+            "data": point.order,
+            "start": described(point.start),
+            "midway": point.midway and described(point.midway),
         }
         archive.writestr(_INDEX, json.dumps(index, default=float))
     return buffer.getvalue()
 
 
 def unpack(content: bytes, path: str, states: StateFormat) -> ResumePoint:
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            parts: dict[Any, Any] = {name: archive.read(name) for name in archive.namelist()}
-        index = json.loads(parts[_INDEX])
-        if index["format"] > FORMAT_VERSION or index["order"] > ORDER_VERSION:
-            raise CheckpointError(f"{path} was saved by a newer orca. Upgrade orca to resume it.")
+    with _opened(content, path) as (archive, index):
         if index["framework"] != states.name:
             raise CheckpointError(
                 f"{path} is the checkpoint of a {index['framework']} model, and this is a "
                 f"{states.name} one. Give this estimator a model_dir of its own."
             )
+        parts: dict[Any, Any] = {name: archive.read(name) for name in archive.namelist()}
         parts[None] = None
 
         def built(saved: dict[str, Any]) -> Snapshot:
@@ -91,9 +98,35 @@ def unpack(content: bytes, path: str, states: StateFormat) -> ResumePoint:
             own = {"history": tuple(saved["history"]), "state": state, "bookmark": mark}
             return Snapshot(**saved | own)
 
-        midway = index["midway"] and built(index["midway"])
-        return ResumePoint(order=index["data"], start=built(index["start"]), midway=midway)
-    except CheckpointError:
+        return ResumePoint(
+            start=built(index["start"]),
+            midway=index["midway"] and built(index["midway"]),
+            order=index["data"],
+            identity=_identity(index),
+        )
+
+
+def identity_in(content: bytes, path: str) -> RunIdentity | None:
+    """Reads only the identity, so the checkpoint may be of any framework."""
+    with _opened(content, path) as (_, index):
+        return _identity(index)
+
+
+def _identity(index: dict[str, Any]) -> RunIdentity | None:
+    return RunIdentity(**index["identity"]) if index.get("identity") else None
+
+
+@contextmanager
+def _opened(content: bytes, path: str) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            index = json.loads(archive.read(_INDEX))
+            if index["format"] > FORMAT_VERSION or index["order"] > ORDER_VERSION:
+                raise CheckpointError(
+                    f"{path} was saved by a newer orca. Upgrade orca to resume it."
+                )
+            yield archive, index
+    except (CheckpointError, MemoryError):
         raise
     except Exception as error:
-        raise DamageError(f"{path} is damaged ({error})") from None
+        raise DamagedFileError(f"{path} is damaged ({error})") from None

@@ -1,111 +1,128 @@
-"""The checkpoints in a model_dir: written in the background, and read back newest first."""
+"""Lists, reads, writes and prunes the checkpoints in a model_dir."""
 
 from __future__ import annotations
 
 import logging
 import re
 import threading
-import warnings
+from dataclasses import dataclass
 
 from learn.errors import CheckpointError
 from orca.data import storage
 from orca.data.storage import Location
-from orca.learn._recovery.checkpoint_file import DamageError, ResumePoint, StateFormat, pack, unpack
+from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat, pack, unpack
+from orca.learn._recovery.identity import Run
 
 KEPT = 3
+# The files of format 1 name no run, so they count as one, with this id.
+FORMAT_1_RUN = "00000000"
 
-_NAME = re.compile(r"\d{8,}\.ckpt")
+_NAME = re.compile(r"(\d{8,})(?:-([0-9a-f]{16})-([0-9a-f]{8})(-finished)?)?\.ckpt")
 _LOG = logging.getLogger("orca")
 
 
+@dataclass(frozen=True, kw_only=True)
+class CheckpointFile:
+    """What a checkpoint's name says, which is enough to prune without reading the file."""
+
+    location: Location
+    number: int
+    identity_key: str | None  # None in format 1
+    run_id: str
+    is_finished: bool
+
+
 class CheckpointFolder:
+    """Writes in the background, so that a slow or failing store never holds up training."""
+
     def __init__(self, model_dir: Location, states: StateFormat) -> None:
-        self._folder, self._states = model_dir / "checkpoints", states
+        self.location, self._states = model_dir / "checkpoints", states
         self._lock = threading.Lock()
-        self._waiting: ResumePoint | None = None
+        self._waiting: dict[str, tuple[Run, ResumePoint]] = {}
         self._writer: threading.Thread | None = None
         self._is_swept = False
-        self._last_failure: str | None = None
+        self._unwritten: tuple[Run, ResumePoint] | None = None
+        self.failure: str | None = None  # why the last write failed, if it did
 
-    def newest(self) -> ResumePoint | None:
-        """The newest that is whole. None if there are none at all."""
-        damages = []
-        for file in reversed(self._files()):
-            try:
-                trail = unpack(_read(file), file.shown, self._states)
-            except DamageError as damage:
-                damages.append(str(damage))
-                continue
-            if damages:
-                warnings.warn(f"{'; '.join(damages)}. Resuming from {file.shown}.", stacklevel=4)
-            return trail
-        if damages:
-            raise CheckpointError(
-                f"No checkpoint can be resumed: {'; '.join(damages)}. Restore one, or leave out "
-                "resume=True to start afresh."
+    def files(self) -> list[CheckpointFile]:
+        """Returns the checkpoints, newest first."""
+        entries = storage.entries(self.location) if storage.is_folder(self.location) else []
+        files = [
+            CheckpointFile(
+                location=entry.location,
+                number=int(name[1]),
+                identity_key=name[2],
+                run_id=name[3] or FORMAT_1_RUN,
+                is_finished=bool(name[4]),
             )
-        return None
+            for entry in entries
+            if (name := _NAME.fullmatch(entry.location.name))
+        ]
+        return sorted(files, key=lambda file: file.number, reverse=True)
 
-    def write_soon(self, trail: ResumePoint) -> None:
-        """In place of any that still waits, so a slow store never holds up training."""
+    def read(self, file: CheckpointFile) -> ResumePoint:
+        return unpack(storage.read(file.location), file.location.shown, self._states)
+
+    def write_soon(self, run: Run, point: ResumePoint) -> None:
+        """Queues the checkpoint in place of any older one of its run that still waits."""
         with self._lock:
-            self._waiting = trail
+            self._waiting[run.id] = run, point
             if self._writer is None:
                 self._writer = threading.Thread(target=self._work, name="orca-ckpt", daemon=True)
                 self._writer.start()
 
     def wait(self, seconds: float) -> bool:
-        """Whether all is written."""
+        """Waits for the queued writes, and returns whether they have all been tried."""
         if (writer := self._writer) is not None:
             writer.join(seconds)
         return self._writer is None
 
     def flush(self, seconds: float) -> None:
-        if not self.wait(seconds):
+        """Waits for the queued writes, tries a failed last one again, and raises if it fails."""
+        if self.wait(seconds) and self._unwritten is not None:
+            self.write_soon(*self._unwritten)
+            self.wait(seconds)
+        if self._writer is not None:
             raise CheckpointError(
-                f"Writing a checkpoint to {self._folder.shown} has taken over {seconds:g} s. The "
-                "estimator has the model. Check the store, or pass a larger timeout=."
+                f"Writing a checkpoint to {self.location.shown} has taken over {seconds:g} s. "
+                "Check the store, or pass a larger timeout=."
             )
+        if self.failure is not None:
+            raise CheckpointError(self.failure)
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                trail, self._waiting = self._waiting, None
-                if trail is None:
+                if not self._waiting:
                     self._writer = None
                     return
+                run, point = self._waiting.pop(next(iter(self._waiting)))
             try:
-                self._write(trail)
-            except Exception as error:  # the next may succeed, and training is worth more
-                if str(error) != self._last_failure:
-                    _LOG.warning("A checkpoint was not written. %s", error)
-                self._last_failure = str(error)
+                self._write(run, point)
+            except Exception as error:
+                if str(error) != self.failure:
+                    _LOG.warning("A checkpoint was not written, and is tried again. %s", error)
+                self._unwritten, self.failure = (run, point), str(error)
             else:
-                self._last_failure = None
+                self._unwritten = self.failure = None
+                self._prune()
 
-    def _write(self, trail: ResumePoint) -> None:
-        older = self._files()
-        number = _number(older[-1]) + 1 if older else 1
-        storage.write(self._folder / f"{number:08}.ckpt", pack(trail, self._states))
-        for file in older[: 1 - KEPT]:
-            storage.remove(file)
-        if not self._is_swept:
-            self._is_swept = True
-            storage.sweep(self._folder)
+    def _write(self, run: Run, point: ResumePoint) -> None:
+        number = max((file.number for file in self.files()), default=0) + 1
+        ending = "-finished" if point.is_finished else ""
+        name = f"{number:08}-{run.identity.key}-{run.id}{ending}.ckpt"
+        storage.write(self.location / name, pack(point, self._states))
 
-    def _files(self) -> list[Location]:
-        """Oldest first."""
-        entries = storage.entries(self._folder) if storage.is_folder(self._folder) else []
-        files = (entry.location for entry in entries if _NAME.fullmatch(entry.location.name))
-        return sorted(files, key=_number)
-
-
-def _read(file: Location) -> bytes:
-    try:
-        return storage.read(file)
-    except CheckpointError as error:  # which is how HDFS reports a damaged block
-        raise DamageError(str(error).rstrip(". ")) from None
-
-
-def _number(file: Location) -> int:
-    return int(file.name.partition(".")[0])
+    def _prune(self) -> None:
+        """Keeps the newest few checkpoints, and the newest of every unfinished run."""
+        try:
+            files = self.files()
+            newest = {file.run_id: file for file in reversed(files)}
+            for file in reversed(files[KEPT:]):
+                if file.is_finished or file is not newest[file.run_id]:
+                    storage.remove(file.location)
+            if not self._is_swept:
+                self._is_swept = True
+                storage.sweep(self.location)
+        except Exception as error:  # nothing is lost, and the next write prunes again
+            _LOG.warning("Old checkpoints were not removed. %s", error)

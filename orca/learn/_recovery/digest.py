@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class _Hasher:
         elif isinstance(value, cached_property):
             yield value.func
         elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-            tensor = value.detach().cpu().to_dense()
+            tensor = cast(Any, value).detach().cpu().to_dense()
             yield (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
         elif hasattr(type(value), "__array__"):
             array = np.asarray(value)

@@ -15,7 +15,8 @@ _START = "the weights that were loaded or trained first"
 class RunIdentity:
     """Holds a hash of each part of a run, under the name by which the log refers to that part.
 
-    It holds no value itself, because a config may contain secrets.
+    It holds no value itself, because a config may contain secrets. Checkpoints store these names
+    and hashes, so changing either makes every saved run look like another job.
     """
 
     # If one of these differs, the call is another run.

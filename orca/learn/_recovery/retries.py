@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from orca.learn._crew import CrewSettings
+from ray_context import termination
 from ray_context.errors import NodeLostError, ResourceError, StoreFullError, WorkerLostError
 from ray_context.sizing import WorkerShape
 
@@ -28,6 +29,7 @@ class Workers(Protocol):
     def await_nodes(self, shape: WorkerShape) -> None: ...
 
 
+@termination.preserving_exit_status()
 def run_with_retries(
     crew: Workers,
     attempt: Callable[[WorkerShape], T],

@@ -4,74 +4,90 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from learn.marker import Attempt
 from learn.snapshot import Snapshot
 from orca.learn._recovery.checkpoint_file import ResumePoint
-from orca.learn._recovery.checkpoint_folder import CheckpointFolder
 
 SNAPSHOT_SECONDS = 5.0
 
 
 class StateStore:
-    """How far one call of fit has got, over all its attempts."""
+    """Tracks how far one call of fit has got, over all its attempts."""
 
-    def __init__(self, trail: ResumePoint, checkpoints: CheckpointFolder | None) -> None:
-        self._trail, self._checkpoints = trail, checkpoints
+    def __init__(self) -> None:
+        self._point: ResumePoint | None = None
+        self._metadata: Mapping[str, Any] = {}
+        self._save: Callable[[ResumePoint], None] = lambda point: None
         self._restarts = Counter[int]()
-        # The estimator's state, if the call were to end now. None: as it was.
-        self.latest: Snapshot | None = trail.midway or self._start
+        # The estimator's state if the call were to end now. None means that it is unchanged.
+        self.latest: Snapshot | None = None
 
     @property
-    def _start(self) -> Snapshot | None:
-        return self._trail.start if self._trail.start.bookmark else None
+    def has_begun(self) -> bool:
+        return self._point is not None
+
+    def begin(
+        self, point: ResumePoint, save: Callable[[ResumePoint], None], metadata: Mapping[str, Any]
+    ) -> None:
+        """Sets where the call starts. Each new snapshot gets `metadata`, and goes to `save`."""
+        self._point, self._metadata, self._save = point, metadata, save
 
     @property
     def results(self) -> tuple[tuple[bytes, ...], ...]:
-        """The statistics of the epochs that are finished."""
-        mark = self._trail.start.bookmark
-        return mark.results if mark else ()
+        """Each worker's statistics of the epochs that are finished."""
+        position = self._point.start.bookmark if self._point else None
+        return position.results if position else ()
 
     def count_restart(self) -> None:
         self._restarts[len(self.results)] += 1
 
     def attempt(self, order: str) -> Attempt:
-        """`order` stands for the rows as they are now, and how they are batched."""
-        trail = self._trail
-        if trail.order is None:
-            self._keep(replace(trail, order=order))
-        elif trail.order != order:
-            outcome = f"Epoch {trail.start.epoch + 1} starts again."
-            if trail.start.bookmark and trail.start.bookmark.finished:
-                outcome = "That call had finished. For a new one, leave out resume=True."
+        """Tells the workers where to continue. `order` stands for the batches as they are now."""
+        assert self._point is not None
+        point = self._point
+        if point.order != order and point.midway is not None:
             warnings.warn(
-                "The data has another fingerprint than before: its rows, their order, the batch "
-                f"size or the seed differ. {outcome}",
+                "The data has another fingerprint than before, as it may after a shuffle in "
+                f"Spark. Epoch {point.start.epoch + 1} starts again, so that it trains on each row "
+                "once.",
                 stacklevel=1,
             )
-            self._trail = ResumePoint(order=order, start=trail.start)
-        self.latest = self._trail.midway or self._start
+        self._point = point = replace(
+            point, order=order, midway=point.midway if point.order == order else None
+        )
+        start = point.start if point.start.bookmark else None
+        if (latest := point.midway or start) is not None:
+            self.latest = replace(latest, metadata=self._metadata)
+        elif self.latest is not None:  # the call's first epoch starts again
+            self.latest = point.start
         return Attempt(
-            start=self._start,
-            midway=self._trail.midway,
+            start=start,
+            midway=point.midway,
             restarts=dict(self._restarts),
             snapshot_seconds=SNAPSHOT_SECONDS,
+            metadata=self._metadata,
         )
 
     def receive(self, snapshot: Snapshot) -> None:
-        self.latest = snapshot
+        assert self._point is not None
+        self.latest = snapshot = replace(snapshot, metadata=self._metadata)
         if snapshot.bookmark is not None and snapshot.bookmark.step:
-            self._keep(replace(self._trail, midway=snapshot))
+            self._keep(replace(self._point, midway=snapshot))
         elif snapshot.bookmark is not None:
-            self._keep(ResumePoint(order=self._trail.order, start=snapshot))
+            self._keep(replace(self._point, start=snapshot, midway=None))
 
     def finish(self) -> None:
-        if (start := self._start) and start.bookmark and not start.bookmark.finished:
+        """Marks the call as finished, unless the workers' last snapshot has done so."""
+        assert self._point is not None
+        start = self._point.start
+        if start.bookmark and not start.bookmark.finished:
             ended = replace(start, bookmark=replace(start.bookmark, finished=True))
-            self._keep(replace(self._trail, start=ended))
+            self._keep(replace(self._point, start=ended))
 
-    def _keep(self, trail: ResumePoint) -> None:
-        self._trail = trail
-        if self._checkpoints is not None:
-            self._checkpoints.write_soon(trail)
+    def _keep(self, point: ResumePoint) -> None:
+        self._point = point
+        self._save(point)

@@ -8,7 +8,7 @@ from torch.utils.data import DistributedSampler
 from learn.columns import Selection
 from learn.creators import count_arguments
 from learn.errors import ArgumentError
-from learn.pytorch.callbacks import Hooks
+from learn.pytorch.callbacks import Hooks, MainCallback
 from learn.pytorch.operator import TrainingOperator, overrides
 from learn.pytorch.spec import TorchSpec
 from learn.shipping import Parcel
@@ -58,6 +58,11 @@ def hooks(callbacks: Any) -> Hooks:
 
 def shows_bar(spec: TorchSpec, given: Hooks) -> bool | None:
     return any(isinstance(callback, TqdmCallback) for callback in given.callbacks) or spec.use_tqdm
+
+
+def may_save(spec: TorchSpec, given: Hooks) -> bool:
+    """Returns whether code of the user's runs on the workers with access to the runner."""
+    return spec.operator is not None or any(type(c) is not MainCallback for c in given.callbacks)
 
 
 def require(spec: TorchSpec, call: str, *roles: str) -> None:

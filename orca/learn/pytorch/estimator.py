@@ -7,12 +7,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
 from learn.columns import Selection, Transform
-from learn.pytorch import checkpoint
+from learn.pytorch import checkpoint, description
 from learn.pytorch.callbacks import Callback
 from learn.pytorch.loop import Options
 from learn.pytorch.meters import Stats
@@ -20,6 +20,8 @@ from learn.pytorch.metrics import by_name
 from learn.pytorch.notes import decode_stats
 from learn.pytorch.operator import TrainingOperator
 from learn.pytorch.spec import TorchSpec
+from learn.pytorch.state import parts_of
+from learn.runner import Blueprint
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from orca._ported import left_out
@@ -28,18 +30,23 @@ from orca._ported.paths import old_names
 from orca.data import storage
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
+from orca.learn import _loaded_settings
 from orca.learn._estimator import BaseEstimator
+from orca.learn._fit_request import FitRequest
+from orca.learn._last_fit import OMITTED, Omitted
 from orca.learn._mlflow import call_record
+from orca.learn._model_description import Describer
 from orca.learn._recovery.checkpoint_file import StateFormat
 from orca.learn.pytorch import _calls
 from orca.learn.pytorch._building import blueprint_of, module_of
 from orca.learn.pytorch.callbacks._reporter import Run, listening
-from orca.learn.pytorch.callbacks.model_checkpoint import LAST, ModelCheckpoint
+from orca.learn.pytorch.callbacks.model_checkpoint import ModelCheckpoint
 
 __all__ = ["Estimator"]
 __getattr__ = old_names(__name__)
 
 _FREQUENCIES = ("batch", "epoch", "manual")
+_OPTIMIZER = "optimizer_settings"  # a key of a snapshot's metadata
 
 Path = str | os.PathLike[str]
 
@@ -48,6 +55,7 @@ class Estimator(BaseEstimator):
     """Trains a PyTorch model on Ray actors. Make one with `Estimator.from_torch`."""
 
     _states = StateFormat("torch", checkpoint.state_to_file, checkpoint.state_from_file)
+    _describer: ClassVar[Describer] = description
     _spec: TorchSpec
     _sync_stats: bool
 
@@ -165,7 +173,7 @@ class Estimator(BaseEstimator):
         *,
         shuffle: bool | None = None,
         weight_col: str | None = None,
-        transform: Transform | None = None,
+        transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
         resume: bool = False,
         info: Mapping[str, Any] | None = None,
@@ -179,13 +187,15 @@ class Estimator(BaseEstimator):
             batch_size: The rows of one step, on all workers together.
             profile: Adds mean times under "profile".
             reduce_results: If False, each epoch has a list with a dict for each worker.
-            feature_cols: The model's inputs. docs/columns.md says when they are stacked.
+            feature_cols: The model's inputs. docs/columns.md says when they are stacked. Omitted
+                `feature_cols` and `label_cols` mean those of the last fit.
             validation_data: Evaluated after each epoch, with the same column arguments.
             shuffle: By default `config["shuffle"]`, else True; a DataLoader decides for itself.
             weight_col: Makes the loss `sum(weight * row's loss) / rows`.
             transform: Maps a batch's dict of arrays, by column name, to the same, in the worker.
+                After a fit with one, every call must pass one, or say `transform=None`.
             allow_nan: Lets NaN and infinity through to the model.
-            resume: Finishes the call that left the newest checkpoint in `model_dir`, if any.
+            resume: Continues the run in `model_dir` that has the same data and settings, if any.
             info: Reaches the operator's hooks.
         """
         options = Options(
@@ -195,31 +205,31 @@ class Estimator(BaseEstimator):
             max_steps=arguments.optional_count("max_steps", max_steps),
             profile=arguments.flag("profile", profile),
         )
-        is_custom = _calls.check_fit(self._spec, options.hooks)
+        is_custom, data = _calls.check_fit(self._spec, options.hooks), _calls.data(self._spec, data)
         columns = Columns(
             feature_cols=feature_cols,
             label_cols=label_cols,
             weight_col=weight_col,
-            transform=transform,
+            transform=self._transform(transform, data),
             allow_nan=arguments.flag("allow_nan", allow_nan),
             needs_labels=not is_custom,
         )
         reduce_results = arguments.flag("reduce_results", reduce_results)
         length = {"epochs": epochs} if max_steps is None else {"max_steps": max_steps}
         recorded = length | call_record(batch_size, shuffle, columns)
-        by_epoch = self._fit(
-            _calls.data(self._spec, data),
-            validation_data,
-            columns,
+        request = FitRequest(
+            data=data,
+            validation_data=validation_data,
+            columns=columns,
             batch_size=batch_size,
             shuffle=shuffle,
             options=options,
             bar=_calls.shows_bar(self._spec, options.hooks),
             resume=resume,
-            listen=partial(listening, options.hooks, Run(self, recorded, resume)),
+            settings={"scheduler_step_freq": self._spec.scheduler_step, "info": options.info},
         )
-        if self._model_dir is not None:
-            self.save(str(self._model_dir / LAST))
+        listen = partial(listening, options.hooks, Run(self, recorded, resume))
+        by_epoch = self._fit(request, listen=listen)
         return [self._results(epoch, reduce_results) for epoch in by_epoch]
 
     def evaluate(
@@ -234,7 +244,7 @@ class Estimator(BaseEstimator):
         callbacks: list[Callback] | None = None,
         *,
         weight_col: str | None = None,
-        transform: Transform | None = None,
+        transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
         info: Mapping[str, Any] | None = None,
     ) -> Any:
@@ -250,17 +260,18 @@ class Estimator(BaseEstimator):
             profile=arguments.flag("profile", profile),
         )
         is_custom = _calls.check_evaluate(self._spec, options.hooks)
+        data = _calls.data(self._spec, data)
         columns = Columns(
             feature_cols=feature_cols,
             label_cols=label_cols,
             weight_col=weight_col,
-            transform=transform,
+            transform=self._transform(transform, data),
             allow_nan=arguments.flag("allow_nan", allow_nan),
             needs_labels=not is_custom,
         )
         reduce_results = arguments.flag("reduce_results", reduce_results)
         by_rank = self._evaluate(
-            _calls.data(self._spec, data),
+            data,
             columns,
             batch_size=batch_size,
             options=options,
@@ -277,7 +288,7 @@ class Estimator(BaseEstimator):
         profile: bool = False,
         callbacks: list[Callback] | None = None,
         *,
-        transform: Transform | None = None,
+        transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> Any:
         """Gives the data with a `prediction` column added, or arrays for arrays.
@@ -293,7 +304,7 @@ class Estimator(BaseEstimator):
         hooks, size = _calls.hooks(callbacks), arguments.count("batch_size", batch_size)
         columns = Columns(
             feature_cols=feature_cols,
-            transform=transform,
+            transform=self._transform(transform, data),
             allow_nan=arguments.flag("allow_nan", allow_nan),
         )
         return self._predict(
@@ -316,7 +327,7 @@ class Estimator(BaseEstimator):
 
     def load_state_dict(self, state_dict: dict[str, Any], blocking: bool = True) -> None:
         """Takes what `get_state_dict` gave, or a module's own state dict. It always blocks."""
-        self._restore(checkpoint.from_state_dict(state_dict, "state_dict", self.seed))
+        self._load(checkpoint.from_state_dict(state_dict, "state_dict", self.seed), "state_dict")
 
     @renamed(checkpoint="model_path")
     def save(self, model_path: Path, entire: bool = False) -> Path:
@@ -327,9 +338,13 @@ class Estimator(BaseEstimator):
         """
         storage.resolve(model_path)
         if entire:
-            storage.write(model_path, checkpoint.module_file(self.get_model()))
+            storage.write(
+                model_path, checkpoint.module_file(self.get_model(), self._crew.snapshot.metadata)
+            )
         else:
-            storage.write(model_path, checkpoint.to_file(self._snapshot()))
+            snapshot = self._snapshot()
+            metadata = {**self._optimizer_metadata(), **snapshot.metadata}
+            storage.write(model_path, checkpoint.to_file(replace(snapshot, metadata=metadata)))
         return model_path
 
     @renamed(checkpoint="model_path")
@@ -348,8 +363,24 @@ class Estimator(BaseEstimator):
         if isinstance(saved, nn.Module) and spec.model is None:
             spec = replace(spec, model=saved)
             blueprint = replace(blueprint, spec=Parcel.of(spec))
-        self._restore(snapshot, blueprint)
+        self._load(snapshot, source, blueprint)
         self._spec = spec
+
+    def load_weights(self, path: Path, strict: bool = True, *, trusted: bool = False) -> None:
+        """Takes only the model's weights from a file that `load` reads, for a warm start.
+
+        The optimizer, the schedulers and the epoch count start anew, from this estimator's own
+        settings. A failure changes nothing.
+
+        Args:
+            strict: As in torch, False allows keys that only the file or only the model has.
+            trusted: As for `load`.
+        """
+        source, strict = storage.resolve(path).shown, arguments.flag("strict", strict)
+        saved = checkpoint.read(storage.read(path), source, trusted=arguments.trust(trusted))
+        loaded = checkpoint.from_state_dict(saved, source, self.seed)
+        own = None if strict else self._snapshot()
+        self._restore(Snapshot(seed=self.seed, state=checkpoint.weights_state(loaded, own, source)))
 
     def save_checkpoint(self, model_path: Path) -> None:
         """The same file as `save`."""
@@ -363,6 +394,31 @@ class Estimator(BaseEstimator):
     def latest_checkpoint(checkpoint_dir: Path) -> str:
         """The path of `last.ckpt` in the folder."""
         return ModelCheckpoint.get_latest_checkpoint(checkpoint_dir)
+
+    def _load(self, snapshot: Snapshot, source: str, blueprint: Blueprint | None = None) -> None:
+        """Restores the snapshot, and works out whether `fit` may train on with its optimizer."""
+        runner = self._restore(snapshot, blueprint)
+        if not parts_of(snapshot).get("optimizers"):
+            return
+        recorded = snapshot.metadata.get(_OPTIMIZER)
+        self._load_conflict = _loaded_settings.conflict(
+            source,
+            recorded or description.optimizer_settings(runner, is_trained=True),
+            self._model_description().optimizer_settings,
+            has_ended_schedule=description.has_ended_schedule(runner),
+            rate_factor=1 if recorded else self._rate_factor(),
+            warm_start="load_weights(path)",
+        )
+
+    def _optimizer_metadata(self) -> dict[str, Any]:
+        """Returns the creators' settings, which training may change in the optimizer itself."""
+        return {_OPTIMIZER: self._model_description().optimizer_settings}
+
+    def _fit_metadata(self, request: FitRequest) -> dict[str, Any]:
+        # A callback may save files from the workers. Otherwise `save` runs the creators later.
+        return (
+            self._optimizer_metadata() if _calls.may_save(self._spec, request.options.hooks) else {}
+        )
 
     def _suited(self, columns: Columns) -> Columns:
         is_collated = self._config.get("collate_fn") is not None

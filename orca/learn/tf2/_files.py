@@ -13,8 +13,8 @@ from learn.errors import ArgumentError, CheckpointError
 from learn.tf2.saving import HDF5_SUFFIXES, Files
 from orca.data import storage
 from orca.data.storage import Location
+from orca.learn._estimator import LAST
 
-LAST = "last.ckpt"
 _INDEX = "checkpoint"  # TensorFlow's note of the newest checkpoint in a folder
 _SUFFIXES = {"keras": ".keras", "keras_v3": ".keras", "h5": ".h5", "hdf5": ".h5", "tf": ""}
 

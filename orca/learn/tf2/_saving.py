@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+from learn.runner import Blueprint
 from learn.snapshot import Snapshot
 from learn.tf2 import checkpoint as checkpoints
-from learn.tf2 import saving
+from learn.tf2 import description, saving
 from learn.tf2.runner import TFRunner
 from learn.tf2.spec import KerasSpec, registered_objects
 from orca.data import storage
 from orca.learn import _arguments as arguments
+from orca.learn import _loaded_settings
 from orca.learn._estimator import BaseEstimator
 from orca.learn.tf2 import _files
 
@@ -77,7 +79,8 @@ class SavingEstimator(BaseEstimator):
         blueprint = replace(self._crew.blueprint, spec=spec.sealed())
         recorded = self._recorded(saved.files, saved.source) or Snapshot(seed=self.seed)
         recorded = recorded if compile else checkpoints.weights_of(recorded)
-        self._restore(blueprint.build_alone(recorded, predict_only=False).snapshot(), blueprint)
+        loaded = blueprint.build_alone(recorded, predict_only=False).snapshot()
+        self._load(replace(loaded, metadata=recorded.metadata), saved.source, blueprint)
         self._spec = spec
 
     def save_weights(
@@ -110,14 +113,21 @@ class SavingEstimator(BaseEstimator):
         """Reads what `save_weights` or plain Keras wrote. A failure changes nothing.
 
         With `by_name` or `skip_mismatch` it takes only weights, and training goes on as it was.
+        From a file of `save_checkpoint`'s it takes only the weights, and training starts anew.
 
         Args:
             sample_input: Builds a model that has no weights yet, for a file of plain Keras's.
         """
         path = storage.resolve(filepath)
         files, source = _files.read(path, weights=True), path.shown
+        if checkpoints.is_checkpoint(content := files.get("", b"")):
+            saved = checkpoints.from_file(content, source, self.seed, trusted=False)
+            self._restore(Snapshot(seed=self.seed, state=checkpoints.weights_of(saved).state))
+            return
         recorded = None if by_name or skip_mismatch else self._recorded(files, source)
-        runner = self._runner(checkpoints.weights_of(recorded) if recorded else self._snapshot())
+        base = recorded or self._snapshot()
+        keeps_optimizer = recorded is None and self._load_conflict is None
+        runner = self._runner(base if keeps_optimizer else checkpoints.weights_of(base))
         if sample_input is not None and not runner.model.built:
             runner.build(sample_input)
         with saving.reading(source):
@@ -129,7 +139,10 @@ class SavingEstimator(BaseEstimator):
             # A rate that a creator scales by hvd.size() is another here than on the workers.
             ignored = ("rates",) if self._crew.blueprint.uses_horovod else ()
             loaded = checkpoints.continued(recorded, loaded, source, ignored)
-        self._restore(loaded)
+        if recorded is None:
+            self._restore(loaded)
+        else:
+            self._load(loaded, source)
 
     def save_checkpoint(self, checkpoint: Path) -> Path:
         """Writes all that training continues from, for any model, and gives the path."""
@@ -155,12 +168,28 @@ class SavingEstimator(BaseEstimator):
             runner.build(sample_input)
             state = replace(state, builds=runner.steps.builds)
             snapshot = replace(snapshot, state=checkpoints.pack(state))
-        self._restore(snapshot)
+        self._load(snapshot, source)
 
     @staticmethod
     def latest_checkpoint(checkpoint_dir: Path) -> str | None:
         """The newest prefix in the folder for `load_weights`, else its `last.ckpt`, else None."""
         return _files.latest(storage.resolve(checkpoint_dir))
+
+    def _load(self, snapshot: Snapshot, source: str, blueprint: Blueprint | None = None) -> None:
+        """Restores the snapshot, and works out whether `fit` may train on with its optimizer."""
+        runner, state = self._restore(snapshot, blueprint), checkpoints.state_of(snapshot)
+        if not any(optimizer.trains for optimizer in state.optimizers):
+            return
+        # Of an optimizer's settings, a file replaces only the rate. `load` replaces the creator.
+        own = {} if blueprint else self._runner(Snapshot(seed=self.seed)).origin
+        self._load_conflict = _loaded_settings.conflict(
+            source,
+            _rates(state.origin),
+            _rates(own),
+            has_ended_schedule=description.has_ended_schedule(runner),
+            rate_factor=self._rate_factor(),
+            warm_start="load_weights(path, skip_mismatch=True)",
+        )
 
     def _runner(self, snapshot: Snapshot) -> TFRunner:
         return cast(TFRunner, self._crew.blueprint.build_alone(snapshot, predict_only=False))
@@ -171,3 +200,10 @@ class SavingEstimator(BaseEstimator):
         if record is None:
             return None
         return checkpoints.from_file(record, source, self.seed, trusted=False)
+
+
+def _rates(origin: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "the learning rate" + (f" of optimizer {number}" if number else ""): rate or "a schedule"
+        for number, rate in enumerate(origin.get("rates", ()))
+    }

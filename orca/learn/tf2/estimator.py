@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 from learn.columns import Selection, Transform
 from learn.errors import ArgumentError
 from learn.snapshot import Snapshot
 from learn.tf2 import checkpoint as checkpoints
+from learn.tf2 import description
 from learn.tf2.loop import Options
 from learn.tf2.notes import CODEC
 from learn.tf2.spec import KerasSpec
@@ -21,13 +22,17 @@ from learn.tf2.training import BESTS
 from orca._ported.paths import old_names
 from orca.data.selection import Columns
 from orca.learn import _arguments as arguments
+from orca.learn._fit_request import FitRequest
+from orca.learn._last_fit import OMITTED, Omitted
 from orca.learn._mlflow import call_record
+from orca.learn._model_description import Describer
 from orca.learn._progress import Display, Listeners
 from orca.learn._recovery.checkpoint_file import StateFormat
-from orca.learn.tf2 import _callbacks, _files
+from orca.learn.tf2 import _callbacks
 from orca.learn.tf2._building import blueprint_of
 from orca.learn.tf2._listening import EpochDisplay, listening
 from orca.learn.tf2._saving import Path, SavingEstimator
+from ray_context.keywords import refuse_unknown
 
 __all__ = ["Estimator"]
 __getattr__ = old_names(__name__)
@@ -37,6 +42,7 @@ class Estimator(SavingEstimator):
     """Trains a Keras model on Ray actors. Make one with `Estimator.from_keras`."""
 
     _states = StateFormat("Keras", lambda snapshot: snapshot.state, lambda content, _: content)
+    _describer: ClassVar[Describer] = description
 
     @staticmethod
     def from_keras(
@@ -71,8 +77,10 @@ class Estimator(SavingEstimator):
             verbose: Logs each epoch to the logger "orca".
             workers_per_node: The workers of a node share its cores evenly.
             compile_args_creator: `f(config)`, giving `compile`'s arguments for a model without.
-            backend: "ray", "spark" and "tf2" all mean TensorFlow's collectives on Ray.
-                "horovod" exchanges through Horovod, and gives the same weights.
+            backend: "ray" and "spark" both sum through shared memory on a node, and over
+                authenticated connections between nodes. "tf2" uses TensorFlow's collectives, and
+                starts its cluster server, which runs any graph for whoever can reach it. "horovod"
+                sums through Horovod. All give the same weights.
             cpu_binding: Has no effect: workers get a number of threads, and are never pinned.
             log_to_driver: Shows what the workers print, with their rank.
             model_dir: A folder, on the driver or remote, for checkpoints and `last.ckpt`.
@@ -86,10 +94,10 @@ class Estimator(SavingEstimator):
             use_fp16: The same as `precision="fp16"`.
             accumulate_steps: A step trains on so many batches, one at a time, as if they were one.
             clip_grad_norm: Becomes the optimizer's `global_clipnorm`.
-            **kwargs: Ignored, as in Orca, with a warning.
+            **kwargs: Refused, with the name of the nearest argument.
         """
-        if kwargs:
-            warnings.warn(f"from_keras has no use for {', '.join(kwargs)}.", stacklevel=2)
+        known = inspect.signature(Estimator.from_keras).parameters.keys() - {"kwargs"}
+        refuse_unknown("from_keras", kwargs, known, ArgumentError)
         spec = KerasSpec(
             model_creator=model_creator,
             compile_args_creator=compile_args_creator,
@@ -135,7 +143,7 @@ class Estimator(SavingEstimator):
         *,
         shuffle: bool | None = None,
         weight_col: str | None = None,
-        transform: Transform | None = None,
+        transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
         resume: bool = False,
     ) -> dict[str, Any]:
@@ -151,13 +159,15 @@ class Estimator(SavingEstimator):
             steps_per_epoch: By default, every row once. Otherwise each epoch goes on where the
                 last one ended, and round again.
             data_config: Reaches a data creator as `config["data_config"]`.
-            feature_cols: The model's inputs: a list, or a dict by the inputs' names.
+            feature_cols: The model's inputs: a list, or a dict by the inputs' names. Omitted
+                `feature_cols` and `label_cols` mean those of the last fit.
             label_cols: The same for its outputs.
             shuffle: By default `config["shuffle"]`, else True; a Dataset decides for itself.
             weight_col: Makes the loss `sum(weight * row's loss) / rows`.
             transform: Maps a batch's dict of arrays, by column name, to the same, in the worker.
+                After a fit with one, every call must pass one, or say `transform=None`.
             allow_nan: Lets NaN through to the model.
-            resume: Finishes the call that left the newest checkpoint in `model_dir`, if any.
+            resume: Continues the run in `model_dir` that has the same data and settings, if any.
         """
         first = arguments.count("initial_epoch", initial_epoch, least=0)
         options = Options(
@@ -170,29 +180,33 @@ class Estimator(SavingEstimator):
             class_weight=_class_weights(class_weight),
             data_config=data_config,
         )
-        columns = self._columns(feature_cols, label_cols, weight_col, transform, allow_nan)
+        columns = self._columns(data, feature_cols, label_cols, weight_col, transform, allow_nan)
         recorded = call_record(batch_size, shuffle, columns) | {
             "epochs": epochs,
             "steps_per_epoch": steps_per_epoch,
             "class_weight": class_weight,
         }
-        by_epoch = self._fit(
-            data,
-            validation_data,
-            columns,
+        request = FitRequest(
+            data=data,
+            validation_data=validation_data,
+            columns=columns,
             batch_size=batch_size,
             shuffle=shuffle,
             options=options,
             bar=bool(options.verbose),
             resume=resume,
             steps_per_epoch=options.steps,
-            listen=partial(listening, _callbacks.loggers(callbacks), self, recorded, resume),
+            settings={
+                "class_weight": options.class_weight,
+                "initial_epoch": first,
+                "data_config": data_config,
+            },
         )
+        listen = partial(listening, _callbacks.loggers(callbacks), self, recorded, resume)
+        by_epoch = self._fit(request, listen=listen)
         history = [by_rank[0] for by_rank in by_epoch]
         if history:
             _callbacks.remember_bests(callbacks, history[-1].pop(BESTS, []))
-        if self._model_dir is not None:
-            self.save_checkpoint(str(self._model_dir / _files.LAST))
         results: dict[str, Any] = {}
         for logs in history:
             for name, value in logs.items():
@@ -213,7 +227,7 @@ class Estimator(SavingEstimator):
         label_cols: Any = None,
         *,
         weight_col: str | None = None,
-        transform: Transform | None = None,
+        transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> dict[str, Any]:
         """Gives `validation_loss` and `validation_<metric>`, over all rows. Arguments as in `fit`.
@@ -233,7 +247,7 @@ class Estimator(SavingEstimator):
             steps=arguments.optional_count("num_steps", num_steps),
             data_config=data_config,
         )
-        columns = self._columns(feature_cols, label_cols, weight_col, transform, allow_nan)
+        columns = self._columns(data, feature_cols, label_cols, weight_col, transform, allow_nan)
         logs = self._evaluate(
             data, columns, batch_size=batch_size, options=options, bar=bool(options.verbose)
         )[0]
@@ -253,7 +267,7 @@ class Estimator(SavingEstimator):
         min_partition_num: int | None = None,
         output_cols: list[str] | None = None,
         *,
-        transform: Transform | None = None,
+        transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> Any:
         """Gives the data with a `prediction` column added, or arrays for arrays.
@@ -271,7 +285,7 @@ class Estimator(SavingEstimator):
         options = Options(callbacks=_callbacks.anchored(callbacks), verbose=_verbosity(verbose))
         return self._predict(
             data,
-            self._columns(feature_cols, None, None, transform, allow_nan),
+            self._columns(data, feature_cols, None, None, transform, allow_nan),
             batch_size=batch_size,
             output_cols=output_cols,
             options=options,
@@ -292,7 +306,7 @@ class Estimator(SavingEstimator):
         return runner.model
 
     def _columns(
-        self, features: Any, labels: Any, weight: Any, transform: Any, allow_nan: Any
+        self, data: Any, features: Any, labels: Any, weight: Any, transform: Any, allow_nan: Any
     ) -> Columns:
         if self._spec.model_creator is None and self._spec.saved is None:
             self._snapshot()  # says so, before any data is converted
@@ -300,7 +314,7 @@ class Estimator(SavingEstimator):
             feature_cols=features,
             label_cols=labels,
             weight_col=weight,
-            transform=transform,
+            transform=self._transform(transform, data),
             allow_nan=arguments.flag("allow_nan", allow_nan),
             takes_names=True,
         )

@@ -1,0 +1,22 @@
+"""The arguments of one call of fit, in the form that both frameworks share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from orca.data.selection import Columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitRequest:
+    data: Any
+    validation_data: Any
+    columns: Columns
+    batch_size: int
+    shuffle: bool | None
+    options: Any  # the framework's own arguments, which go to its runner
+    bar: bool | None
+    resume: bool
+    steps_per_epoch: int | None = None
+    # The framework's own arguments that are part of the run's identity, by name.
+    settings: Mapping[str, Any] = field(default_factory=dict)

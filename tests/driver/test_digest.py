@@ -1,0 +1,80 @@
+"""The hash of the user's code is equal in every process, and changes when the code does."""
+
+import os
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from orca.learn._recovery.digest import digest
+
+PROGRAM = """
+import functools, logging, threading
+import torch
+from torch import nn
+from learn.shipping import Parcel
+from orca.learn._recovery.digest import digest
+
+LOG, LOCK, NAMES = logging.getLogger("job"), threading.Lock, {"a", "b", "c", "d"}
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(len(NAMES), 1)
+
+    @torch.no_grad()
+    def forward(self, x):
+        import helpers
+        LOG.debug(x in {"p", "q", "r"})
+        return helpers.scaled(self.layer(x))
+
+torch.manual_seed(0)
+(ready := Net())(torch.ones(4))
+config = {"loss": nn.CrossEntropyLoss(torch.ones(2)), "make": functools.partial(Net), "net": ready}
+print(digest(Parcel.of((lambda config: Net(), config)).open()))
+"""
+
+
+def test_a_program_has_one_hash_wherever_it_lies_until_a_module_of_its_own_changes(tmp_path):
+    def run(name, factor, heading=""):
+        (folder := tmp_path / name).mkdir()
+        (folder / "helpers.py").write_text(f"FACTOR = {factor}\ndef scaled(x): return x * FACTOR")
+        (folder / "job.py").write_text(heading + PROGRAM)
+        environment = os.environ | {"PYTHONHASHSEED": str(len(name))}
+        return subprocess.check_output([sys.executable, folder / "job.py"], env=environment)
+
+    assert run("here", 2) == run("elsewhere", 2, "# A new first line.\n") != run("here too", 3)
+
+
+def scaling(factor):
+    return lambda x: x * factor
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda x: x + 1, lambda x: x + 2),
+        (lambda x: np.sin(x), lambda x: np.cos(x)),
+        (lambda x, by=1: x, lambda x, by=2: x),
+        (scaling(1), scaling(2)),
+        (scaling(np.zeros(2000)), scaling(np.eye(1, 2000, 1000)[0])),
+        (scaling(torch.zeros(2, dtype=torch.bfloat16)), scaling(torch.ones(2).bfloat16())),
+        (partial(scaling, 1), partial(scaling, 2)),
+        (torch.nn.MSELoss, torch.nn.L1Loss),
+        (torch.nn.MSELoss(), torch.nn.MSELoss(reduction="sum")),
+        (torch.relu, torch.tanh),
+        (type("Net", (), {"width": 1}), type("Net", (), {"width": 2})),
+        ([threading.Lock(), 1], [threading.Lock(), 2]),
+        (1, "1"),
+    ],
+)
+def test_other_code_or_values_have_another_hash(first, second):
+    assert digest(first) == digest(first) != digest(second)
+
+
+def test_the_order_of_a_dict_does_not_count():
+    assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1})
