@@ -50,7 +50,7 @@ def frame_table(frame: pd.DataFrame, names: list[str]) -> pa.Table:
 def arrays_table(data: Any, columns: Columns, *, labelled: bool) -> tuple[pa.Table, Selection]:
     """Each of x and y is an array, or a list, tuple or dict of them."""
     if isinstance(data, Mapping) and (
-        columns.feature_cols is not None or isinstance(columns, AllColumns)
+        columns.names_arrays_in(data) or isinstance(columns, AllColumns)
     ):
         arrays = {str(name): array for name, array in data.items()}
         selection = columns.among(list(arrays))
