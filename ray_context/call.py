@@ -153,11 +153,11 @@ class Call:
         liveness.check()
         workers = self._workers
         if (rank := self._frozen) is not None:
-            cause = autopsy.cause(workers[rank], None) or (
+            why = autopsy.cause(workers[rank], None) or (
                 f"its process on {workers[rank].ip} was frozen, and missed {heartbeat.MISSES} "
                 "heartbeats in a row. Check whether it was stopped, or its machine is swapping."
             )
-            return WorkerLostError(f"The worker of rank {rank} was lost: {cause}", rank)
+            return WorkerLostError(f"The worker of rank {rank} was lost: {why}", rank)
         for rank, outcome in self._outcomes.items():
             if isinstance(outcome, store.NO_ROOM):
                 return store.no_room(workers[rank].ip)

@@ -34,7 +34,7 @@ from ray_context.settings import Console, RaySettings
 
 _CONNECT_SECONDS = 10.0
 _CHECK_SECONDS = 60.0
-_WORKER_DIED = "A worker died or was killed while executing a task"
+_DEATHS = "A worker died or was killed while executing a task|Raylet is terminated"
 # HTTP/2's greeting, and the type of the frame with which a gRPC server must answer it.
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _SETTINGS_FRAME = b"\x04"
@@ -194,7 +194,7 @@ def _skip_reports_of_deaths(stack: ExitStack) -> None:
     with suppress(AttributeError):  # it is private, and not worth failing for
         lines = ray_logging.stdout_deduplicator
         stack.callback(setattr, lines, "skip_re", theirs := lines.skip_re)
-        lines.skip_re = re.compile(f"{theirs.pattern}|{_WORKER_DIED}" if theirs else _WORKER_DIED)
+        lines.skip_re = re.compile(f"{theirs.pattern}|{_DEATHS}" if theirs else _DEATHS)
 
 
 def _init(options: dict[str, Any], stack: ExitStack) -> Any:

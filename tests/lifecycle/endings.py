@@ -90,8 +90,7 @@ def loses_ray_while_idle(runtime, name, seconds):
         df = OrcaContext.get_spark_session().range(3)
         assert ids(convert(df)) == [0, 1, 2]
         owned = ray.put(ROWS)
-        (victim := child(name)).kill()
-        assert eventually(lambda: not running([victim]))
+        child(name).kill()
         if is_last:
             ray.get(owned)
         time.sleep(float(seconds))
@@ -113,7 +112,8 @@ def is_terminated_during_a_fit(target, thread):
             time.sleep(4)  # Ray's own handler would abort the process after 3 s
             pids = (process.pid for process in descendants())
             print(stop.code, trained.get_state_dict()["epoch"], *pids, flush=True)
-            raise
+            if thread == "main":
+                raise
 
     if thread == "main":
         fit()

@@ -47,7 +47,7 @@ def fits_locally(lan_address):
 
     threading.Thread(target=look, daemon=True).start()
     init_orca_context(cluster_mode="local", cores=2, include_webui=True)
-    df = OrcaContext.get_spark_session().range(16).selectExpr("id / 16 as x", "id / 8 as y")
+    df = OrcaContext.get_spark_session().range(16).selectExpr("array(id / 16) as x", "id / 8 as y")
     for make in (
         partial(
             pytorch.Estimator.from_torch,
@@ -71,9 +71,10 @@ def is_private(folder):
 
 
 def folders_of_raylets():
-    """Gives the session folder and the spill folder of each raylet that this process started."""
-    raylets = [p for p in psutil.Process().children(recursive=True) if p.name() == "raylet"]
-    flags = (argument.partition("=") for raylet in raylets for argument in raylet.cmdline())
+    """Gives the session folder and the spill folder of each node of the running Ray."""
+    own = {f"--raylet_socket_name={node['RayletSocketName']}" for node in ray.nodes()}
+    commands = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
+    flags = (flag.partition("=") for each in commands if own.intersection(each) for flag in each)
     return [Path(v) for name, _, v in flags if name in ("--session_dir", "--fallback_directory")]
 
 

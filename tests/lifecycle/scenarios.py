@@ -27,6 +27,7 @@ from orca.ray import RayContext
 from ray_context import spark_on_ray, versions
 from ray_context.sizing import WorkerShape
 from tests.cluster import store
+from tests.lifecycle.exposure import folders_of_raylets, is_private
 
 LIBRARIES = "libraries/a_file.py, libraries/archive.zip,libraries/a_package"
 SHIPPED = ["file", "zipped", "package"]
@@ -320,6 +321,7 @@ def standalone_without_a_master():
     assert on_spark(shipped_names) == on_ray(shipped_names) == SHIPPED
     df = OrcaContext.get_spark_session().range(100, numPartitions=6)
     assert ids(convert(df)) == list(range(100))
+    assert list(map(is_private, folders_of_raylets())) == [True] * 6  # the head's, and two nodes'
     started = descendants()
     stop_orca_context()
     assert store.eventually(lambda: not running(started)), running(started)
