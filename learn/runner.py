@@ -1,6 +1,6 @@
 """What the driver asks of a runner, whatever its framework."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -42,14 +42,6 @@ class Runner(Protocol):
         """Leaves the group, which frees any peer that waits for this worker in a collective."""
 
 
-class StrategyClass(Hashable, Protocol):
-    """A class whose instances join a group of workers."""
-
-    title: str  # how an estimator's summary names the backend
-
-    def __call__(self, seat: Seat) -> Any: ...
-
-
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
     """How to build a runner in any process."""
@@ -57,7 +49,8 @@ class Blueprint:
     # Called as runner(spec, strategy, channel, snapshot, predict_only=...).
     runner: Callable[..., Runner]
     spec: Parcel[Any]  # the user's creators and settings
-    strategy: StrategyClass
+    # The class that joins a group, called with a Seat. Its `title` names the backend to the user.
+    strategy: Any
     lone_strategy: Callable[[Seat], Any]
     # Asked in a worker that is to be used again: whether it can no longer reach its peers.
     is_spent: Callable[[], bool] | None = None
