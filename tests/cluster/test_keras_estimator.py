@@ -45,7 +45,7 @@ def test_a_ported_program(keras):
         keras,
         compile_args_creator=compile_args,
         config=config,
-        backend="tf2",
+        backend="spark",
     )
     stock = ported.get_model()
     steps = {"steps_per_epoch": 3, "validation_steps": 2, "verbose": 0}
