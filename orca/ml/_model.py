@@ -19,7 +19,7 @@ from learn.snapshot import Snapshot
 from orca.data import inputs, spark_names, spark_predict, transfer
 from orca.data.scoring import Scoring
 from orca.data.selection import Columns
-from orca.learn import _history
+from orca.learn import _history, _last_fit
 from orca.ml._code import Code
 from orca.ml._head import Arrays, Head, HeadedScoring, are_scores, by_suffix
 from orca.ml._params import StageParams
@@ -129,6 +129,9 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
             allow_nan=self._value("allowNan"),
             **self._predicting.column_rules,
         )
+        # This refuses the fit's own columns in another order.
+        metadata = self._fitted.snapshot.metadata
+        columns = _last_fit.with_last_columns(columns, metadata, labelled=False)
         return inputs.Rowset(dataset, columns, labelled=False)
 
     def _scoring(self, rows: inputs.Rowset) -> Scoring:

@@ -97,7 +97,10 @@ def test_a_nan_output_is_no_class():
 
 
 def test_a_column_and_its_plural_are_not_both_set():
-    stage, data = TorchEstimator(featuresCols=["a"]), SimpleNamespace(columns=["a", "z"])
+    stage, data = (
+        TorchEstimator(featuresCols=["a"]),
+        SimpleNamespace(columns=["a", "z"], sparkSession=SimpleNamespace(conf={})),
+    )
     with pytest.raises(ArgumentError, match="Both featuresCol and featuresCols"):
         stage.setFeaturesCol("z")._columns("featuresCol", data)
     assert stage.setFeaturesCols(None)._columns("featuresCol", data) == ["z"]

@@ -69,7 +69,7 @@ def test_a_parallel_cross_validator_finds_the_best_and_saves(spark, framework, t
 def test_two_classes_with_weights_and_a_threshold(spark, framework):
     weights = np.linspace(0.1, 3, ROWS)
     df, x, y = table(spark, "bce", w=weights)
-    net = stage(framework, "bce", weightCol="w", **ABC)
+    net = stage(framework, "bce", weightCol="W", **ABC)  # This session ignores case.
     model = net.fit(df)
     logits = outputs(x, y, "bce", row_weights=weights)[:, 0]
     scored = model.transform(df).cache()
@@ -154,15 +154,18 @@ def test_a_batch_transform_and_a_hook_travel_with_the_model(spark, tmp_path, tru
     net.setBatchTransform(lambda batch: batch | {"a": batch["a"] * 2})
     model = net.fit(df)
     model.save(tmp_path / "model")
-    scored = type(model).load(tmp_path / "model").transform(df)
-    assert_close(columns(scored, "prediction"), -outputs(x * [2, 1, 1], y, "mse").T)
+    loaded = type(model).load(tmp_path / "model")
+    assert_close(columns(loaded.transform(df), "prediction"), -outputs(x * [2, 1, 1], y, "mse").T)
+    for fitted in (model, loaded):
+        with pytest.raises(ArgumentError, match="same columns in another order"):
+            fitted.transform(df, {fitted.featuresCols: ["b", "a", "c"]})
 
 
 @pytest.mark.parametrize(
     ("params", "message"),
     [
         ({"featuresCols": None}, "featuresCol= names 'features', which is not a column"),
-        ({"labelCol": "Y"}, "labelCol= names 'Y'.*Did you mean 'y'"),
+        ({"labelCol": "yy"}, "labelCol= names 'yy'.*Did you mean 'y'"),
         ({"weightCol": "w"}, "weightCol= names 'w'"),
         ({"validationIndicatorCol": "id"}, "is of type bigint. Cast it to boolean"),
         ({"predictionCol": "A"}, "has a column 'A' already"),
