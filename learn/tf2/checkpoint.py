@@ -1,4 +1,4 @@
-"""A Keras runner's state as bytes: JSON and NumPy arrays in a zip, with nothing pickled.
+"""A Keras runner's state as bytes: JSON and NumPy arrays in a zip, which runs no code when read.
 
 docs/saving.md describes the format.
 """
