@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 from orca.errors import ArgumentError
-from tests.conformance.reference import FEATURES, assert_close
+from tests.conformance.reference import FEATURES, assert_close, descend, in_order
 from tests.conformance.test_recovery import IN_ORDER, STEPS, WEIGHTS, X, Y, after
+from tests.conformance.test_resuming import FIXTURES
 
 TABLE = pd.DataFrame(X, columns=FEATURES).assign(y=Y)
 
@@ -50,3 +51,17 @@ def test_a_fit_on_a_second_thread_trains_on_from_the_first(kit):
     kit.fit(estimator, (X, Y), **IN_ORDER)
     other.join(120)
     assert_close(kit.weights(estimator), after(2 * STEPS))
+
+
+@pytest.mark.workerless
+def test_a_saved_file_of_format_2_still_loads(kit):
+    """Each sample is `linear` after one step on all of TABLE, with transform=divided."""
+    library = getattr(kit, "library", None)
+    estimator = kit.linear(0 * WEIGHTS, "mse")
+    name = f"keras-format-2-{library}.ckpt" if library else "torch-format-2.pt"
+    estimator.load_checkpoint(FIXTURES / name)
+    assert_close(kit.weights(estimator), descend(WEIGHTS, X / 10, Y, "mse", in_order(22, 22)))
+    with pytest.raises(ArgumentError, match="fitted with transform=divided"):
+        estimator.evaluate(TABLE)
+    with pytest.raises(ArgumentError, match="another order"):
+        estimator.evaluate(TABLE, feature_cols=FEATURES[::-1], transform=None)

@@ -142,16 +142,24 @@ def test_a_last_write_that_fails_raises_and_keeps_the_model(kit, tmp_path):
 
 def saved(kit, folder, version):
     """Puts in the folder two workers' checkpoint of `linear`, from the second epoch of three."""
-    (folder / "checkpoints").mkdir()
-    name = f"checkpoint-format-{version}-{getattr(kit, 'library', 'torch')}.ckpt"
-    shutil.copy(FIXTURES / name, folder / "checkpoints/00000001.ckpt")
+    sample = FIXTURES / f"checkpoint-format-{version}-{getattr(kit, 'library', 'torch')}"
+    if version == 1:
+        (folder / "checkpoints").mkdir()
+        shutil.copy(sample.with_suffix(".ckpt"), folder / "checkpoints/00000001.ckpt")
+    else:
+        shutil.copytree(sample, folder / "checkpoints")
     return folder
 
 
-def test_a_checkpoint_of_format_1_is_finished(kit, tmp_path):
-    estimator = kit.linear(0 * WEIGHTS, "mse", model_dir=saved(kit, tmp_path, 1))
-    stats = kit.fit(estimator, (X, Y), epochs=3, resume=True, **IN_ORDER)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_is_finished(kit, tmp_path, version):
+    first = WEIGHTS if version > 1 else 0 * WEIGHTS  # since format 2 they are part of the job
+    estimator = kit.linear(first, "mse", model_dir=saved(kit, tmp_path, version))
+    ends = Fault(tmp_path / "ends of epochs", ())
+    callbacks = [kit.failing(0, STEPS - 1, ends)]
+    stats = kit.fit(estimator, (X, Y), epochs=3, resume=True, callbacks=callbacks, **IN_ORDER)
     assert_undisturbed(kit, estimator, stats, [0, 0, 0])
+    assert ends.count == 2
 
 
 @pytest.mark.slow
