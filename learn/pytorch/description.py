@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from learn.pytorch.loop import Options
 from learn.pytorch.runner import TorchRunner
@@ -18,6 +17,12 @@ from learn.snapshot import Snapshot
 
 # These choose how a step is computed, or list what it is computed on.
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# torch's schedulers keep some of their arguments under these names.
+_DERIVED_ARGUMENTS = ("max_lrs", "min_lrs", "total_size", "step_ratio", "schedule_phases")
+_SCHEDULER_STATE = (
+    *("optimizer", "base_lrs", "last_lr", "last_epoch", "step_count"),
+    *("is_initial", "get_lr_called_within_step"),
+)
 
 
 def opened(spec: Parcel[TorchSpec]) -> TorchSpec:
@@ -28,15 +33,24 @@ def code(spec: TorchSpec, options: Options) -> dict[str, Any]:
     """Returns the user's code that decides a fit's result, by name."""
     return {
         "the model's code": (spec.model, spec.operator),
-        "the loss's code": (spec.loss, type(options.hooks.main)),
+        "the loss's code": (spec.loss, options.hooks.main),
         "the optimizer's code": (spec.optimizer, spec.scheduler_creator),
         "the metrics": spec.metrics,
     }
 
 
-def creates_weights(spec: TorchSpec) -> bool:
-    """Returns False for a ready module, whose weights a program usually draws anew in each run."""
-    return not isinstance(spec.model, nn.Module)
+def callbacks(options: Options) -> list[Any]:
+    return options.hooks.callbacks
+
+
+def drawn_places(model: Any) -> set[int]:
+    """Returns the places of a ready module's parameters that are as their layers drew them.
+
+    Unless the program seeds torch, they differ in every process, while the job stays the same.
+    torch counts the writes to each tensor. A layer writes once, and loading or training adds more.
+    """
+    own = _own_parameters([model]) if isinstance(model, nn.Module) else []
+    return {place for place, parameter in enumerate(own) if parameter._version == 1}
 
 
 def state(snapshot: Snapshot) -> dict[str, Any]:
@@ -44,8 +58,14 @@ def state(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def parameters(runner: TorchRunner) -> list[torch.Tensor]:
-    """Returns the models' parameters, without the lazy ones, which have no shape yet."""
-    return [p for p in nn.ModuleList(runner.models).parameters() if not nn.parameter.is_lazy(p)]
+    """Returns the models' parameters, and then their buffers."""
+    buffers = nn.ModuleList(runner.models).buffers()
+    return _own_parameters(runner.models) + [b for b in buffers if not nn.parameter.is_lazy(b)]
+
+
+def _own_parameters(models: list[nn.Module]) -> list[torch.Tensor]:
+    """Lazy parameters are left out, since they have no shape yet."""
+    return [p for p in nn.ModuleList(models).parameters() if not nn.parameter.is_lazy(p)]
 
 
 def optimizer_settings(runner: TorchRunner, *, is_trained: bool = False) -> dict[str, Any]:
@@ -71,7 +91,7 @@ def optimizer_settings(runner: TorchRunner, *, is_trained: bool = False) -> dict
             where = f" in parameter group {place}" if place else ""
             found |= {f"{owner}'s {key}{where}": value for key, value in settings.items()}
     for number, scheduler in enumerate(runner.schedulers):
-        found |= dict(_scheduler_settings(_numbered("scheduler", number), scheduler))
+        found |= dict(_scheduler_settings(_numbered("scheduler", number), scheduler, is_trained))
     return {name: _plain(value) for name, value in found.items()}
 
 
@@ -84,15 +104,15 @@ def has_ended_schedule(runner: TorchRunner) -> bool:
     )
 
 
-def _scheduler_settings(owner: str, scheduler: Any) -> Iterator[tuple[str, Any]]:
-    """Yields the arguments of the scheduler's constructor that it keeps as attributes."""
-    attributes = {name.removeprefix("_"): value for name, value in vars(scheduler).items()}
-    for name in inspect.signature(type(scheduler)).parameters.keys() & attributes.keys():
-        value = attributes[name]
+def _scheduler_settings(owner: str, scheduler: Any, is_trained: bool) -> Iterator[tuple[str, Any]]:
+    """Yields the scheduler's attributes. Of a trained one, only those that steps leave alone."""
+    arguments = (*inspect.signature(type(scheduler)).parameters, *_DERIVED_ARGUMENTS)
+    for attribute, value in vars(scheduler).items():
+        name = attribute.removeprefix("_")
         if name == "schedulers":
             for place, inner in enumerate(value):
-                yield from _scheduler_settings(f"{owner}'s schedulers[{place}]", inner)
-        elif name != "last_epoch" and not isinstance(value, Optimizer) and not callable(value):
+                yield from _scheduler_settings(f"{owner}'s schedulers[{place}]", inner, is_trained)
+        elif name not in _SCHEDULER_STATE and (name in arguments or not is_trained):
             yield f"{owner}'s {name}", value
 
 

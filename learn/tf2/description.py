@@ -24,8 +24,8 @@ def code(spec: KerasSpec, options: Options) -> dict[str, Any]:
     return {"the code of the model and its loss": (spec.model_creator, spec.compile_args_creator)}
 
 
-def creates_weights(spec: KerasSpec) -> bool:
-    return spec.saved is None
+def callbacks(options: Options) -> list[Any]:
+    return list(options.callbacks)
 
 
 def state(snapshot: Snapshot) -> State:

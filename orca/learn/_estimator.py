@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
@@ -35,6 +35,7 @@ from orca.learn._model_description import (
 from orca.learn._outputs import check_folder
 from orca.learn._progress import Display, Listeners
 from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
+from orca.learn._recovery.digest import digest
 from orca.learn._recovery.identity import RunIdentity
 from orca.learn._recovery.retries import run_with_retries
 from orca.learn._recovery.runs import RunTracker
@@ -53,6 +54,7 @@ class BaseEstimator:
 
     _states: ClassVar[StateFormat]
     _describer: ClassVar[Describer]
+    _drawn_places: Collection[int] = ()  # see ModelDescription
 
     def __init__(
         self,
@@ -90,7 +92,8 @@ class BaseEstimator:
         self._model_dir = None if model_dir is None else storage.resolve(model_dir)
         self._runs = RunTracker(self._model_dir, self._states) if self._model_dir else None
         self._description: ModelDescription | None = None
-        self._is_loaded = False
+        # The step of the last load, and a hash of the file if it gave only some of the weights.
+        self._loaded: tuple[int, str | None] | None = None
         self._load_conflict: str | None = None  # why fit must not train on from a loaded file
         self._log_level = arguments.count("log_level", log_level, least=0)
         self._last_output: Output | None = None
@@ -190,13 +193,13 @@ class BaseEstimator:
             with ExitStack() as stack:
                 listeners = stack.enter_context(listen())
                 epochs = self._train(train, validation, request, options, listeners, files)
-                with _saying_that_the_model_is_kept():
-                    stack.close()
-            with _saying_that_the_model_is_kept():
-                if self._model_dir is not None and self._runs is not None:
-                    self.save_checkpoint(str(self._model_dir / LAST))
-                    self._runs.folder.flush(self._crew.settings.timeout)
-                files.flush()
+                # The last writes run from the bottom up, and each even if another fails.
+                with _saying_that_the_model_is_kept(), ExitStack() as writes:
+                    if self._model_dir is not None and self._runs is not None:
+                        writes.callback(self._runs.folder.flush, self._crew.settings.timeout)
+                        writes.callback(self.save_checkpoint, str(self._model_dir / LAST))
+                    writes.callback(stack.close)
+                    writes.callback(files.flush)
         return epochs
 
     def _supplies(self, request: FitRequest, batch_size: int) -> tuple[Supply, Supply | None]:
@@ -251,6 +254,8 @@ class BaseEstimator:
                 crew.adopt(store.latest)
             if self._runs is not None:
                 self._runs.wait_after(error, crew.settings.timeout)
+            if (failure := files.retry()) is not None:
+                error.add_note(f"A callback's file was not written. {failure}")
             raise
         store.finish()
         return epochs
@@ -286,19 +291,27 @@ class BaseEstimator:
     def _identity(
         self, train: Supply, validation: Supply | None, request: FitRequest
     ) -> RunIdentity:
-        snapshot, model = self._crew.snapshot, self._model_description()
+        model = self._model_description()
         settings = train.description() | model.settings() | {**request.settings}
         settings |= {"the seed": self._given_seed, "steps_per_epoch": request.steps_per_epoch}
         code = model.code(request.options) | {
             "the transform": request.columns.transform,
             "the validation data": validation and validation.description(),
         }
-        is_new = not (self._is_loaded or snapshot.global_step)
-        return RunIdentity.of(settings, code, None if is_new else model.hash_of(snapshot))
+        return RunIdentity.of(settings, code, self._start_hash())
+
+    def _start_hash(self) -> str | None:
+        """Returns a hash of the state that a fit would start from, or None for a new model."""
+        snapshot, (step, file_hash) = self._crew.snapshot, self._loaded or (0, None)
+        if snapshot.global_step == step and (self._loaded is None or file_hash):
+            return file_hash  # the other weights come from a seed, which may be a drawn one
+        return self._model_description().hash_of(snapshot)
 
     def _model_description(self) -> ModelDescription:
         if self._description is None or self._description.blueprint is not self._crew.blueprint:
-            self._description = ModelDescription(self._crew.blueprint, self._describer)
+            self._description = ModelDescription(
+                self._crew.blueprint, self._describer, self._drawn_places
+            )
         return self._description
 
     def _fit_metadata(self, request: FitRequest) -> dict[str, Any]:
@@ -420,11 +433,14 @@ class BaseEstimator:
             crew.snapshot = self._weights_of(first) if crew.blueprint.uses_horovod else first
         return crew.snapshot
 
-    def _restore(self, snapshot: Snapshot, blueprint: Blueprint | None = None) -> Any:
+    def _restore(
+        self, snapshot: Snapshot, blueprint: Blueprint | None = None, *, partly_from: Any = None
+    ) -> Any:
         """Makes the snapshot the estimator's state, and returns a runner that holds it.
 
         Nothing changes unless the snapshot fits the model. One that says nothing of its last fit
-        keeps what the estimator knows of its own.
+        keeps what the estimator knows of its own. `partly_from` is the content of a file that has
+        replaced only some of the estimator's weights.
         """
         crew = self._crew
         with crew.lock:
@@ -435,8 +451,9 @@ class BaseEstimator:
             )
             blueprint = blueprint or crew.blueprint
             runner = blueprint.build_alone(snapshot, predict_only=False)
+            file_hash = partly_from and digest((self._start_hash(), partly_from))
             crew.blueprint, crew.snapshot = blueprint, snapshot
-            self._is_loaded, self._load_conflict = True, None
+            self._loaded, self._load_conflict = (snapshot.global_step, file_hash), None
             if self._runs is not None:
                 self._runs.forget_run()
         return runner

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from learn.errors import CheckpointError
 from learn.runner import Blueprint
 from learn.snapshot import Snapshot
-from orca.learn._recovery.digest import digest
+from orca.learn._recovery.digest import digest, names_used_by
+
+# A callback can change training only through these attributes of its runner or its Keras model.
+_TRAINING_NAMES = {
+    *("model", "models", "optimizer", "optimizers", "scheduler", "schedulers", "criterion"),
+    *("batch", "loss", "config", "stop", "stop_training"),
+}
+_TRAINING_CALLBACKS = {
+    *("EarlyStopping", "MaxstepsCallback"),
+    *("LearningRateScheduler", "ReduceLROnPlateau", "SwapEMAWeights"),
+}
 
 
 class Describer(Protocol):
@@ -19,7 +29,7 @@ class Describer(Protocol):
 
     def code(self, spec: Any, options: Any) -> dict[str, Any]: ...
 
-    def creates_weights(self, spec: Any) -> bool: ...
+    def callbacks(self, options: Any) -> list[Any]: ...
 
     def state(self, snapshot: Snapshot) -> Any: ...
 
@@ -37,8 +47,9 @@ class _Built(NamedTuple):
 class ModelDescription:
     """Runs the creators only when it is first asked, and keeps no weights."""
 
-    def __init__(self, blueprint: Blueprint, describer: Describer) -> None:
-        self.blueprint, self._describer = blueprint, describer
+    def __init__(self, blueprint: Blueprint, describer: Describer, drawn: Collection[int]) -> None:
+        """`drawn` has the places of the parameters that the user's program has drawn at random."""
+        self.blueprint, self._describer, self._drawn = blueprint, describer, drawn
 
     @property
     def optimizer_settings(self) -> dict[str, Any]:
@@ -48,19 +59,19 @@ class ModelDescription:
         """Returns the model's part of a run's identity, by name."""
         spec = self._describer.opened(self.blueprint.spec)
         options = vars(spec.recipe) | self.optimizer_settings
-        settings = {
+        return {
             **{f"config[{key!r}]": value for key, value in spec.config.items()},
             # Options that are off are left out, so that a library's new one changes no identity.
             **{name: value for name, value in options.items() if value not in (None, False)},
             "the parameters' shapes": self._first.shapes,
+            "the weights that the model comes with": self._loaded_weights,
         }
-        if self._describer.creates_weights(spec):
-            settings["the weights that the model's creator loads"] = self._loaded_weights
-        return settings
 
     def code(self, options: Any) -> dict[str, Any]:
         """Returns the user's code that decides a fit's result, as the workers get it, by name."""
-        return self._describer.code(self._describer.opened(self.blueprint.spec), options)
+        callbacks = list(filter(_may_change_training, self._describer.callbacks(options)))
+        spec = self._describer.opened(self.blueprint.spec)
+        return self._describer.code(spec, options) | {"the callbacks": callbacks}
 
     def hash_of(self, snapshot: Snapshot) -> str:
         return digest(self._describer.state(snapshot))
@@ -81,7 +92,7 @@ class ModelDescription:
     def _loaded_weights(self) -> list[str]:
         """The weights that come out the same under two seeds, as pretrained ones do."""
         pairs = zip(self._first.weight_hashes, self._build(seed=1).weight_hashes, strict=False)
-        return [first for first, second in pairs if first == second]
+        return [a for place, (a, b) in enumerate(pairs) if a == b and place not in self._drawn]
 
     def _build(self, seed: int) -> _Built:
         try:
@@ -95,3 +106,9 @@ class ModelDescription:
             [tuple(parameter.shape) for parameter in parameters],
             list(map(digest, parameters)),
         )
+
+
+def _may_change_training(callback: Any) -> bool:
+    """Returns False for a callback that only logs, so that adding one trains nothing again."""
+    is_stock = any(kind.__name__ in _TRAINING_CALLBACKS for kind in type(callback).__mro__)
+    return is_stock or not _TRAINING_NAMES.isdisjoint(names_used_by(callback))

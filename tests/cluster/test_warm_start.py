@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from orca.errors import ArgumentError, CheckpointError
+from orca.errors import ArgumentError, CheckpointError, WorkerError
 from orca.learn import tf2
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback
@@ -128,3 +128,74 @@ def test_a_keras_schedule_that_has_ended_is_refused(tmp_path):
     second.fit((X, Y), verbose=0)
     [before], [trained] = first.get_model().get_weights(), second.get_model().get_weights()
     np.testing.assert_allclose(trained, before - 0.2 * X.T @ (X @ before - Y) / 8, atol=1e-5)
+
+
+class Failing(Callback):
+    """Raises in the first step of the second epoch."""
+
+    def before_train_iter(self, runner):
+        assert runner.epochs == 0, "scripted fault"
+
+
+class SettingRate(Callback):
+    def __init__(self, rate):
+        self.rate = rate
+
+    def before_run(self, runner):
+        runner.optimizer.param_groups[0]["lr"] = self.rate
+
+
+def interrupted(trainee):
+    with pytest.raises(WorkerError, match="scripted fault"):
+        trainee.fit((X, Y), epochs=2, callbacks=[Failing()])
+    return trainee.get_model()
+
+
+@pytest.mark.slow
+def test_weights_that_a_program_draws_anew_do_not_make_another_job(tmp_path):
+    def ready():
+        return estimator(model=nn.Sequential(nn.Linear(2, 1)), model_dir=tmp_path / "ready")
+
+    def with_new_bias():
+        trainee = estimator(model_dir=tmp_path / "partial")
+        trainee.load_weights(tmp_path / "weight.pt", strict=False)
+        return trainee
+
+    torch.save({"0.weight": torch.ones(1, 2)}, tmp_path / "weight.pt")
+    for program in (ready, with_new_bias):
+        expected = stepped(interrupted(program()), 0.1)
+        (again := program()).fit((X, Y), epochs=2, resume=True)
+        torch.testing.assert_close(again.get_model()[0].weight, expected)
+
+
+@pytest.mark.slow
+def test_a_ready_module_with_other_loaded_weights_is_another_job(tmp_path):
+    def pretrained(seed):
+        module = nn.Sequential(nn.Linear(2, 1))
+        module.load_state_dict(estimator(seed=seed).get_model().state_dict())
+        return module
+
+    interrupted(estimator(model=pretrained(0), model_dir=tmp_path))
+    (other := estimator(model=pretrained(1), model_dir=tmp_path)).fit((X, Y), resume=True)
+    torch.testing.assert_close(other.get_model()[0].weight, stepped(pretrained(1), 0.1))
+
+
+@pytest.mark.slow
+def test_a_finished_run_is_trained_again_when_a_callback_changes_its_training(tmp_path):
+    for rate in (0.1, 0.001):
+        daily = estimator(model_dir=tmp_path, seed=0)
+        daily.fit((X, Y), resume=True, callbacks=[SettingRate(rate)])
+    expected = stepped(estimator(seed=0).get_model(), 0.001)
+    torch.testing.assert_close(daily.get_model()[0].weight, expected)
+
+
+def test_a_setting_that_a_scheduler_keeps_under_another_name_is_compared(tmp_path):
+    def cyclic(most):
+        return estimator(
+            scheduler_creator=lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.01, most)
+        )
+
+    cyclic(0.1).save(tmp_path / "model.pt")
+    (second := cyclic(0.9)).load(tmp_path / "model.pt")
+    with pytest.raises(ArgumentError, match=r"max_lrs is \[0.1\] in the file"):
+        second.fit((X, Y))

@@ -82,7 +82,7 @@ def test_of_runs_with_one_identity_the_best_match_is_resumed(folder):
     write(folder, 7, of=run(1))
     write(folder, 1, of=run(2))
     write(folder, 12, of=run(3), finished=True)
-    write(folder, 3, of=run(4, loss="mae"), finished=True)
+    write(folder, 3, of=run(4, loss="mae"))
     assert resumed(folder) == 7  # the unfinished one that has got furthest
     assert resumed(folder, run(2)) == 1  # the estimator's own
     assert resumed(folder, run(9, loss="mae")) == 3  # the one with the same code

@@ -1,19 +1,23 @@
 """The hash of the user's code is equal in every process, and changes when the code does."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
+from argparse import Namespace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from orca.learn._recovery.digest import digest
 
 PROGRAM = """
-import functools, logging, threading
+import argparse, functools, logging, random, sys, threading
+import numpy as np
 import torch
 from torch import nn
 from learn.shipping import Parcel
@@ -32,10 +36,16 @@ class Net(nn.Module):
         LOG.debug(x in {"p", "q", "r"})
         return helpers.scaled(self.layer(x))
 
+ARGS = argparse.Namespace(path="rows", script=sys.argv[0])
+
+def creator(config):
+    random.shuffle(rows := [ARGS.path, np.random.permutation(2)])
+    return rows
+
 torch.manual_seed(0)
-(ready := Net())(torch.ones(4))
+ready = Net()
 config = {"loss": nn.CrossEntropyLoss(torch.ones(2)), "make": functools.partial(Net), "net": ready}
-print(digest(Parcel.of((lambda config: Net(), config)).open()))
+print(digest(Parcel.of((lambda config: Net(), creator, config)).open()))
 """
 
 
@@ -69,6 +79,13 @@ def scaling(factor):
         (torch.relu, torch.tanh),
         (type("Net", (), {"width": 1}), type("Net", (), {"width": 2})),
         ([threading.Lock(), 1], [threading.Lock(), 2]),
+        (scaling(pd.Series([0], index=["a"])), scaling(pd.Series([0], index=["b"]))),
+        (scaling(re.compile("a")), scaling(re.compile("b+"))),
+        (
+            partial(lambda a: a.path, Namespace(path=1)),
+            partial(lambda a: a.path, Namespace(path=2)),
+        ),
+        (Namespace(path=1), Namespace(path=2)),
         (1, "1"),
     ],
 )

@@ -1,5 +1,4 @@
 import uuid
-import warnings
 
 import pytest
 
@@ -54,20 +53,18 @@ def test_a_store_that_fails_in_training_costs_neither_the_old_file_nor_the_model
 @pytest.mark.parametrize(
     "setting", [("spark.submit.deployMode", "cluster"), ("spark.kubernetes.submitInDriver", "true")]
 )
-def test_in_cluster_mode_the_driver_s_own_disk_is_warned_of(spark, remote, tmp_path, setting):
-    def warned(folder):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with pytest.raises(InputError):  # after the folder's check, and before any worker
-                torch_estimator(model_dir=folder).fit((X[:0], Y[:0]))
-        return any("driver's container" in str(warning.message) for warning in caught)
+def test_in_cluster_mode_the_driver_s_own_disk_is_refused(spark, remote, tmp_path, setting):
+    def refused(folder):
+        with pytest.raises(InputError) as error:  # if not for the folder, then for the empty data
+            torch_estimator(model_dir=folder).fit((X[:0], Y[:0]))
+        return "driver's container" in str(error.value)
 
-    assert not warned(tmp_path)
+    assert not refused(tmp_path)
     conf = spark.sparkContext._conf
     before = conf.get(setting[0], "false")
     conf.set(*setting)
     try:
-        assert (warned(tmp_path), warned(remote.url)) == (True, False)
+        assert (refused(tmp_path), refused(remote.url)) == (True, False)
     finally:
         conf.set(setting[0], before)
 

@@ -4,9 +4,12 @@ A pickle cannot serve for this. It holds file names, line numbers and addresses,
 importable function by name alone.
 """
 
+import copyreg
 import dis
 import hashlib
+import importlib.util
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -17,15 +20,31 @@ from typing import Any, cast
 import numpy as np
 
 _OWN_PACKAGES = ("orca", "learn", "ray_context")
+# Their state differs in every process, unless the program seeds them.
+_RANDOM_GENERATORS = ("Random", "RandomState", "Generator")
 
 
 def digest(value: Any) -> str:
     """Returns a hash of the value, and of all the code and values that it refers to."""
-    return _Hasher().hash(value).hex()[:16]
+    hasher = _Hasher()
+    found = hasher.hash(value)
+    if hasher.has_namespace and hasher.names and hasher.names.isdisjoint(("vars", "getattr")):
+        # Code that reads `args.path` does not depend on `args.resume` or `args.epochs`.
+        found = _Hasher(only_arguments=hasher.names).hash(value)
+    return found.hex()[:16]
+
+
+def names_used_by(value: Any) -> set[str]:
+    """Returns the attributes and globals that the user's code in the value refers to."""
+    hasher = _Hasher()
+    hasher.hash(value)
+    return hasher.names
 
 
 class _Hasher:
-    def __init__(self) -> None:
+    def __init__(self, only_arguments: set[str] | None = None) -> None:
+        self.names: set[str] = set()
+        self.has_namespace, self._only_arguments = False, only_arguments
         # Each entry keeps its object alive, so that no other object gets the same id.
         self._known: dict[int, tuple[Any, bytes]] = {}
 
@@ -50,7 +69,13 @@ class _Hasher:
             yield from sorted(self.hash(key) + self.hash(item) for key, item in value.items())
         elif isinstance(value, set | frozenset):
             yield from sorted(map(self.hash, value))
+        elif isinstance(value, Namespace):
+            self.has_namespace, wanted = True, self._only_arguments or vars(value)
+            yield {name: item for name, item in vars(value).items() if name in wanted}
+        elif type(value).__name__ in _RANDOM_GENERATORS and _is_library(type(value).__module__):
+            return
         elif isinstance(value, CodeType):
+            self.names.update(value.co_names)
             yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
         elif isinstance(value, FunctionType):
             yield from _function_parts(value)
@@ -70,10 +95,11 @@ class _Hasher:
         elif hasattr(type(value), "__array__"):
             array = np.asarray(value)
             content = array.tolist() if array.dtype.hasobject else array.tobytes()
-            yield from (array.dtype.str, array.shape, content)
+            yield from (array.dtype.str, array.shape, content, getattr(value, "axes", None))
         else:
             yield getattr(value, "__wrapped__", None)  # a decorator's object may pickle by name
-            reduced = value.__reduce_ex__(4)
+            reduce = copyreg.dispatch_table.get(type(value))
+            reduced = reduce(value) if reduce else value.__reduce_ex__(4)
             yield from (list(part) if isinstance(part, Iterator) else part for part in reduced)
 
 
@@ -93,15 +119,16 @@ def _referred_to(code: CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the globals that the code reads, and the members of modules that it may use."""
     instructions = list(_instructions(code))
     names = {each.argval for each in instructions if each.opcode in dis.hasname}
-    found = {
-        each.argval: source[each.argval]
-        for each in instructions
-        for opname, source in (("LOAD_GLOBAL", scope), ("IMPORT_NAME", sys.modules))
-        if each.opname == opname and each.argval in source
-    }
+    found = {}
+    for place, each in enumerate(instructions):
+        if each.opname == "LOAD_GLOBAL" and each.argval in scope:
+            found[each.argval] = scope[each.argval]
+        elif each.opname == "IMPORT_NAME":
+            name = "." * instructions[place - 2].argval + each.argval  # after the import's level
+            found[f"import {name}"] = _own_module(name, scope.get("__package__"))
     modules = [value for value in found.values() if isinstance(value, ModuleType)]
     for module in modules:  # the list grows with the submodules that are found
-        for name in names & vars(module).keys():
+        for name in sorted(names & vars(module).keys()):
             member = vars(module)[name]
             if isinstance(member, ModuleType):
                 modules += [] if member in modules else [member]
@@ -110,8 +137,18 @@ def _referred_to(code: CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not isinstance(value, ModuleType)}
 
 
+def _own_module(name: str, package: str | None) -> ModuleType | None:
+    """Imports a module of the user's own, so that the hash never depends on whether it was."""
+    with suppress(Exception):  # it may exist only on the workers
+        name = importlib.util.resolve_name(name, package)
+        spec = importlib.util.find_spec(top := name.partition(".")[0])
+        if spec and not _is_installed(top, [spec.origin, *(spec.submodule_search_locations or ())]):
+            return importlib.import_module(name)
+    return None
+
+
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+    yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _instructions(constant)
@@ -132,9 +169,14 @@ def _is_library(module: str) -> bool:
     """Returns whether the module is installed, so that its file stands for all that it defines."""
     if module == "__main__":
         return False
-    package, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file or "").parts)
-    return is_installed or package in sys.stdlib_module_names or package in _OWN_PACKAGES
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return _is_installed(module.partition(".")[0], [file])
+
+
+def _is_installed(package: str, paths: list[str | None]) -> bool:
+    folders = {part for path in paths for part in Path(path or "").parts}
+    is_known = package in sys.stdlib_module_names or package in _OWN_PACKAGES
+    return is_known or not folders.isdisjoint(("site-packages", "dist-packages"))
 
 
 def _source(module: str) -> bytes:

@@ -35,26 +35,26 @@ def find_resume_point(
     """
     files, identity = folder.files(), wanted.identity
     usable: list[tuple[str, ResumePoint]] = []
-    reasons: list[str] = []
+    reasons: dict[str, str] = {}  # by run
     for run_id, newest in {file.run_id: file for file in reversed(files)}.items():
         if newest.identity_key not in (None, identity.key):
             continue
         point = _newest_whole(folder, [file for file in files if file.run_id == run_id])
         if point.identity is None and point.order != order_for(point.start):
-            reasons.append(
+            reasons[run_id] = (
                 "the saved run differs in its rows, their order, the batches or the seed"
             )
         elif point.is_finished and (reason := _why_out_of_date(point, identity, knows_rows)):
-            reasons.append(reason)
+            reasons[run_id] = reason
         elif not fits(point.latest):
-            reasons.append("the saved run differs in the parameters' shapes")
+            reasons[run_id] = "the saved run differs in the parameters' shapes"
         else:
             usable.append((run_id, point))
 
     def preference(saved: tuple[str, ResumePoint]) -> tuple[bool, bool, bool, int]:
         run_id, point = saved
         has_same_code = point.identity is None or not identity.changed_code(point.identity)
-        return run_id == wanted.id, has_same_code, not point.is_finished, point.latest.global_step
+        return run_id == wanted.id, not point.is_finished, has_same_code, point.latest.global_step
 
     if usable:
         run_id, point = max(usable, key=preference)
@@ -63,7 +63,7 @@ def find_resume_point(
         _LOG.warning(
             "resume=True starts a new run in %s, because %s.",
             folder.location.shown,
-            reasons[-1] if reasons else _why_another_run(files[0], identity),
+            reasons.get(files[0].run_id) or _why_another_run(files[0], identity),
         )
     return None
 

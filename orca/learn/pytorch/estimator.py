@@ -33,7 +33,7 @@ from orca.learn import _arguments as arguments
 from orca.learn import _loaded_settings
 from orca.learn._estimator import BaseEstimator
 from orca.learn._fit_request import FitRequest
-from orca.learn._last_fit import OMITTED, Omitted
+from orca.learn._last_fit import OMITTED, Omitted, inputs_in
 from orca.learn._mlflow import call_record
 from orca.learn._model_description import Describer
 from orca.learn._recovery.checkpoint_file import StateFormat
@@ -152,7 +152,7 @@ class Estimator(BaseEstimator):
             use_gpu=use_gpu,
             recipe=spec.recipe,
         )
-        estimator._spec = spec
+        estimator._spec, estimator._drawn_places = spec, description.drawn_places(spec.model)
         estimator._sync_stats = arguments.flag("sync_stats", sync_stats)
         return estimator
 
@@ -377,10 +377,16 @@ class Estimator(BaseEstimator):
             trusted: As for `load`.
         """
         source, strict = storage.resolve(path).shown, arguments.flag("strict", strict)
-        saved = checkpoint.read(storage.read(path), source, trusted=arguments.trust(trusted))
+        content = storage.read(path)
+        saved = checkpoint.read(content, source, trusted=arguments.trust(trusted))
         loaded = checkpoint.from_state_dict(saved, source, self.seed)
         own = None if strict else self._snapshot()
-        self._restore(Snapshot(seed=self.seed, state=checkpoint.weights_state(loaded, own, source)))
+        weights = Snapshot(
+            seed=self.seed,
+            state=checkpoint.weights_state(loaded, own, source),
+            metadata=inputs_in(loaded.metadata) if strict else {},
+        )
+        self._restore(weights, partly_from=None if strict else content)
 
     def save_checkpoint(self, model_path: Path) -> None:
         """The same file as `save`."""

@@ -122,7 +122,8 @@ class SavingEstimator(BaseEstimator):
         files, source = _files.read(path, weights=True), path.shown
         if checkpoints.is_checkpoint(content := files.get("", b"")):
             saved = checkpoints.from_file(content, source, self.seed, trusted=False)
-            self._restore(Snapshot(seed=self.seed, state=checkpoints.weights_of(saved).state))
+            weights = checkpoints.weights_of(saved).state
+            self._restore(Snapshot(seed=self.seed, state=weights, metadata=saved.metadata))
             return
         recorded = None if by_name or skip_mismatch else self._recorded(files, source)
         base = recorded or self._snapshot()
@@ -140,7 +141,7 @@ class SavingEstimator(BaseEstimator):
             ignored = ("rates",) if self._crew.blueprint.uses_horovod else ()
             loaded = checkpoints.continued(recorded, loaded, source, ignored)
         if recorded is None:
-            self._restore(loaded)
+            self._restore(loaded, partly_from=files)
         else:
             self._load(loaded, source)
 
