@@ -36,7 +36,7 @@ from orca.learn._outputs import check_folder
 from orca.learn._progress import Display, Listeners
 from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
 from orca.learn._recovery.digest import digest
-from orca.learn._recovery.identity import RunIdentity
+from orca.learn._recovery.job import Job
 from orca.learn._recovery.retries import run_with_retries
 from orca.learn._recovery.runs import RunTracker
 from orca.learn._recovery.state_store import StateStore
@@ -90,7 +90,9 @@ class BaseEstimator:
         self._shape = self._crew.shape()  # refuses at once what can never fit
         self._config, self._recipe = config, recipe
         self._model_dir = None if model_dir is None else storage.resolve(model_dir)
-        self._runs = RunTracker(self._model_dir, self._states) if self._model_dir else None
+        self._runs = (
+            RunTracker(self._model_dir, self._states, settings.timeout) if self._model_dir else None
+        )
         self._description: ModelDescription | None = None
         # The step of the last load, and a hash of the file if it gave only some of the weights.
         self._loaded: tuple[int, str | None] | None = None
@@ -179,10 +181,8 @@ class BaseEstimator:
         """
         if arguments.flag("resume", request.resume) and self._model_dir is None:
             raise ArgumentError("resume=True needs checkpoints. Give the estimator a model_dir=.")
-        size, options = (
-            arguments.count("batch_size", request.batch_size),
-            Parcel.of(request.options),
-        )
+        size = arguments.count("batch_size", request.batch_size)
+        options = Parcel.of(request.options)
         with self._crew.lock:
             if self._load_conflict is not None:
                 raise ArgumentError(self._load_conflict)
@@ -196,7 +196,7 @@ class BaseEstimator:
                 # The last writes run from the bottom up, and each even if another fails.
                 with _saying_that_the_model_is_kept(), ExitStack() as writes:
                     if self._model_dir is not None and self._runs is not None:
-                        writes.callback(self._runs.folder.flush, self._crew.settings.timeout)
+                        writes.callback(self._runs.flush)
                         writes.callback(self.save_checkpoint, str(self._model_dir / LAST))
                     writes.callback(stack.close)
                     writes.callback(files.flush)
@@ -253,7 +253,7 @@ class BaseEstimator:
             if store.latest is not None:
                 crew.adopt(store.latest)
             if self._runs is not None:
-                self._runs.wait_after(error, crew.settings.timeout)
+                self._runs.wait_after(error)
             if (failure := files.retry()) is not None:
                 error.add_note(f"A callback's file was not written. {failure}")
             raise
@@ -264,41 +264,12 @@ class BaseEstimator:
         self, train: Supply, validation: Supply | None, request: FitRequest
     ) -> tuple[ResumePoint, Callable[[ResumePoint], None]]:
         """Returns where the call begins, and the function that saves its progress."""
-        crew, runs = self._crew, self._runs
-
-        def seed_for(saved: Snapshot) -> int:
-            return saved.seed if self._given_seed is None else self._given_seed
-
-        def order_for(saved: Snapshot) -> str:
-            return train.order([seed_for(saved), request.steps_per_epoch])
-
-        point = ResumePoint(start=crew.snapshot, order=order_for(crew.snapshot))
-        if runs is None:
-            return point, lambda point: None
-        continues_last_call = runs.begin(self._identity(train, validation, request))
-        if request.resume:
-            runs.folder.flush(crew.settings.timeout)
-            knows_rows, fits = train.selection is not None, self._model_description().fits
-            if saved := runs.resume(knows_rows=knows_rows, order_for=order_for, fits=fits):
-                # Of a call's first epoch, the start is the estimator as that call found it.
-                found = crew.snapshot if saved.start.bookmark else saved.start
-                crew.snapshot = replace(found, seed=seed_for(saved.start))
-                return saved, runs.save
-        if continues_last_call:  # so that resume=True finds this call, and not the one before
-            runs.save(point)
-        return point, runs.save
-
-    def _identity(
-        self, train: Supply, validation: Supply | None, request: FitRequest
-    ) -> RunIdentity:
-        model = self._model_description()
-        settings = train.description() | model.settings() | {**request.settings}
-        settings |= {"the seed": self._given_seed, "steps_per_epoch": request.steps_per_epoch}
-        code = model.code(request.options) | {
-            "the transform": request.columns.transform,
-            "the validation data": validation and validation.description(),
-        }
-        return RunIdentity.of(settings, code, self._start_hash())
+        crew = self._crew
+        if self._runs is None:
+            return ResumePoint(start=crew.snapshot), lambda point: None
+        job = Job(request, train, validation, self._model_description(), self._given_seed)
+        point, crew.snapshot = self._runs.begin(job, crew.snapshot, self._start_hash())
+        return point, self._runs.save
 
     def _start_hash(self) -> str | None:
         """Returns a hash of the state that a fit would start from, or None for a new model."""

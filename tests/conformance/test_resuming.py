@@ -46,7 +46,7 @@ def interrupt(kit, estimator, folder, epoch, **arguments):
     assert fault.victims
     kept, before = kit.weights(estimator)[0], (epoch - 1) * STEPS
     assert any(np.allclose(kept, after(before + steps)[0], atol=1e-5) for steps in (2, 3))
-    estimator._runs.folder.flush(60)
+    estimator._runs.flush()
 
 
 def test_an_interrupted_call_is_finished_once(kit, tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
 from dataclasses import replace
 
 from learn.snapshot import Snapshot
@@ -11,6 +10,7 @@ from orca.data.storage import Location
 from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
 from orca.learn._recovery.checkpoint_folder import CheckpointFolder
 from orca.learn._recovery.identity import Run, RunIdentity
+from orca.learn._recovery.job import Job
 from orca.learn._recovery.resuming import find_resume_point
 
 # After Ctrl-C, the last checkpoint gets this long. It is then finished in the background.
@@ -22,8 +22,8 @@ _TERMINATION_SECONDS = 20.0
 class RunTracker:
     """Saves an estimator's progress in its model_dir, under the run that it belongs to."""
 
-    def __init__(self, model_dir: Location, states: StateFormat) -> None:
-        self.folder = CheckpointFolder(model_dir, states)
+    def __init__(self, model_dir: Location, states: StateFormat, timeout: float) -> None:
+        self.folder, self._timeout = CheckpointFolder(model_dir, states), timeout
         self._run: Run | None = None  # the run that the estimator's weights come from
         self._is_finished = False
 
@@ -31,47 +31,59 @@ class RunTracker:
         """Called when the estimator's weights are replaced from outside."""
         self._run = None
 
-    def begin(self, identity: RunIdentity) -> bool:
-        """Starts a new run, or returns True if this call goes on with the estimator's last one."""
-        if self._run is not None:
-            last = self._run.identity
-            continued = identity.with_start_of(last)
-            is_changed = self._is_finished and continued.changed_code(last)
-            if not (is_changed or continued.changed_settings(last)):
-                self._run = Run(self._run.id, continued)
-                return True
-        self._run, self._is_finished = Run(secrets.token_hex(4), identity), False
-        return False
+    def begin(
+        self, job: Job, snapshot: Snapshot, start_hash: str | None
+    ) -> tuple[ResumePoint, Snapshot]:
+        """Returns where the call begins, and the snapshot that its workers are to be built from.
 
-    def resume(
-        self,
-        *,
-        knows_rows: bool,
-        order_for: Callable[[Snapshot], str],
-        fits: Callable[[Snapshot], bool],
-    ) -> ResumePoint | None:
-        """Switches to a saved run of the same identity, if there is one, and returns its place."""
-        assert self._run is not None
-        found = find_resume_point(
-            self.folder,
-            self._run,
-            knows_rows=knows_rows,
-            order_for=order_for,
-            fits=fits,
-        )
-        if found is None:
+        Args:
+            snapshot: The estimator's state now.
+            start_hash: A hash of that state, or None for a new model.
+        """
+        identity = job.identity(start_hash)
+        continued = self._continued_by(identity)
+        self._run = continued or Run(secrets.token_hex(4), identity)
+        if job.request.resume:
+            self.flush()
+            if found := find_resume_point(
+                self.folder,
+                self._run,
+                knows_rows=job.train.selection is not None,
+                order_for=job.order_for,
+                fits=job.model.fits,
+            ):
+                self._run, saved = found
+                self._is_finished = saved.is_finished
+                # In a call's first epoch, the start is the estimator as that call found it.
+                snapshot = snapshot if saved.start.bookmark else saved.start
+                return saved, replace(snapshot, seed=job.seed_for(saved.start))
+        point, self._is_finished = ResumePoint(start=snapshot, order=job.order_for(snapshot)), False
+        if continued:  # so that resume=True finds this call, and not the one before
+            self.save(point)
+        return point, snapshot
+
+    def _continued_by(self, identity: RunIdentity) -> Run | None:
+        """Returns the estimator's last run, if a call with this identity goes on with it."""
+        if self._run is None:
             return None
-        self._run, point = found
-        self._is_finished = point.is_finished
-        return point
+        last = self._run.identity
+        identity = identity.with_start_of(last)
+        if identity.changed_settings(last) or (self._is_finished and identity.changed_code(last)):
+            return None
+        return Run(self._run.id, identity)
 
     def save(self, point: ResumePoint) -> None:
         assert self._run is not None
         self._is_finished = point.is_finished
         self.folder.write_soon(self._run, replace(point, identity=self._run.identity))
 
-    def wait_after(self, error: BaseException, timeout: float) -> None:
+    def flush(self) -> None:
+        """Waits for the last checkpoint, and raises if it cannot be written."""
+        self.folder.flush(self._timeout)
+
+    def wait_after(self, error: BaseException) -> None:
         """Gives the last checkpoint time to be written, and notes on the error if it was not."""
+        timeout = self._timeout
         if isinstance(error, SystemExit):
             timeout = _TERMINATION_SECONDS
         elif isinstance(error, KeyboardInterrupt):
