@@ -19,7 +19,7 @@ class GpuClaims:
     def __init__(self, most: int | None = None) -> None:
         """`most` is the user's `--num-gpus` for each node."""
         self._most = most
-        self._holders: dict[tuple[str, str], str] = {}
+        self._holders: dict[str, str] = {}
 
     def keep_only(self, executors: Collection[str]) -> None:
         """Frees the GPUs of all other executors."""
@@ -41,9 +41,8 @@ class GpuClaims:
                 if len(claimed[name]) == self._most:
                     left[name].clear()
                 while left[name]:
-                    address, own = left[name].pop(0), surveys[name]
-                    # Containers that are each shown one GPU all call theirs 0, so go by the UUID.
-                    gpu = own["ip"], own["gpus"].get(address, address)
+                    address = left[name].pop(0)
+                    gpu = _identity(surveys[name], address)
                     if gpu not in self._holders:
                         self._holders[gpu] = name
                         claimed[name].append(address)
@@ -59,3 +58,12 @@ class GpuClaims:
         if survey["gpus"] or self._most is None:
             return list(survey["gpus"]) or [_UNLISTED]
         return [str(index) for index in range(self._most)]  # as Ray numbers them
+
+
+def _identity(survey: Mapping[str, Any], address: str) -> str:
+    """Returns the GPU's UUID where it is known, and otherwise its address on that host.
+
+    Containers on one host may have different IP addresses, and may each call their GPU 0.
+    """
+    gpu = survey["gpus"].get(address, address)
+    return gpu if gpu.startswith(("GPU-", "MIG-")) else f"{survey['ip']} {gpu}"

@@ -5,6 +5,7 @@ import pytest
 from ray_context.gpus import GpuClaims
 
 FOUR = {str(index): f"GPU-{index}" for index in range(4)}
+OTHER_FOUR = {str(index): f"GPU-other-{index}" for index in range(4)}
 
 
 def survey(gpus=None, ip="10.0.0.1", visible=None):
@@ -15,7 +16,10 @@ def survey(gpus=None, ip="10.0.0.1", visible=None):
     ("surveys", "assigned", "expected"),
     [
         ([survey(FOUR)] * 2, {}, [("0", "2"), ("1", "3")]),
-        ([survey(FOUR), survey(FOUR, "10.0.0.2")], {}, [tuple(FOUR)] * 2),
+        ([survey(FOUR), survey(OTHER_FOUR, "10.0.0.2")], {}, [tuple(FOUR)] * 2),
+        ([survey(), survey(ip="10.0.0.2")], {"a": "0", "b": "0"}, [("0",)] * 2),
+        ([survey(FOUR), survey(FOUR, "10.0.0.2")], {}, [("0", "2"), ("1", "3")]),
+        ([survey(visible="GPU-1"), survey(ip="10.0.0.2", visible="GPU-1")], {}, [("GPU-1",), ()]),
         ([survey({"0": "GPU-0"})] * 2, {}, [("0",), ()]),
         ([survey({"0": "GPU-a"}), survey({"0": "GPU-b"})], {"a": "0", "b": "0"}, [("0",)] * 2),
         ([survey(FOUR)] * 2, {"a": "3", "b": "01"}, [("3",), ("0", "1")]),
@@ -27,7 +31,8 @@ def survey(gpus=None, ip="10.0.0.1", visible=None):
         ([survey()] * 2, {}, [None, ()]),
     ],
     ids=[
-        *("shared evenly", "two hosts", "too few", "isolated containers", "assigned apart"),
+        *("shared evenly", "two hosts", "two hosts without UUIDs", "pods on one host"),
+        *("pods given one UUID", "too few", "isolated containers", "assigned apart"),
         *("assigned twice", "least choice first", "visible", "by index and UUID", "hidden"),
         "none listed, so Ray looks on one node only",
     ],
