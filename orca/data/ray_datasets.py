@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -163,7 +162,6 @@ def _fetch(refs: list[Any]) -> Scoring:
     return ray.get(refs[0], timeout=_BLOCK_SECONDS)
 
 
-def _seat_of_task(scoring: Scoring) -> Seat:
-    if not scoring.use_gpu:  # Ray leaves every GPU visible to a task that asked for none
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return Seat(threads=1, has_gpu=scoring.use_gpu)
+def _seat_of_task(scoring: Scoring) -> tuple[Seat, str | None]:
+    # Ray leaves every GPU visible to a task that asked for none.
+    return Seat(threads=1, has_gpu=scoring.use_gpu), None if scoring.use_gpu else ""

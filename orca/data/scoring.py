@@ -7,6 +7,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,23 +55,48 @@ class Scorer:
     """Made on the driver for one call of predict, and sent to its tasks."""
 
     fetch: Callable[[], Scoring]  # called once in each process
-    seat: Callable[[Scoring], Seat]  # what the task may use
+    # Returns what the task may use, and the model's CUDA_VISIBLE_DEVICES (None leaves it alone).
+    seat: Callable[[Scoring], tuple[Seat, str | None]]
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     script_folder: str = field(default_factory=_script_folder)
 
     def outputs(self, tables: Iterator[pa.Table]) -> Iterator[Output]:
-        scoring, runner = _LATEST.built_for(self)
-        return scoring.outputs(runner, tables)
+        scoring, runner, gpus = _LATEST.built_for(self)
+        with _visible_gpus(gpus):
+            outputs = scoring.outputs(runner, tables)
+        while True:
+            with _visible_gpus(gpus):  # not across the yield, from which a task may never return
+                output = next(outputs, None)
+            if output is None:
+                return
+            yield output
+
+
+@contextmanager
+def _visible_gpus(addresses: str | None) -> Iterator[None]:
+    """Sets CUDA_VISIBLE_DEVICES and then restores it, because the process goes on to other work."""
+    if addresses is None:
+        yield
+        return
+    before = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = addresses
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = before
 
 
 class _Latest:
     """In a task's process, which outlives the call: the runner of the latest predict."""
 
     def __init__(self) -> None:
-        self._built: dict[str, tuple[Scoring, Runner]] = {}
+        self._built: dict[str, tuple[Scoring, Runner, str | None]] = {}
         self._imported_since = psutil.Process().create_time()
 
-    def built_for(self, scorer: Scorer) -> tuple[Scoring, Runner]:
+    def built_for(self, scorer: Scorer) -> tuple[Scoring, Runner, str | None]:
         if scorer.key not in self._built:
             self._built.clear()
             if scorer.script_folder not in sys.path:  # as in Ray's workers
@@ -79,12 +105,13 @@ class _Latest:
                 self._imported_since = time.time()
                 edited.forget_users_modules()
             scoring = scorer.fetch()
-            seat = scorer.seat(scoring)
-            scoring.blueprint.initialize()
-            runner = scoring.blueprint.build_alone(
-                scoring.snapshot, predict_only=True, threads=seat.threads, has_gpu=seat.has_gpu
-            )
-            self._built[scorer.key] = scoring, runner
+            seat, gpus = scorer.seat(scoring)
+            with _visible_gpus(gpus):
+                scoring.blueprint.initialize()
+                runner = scoring.blueprint.build_alone(
+                    scoring.snapshot, predict_only=True, threads=seat.threads, has_gpu=seat.has_gpu
+                )
+            self._built[scorer.key] = scoring, runner, gpus
         return self._built[scorer.key]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -29,13 +28,13 @@ def scorer(sc: SparkContext, scoring: Scoring) -> Scorer:
     return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), _seat_of_task)
 
 
-def _seat_of_task(scoring: Scoring) -> Seat:
+def _seat_of_task(scoring: Scoring) -> tuple[Seat, str | None]:
     if (task := TaskContext.get()) is None:
-        return Seat()
+        return Seat(), None
     gpus = task.resources().get("gpu")
     # Spark hides no GPU from a task, and TensorFlow takes all the memory of each one that it sees.
-    os.environ["CUDA_VISIBLE_DEVICES"] = gpus.addresses[0] if gpus else ""
-    return Seat(threads=task.cpus(), has_gpu=scoring.use_gpu and gpus is not None)
+    visible = gpus.addresses[0] if gpus else ""
+    return Seat(threads=task.cpus(), has_gpu=scoring.use_gpu and gpus is not None), visible
 
 
 class Prober:

@@ -1,0 +1,58 @@
+"""A predict task shows the model only its own GPUs, and leaves the process's variable as it was."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from orca.data import ray_datasets, scoring, spark_predict
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+@pytest.mark.parametrize("before", ["0,1", None])
+@pytest.mark.parametrize(
+    ("module", "assigned", "use_gpu", "expected"),
+    [
+        (spark_predict, None, False, ""),
+        (spark_predict, "1", True, "1"),
+        (ray_datasets, None, False, ""),
+        (ray_datasets, None, True, None),
+    ],
+    ids=["Spark", "Spark with a GPU", "Ray", "Ray with a GPU"],
+)
+def test_the_variable_is_set_only_for_the_model(
+    monkeypatch, before, module, assigned, use_gpu, expected
+):
+    monkeypatch.setenv(VARIABLE, before or "")
+    if before is None:
+        monkeypatch.delenv(VARIABLE)
+    resources = {"gpu": SimpleNamespace(addresses=[assigned])} if assigned else {}
+    task = SimpleNamespace(resources=lambda: resources, cpus=lambda: 1)
+    monkeypatch.setattr(spark_predict.TaskContext, "get", lambda: task)
+    monkeypatch.setattr(scoring, "_LATEST", scoring._Latest())
+    monkeypatch.setattr(scoring.edited, "any_edited", lambda since: False)
+    seen = []
+
+    def look(*args, **kwargs):
+        seen.append(os.environ.get(VARIABLE))
+
+    def predict(runner, tables):
+        for table in tables:
+            look()
+            yield 1 / table
+
+    blueprint = SimpleNamespace(initialize=look, build_alone=look)
+    model = SimpleNamespace(blueprint=blueprint, snapshot=None, use_gpu=use_gpu, outputs=predict)
+    scorer = scoring.Scorer(lambda: model, module._seat_of_task, script_folder=sys.path[0])
+
+    assert list(scorer.outputs(iter([1, 2]))) == [1, 0.5]
+    assert os.environ.get(VARIABLE) == before
+    later_task = scorer.outputs(iter([1, 0]))
+    assert next(later_task) == 1
+    assert os.environ.get(VARIABLE) == before
+    with pytest.raises(ZeroDivisionError):
+        next(later_task)
+    assert os.environ.get(VARIABLE) == before
+    assert seen == [before if expected is None else expected] * 6
