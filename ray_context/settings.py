@@ -35,7 +35,20 @@ _KEYWORDS = (
     *("env", "extra_params", "include_webui", "verbose"),
     *_WITHOUT_EFFECT,
 )
-_SECRET_PROPERTY = re.compile(r"(?i:-D[^\s=]*(secret|password|token|(access|secret).?key))(?==\S)")
+# Matches "-Dname" where a Java option gives that property a secret.
+_SECRET_PROPERTY = re.compile(
+    r"""-D(?=
+        # The name ends in a word for a secret.
+        [^\s=]*(secret|passw(or)?d|passphrase|\.pwd|token|(access|secret|api|account).?key)=\S
+        # Such a word is followed by an account or a stage, and not by a fact about the secret.
+      | [^\s=]*(secret|passw(or)?d|(access|api|account).?key)[._-]
+        (?![^\s=]*(file|path|dir|location|name|id|provider|class|type|length|ttl|timeout)=)
+        [^\s=]+=(?!/|file:|true\b|false\b)\S
+        # The value is an address with a password in it.
+      | [^\s=]+=\S*(://[^\s/:@]*:[^\s/@]+@|[?&;](password|pwd)=[^\s&;])
+    )[^\s=]+""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class Console:

@@ -95,8 +95,33 @@ def test_a_context_made_directly_refuses_what_it_would_drop(make):
         make(init_ray_on_spark=True)
 
 
-def test_a_java_option_that_only_points_to_a_secret_is_accepted():
-    conf = {"spark.driver.extraJavaOptions": "-Djmxremote.password.file=/p -Dtoken.ttl=5 @/secrets"}
+@pytest.mark.parametrize(
+    "option",
+    [
+        *("-Dfs.azure.account.key.a.dfs.core.windows.net=hunter2", "-Dfs.s3a.secret.key=hunter2"),
+        *("-Ddb.passwd=hunter2", "-Dapi.key=hunter2", "-Ddb.password.prod=hunter2"),
+        *("-Djdbc.url=jdbc:x://u:hunter2@h", "-Djdbc.url=jdbc:x://h?user=u&password=hunter2"),
+    ],
+)
+def test_a_secret_in_a_java_option_is_refused_and_not_shown(option):
+    conf = {"spark.driver.extraJavaOptions": f"-Da=1 {option} -Db.file=/p"}
+    with pytest.raises(ContextError, match=f"sets {option.partition('=')[0]}, ") as raised:
+        Settings.parse("spark", 2, None, {"conf": conf})
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-Djmxremote.password.file=p -Dtoken.ttl=5 @/secrets",
+        "-Dtoken.file=/p -Dapi.key.path=p -Djavax.net.ssl.keyStore=/p -Ddb.password.prod=/p",
+        "-Dpartition.key=id -Dtokenizer=bpe -Dsecret.name=db -Dpassword.required=true",
+        "-Dfs.azure.account.keyprovider.a.dfs.core.windows.net=com.example.Keys",
+        "-Da=abfss://container@account/p -Db=hdfs://host:8020/a@b -Dc=http://h:80 -Dd=a@b",
+    ],
+)
+def test_a_java_option_that_holds_no_secret_is_accepted(options):
+    conf = {"spark.driver.extraJavaOptions": options}
     assert Settings.parse("spark", 2, None, {"conf": conf}).spark.conf == conf
 
 
