@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -17,11 +19,18 @@ from ray_context.modes import common, kubernetes, yarn_queue
 from ray_context.settings import Settings
 
 _KEPT_FROM_THE_COMMAND = ("spark.master", "spark.submit.deployMode")
-# spark-submit has acted on these before the program starts.
+# spark-submit has acted on these before the program starts. Each has the separator of its entries.
 _READ_AT_LAUNCH = {
-    *("spark.driver.memory", "spark.driver.extraClassPath", "spark.driver.extraJavaOptions"),
-    *("spark.driver.extraLibraryPath", "spark.jars.packages"),
+    "spark.jars.packages": ",",
+    "spark.driver.extraClassPath": os.pathsep,
+    "spark.driver.extraLibraryPath": os.pathsep,
+    "spark.driver.extraJavaOptions": None,
+    "spark.driver.memory": None,
 }
+_OPTION_THAT_CHANGES_RESULTS = re.compile(
+    r"-cp$|--?class-?path|-Xbootclasspath|-javaagent"
+    r"|-D(java\.(class|library)\.path|user\.timezone|file\.encoding)="
+)
 _ARCHIVES = {"spark.archives", "spark.yarn.dist.archives"}
 
 
@@ -38,7 +47,8 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
         )
     given = spark.jvm_conf()
     _check_nothing_is_dropped(given, settings)
-    own = {k: v for k, v in settings.spark.conf.items() if k not in _KEPT_FROM_THE_COMMAND}
+    fixed = {*_KEPT_FROM_THE_COMMAND, *_READ_AT_LAUNCH}
+    own = {k: v for k, v in settings.spark.conf.items() if k not in fixed}
     is_named = settings.mode not in (None, "spark-submit")
     if libraries.ALL_SUBMITTED in os.environ:
         conf = given  # the arguments are in it, with paths that hold in the cluster
@@ -75,14 +85,30 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
 
 def _check_nothing_is_dropped(given: Mapping[str, str], settings: Settings) -> None:
     """Refuses arguments that come too late to take effect, unless the command has set the same."""
-    if late := _READ_AT_LAUNCH & settings.spark.conf.keys() - given.keys():
-        raise ContextError(
-            f"conf sets {min(late)}, which spark-submit reads before the program starts. Give it "
-            f"to spark-submit instead: --conf {min(late)}=..."
-        )
+    if libraries.ALL_SUBMITTED not in os.environ:  # otherwise the command was made from conf
+        _check_launch_settings(given, settings.spark.conf)
     has_containers = given.get("spark.master", "").startswith(("yarn", "k8s:"))
     if settings.cluster.penv_archive and has_containers and not any(map(given.get, _ARCHIVES)):
         raise ContextError(
             "penv_archive is not shipped under spark-submit. Give spark-submit --archives "
             "ARCHIVE#environment --conf spark.pyspark.python=environment/bin/python."
         )
+
+
+def _check_launch_settings(given: Mapping[str, str], conf: Mapping[str, str]) -> None:
+    """Refuses to drop what decides the job's code or data, and warns of sizes and JVM tuning."""
+    for key, separator in _READ_AT_LAUNCH.items():
+        wanted, present = (
+            {entry.strip() for entry in source.get(key, "").split(separator)} - {""}
+            for source in (conf, given)
+        )
+        if not (dropped := wanted - present):
+            continue
+        message = (
+            f"conf sets {key}, which spark-submit reads before the program starts, and the command "
+            f"does not have that value. Give it to spark-submit instead: --conf {key}=..."
+        )
+        only_tunes = key in ("spark.driver.memory", "spark.driver.extraJavaOptions")
+        if not only_tunes or any(map(_OPTION_THAT_CHANGES_RESULTS.match, dropped)):
+            raise ContextError(message)
+        warnings.warn(message, stacklevel=2)

@@ -41,13 +41,39 @@ def submit(monkeypatch):
 
 def test_conf_fills_in_what_the_command_leaves_out(submit):
     command = {"spark.master": "local[1]", "spark.driver.memory": "1g"}
-    conf = submit(command, conf={"spark.driver.memory": "9g", "spark.sql.ansi.enabled": True})
+    conf = submit(command, conf={"spark.driver.memory": "1g", "spark.sql.ansi.enabled": True})
     assert conf == {**command, "spark.sql.ansi.enabled": "true", **spark.ON_LOOPBACK}
 
 
-def test_what_only_the_command_can_set_is_refused(submit):
-    with pytest.raises(ContextError, match=r"--conf spark\.driver\.memory="):
-        submit({"spark.master": "local"}, conf={"spark.driver.memory": "9g"})
+@pytest.mark.parametrize("on_command", [None, "1g"])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("spark.driver.memory", "8g"), ("spark.driver.extraJavaOptions", "-Xss8m -Dbigdl.a=1")],
+)
+def test_a_late_size_or_tuning_option_is_warned_of(submit, key, value, on_command):
+    with pytest.warns(UserWarning, match=f"--conf {key}="):
+        conf = submit({key: on_command} if on_command else {}, conf={key: value})
+    assert conf.get(key) == on_command
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "other", "both"),
+    [
+        ("spark.jars.packages", "c:d:2", "c:d:1", "a:b:1,c:d:2"),
+        ("spark.driver.extraClassPath", "/a.jar", "/b.jar", "/a.jar:/b.jar"),
+        ("spark.driver.extraLibraryPath", "/a", "/b", "/a"),
+        ("spark.driver.extraJavaOptions", "-Duser.timezone=UTC", "-Da", "-Da -Duser.timezone=UTC"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_late_choice_of_code_or_data_is_refused(submit, key, value, other, both):
+    for command in ({}, {key: other}):
+        with pytest.raises(ContextError, match=f"--conf {key}="):
+            submit(command, conf={key: value})
+    assert submit({key: both}, conf={key: value})[key] == both
+
+
+def test_an_environment_that_the_command_does_not_ship_is_refused(submit):
     with pytest.raises(ContextError, match=r"penv_archive is not shipped.*--archives"):
         submit({"spark.master": "k8s://https://api"}, penv_archive="env.tar.gz")
     command = {"spark.master": "yarn", "spark.yarn.dist.archives": "env.tar.gz#environment"}
