@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +17,7 @@ from urllib.parse import urlsplit
 from pyspark.sql import SparkSession
 
 from ray_context import memory, probe, spark
-from ray_context.errors import ContextError, ResourceError
+from ray_context.errors import ContextError
 from ray_context.memory import MIB
 from ray_context.modes import common, kubernetes_api, kubernetes_arrival
 from ray_context.settings import Settings, SparkSettings
@@ -100,22 +101,20 @@ def shared_memory_conf(conf: Mapping[str, str], store_bytes: int) -> dict[str, s
 
 
 def check_driver_memory(given: Mapping[str, str]) -> None:
-    """Refuses a driver's pod that Spark's default has made too small, unless the user chose a size.
-
-    The pod was sized before the program ran, and Kubernetes would kill it without an error.
-    """
-    if "spark.driver.memoryOverhead" in given:
-        return
+    """Warns of a small driver's pod, which Kubernetes may kill without saying why in its log."""
     heap = memory.spark_size(given, "spark.driver.memory") or 1024 * MIB
     factor = given.get("spark.driver.memoryOverheadFactor") or given.get(
         "spark.kubernetes.memoryOverheadFactor", "0.4"
     )
-    overhead = max(int(heap * float(factor)), 384 * MIB)
+    overhead = memory.spark_size(given, "spark.driver.memoryOverhead") or max(
+        int(heap * float(factor)), 384 * MIB
+    )
     if overhead < _DRIVER_BESIDE_HEAP:
-        raise ResourceError(
+        warnings.warn(
             f"The driver's pod has {overhead // MIB} MiB beside the JVM's heap for Python and "
             "Ray's head, and Kubernetes kills it if they outgrow that. Give spark-submit --conf "
-            f"spark.driver.memoryOverhead={_DRIVER_BESIDE_HEAP // MIB}m."
+            f"spark.driver.memoryOverhead={_DRIVER_BESIDE_HEAP // MIB}m.",
+            stacklevel=2,
         )
 
 

@@ -159,7 +159,6 @@ def test_a_submitted_driver_runs_in_a_pod_with_little_shared_memory(serve, local
         "spark.kubernetes.authenticate.submission.oauthToken": TOKEN,
         "spark.kubernetes.authenticate.driver.mounted.oauthTokenFile": tmp_path / "token",
         "spark.executor.memory": "600m",
-        "spark.driver.memoryOverhead": "2g",
     }
     submit = Path(versions.checked_spark_environment()["SPARK_HOME"], "bin", "spark-submit")
     command = [submit, "--master", f"k8s://{server.url}", "--deploy-mode", "cluster"]
@@ -175,4 +174,8 @@ def test_a_submitted_driver_runs_in_a_pod_with_little_shared_memory(serve, local
     assert shared_memory(driver) == []
     limit = pod["spec"]["containers"][0]["resources"]["limits"]["memory"]
     assert limit == f"{600 + 384 + 300 + 512 + 1024}Mi"
+    assert (
+        "The driver's pod has 409 MiB"
+        in (tmp_path / f"{driver['metadata']['name']}.log").read_text()
+    )
     assert ("pods", pod["metadata"]["name"]) not in server.objects

@@ -1,9 +1,11 @@
+import warnings
+
 import pytest
 import ray
 
 from orca import init_orca_context
 from ray_context import memory, probe, ray_runtime, spark
-from ray_context.errors import ContextError, ResourceError
+from ray_context.errors import ContextError
 from ray_context.modes import kubernetes, kubernetes_arrival
 from ray_context.settings import Settings
 
@@ -76,11 +78,12 @@ def test_the_driver_is_named_by_its_address_toward_the_server(monkeypatch, route
     assert kubernetes.driver_host_conf({"spark.master": "k8s://https://api:1", **conf}) == expected
 
 
-def test_a_small_driver_pod_is_refused_unless_the_user_chose_its_size():
-    with pytest.raises(ResourceError, match=r"has 1638 MiB.*memoryOverhead=2048m"):
+def test_a_small_driver_pod_is_warned_of():
+    with pytest.warns(UserWarning, match="has 1638 MiB.*memoryOverhead=2048m"):
         kubernetes.check_driver_memory({"spark.driver.memory": "4g"})
-    kubernetes.check_driver_memory({"spark.driver.memoryOverhead": "1g"})
-    kubernetes.check_driver_memory({"spark.driver.memory": "8g"})
+    with warnings.catch_warnings(action="error"):
+        kubernetes.check_driver_memory({"spark.driver.memoryOverhead": "2g"})
+        kubernetes.check_driver_memory({"spark.driver.memory": "8g"})
 
 
 def test_a_joined_python_job_has_sparks_larger_overhead():
