@@ -195,7 +195,9 @@ def test_pandas_keywords_work_as_in_pandas(save, keywords):
         f"1 2 {2**63} 4",
         f"{BIG} 1 2 3",
         "1e300 1 2 3",
-        "1 2 3 4 5 6 A1 B2 C/3 4D E5",
+        "1 2 3 4 5 6 A1 B2 C/3 D4 E5",
+        "0 1 2 3+ " * 3,
+        "2 3 4 5more " * 3,
     ],
 )
 def test_types_are_those_of_one_read(save, column):
@@ -222,6 +224,22 @@ def test_a_word_among_numbers_is_refused(save):
 def test_a_slip_among_numbers_is_not_taken_for_a_code(save, slip):
     with pytest.raises(DataError, match=f"mostly numbers.*'{slip}'"):
         read_csv(save(f"a,b\n1,0\n2,0\n{slip},0\n3,0\n"))
+
+
+@pytest.mark.parametrize(
+    ("column", "example"),
+    [
+        ([*range(90), *(f"{n}k" for n in range(1, 7))], "1k"),
+        ([*range(90), *["3+"] * 5], "3+"),
+        ([0, 1] * 20 + ["Total"], "Total"),
+        ([0, 1, 2, 0, "3+", "?"] * 5, "?"),
+        *(([0, 1, odd] * 5, odd) for odd in ("?", "-", "missing", "n.a.", "#DIV/0!", "$5")),
+    ],
+)
+def test_numbers_with_units_or_gaps_are_not_taken_for_categories(save, column, example):
+    with pytest.raises(DataError, match="mostly numbers") as raised:
+        read_csv(save("a,b\n" + "".join(f"{value},0\n" for value in column)))
+    assert f"such as {example!r}" in str(raised.value)
 
 
 def test_amounts_are_refused(save):

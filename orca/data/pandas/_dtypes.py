@@ -12,7 +12,7 @@ from pandas.api.types import infer_dtype, pandas_dtype
 
 from learn.errors import DataError
 from orca.data.pandas._dates import Dates
-from orca.data.pandas._numbers import Words, judge
+from orca.data.pandas._numbers import Words, distinct, judge
 from orca.data.pandas._shaping import Shaping
 
 EXACT = 2**53  # a float holds every integer up to here
@@ -31,6 +31,7 @@ class Seen:
     is_negative: bool = False
     count: int = 0
     words: Words | None = None
+    distinct_numbers: frozenset[float] = frozenset()  # the first different ones
 
 
 def survey(column: pd.Series) -> Seen:
@@ -42,6 +43,7 @@ def survey(column: pd.Series) -> Seen:
         low, high = values.min(), values.max()
         is_large = dtype.kind != "f" and max(-int(low), int(high)) > EXACT
         is_whole = dtype.kind != "f" or (max(-low, high) <= EXACT and not (values % 1).any())
+        facts["distinct_numbers"] = distinct(values)
         return Seen(
             kind="number", is_large=is_large, is_whole=is_whole, is_negative=low < 0, **facts
         )
@@ -96,7 +98,8 @@ class Plan:
                 casts[name] = asked[name]
             elif is_text and name not in asked and name not in shaping.converted:
                 numbers = sum(one.count for one in seen if one.kind == "number")
-                judge(name, [one.words for one in seen if one.words], numbers)
+                different = {number for one in seen for number in one.distinct_numbers}
+                judge(name, [one.words for one in seen if one.words], numbers, different)
             dtypes[name] = _common(name, seen, may_round=name in asked)
             if dtypes[name] is None:
                 dtypes[name] = pd.Series([""]).dtype if is_text else np.dtype(object)
