@@ -1,11 +1,13 @@
 """Any other scheme, through fsspec, and only by its calls that take no name for a glob."""
 
 import errno
+import json
 import os
 import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from learn.errors import ArgumentError
@@ -106,6 +108,8 @@ class FsspecStore(Store):
         if self._location.scheme in ("abfs", "abfss", "az"):
             found = {name: os.getenv(f"AZURE_STORAGE_{name.upper()}") for name in _AZURE_OPTIONS}
             options = {name: value for name, value in found.items() if value} | options
+        if self._location.scheme in ("gs", "gcs"):
+            options = _with_google_key(options)
         return partial(FsspecStore, self._location, options)
 
     def _listing(self, folder: Location) -> list[dict[str, Any]]:
@@ -119,6 +123,20 @@ class FsspecStore(Store):
         name = self._files._strip_protocol(str(location))  # documented, despite the underscore
         self._files.invalidate_cache()  # others write here too
         return name
+
+
+def _with_google_key(options: dict[str, Any]) -> dict[str, Any]:
+    """Adds the content of the key file that gcsfs finds through the driver's environment."""
+    path = os.getenv("GOOGLE_APPLICATION_CREDENTIALS")
+    if not path or options.get("token") not in (None, "google_default"):
+        return options
+    try:
+        key = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise OSError(f"GOOGLE_APPLICATION_CREDENTIALS names no valid key file: {error}") from None
+    # gcsfs accepts only these two kinds as a dict.
+    is_accepted = key.get("type") in ("service_account", "authorized_user")
+    return {**options, "token": key} if is_accepted else options
 
 
 def _ask(step: Callable[[], _T]) -> _T:
