@@ -20,24 +20,30 @@ _DEEPEST = 12  # This also ends the descent into a structure that contains itsel
 _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|conn(ection)?_?str"
     r"|(api|access|account|private|encryption|signing)_?key"
-    r"|(^|_)(pwd|auth|creds|cookies?|sig|signature|sas)$"
+    r"|pwd$|(^|_)(auth(_?headers?)?|creds|cookies?|sig|signature|sas)$"
 )
 # A number under one of these names is a setting, such as max_tokens=512.
-_SECRET_TEXT_NAME = re.compile(r"tokens?(_|\d|$)|(^|_)pass$")
+_SECRET_TEXT_NAME = re.compile(
+    r"tokens?(_|\d|$)|pw$|(?<!by)(?<!com)(?<!low)(?<!high)(?<!band)pass$"
+)
 # Short text under one of these names is a setting, such as label_key="y".
 _KEY_NAME = re.compile(r"(^|_)keys?$")
 _SHORTEST_KEY = 16
 
 # A password may hold a slash or an at sign. A user name alone may be a token.
 _URL_CREDENTIALS = re.compile(r"(?<=://)([^\s/:]*:(?!\d+/)\S*|[^\s/]*)(?=@)|(?<=:thin:)\S+(?=@)")
+# Go's MySQL driver takes an address without a scheme, such as user:password@tcp(host)/name.
+_DSN_CREDENTIALS = re.compile(r"(?<![\w.-])[\w.-]+:(?!//)\S*(?=@((tcp[46]?|unix)\(|/))")
 _BEARER_TOKEN = re.compile(r"(?<=\bBearer )[\w.~+/=-]+")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY.*", re.DOTALL)
 # Matches `name=`, `"name": ` and `--name `.
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])(?:([\w.-]+)\\?["']? *[=:] *|--([\w.-]+) +)""")
 _ASSIGNED_VALUE = re.compile(
     r"""b?"(\\.|[^"\\])*"|b?'(\\.|[^'\\])*'|\{[^}]*\}|\[[^\]]*\]|\([^)]*\)"""
-    r"|(Basic |Bearer |Token )?[^\s;&]*[^\s;&,)}]"
+    r"|(Basic |Bearer |Token )?(?P<unquoted>[^\s;&]*[^\s;&,)}])"
 )
+# A value without quotes may hold spaces. It ends at a semicolon, or else before the next name.
+_FURTHER_WORDS = re.compile(r"[^;\n]*(?=;)|( +(?!-|[\w.-]+ *[=:])[^\s;&]*[^\s;&,)}])*")
 
 
 class _ObjectText(str):
@@ -137,7 +143,7 @@ def _is_secret(names: tuple[str, ...], value: Any) -> bool:
 
 
 def _redacted_text(text: str) -> str:
-    for pattern in (_PRIVATE_KEY, _URL_CREDENTIALS, _BEARER_TOKEN):
+    for pattern in (_PRIVATE_KEY, _URL_CREDENTIALS, _DSN_CREDENTIALS, _BEARER_TOKEN):
         text = pattern.sub(MASK, text)
     kept, end = [], 0
     for assignment in _ASSIGNMENT.finditer(text):
@@ -148,4 +154,6 @@ def _redacted_text(text: str) -> str:
         if _is_secret((assignment[1] or assignment[2],), value):
             kept += [text[end : found.start()], MASK]
             end = found.end()
+            if assignment[1] and found["unquoted"] and (more := _FURTHER_WORDS.match(text, end)):
+                end = more.end()
     return "".join([*kept, text[end:]])

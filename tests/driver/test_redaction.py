@@ -72,6 +72,12 @@ HIDING_PLACES = [
     {"url": f"https://host/blob?sv=1&sig={SECRET}"},
     {"weights": {f"https://me:{SECRET}@host": 1.0}},
     {"json": f'{{"db": {{"password": "a b {SECRET}"}}}}'},
+    {"auth_header": f"Basic {SECRET}"},
+    {"db": f"user:{SECRET}@tcp(h:3306)/d"},
+    {"db": f"user:a@{SECRET}@/d"},
+    {"dbpass": SECRET},
+    {"pw": SECRET},
+    {"url": f"user=a;password=my {SECRET}"},
     {"pem": f"-----BEGIN RSA PRIVATE KEY-----\n{SECRET}\n-----END RSA PRIVATE KEY-----"},
 ]
 
@@ -94,6 +100,8 @@ def test_settings_that_only_resemble_secrets_are_kept():
         "password": None,
         "label_key": "y",
         "author": "me",
+        "bypass": "cache",
+        "lowpass": "butter",
         "layers": [64, (3, 3), {"activation": "relu"}],
         "data": "hdfs://host:8020/rows/day=3?max_tokens=5",
     }
@@ -111,6 +119,19 @@ def test_only_the_secret_part_of_a_value_is_masked():
         "f": "len",
         "means": "[0 1]",
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("user=a;password=my pass;x=1", "user=a;password=***;x=1"),
+        ("host=h password=my pass port=1", "host=h password=*** port=1"),
+        ("run --password=mine --fast", "run --password=*** --fast"),
+        ("user:mine@tcp(h:3306)/d", "***@tcp(h:3306)/d"),
+    ],
+)
+def test_the_text_around_a_secret_is_kept(text, shown):
+    assert redacted({"db": text}) == {"db": shown}
 
 
 def test_a_config_that_contains_itself_is_masked():
