@@ -114,9 +114,10 @@ class Record:
             bar.show_metrics(message.metrics)
         checkpoint = None
         if message.contents is not None:
-            self._keep(message.contents, finished=False)
-            self._settled, self._has_own = len(self._history), True
-            checkpoint = self._checkpoint()
+            if not (self._doubt() and self._repeats_latest(message.contents)):
+                self._keep(message.contents, finished=False)
+                self._has_own = True
+            self._settled, checkpoint = len(self._history), self._checkpoint()
         elif self._writer is not None:
             self._writer.retry()
         for callback in self._callbacks:
@@ -127,7 +128,10 @@ class Record:
         problem = self._why_checkpoint_is_not_ours()
         is_continued = self.latest is not None and self.latest.identity is not None
         if problem is None and self.latest is not None and is_continued:
-            self._keep(self.latest, finished=True)
+            if self.latest.code == self._code:
+                self._keep(self.latest, finished=True)
+            elif self._writer is not None:  # Other code, such as an evaluation, finishes no run.
+                self._writer.write(self.latest)
         result = Result(
             returns=returns,
             history=self._history,
@@ -176,15 +180,25 @@ class Record:
                 "checkpoint= to report where world_rank() is 0. What the loop returned is in this "
                 "error's result.returns."
             )
-        if self.latest is None or not self.latest.finished:
+        if (doubt := self._doubt()) is None:
             return None
-        if self.latest.code == self._code and self._has_datasets:
-            return None
-        doubt = (
-            "its code differs" if self._has_datasets else "without datasets= its rows may differ"
-        )
         return (
             "The loop was resumed from the checkpoint of a finished run, and reported no new one. "
             f"That run's model is not handed back as this one's, because {doubt}. "
             f"{_identity.START_ANEW}"
         )
+
+    def _doubt(self) -> str | None:
+        """Says why the latest checkpoint, if it is a finished run's, may not be this run's."""
+        if self.latest is None or not self.latest.finished:
+            return None
+        if not self._has_datasets:
+            return "without datasets= its rows may differ"
+        return None if self.latest.code == self._code else "its code differs"
+
+    def _repeats_latest(self, new: Contents) -> bool:
+        """Whether the loop has read no further in its data sets, or has left its state as it is."""
+        old = self.latest or Contents()
+        if self._has_datasets and (new.epochs, new.steps) == (old.epochs, old.steps):
+            return True
+        return old.values.items() <= new.values.items() and old.files.items() <= new.files.items()

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from learn.errors import DamagedFileError
 from learn.own_loop.session import Session
@@ -202,8 +203,63 @@ def test_a_finished_run_is_handed_back_only_to_the_same_code(path):
     again = {"checkpoint_path": path, "resume_from_checkpoint": path}
     for _ in range(2):  # The edit may be the fix for what stopped the run.
         assert run(edited, config=CONFIG | {"epochs": 1}, **again).returns == [7]
+    assert run(config=CONFIG | {"epochs": 1}, **again).returns == [6]
     with pytest.raises(train.ResultError, match="its code differs"):
-        run(config=CONFIG | {"epochs": 1}, **again)
+        run(edited, config=CONFIG | {"epochs": 1}, **again)
+
+
+def test_other_code_that_reports_no_checkpoint_leaves_a_run_unfinished(path):
+    run_one_epoch_and_fail(path)
+    run(
+        lambda _: train.get_checkpoint()["total"], checkpoint_path=path, resume_from_checkpoint=path
+    )
+    run(rows=(10, 20), checkpoint_path=path)
+    (kept,) = path.parent.glob("*unfinished*")
+    assert run(resume_from_checkpoint=kept).returns == [12]
+
+
+def test_a_last_report_without_training_does_not_make_a_finished_run_ones_own(path):
+    def trained(config):
+        state = dict(train.get_checkpoint() or {"total": 0, "done": 0})
+        for epoch in train.get_dataset_shard().iter_epochs(config["epochs"], start=state["done"]):
+            state["total"] += sum(int(batch["id"].sum()) for batch in epoch.iter_batches(2))
+        return state | {"done": config["epochs"]}
+
+    def first(config):
+        train.report({}, checkpoint=trained(config) | {"by": "first"})
+
+    def edited(config):
+        train.report({}, checkpoint=trained(config) | {"by": "edited"})
+
+    again = {"checkpoint_path": path, "resume_from_checkpoint": path}
+    run(first, checkpoint_path=path)
+    assert run(first, **again).checkpoint["total"] == 12
+    before = path.read_bytes()
+    with pytest.raises(train.ResultError, match="its code differs"):
+        run(edited, **again)
+    assert path.read_bytes() == before
+    assert run(edited, config=CONFIG | {"epochs": 3}, **again).checkpoint["total"] == 18
+
+
+def test_a_finished_run_without_datasets_is_continued_only_by_training(path):
+    def loop(config):
+        model, done = torch.nn.Linear(2, 1), 0
+        optimizer = torch.optim.Adam(model.parameters())
+        if checkpoint := train.get_checkpoint():
+            model.load_state_dict(checkpoint["model"])
+            optimizer.load_state_dict(checkpoint["optimizer"])
+            done = checkpoint["done"]
+        for _ in range(done, config["epochs"]):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        train.report({}, checkpoint=state | {"done": config["epochs"]})
+
+    train.run(loop, {"epochs": 1}, progress_bar=False, checkpoint_path=path)
+    again = {"progress_bar": False, "resume_from_checkpoint": path}
+    with pytest.raises(train.ResultError, match="its rows may differ"):
+        train.run(loop, {"epochs": 1}, **again)
+    assert train.run(loop, {"epochs": 2}, **again).checkpoint["done"] == 2
 
 
 def test_a_finished_run_that_read_its_own_rows_is_not_handed_back():
