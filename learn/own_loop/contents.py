@@ -52,6 +52,9 @@ class Contents:
     finished_calls: dict[str, int] = field(default_factory=dict)
     finished_passes: dict[str, int] = field(default_factory=dict)
     batchings: dict[str, Batching | None] = field(default_factory=dict)
+    intervals: dict[str, int | None] = field(default_factory=dict)
+    follows_set_epoch: tuple[str, ...] = ()  # the data sets whose open pass does
+    at_last_batch: tuple[str, ...] = ()  # the data sets of which the loop held an epoch's last
     workers: int | None = None
     # The driver adds these. They say which run made the checkpoint, and whether it has returned.
     identity: dict[str, str] | None = None
@@ -71,6 +74,9 @@ class Contents:
             finished_calls=self.finished_calls.get(name, min(epoch, 1) if call is None else call),
             finished_passes=self.finished_passes.get(name, 0),
             batching=self.batchings.get(name),
+            follows_set_epoch=name in self.follows_set_epoch,
+            at_last_batch=name in self.at_last_batch,
+            interval=self.intervals.get(name),
         )
 
     def with_marks(self, marks: Mapping[str, Mark]) -> Contents:
@@ -82,6 +88,9 @@ class Contents:
             finished_calls={name: mark.finished_calls for name, mark in marks.items()},
             finished_passes={name: mark.finished_passes for name, mark in marks.items()},
             batchings={name: mark.batching for name, mark in marks.items()},
+            intervals={name: mark.interval for name, mark in marks.items()},
+            follows_set_epoch=tuple(name for name, mark in marks.items() if mark.follows_set_epoch),
+            at_last_batch=tuple(name for name, mark in marks.items() if mark.at_last_batch),
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from learn.errors import ArgumentError
@@ -23,6 +23,12 @@ class Mark:
     finished_calls: int = 0  # how many calls of iter_epochs had ended
     finished_passes: int = 0  # how many whole passes this epoch had before the open one
     batching: Batching | None = None  # that of the open pass
+    follows_set_epoch: bool = False  # whether the open pass does
+    # Whether the loop held the last batch of the epoch before `epoch`. That pass is the open one.
+    at_last_batch: bool = False
+    # The most batches that the loop has read from one checkpoint to the next. It is 0 if the first
+    # pass had no checkpoint, since that pass may have another purpose than training.
+    interval: int | None = None
 
 
 @dataclass(eq=False)
@@ -30,17 +36,34 @@ class Pass:
     epoch: int
     step: int
     batching: Batching
+    follows_set_epoch: bool
+    continues: bool  # whether it reads what the checkpoint's open pass had left
+    finished_passes: int
+    is_inner: bool  # whether it began within a pass over any data set, such as for validation
 
 
 class Position:
-    """`counting` is shared by a loop's data sets: those that have a call of `epochs` open."""
+    """`peers` is shared by a loop's data sets, and each adds its own position to it.
 
-    def __init__(self, name: str, start: Mark, counting: list[Position]) -> None:
+    `is_saved` says whether this is the worker whose checkpoints are kept.
+    """
+
+    def __init__(self, name: str, start: Mark, peers: list[Position], *, is_saved: bool) -> None:
         self.next_epoch = start.epoch
-        self._name, self._start, self._counting = name, start, counting
+        self._name, self._start, self._peers = name, start, peers
+        peers.append(self)
         self._has_moved = False
-        # Whether the pass that was open in the checkpoint has yet to be read to its end.
-        self._is_interrupted = start.step > 0
+        # The pass that was open in the checkpoint.
+        self._open = replace(start, epoch=start.epoch - start.at_last_batch)
+        # Whether that pass has yet to be read to its end.
+        self._is_interrupted = start.step > 0 or start.at_last_batch
+        # Whether no checkpoint has shown yet that the training loop is what continues that pass.
+        self._is_in_doubt = self._is_interrupted and start.call is None and is_saved
+        self._follows_set_epoch = False  # whether the next pass does
+        self._at_last_batch: Pass | None = None  # an outermost pass whose last batch the loop holds
+        self._interval = start.interval
+        self._outermost_passes = 0  # how many have begun
+        self._unsaved_batches = 0  # read since the last checkpoint from within a pass
         self._passes: list[Pass] = []  # those that are open, the outermost first
         self._previous_epoch: int | None = None  # that of the last outermost pass
         self._calls = itertools.count()
@@ -49,39 +72,78 @@ class Position:
         self._counted_is_begun = False
         self._finished_passes = 0  # within the epoch that `epochs` has last given
 
-    @property
-    def mark(self) -> Mark:
-        if not self._has_moved:
+    def save(self) -> Mark:
+        """Returns the mark for a checkpoint that is reported now."""
+        if current := self._passes[0] if self._passes else self._at_last_batch:
+            if self._awaits_set_epoch():
+                raise self._unclear_pass()
+            if self._interval is None:
+                self._interval = self._unsaved_batches if self._outermost_passes == 1 else 0
+            elif self._interval:
+                self._interval = max(self._interval, self._unsaved_batches)
+            self._unsaved_batches, self._is_in_doubt = 0, False
+        if not self._has_moved or self._awaits_set_epoch():
             return self._start
         counted = self._counted
         call, finished_calls = None, self._begun_calls
         if counted is not None:
             call, finished_calls = counted.call, counted.finished_calls
-        if self._passes:
-            outer = self._passes[0]
-            if counted is None:
-                return Mark(outer.epoch, outer.step, None, finished_calls, 0, outer.batching)
-            passes = self._finished_passes
-            return Mark(counted.epoch, outer.step, call, finished_calls, passes, outer.batching)
         epoch = self.next_epoch if counted is None else counted.epoch + self._counted_is_begun
-        return self.interrupted(epoch) or Mark(epoch, 0, call, finished_calls)
+        mark = Mark(epoch, 0, call, finished_calls, interval=self._interval)
+        if current is None:
+            return self._start if self.interrupted(epoch) else mark
+        if counted is not None:
+            mark = replace(mark, finished_passes=current.finished_passes)
+        mark = replace(mark, follows_set_epoch=current.follows_set_epoch)
+        if not self._passes:
+            if current.follows_set_epoch:  # Passes within it have moved `next_epoch` on.
+                return replace(mark, epoch=current.epoch + 1, at_last_batch=True)
+            return replace(mark, at_last_batch=epoch == current.epoch + 1)
+        epoch = (counted or current).epoch
+        return replace(mark, epoch=epoch, step=current.step, batching=current.batching)
+
+    def _awaits_set_epoch(self) -> bool:
+        """Whether the rest of an epoch is kept for a pass after `set_epoch`, and none has begun."""
+        is_kept = self._is_in_doubt and self._start.follows_set_epoch and self._start.step > 0
+        return is_kept and self._previous_epoch is None and self._counted is None
+
+    def _unclear_pass(self) -> ArgumentError:
+        return ArgumentError(
+            f"The checkpoint was reported within epoch {self._open.epoch} of {self._name!r}, and "
+            "the restarted loop has made a pass over that data set which may not be the one that "
+            "was interrupted, such as for statistics or a look at one batch. Rows could be "
+            "trained on twice. Train in iter_epochs, or call set_epoch(epoch) before each "
+            "training pass and before no other. To go on from this checkpoint by reading its "
+            "whole epoch again, pass first_step=0 to every pass."
+        )
 
     def interrupted(self, epoch: int) -> Mark | None:
         """Returns the checkpoint's mark if a pass that begins now at this epoch continues it."""
-        if self._is_interrupted and self._may_continue() and epoch == self._start.epoch:
+        if self._is_interrupted and self._may_continue() and epoch == self._open.epoch:
             # A loop that arrives from the epoch before has started over, and skips nothing.
-            return None if self._previous_epoch == epoch - 1 else self._start
+            return None if self._previous_epoch == epoch - 1 else self._open
         return None
 
     def _may_continue(self) -> bool:
         """A pass inside another, or outside the checkpoint's `iter_epochs`, has another purpose."""
-        return not self._passes and (self._start.call is None or self._counted is not None)
+        if self._passes:
+            return False
+        if self._counted is not None:
+            return not self._start.at_last_batch or self._counted.call == self._start.call
+        # So has one without `set_epoch`, if the checkpoint's pass followed it.
+        is_alike = self._follows_set_epoch or not self._open.follows_set_epoch
+        return self._start.call is None and is_alike
 
-    def go_to(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int) -> None:
+        self._go_to(epoch)
+        self._follows_set_epoch = True
+
+    def _go_to(self, epoch: int) -> None:
         self.next_epoch, self._passes, self._has_moved = epoch, [], True
+        self._at_last_batch, self._follows_set_epoch = None, False
 
     def epochs(self, start: int | None, stop: int | None) -> Iterator[int]:
-        if self._counting:
+        if any(peer._counted is not None for peer in self._peers):
             # Inner calls are not numbered, since a restart makes fewer of them.
             return _numbers(start or 0, stop)
         call = next(self._calls)
@@ -99,43 +161,70 @@ class Position:
         return self._count(call, _numbers(start, stop))
 
     def _count(self, call: int, numbers: Iterator[int]) -> Iterator[int]:
-        self._counting.append(self)
         self._begun_calls, self._previous_epoch = call + 1, None
         try:
             for epoch in numbers:
                 self._counted, self._counted_is_begun = Mark(epoch, 0, call, call), False
                 self._finished_passes = 0
-                self.go_to(epoch)
+                self._go_to(epoch)
                 yield epoch
-                self.go_to(epoch + 1)
+                self._go_to(epoch + 1)
         finally:
             self._counted = None
-            self._counting.remove(self)
 
-    def begin(self, epoch: int, first_step: int, batching: Batching) -> Pass:
+    def begin(self, epoch: int, first_step: int, batching: Batching, given: int | None) -> Pass:
+        """`given` is the `first_step` that the loop itself has asked for."""
+        continues = self.interrupted(epoch) is not None
+        self._is_in_doubt &= given != 0
         if self._may_continue():
-            if epoch >= self._start.epoch and not self.interrupted(epoch):
-                self._is_interrupted = False
+            if epoch >= self._open.epoch and not continues:
+                if given is None:
+                    self._check_rest_was_trained_on(epoch)
+                self._is_interrupted = self._is_in_doubt = False
             self._previous_epoch = epoch
+        begun = Pass(
+            epoch,
+            first_step,
+            batching,
+            self._follows_set_epoch,
+            continues,
+            self._finished_passes,
+            is_inner=any(peer._passes or peer._at_last_batch for peer in self._peers),
+        )
+        self._follows_set_epoch = False
         self.next_epoch, self._has_moved = epoch + 1, True
         self._counted_is_begun |= self._counted is not None and self._counted.epoch == epoch
-        self._passes.append(begun := Pass(epoch, first_step, batching))
+        self._outermost_passes += not self._passes
+        self._passes.append(begun)
         return begun
+
+    def _check_rest_was_trained_on(self, epoch: int) -> None:
+        """Refuses to go past the interrupted pass if a checkpoint was due in it and none came."""
+        may_pass = self._follows_set_epoch or self._counted is not None or self._start.at_last_batch
+        if not self._is_in_doubt or (may_pass and epoch > self._open.epoch):
+            return
+        if self._unsaved_batches >= (self._start.interval or 0):
+            raise self._unclear_pass()
 
     def advance(self, current: Pass) -> None:
         current.step += 1
-        if current not in self._passes:  # `go_to` took it for abandoned
+        self._unsaved_batches += 1
+        if current not in self._passes:  # `_go_to` took it for abandoned
             self._passes.insert(0, current)
 
     def finish(self, current: Pass) -> None:
         """Records that the pass has given its last batch."""
-        self.end(current)
+        self._passes = [other for other in self._passes if other is not current]
         self._finished_passes += not self._passes
-        if self.interrupted(current.epoch) and self._start.batching in (None, current.batching):
+        if not current.is_inner:
+            self._at_last_batch = current
+        if current.continues and self._start.batching in (None, current.batching):
             self._is_interrupted = False
 
     def end(self, current: Pass) -> None:
         self._passes = [other for other in self._passes if other is not current]
+        if self._at_last_batch is current:
+            self._at_last_batch = None
 
 
 def _numbers(start: int, stop: int | None) -> Iterator[int]:

@@ -103,16 +103,16 @@ class Reader:
         mark = self.position.interrupted(epoch)
         if mark is None or given == 0:
             return given or 0
-        where = (
-            f"The checkpoint was reported {mark.step} batch(es) into epoch {epoch} of "
-            f"{self.source.name!r}"
-        )
+        place = "at the last batch of" if mark.at_last_batch else f"{mark.step} batch(es) into"
+        where = f"The checkpoint was reported {place} epoch {epoch} of {self.source.name!r}"
         if given is None and mark.finished_passes:
             raise ArgumentError(
                 f"{where}, in pass {mark.finished_passes + 1} of that epoch, so the passes before "
                 "it would be repeated. Report checkpoints only in an epoch's first pass, or keep "
                 "the pass and the step in your checkpoint and give first_step= to each pass."
             )
+        if mark.at_last_batch:
+            return self.steps(reading.batch_size, reading.drop_last) if given is None else given
         if changes := self._changes(mark, reading):
             raise ArgumentError(
                 f"{where}, and {' and '.join(changes)} since, so some rows would be read twice "
@@ -168,11 +168,13 @@ class Reader:
         epoch = self.position.next_epoch if epoch is None else epoch
         plan = self._plan(reading.batch_size, reading.drop_last)
         deal = Deal(replace(plan, shuffle=reading.shuffle, epoch=epoch))
-        first_step = self.first_step(reading, epoch, first_step)
-        current = self.position.begin(epoch, first_step, self._batching(reading))
+        chosen, first_step = first_step, self.first_step(reading, epoch, first_step)
+        current = self.position.begin(epoch, first_step, self._batching(reading), chosen)
         steps, row_bytes = deal.steps, self.source.survey.row_bytes(reading.form.names)
         batches = reading.deliver(_ahead(self._made(reading, deal, first_step), reading.prefetch))
         try:
+            if first_step >= steps:
+                self.position.finish(current)
             asked = given = time.perf_counter()
             for step, share in enumerate(batches, first_step + 1):
                 before, given = given, time.perf_counter()

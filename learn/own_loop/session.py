@@ -27,13 +27,13 @@ class Session:
         self._seed, self._link, self._start = job.seed, link, start
         self._start_is_unread = start is not None
         before = start or Contents()
-        counting: list[Position] = []
+        peers: list[Position] = []
         self.readers = {
             source.name: Reader(
                 source,
                 link,
                 seat,
-                Position(source.name, before.mark(source.name), counting),
+                Position(source.name, before.mark(source.name), peers, is_saved=seat.rank == 0),
                 seed=job.seed,
                 workers_before=before.workers,
             )
@@ -63,7 +63,7 @@ class Session:
             self._link.send(Reported(plain, checkpoint_ignored=checkpoint is not None))
             return
         self.check_start_was_read()
-        marks = {name: reader.position.mark for name, reader in self.readers.items()}
+        marks = {name: reader.position.save() for name, reader in self.readers.items()}
         contents = replace(checkpoint().with_marks(marks), seed=self._seed, workers=self.seat.size)
         self._link.send(Reported(plain, contents))
         # So that it outlives this worker, and a slow driver lets none pile up here.

@@ -70,7 +70,8 @@ def dataset(
     made = tf.data.Dataset.from_generator(batches, output_signature=signature).with_options(options)
     if strategy is not None:
         if epoch is None:  # Keras reads all its epochs from one iterator of a distributed data set
-            made = made.repeat()
+            # `repeat` would stop at a first pass that has no batch left.
+            made = (made.concatenate(made) if first_step == steps else made).repeat()
         on_demand = tf.distribute.InputOptions(experimental_per_replica_buffer_size=0)
         return strategy.distribute_datasets_from_function(lambda _: made, on_demand)
     if _cluster_size() > 1:

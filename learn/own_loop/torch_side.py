@@ -115,7 +115,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass. Hugging Face's and Lightning's trainers call it."""
         self._epoch = None
-        self._reader.position.go_to(epoch)
+        self._reader.position.set_epoch(epoch)
 
     @property
     def sampler(self) -> Loader:

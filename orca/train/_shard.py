@@ -54,7 +54,7 @@ class DatasetShard:
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass read this epoch. Those after it go on from there."""
         self._epoch = None
-        self._reader.position.go_to(arguments.count("epoch", epoch, least=0))
+        self._reader.position.set_epoch(arguments.count("epoch", epoch, least=0))
 
     def stats(self) -> dict[str, float]:
         """Of all passes so far: the seconds spent waiting for a batch, and the data's rate."""
@@ -166,7 +166,7 @@ class DatasetShard:
             self._reader,
             reading,
             epoch=self._epoch,
-            first_step=skipped,
+            first_step=skipped or first_step,
             strategy=strategy,
             signature=output_signature,
         )

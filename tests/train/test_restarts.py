@@ -156,6 +156,119 @@ def test_a_restart_from_any_checkpoint_reads_exactly_the_batches_that_were_left(
         assert positions(resumed) == positions(whole)[number + 1 :]
 
 
+def counting_loop(start=None, *, before=None, sets_epoch=True, every=1, **options):
+    """Runs three epochs of ten batches. Its checkpoints hold the epoch that they are from."""
+    with worker(HUNDRED, start=start) as link:
+        state, own = train.get_checkpoint() or {"epoch": 0, "step": 0}, train.get_dataset_shard()
+        step, trained = state["step"], []
+        if before == "statistics":
+            link.rows_counted = sum(map(len, ids(own.iter_batches(10, **options))))
+        if before == "peek":
+            next(own.iter_batches(10, **options))
+        for epoch in range(state["epoch"], 3):
+            if sets_epoch:
+                own.set_epoch(epoch)
+            for batch in own.iter_batches(10, **options):
+                trained.append(batch["id"].tolist())
+                if (step := step + 1) % every == 0:
+                    train.report({}, checkpoint={"epoch": epoch, "step": step})
+    return trained, link
+
+
+@pytest.mark.parametrize("every", [1, 4, 13])
+@pytest.mark.parametrize("before", [None, "statistics", "peek"])
+def test_a_loop_with_set_epoch_trains_on_exactly_the_batches_that_were_left(before, every):
+    whole, link = counting_loop(before=before, every=every)
+    assert len(whole) == 30
+    for number in range(30 // every):
+        rest, resumed = counting_loop(saved(link, number), before=before, every=every)
+        assert rest == whole[(number + 1) * every :]
+        assert before != "statistics" or resumed.rows_counted == 100
+        assert [r.contents for r in resumed.reports] == [
+            r.contents for r in link.reports[number + 1 :]
+        ]
+
+
+def test_first_step_reads_an_epoch_again_after_its_last_batch():
+    whole, link = counting_loop()
+    assert counting_loop(saved(link, 9), first_step=0)[0] == whole
+
+
+def test_iter_epochs_from_the_epoch_of_a_last_batch_gives_only_its_first_pass_nothing():
+    with worker(HUNDRED) as link:
+        for epoch in train.get_dataset_shard().iter_epochs(1):
+            for _ in epoch.iter_batches(50):
+                train.report({}, checkpoint={})
+    epochs = shard(HUNDRED, start=saved(link, 1)).iter_epochs(2, start=0)
+    assert [len(ids(epoch.iter_batches(20))) for epoch in epochs for _ in "ab"] == [0, 5, 5, 5]
+    own = shard(HUNDRED, start=saved(link, 1))
+    phases = [[len(ids(epoch.iter_batches(20))) for epoch in own.iter_epochs(1)] for _ in "ab"]
+    assert phases == [[], [5]]
+
+
+@pytest.mark.parametrize("inner", ["val", "train"])
+def test_a_validation_before_the_checkpoint_of_a_last_batch_leaves_the_epoch_read(inner):
+    with worker(HUNDRED, names=("train", "val")) as link:
+        (own := train.get_dataset_shard()).set_epoch(0)
+        for _ in own.iter_batches(50):
+            list(train.get_dataset_shard(inner).iter_batches(50))
+            train.report({}, checkpoint={})
+    (own := shard(HUNDRED, start=saved(link, 1))).set_epoch(0)
+    assert [len(ids(own.iter_batches(50))) for _ in range(2)] == [0, 2]
+
+
+def test_a_validation_that_was_left_at_its_last_batch_is_whole_after_a_restart():
+    with worker(HUNDRED, names=("train", "val")) as link:
+        batches, val = train.get_dataset_shard().iter_batches(50), train.get_dataset_shard("val")
+        next(batches)
+        val.set_epoch(0)
+        next(left_open := val.iter_batches(100))
+        train.report({}, checkpoint={})
+        next(batches)
+        train.report({}, checkpoint={})
+        left_open.close()
+    for number in range(2):
+        with worker(HUNDRED, names=("train", "val"), start=saved(link, number)):
+            train.get_checkpoint()
+            (val := train.get_dataset_shard("val")).set_epoch(0)
+            assert len(ids(val.iter_batches(100))) == 1
+
+
+@pytest.mark.parametrize(
+    ("at_first", "at_restart", "every"),
+    [("statistics", "statistics", 1), ("peek", "peek", 1), ("peek", "peek", 7), (None, "peek", 1)],
+)
+def test_an_earlier_pass_is_refused_without_set_epoch(at_first, at_restart, every):
+    options = {"sets_epoch": False, "every": every}
+    start = saved(counting_loop(before=at_first, **options)[1], 14 // every - 1)
+    with pytest.raises(ArgumentError, match=r"trained on twice.*set_epoch.*first_step=0"):
+        counting_loop(start, before=at_restart, **options)
+    assert len(counting_loop(start, before=at_restart, first_step=0, **options)[0]) == 20
+
+
+def test_the_rest_of_an_epoch_needs_no_checkpoint_if_none_is_due():
+    whole, link = counting_loop(sets_epoch=False, every=7)
+    for number in range(4):
+        rest, _ = counting_loop(saved(link, number), sets_epoch=False, every=7)
+        assert rest == whole[(number + 1) * 7 :]
+
+
+def test_a_restart_that_leaves_out_set_epoch_is_refused():
+    with pytest.raises(ArgumentError, match=r"trained on twice.*set_epoch"):
+        counting_loop(saved(counting_loop()[1], 13), sets_epoch=False)
+
+
+@pytest.mark.slow
+def test_tensorflow_goes_on_after_an_epoch_that_has_no_batch_left():
+    import tensorflow as tf
+
+    whole, link = counting_loop()
+    own = shard(HUNDRED, start=saved(link, 9), backend="tf2")
+    own.set_epoch(0)
+    batches = iter(own.to_tf(10, strategy=tf.distribute.MirroredStrategy(["CPU:0"])))
+    assert [next(batches)["id"].numpy().tolist() for _ in range(20)] == whole[10:]
+
+
 @pytest.fixture
 def in_the_second_epoch():
     with worker(HUNDRED) as link:
