@@ -9,7 +9,7 @@ from learn.errors import CheckpointError, DamagedFileError
 from learn.own_loop.contents import Contents, Value
 from learn.plan import ORDER_VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _INDEX = "orca-train.json"
 
 

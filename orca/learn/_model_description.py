@@ -10,6 +10,7 @@ from learn.errors import CheckpointError
 from learn.runner import Blueprint
 from learn.snapshot import Snapshot
 from orca.learn._recovery.digest import digest, names_used_by
+from orca.learn._recovery.identity import config_settings
 
 # A callback can change training only through these attributes of its runner or its Keras model.
 _TRAINING_NAMES = {
@@ -60,7 +61,7 @@ class ModelDescription:
         spec = self._describer.opened(self.blueprint.spec)
         options = vars(spec.recipe) | self.optimizer_settings
         return {
-            **{f"config[{key!r}]": value for key, value in spec.config.items()},
+            **config_settings(spec.config),
             # Options that are off are left out, so that a library's new one changes no identity.
             **{name: value for name, value in options.items() if value not in (None, False)},
             "the parameters' shapes": self._first.shapes,

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from learn.errors import CheckpointError, DataError
 from learn.own_loop.reader import Source
 from orca.learn._recovery.digest import digest
+from orca.learn._recovery.identity import config_settings
 
 # A hash of each part of a run, under the name by which an error refers to that part.
 Identity = dict[str, str]
-
-# These keys of a config say only how long to train, so a run may be resumed with other values.
-_LENGTH = re.compile(r"((n|num|max|total|train|num_train)_)?epochs|max_steps")
 
 START_ANEW = (
     "To train from the start, leave out resume_from_checkpoint=. To start a new run from the "
@@ -23,8 +20,8 @@ START_ANEW = (
 
 
 def of_settings(config: Mapping[str, Any] | None, seed: int) -> Identity:
-    items = ((key, value) for key, value in (config or {}).items() if not _is_length(key))
-    return {"the seed": digest(seed)} | {f"config[{key!r}]": digest(value) for key, value in items}
+    settings = {"the seed": seed} | config_settings(config or {})
+    return {name: digest(value) for name, value in settings.items()}
 
 
 def of_rows(sources: Sequence[Source]) -> Identity:
@@ -48,10 +45,6 @@ def check_restartable(before: Identity, now: Identity) -> None:
             "cannot continue from its checkpoint. Write the DataFrame to storage and train on "
             f"what you read back, since its source or its random functions vary. {START_ANEW}"
         )
-
-
-def _is_length(key: Any) -> bool:
-    return _LENGTH.fullmatch(str(key).lower()) is not None
 
 
 def _changed(one: Identity, other: Identity) -> str:

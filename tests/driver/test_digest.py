@@ -95,3 +95,7 @@ def test_other_code_or_values_have_another_hash(first, second):
 
 def test_the_order_of_a_dict_does_not_count():
     assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1})
+
+
+def test_the_sign_of_a_zero_does_not_count():
+    assert digest(0 * torch.tensor([-1.0])) == digest(torch.zeros(1))

@@ -117,7 +117,7 @@ def test_an_object_that_the_index_calls_plain_is_not_run(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda index, _: index.update(format=2), "newer orca"),
+        (lambda index, _: index.update(format=3), "newer orca"),
         (lambda _, members: members.pop("values/0"), "damaged"),
         (lambda i, m: (i.update(files=["../x"]), m.update({"files/../x": b""})), "outside its"),
     ],

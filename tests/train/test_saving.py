@@ -293,3 +293,12 @@ def test_a_path_on_the_drivers_container_is_refused_before_training(path, monkey
     monkeypatch.setattr(_outputs, "_driver_is_on_the_cluster", lambda: True)
     with pytest.raises(InputError, match="driver's container"):
         run(checkpoint_path=path, callbacks=[crash])
+
+
+def test_the_sample_of_format_2_is_resumed_only_by_its_own_run():
+    """The sample is what `run_one_epoch_and_fail` leaves."""
+    sample = FIXTURES / "train-format-2.ckpt"
+    resumed = run(resume_from_checkpoint=sample)
+    assert (resumed.returns, resumed.history[0]) == ([12], {"epoch": 1})
+    with pytest.raises(CheckpointError, match="belongs to another run"):
+        run(rows=(10, 20), resume_from_checkpoint=sample)

@@ -94,6 +94,7 @@ class _Hasher:
             yield (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
         elif hasattr(type(value), "__array__"):
             array = np.asarray(value)
+            array = array + 0 if array.dtype.kind == "f" else array  # which makes -0.0 equal 0.0
             content = array.tolist() if array.dtype.hasobject else array.tobytes()
             yield from (array.dtype.str, array.shape, content, getattr(value, "axes", None))
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from orca.learn._recovery.digest import digest
 
 _START = "the weights that were loaded or trained first"
+# These keys of a config say only how long to train, so a run may be resumed with other values.
+_LENGTH = re.compile(r"((n|num|max|total|train|num_train)_)?epochs|max_steps", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,11 @@ class Run:
 
     id: str  # tells apart two runs with the same identity
     identity: RunIdentity
+
+
+def config_settings(config: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns the entries of a config that are part of a run's identity, by name."""
+    return {f"config[{k!r}]": value for k, value in config.items() if not _LENGTH.fullmatch(str(k))}
 
 
 def _changed(own: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
