@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orca.errors import ArgumentError, CheckpointError, WorkerError
-from tests.conformance.reference import assert_close, descend, in_order
+from orca.errors import ArgumentError, CheckpointError, NonFiniteError, WorkerError
+from tests.conformance.reference import assert_close, descend, in_order, problem
 from tests.conformance.test_recovery import (
     IN_ORDER,
     STEPS,
@@ -138,6 +138,18 @@ def test_a_last_write_that_fails_raises_and_keeps_the_model(kit, tmp_path):
     with pytest.raises(CheckpointError, match=r"Cannot write.*holds the trained model"):
         kit.fit(estimator, (X, Y), epochs=2, **IN_ORDER)
     assert_close(kit.weights(estimator), after(2 * STEPS))
+
+
+@pytest.mark.slow
+def test_a_fit_that_diverges_raises_and_leaves_only_finite_weights(kit, tmp_path):
+    x, y, weights = problem(64)
+    kit.fit(kit.linear(weights, "mse", model_dir=tmp_path), (x, y), batch_size=4)
+    last = (tmp_path / "last.ckpt").read_bytes()
+    estimator = kit.linear(weights, "mse", rate=1e6, model_dir=tmp_path)
+    with pytest.raises(NonFiniteError, match=r"after step \d+"):
+        kit.fit(estimator, (x, y), epochs=2, batch_size=4)
+    assert all(np.isfinite(weight).all() for weight in kit.weights(estimator))
+    assert (tmp_path / "last.ckpt").read_bytes() == last
 
 
 def saved(kit, folder, version):

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 from learn.errors import ArgumentError
 from learn.marker import Attempt
-from learn.pytorch import checkpoint, state
+from learn.pytorch import checkpoint, description, state
 from learn.pytorch.callbacks import Callback, Hooks, MainCallback
 from learn.pytorch.loop import Options
 from learn.pytorch.runner import TorchRunner
@@ -62,6 +62,17 @@ def assert_all_ways_end_as(expected, spec, data=(X, Y), callbacks=()):
     runners["load"] = fit(build(spec, through_file(sent[2, 0])), data, EPOCHS - 2, callbacks)
     weights = {way: runner.model.state_dict() for way, runner in runners.items()}
     torch.testing.assert_close(weights, dict.fromkeys(weights, expected), rtol=0, atol=0)
+
+
+def assert_training_changes_no_setting(spec, data=(X, Y), callbacks=()):
+    """Otherwise `fit` would refuse to continue from a file that records no first settings."""
+    loaded = build(spec, through_file(fit(build(spec), data, 2, callbacks).snapshot()))
+    saved = description.optimizer_settings(loaded, is_trained=True)
+    own = description.optimizer_settings(build(spec))
+    shared = saved.keys() & own.keys()
+    assert len(shared) > 2
+    assert {name: saved[name] for name in shared} == {name: own[name] for name in shared}
+    assert not description.has_ended_schedule(loaded)
 
 
 def batches(data):
@@ -116,6 +127,7 @@ def test_every_optimizer(kind, dtype):
         step_with_closure(optimizer, lambda x=x, y=y: nn.functional.mse_loss(model(x), y))
     callbacks = [WithClosure()] if kind is optim.LBFGS else []
     assert_all_ways_end_as(model.state_dict(), spec, data, callbacks)
+    assert_training_changes_no_setting(spec, data, callbacks)
 
 
 def two_schedulers(optimizer):
@@ -171,6 +183,7 @@ def test_every_scheduler(kind):
         rates.add(optimizer.param_groups[0]["lr"])
     assert len(rates) > 1
     assert_all_ways_end_as(model.state_dict(), spec)
+    assert_training_changes_no_setting(spec)
 
 
 class Settings:
