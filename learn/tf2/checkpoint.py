@@ -67,6 +67,12 @@ def weights_of(snapshot: Snapshot) -> Snapshot:
     )
 
 
+def with_optimizers_of(other: Snapshot, snapshot: Snapshot) -> Snapshot:
+    theirs = state_of(other)
+    state = replace(state_of(snapshot), optimizers=theirs.optimizers, settings=theirs.settings)
+    return replace(snapshot, state=pack(state))
+
+
 def record(snapshot: Snapshot) -> bytes:
     """What goes into a file of Keras's own, beside its weights.
 

@@ -125,10 +125,12 @@ class SavingEstimator(BaseEstimator):
             weights = checkpoints.weights_of(saved).state
             self._restore(Snapshot(seed=self.seed, state=weights, metadata=saved.metadata))
             return
-        recorded = None if by_name or skip_mismatch else self._recorded(files, source)
+        is_partial = by_name or skip_mismatch
+        recorded = None if is_partial else self._recorded(files, source)
         base = recorded or self._snapshot()
-        keeps_optimizer = recorded is None and self._load_conflict is None
-        runner = self._runner(base if keeps_optimizer else checkpoints.weights_of(base))
+        if recorded is not None or self._load_conflict is not None:
+            base = checkpoints.weights_of(base)
+        runner = self._runner(base)
         if sample_input is not None and not runner.model.built:
             runner.build(sample_input)
         with saving.reading(source):
@@ -136,14 +138,14 @@ class SavingEstimator(BaseEstimator):
                 runner.model, files, by_name=by_name, skip_mismatch=skip_mismatch, options=options
             )
         loaded = runner.snapshot()
+        if is_partial:  # Keras 3 has also read the optimizer's variables that fit
+            self._restore(checkpoints.with_optimizers_of(base, loaded), partly_from=files)
+            return
         if recorded is not None:
             # A rate that a creator scales by hvd.size() is another here than on the workers.
             ignored = ("rates",) if self._crew.blueprint.uses_horovod else ()
             loaded = checkpoints.continued(recorded, loaded, source, ignored)
-        if recorded is None:
-            self._restore(loaded, partly_from=files)
-        else:
-            self._load(loaded, source)
+        self._load(loaded, source)
 
     def save_checkpoint(self, checkpoint: Path) -> Path:
         """Writes all that training continues from, for any model, and gives the path."""
