@@ -17,6 +17,7 @@ import numpy as np
 from learn.errors import CheckpointError
 from learn.plan import ORDER_VERSION
 from learn.snapshot import Snapshot
+from learn.tf2 import containers
 from learn.tf2.optimizers import OptimizerState
 from learn.tf2.state import State
 
@@ -114,7 +115,7 @@ def is_checkpoint(content: bytes) -> bool:
     """Returns whether the bytes are a file that `to_file` wrote."""
     file = io.BytesIO(content)
     # An HDF5 file that holds a record near its end would pass for a zip.
-    is_zip = content.startswith(b"PK") and zipfile.is_zipfile(file)
+    is_zip = containers.is_zip(content) and zipfile.is_zipfile(file)
     return is_zip and zipfile.Path(file, _INDEX).exists()
 
 

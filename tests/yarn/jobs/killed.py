@@ -29,8 +29,10 @@ class Script(Callback):
 
 
 def die_after_the_first_epoch():
-    while not file.exists(f"{folder}/checkpoints/00000002.ckpt"):
+    checkpoints = f"{folder}/checkpoints"
+    while not (file.exists(checkpoints) and file.listdir(checkpoints)):
         time.sleep(0.5)
+    time.sleep(10)  # in case that one was from within the epoch
     os.kill(os.getpid(), signal.SIGKILL)
 
 
