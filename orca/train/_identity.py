@@ -8,7 +8,7 @@ from typing import Any
 from learn.errors import CheckpointError, DataError
 from learn.own_loop.reader import Source
 from orca.learn._recovery.digest import digest
-from orca.learn._recovery.identity import config_settings
+from orca.learn._recovery.identity import changed_parts, config_settings
 
 # A hash of each part of a run, under the name by which an error refers to that part.
 Identity = dict[str, str]
@@ -30,7 +30,7 @@ def of_rows(sources: Sequence[Source]) -> Identity:
 
 
 def check_resumable(saved: Identity, now: Identity) -> None:
-    if changed := _changed(saved, now):
+    if changed := ", ".join(changed_parts(saved, now)):
         raise CheckpointError(
             f"The checkpoint to resume from belongs to another run, which differs in {changed}. "
             f"{START_ANEW}"
@@ -39,13 +39,9 @@ def check_resumable(saved: Identity, now: Identity) -> None:
 
 def check_restartable(before: Identity, now: Identity) -> None:
     """Refuses to continue on rows that came out differently when they were made again."""
-    if changed := _changed(before, now):
+    if changed := ", ".join(changed_parts(before, now)):
         raise DataError(
             f"After a lost node, {changed} were made again and came out differently, so the loop "
             "cannot continue from its checkpoint. Write the DataFrame to storage and train on "
             f"what you read back, since its source or its random functions vary. {START_ANEW}"
         )
-
-
-def _changed(one: Identity, other: Identity) -> str:
-    return ", ".join(name for name in one | other if one.get(name) != other.get(name))

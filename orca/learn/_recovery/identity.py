@@ -45,10 +45,10 @@ class RunIdentity:
         return replace(self, settings={**self.settings, _START: other.settings[_START]})
 
     def changed_settings(self, other: RunIdentity) -> list[str]:
-        return _changed(self.settings, other.settings)
+        return changed_parts(self.settings, other.settings)
 
     def changed_code(self, other: RunIdentity) -> list[str]:
-        return _changed(self.code, other.code)
+        return changed_parts(self.code, other.code)
 
 
 @dataclass(frozen=True)
@@ -64,5 +64,6 @@ def config_settings(config: Mapping[Any, Any]) -> dict[str, Any]:
     return {f"config[{k!r}]": value for k, value in config.items() if not _LENGTH.fullmatch(str(k))}
 
 
-def _changed(own: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+def changed_parts(own: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    """Returns the names whose hashes differ, or that only one side has."""
     return [name for name in {**own, **other} if own.get(name) != other.get(name)]

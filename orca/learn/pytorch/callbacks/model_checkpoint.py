@@ -12,13 +12,13 @@ from learn.pytorch import checkpoint
 from learn.pytorch.runner import TorchRunner
 from orca.data import storage
 from orca.learn import _arguments as arguments
+from orca.learn._estimator import LAST
 from orca.learn._outputs import check_folder
 from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
 
 __all__ = ["ModelCheckpoint"]
 
 _SUFFIX = ".ckpt"
-LAST = f"last{_SUFFIX}"
 
 Path = str | os.PathLike[str]
 
