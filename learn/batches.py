@@ -61,6 +61,12 @@ class Share(Generic[T_co]):
     rows: int
 
 
+def own_rows(rows: int, seat: Seat) -> tuple[slice, int]:
+    """Returns a worker's slice of a whole global batch, and the `rows` of its Share."""
+    count = len(range(seat.rank, rows, seat.size))
+    return slice(seat.rank, None, seat.size) if count else slice(1), count
+
+
 class BatchSource(Protocol[T_co]):
     """In training, every worker gets the same number of shares."""
 
@@ -83,8 +89,15 @@ class TableSource:
     can_seek = fits_any_size = True
 
     def __init__(
-        self, feed: TableFeed, appetite: Appetite, channel: Channel, seat: Seat, seed: int
+        self,
+        feed: TableFeed,
+        appetite: Appetite,
+        channel: Channel,
+        seat: Seat,
+        seed: int,
+        whole_batches: bool = False,
     ) -> None:
+        """With `whole_batches`, a share is the whole global batch, to be cut by `own_rows`."""
         self.selection = feed.selection.open()
         self._pieces, self._appetite = feed.pieces(channel, self.selection.names), appetite
         self._plan = BatchPlan(
@@ -93,8 +106,8 @@ class TableSource:
             shuffle=feed.shuffle,
             drop_last=feed.drop_last,
             seed=seed,
-            rank=seat.rank,
-            workers=seat.size,
+            rank=0 if whole_batches else seat.rank,
+            workers=1 if whole_batches else seat.size,
             row_bytes=feed.row_bytes,
         )
         self._kept: Rows | None = None

@@ -73,8 +73,13 @@ class Batch:
     # For each stacked column, how many values of a row are its own.
     widths: Mapping[str, int] = field(default_factory=dict)
 
-    def part(self, start: int, stop: int) -> Batch:
-        rows = slice(start, stop)
+    def __len__(self) -> int:
+        first = self.features[0]
+        while isinstance(first, dict):
+            first = next(iter(first.values()))
+        return len(first)
+
+    def __getitem__(self, rows: slice) -> Batch:
         return Batch(
             [_sliced(value, rows) for value in self.features],
             [_sliced(value, rows) for value in self.labels],
@@ -153,7 +158,7 @@ class Rows:
             for line, own in zip(padded, run, strict=True):
                 line[: len(own)] = own
             whole = self.batch(padded.ravel())
-            return [whole.part(n * stride, n * stride + len(own)) for n, own in enumerate(run)]
+            return [whole[n * stride : n * stride + len(own)] for n, own in enumerate(run)]
 
         runs = (gathered(positions[i : i + count]) for i in range(0, len(positions), count))
         for batches in one_ahead(runs) if len(positions) > count else runs:
@@ -235,4 +240,4 @@ def _nbytes(value: Value) -> int:
 def _sliced(value: Value, rows: slice) -> Value:
     if isinstance(value, dict):
         return {key: _sliced(member, rows) for key, member in value.items()}
-    return value[rows]
+    return np.ascontiguousarray(value[rows])

@@ -30,3 +30,7 @@ class PeerError(RuntimeError):
 
     # Read by the worker group, which reports the peer's own error in preference to this one.
     caused_by_peer = True
+
+
+class OutOfStepError(PeerError):
+    """Another worker has come to a different collective than this one."""

@@ -9,3 +9,4 @@ class Recipe:
     # A worker's share of a step is run in so many parts. The feed's batches are that much larger.
     accumulate_steps: int = 1
     clip_grad_norm: float | None = None
+    sync_batch_norm: bool = True

@@ -11,11 +11,11 @@ import cloudpickle
 import numpy as np
 
 from learn.distributed.handshake import close_everywhere, connect_to_peers
-from learn.errors import PeerError
+from learn.errors import OutOfStepError, PeerError
 from learn.seat import Seat
 
 _HEADER = struct.Struct("!qQ")  # the collective's label, and the number of bytes that follow
-_OBJECTS = -1  # the label of all_gather. An all-reduce uses the size of its array.
+_OBJECTS = -1  # the label of all_gather. An all-reduce uses label_of its array.
 
 
 class Connections:
@@ -116,15 +116,19 @@ class _Transfer:
             if not (self._unfilled or self._has_header):
                 label, length = _HEADER.unpack(self.received.data)
                 if label != self._label:
-                    raise collective_error(
-                        f"rank {self.rank} is in another collective, or its tensor has another size"
-                    )
+                    cause = "is in another collective, or its tensor has another size"
+                    raise collective_error(f"rank {self.rank} {cause}", OutOfStepError)
                 self.received = np.empty(length, np.uint8)
                 self._unfilled, self._has_header = self.received.data, True
 
 
-def collective_error(cause: str) -> PeerError:
-    return PeerError(f"Another worker did not take part in a collective: {cause}.")
+def label_of(array: np.ndarray) -> int:
+    """Returns a number for an array's size and type, which all workers in a sum must share."""
+    return array.nbytes << 8 | ord(array.dtype.kind)
+
+
+def collective_error(cause: str, kind: type[PeerError] = PeerError) -> PeerError:
+    return kind(f"Another worker did not take part in a collective: {cause}.")
 
 
 def poll_timeout(seat: Seat) -> float:

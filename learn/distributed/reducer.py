@@ -1,10 +1,13 @@
 """Sums arrays over a group's workers: through shared memory on a node, and TCP between nodes."""
 
+import pickle
 from contextlib import ExitStack
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
-from learn.distributed.connections import Connections, collective_error
+from learn.distributed.connections import Connections, collective_error, label_of
 from learn.distributed.shared_sum import SharedSum, add_in_order
 
 # While a node would send no more than this in all, an exchange costs mostly its latency.
@@ -40,12 +43,28 @@ class Reducer:
             if self._rank in self._leaders:
                 length = _PART_BYTES // flat.itemsize
                 for start in range(0, len(flat), length):
-                    self._sum_between_nodes(flat[start : start + length], flat.nbytes)
+                    self._sum_between_nodes(flat[start : start + length], label_of(flat))
             if self._shared is not None:
                 self._shared.broadcast(flat)
         except BaseException:
             self.close()  # so that the workers that wait for this one get an error too
             raise
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Returns a copy of every worker's value, by rank.
+
+        It is made of two all-reduces, so on a node it is quicker than `Connections.all_gather`,
+        and a peer that has come to an all-reduce instead is noticed at once.
+        """
+        own = np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
+        lengths = np.zeros(self._connections.seat.size, np.int64)
+        lengths[self._rank] = len(own)
+        self.all_reduce(lengths)
+        starts = [0, *accumulate(lengths.tolist())]
+        joined = np.zeros(starts[-1], np.uint8)
+        joined[starts[self._rank] : starts[self._rank + 1]] = own
+        self.all_reduce(joined)
+        return [pickle.loads(joined[start:stop].data) for start, stop in pairwise(starts)]
 
     def close(self) -> None:
         """Leaves the group, and closes the connections."""

@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from learn.distributed.connections import collective_error, poll_timeout
+from learn.distributed.connections import collective_error, label_of, poll_timeout
+from learn.errors import OutOfStepError
 from learn.machine import usable_cores
 from learn.seat import Seat
 
@@ -143,7 +144,7 @@ class SharedSum:
         return self._slots(self._turn, part.nbytes, part.dtype)
 
     def _meet(self, array: np.ndarray) -> None:
-        note = array.nbytes.to_bytes(_NOTE_BYTES)
+        note = label_of(array).to_bytes(_NOTE_BYTES)
         for outbox in self._outboxes:
             with suppress(BrokenPipeError):  # its pipe to us tells the same
                 os.write(outbox, note)
@@ -153,8 +154,10 @@ class SharedSum:
                 os.sched_yield()
             if not waiting.poll(poll_timeout(self._seat)):
                 raise collective_error(f"it was silent for {self._seat.timeout:g} s")
-            if (theirs := os.read(inbox, _NOTE_BYTES)) != note:
-                raise collective_error("its tensor has another size" if theirs else "it has left")
+            if not (theirs := os.read(inbox, _NOTE_BYTES)):
+                raise collective_error("it has left")
+            if theirs != note:
+                raise collective_error("its tensor has another size", OutOfStepError)
 
 
 def _views(sets: np.ndarray, turn: int, nbytes: int, kind: np.dtype) -> list[np.ndarray]:

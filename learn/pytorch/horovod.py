@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from learn import horovod
-from learn.distributed.connections import Connections
 from learn.errors import PeerError
-from learn.pytorch.strategies import Strategy
+from learn.pytorch.strategies import Connected, Strategy
 from learn.seat import Seat
 
 
@@ -36,18 +35,18 @@ class LoneHorovod(_ForPortedCreators):
         horovod.start_alone(hvd)
 
 
-class Horovod(_ForPortedCreators):
+class Horovod(_ForPortedCreators, Connected):
     """Horovod's collectives. Their names keep them apart from any that the user's code runs.
 
-    Objects do not go through Horovod, since its connections are not authenticated.
+    Objects do not go through Horovod, since its connections are not authenticated. Nor do small
+    arrays, since Horovod would wait for ever for a peer that has come to another collective.
     """
 
     title = "Horovod"
+    checks_collectives = False
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
-        self._connections = Connections(seat)
-        horovod.join(hvd, seat)
+    def _join(self) -> None:
+        horovod.join(hvd, self.seat)
 
     def sum_(self, tensor: torch.Tensor) -> None:
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
@@ -60,11 +59,8 @@ class Horovod(_ForPortedCreators):
         with _blaming_peers(), _on_cpu(tensor.view(-1).view(torch.uint8)) as staged:
             hvd.broadcast_(staged, 0, name="orca.broadcast")
 
-    def gather(self, value: Any) -> list[Any]:
-        return self._connections.all_gather(value)
-
     def close(self) -> None:
-        self._connections.close()
+        super().close()
         hvd.shutdown()
 
 

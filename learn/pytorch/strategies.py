@@ -1,4 +1,4 @@
-"""How a torch runner talks to its peers: three collectives, on which all else is built."""
+"""How a torch runner talks to its peers: a few collectives, on which all else is built."""
 
 import ipaddress
 import os
@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -25,6 +26,9 @@ from learn.seat import Seat
 
 class Strategy:
     """One process on its own."""
+
+    # Whether `sum_` notices a peer that waits in `all_reduce_array`, and does not wait with it.
+    checks_collectives = True
 
     def __init__(self, seat: Seat) -> None:
         self.seat, self.device = seat, device_of(seat)
@@ -51,11 +55,43 @@ class Strategy:
         """Every worker's value, by rank."""
         return [value]
 
+    def all_reduce_array(self, array: np.ndarray) -> None:
+        """Sums a small array in place. It raises OutOfStepError if a peer's has another size."""
+
+    def gather_arrays(self, value: Any) -> list[Any]:
+        """Does what `gather` does for arrays and plain values, with less delay in each step."""
+        return [value]
+
     def close(self) -> None:
         """Leaves the group, so that a peer that waits in a collective gets an error."""
 
 
-class Distributed(Strategy):
+class Connected(Strategy):
+    """A worker with orca's own connections to its peers, which every backend uses."""
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        self._connections = Connections(seat)
+        self._join()
+        self._reducer = Reducer(self._connections)
+
+    def _join(self) -> None:
+        """Joins the backend's group."""
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._connections.all_gather(value)
+
+    def all_reduce_array(self, array: np.ndarray) -> None:
+        self._reducer.all_reduce(array)
+
+    def gather_arrays(self, value: Any) -> list[Any]:
+        return self._reducer.all_gather(value)
+
+    def close(self) -> None:
+        self._reducer.close()
+
+
+class Distributed(Connected):
     """Sums on CPUs with a Reducer, and on GPUs with NCCL.
 
     It also makes torch.distributed's default group, so the user's code can run collectives.
@@ -63,12 +99,10 @@ class Distributed(Strategy):
 
     title = "torch.distributed"
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
-        self._connections = Connections(seat)
+    def _join(self) -> None:
+        self.checks_collectives = not self.seat.has_gpu
         with _blaming_peers():
-            join_group(seat)
-        self._reducer = Reducer(self._connections)
+            join_group(self.seat)
 
     def sum_(self, tensor: torch.Tensor) -> None:
         if tensor.is_cuda:
@@ -81,11 +115,8 @@ class Distributed(Strategy):
         with _blaming_peers():  # as bytes, since Gloo lacks some types
             dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
 
-    def gather(self, value: Any) -> list[Any]:
-        return self._connections.all_gather(value)
-
     def close(self) -> None:
-        self._reducer.close()
+        super().close()
         if dist.is_initialized():
             dist.destroy_process_group()
 

@@ -42,7 +42,13 @@ def trust(trusted: Any) -> bool:
     return flag("trusted", trusted) or OrcaContext.trust_saved_code
 
 
-def recipe(precision: Any, use_fp16: Any, accumulate_steps: Any, clip_grad_norm: Any) -> Recipe:
+def recipe(
+    precision: Any,
+    use_fp16: Any,
+    accumulate_steps: Any,
+    clip_grad_norm: Any,
+    sync_batch_norm: Any = True,
+) -> Recipe:
     if flag("use_fp16", use_fp16) and precision not in (None, "fp16"):
         raise ArgumentError(f"Pass use_fp16=True or precision={precision!r}, not both.")
     precision = "fp16" if use_fp16 else "fp32" if precision is None else precision
@@ -53,6 +59,7 @@ def recipe(precision: Any, use_fp16: Any, accumulate_steps: Any, clip_grad_norm:
         precision=choice("precision", precision, ("fp32", "bf16", "fp16")),
         accumulate_steps=count("accumulate_steps", accumulate_steps),
         clip_grad_norm=None if clip_grad_norm is None else float(clip_grad_norm),
+        sync_batch_norm=flag("sync_batch_norm", sync_batch_norm),
     )
 
 

@@ -60,6 +60,8 @@ class ModelDescription:
         """Returns the model's part of a run's identity, by name."""
         spec = self._describer.opened(self.blueprint.spec)
         options = vars(spec.recipe) | self.optimizer_settings
+        # It is on by default, and a default must not change the identity of a saved run.
+        options["sync_batch_norm"] = None if spec.recipe.sync_batch_norm else "off"
         return {
             **config_settings(spec.config),
             # Options that are off are left out, so that a library's new one changes no identity.

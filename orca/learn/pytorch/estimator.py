@@ -88,6 +88,7 @@ class Estimator(BaseEstimator):
         use_fp16: bool = False,
         accumulate_steps: int = 1,
         clip_grad_norm: float | None = None,
+        sync_batch_norm: bool = True,
     ) -> Estimator:
         """Makes an estimator sized from the active context. No worker starts until one is needed.
 
@@ -120,6 +121,8 @@ class Estimator(BaseEstimator):
             use_fp16: The same as `precision="fp16"`.
             accumulate_steps: A step trains on so many batches, one at a time, as if they were one.
             clip_grad_norm: The largest norm of an optimizer's gradients, over the global batch.
+            sync_batch_norm: BatchNorm uses the statistics of the global batch. With False, each
+                worker uses its own rows, which is faster but depends on the number of workers.
         """
         given = {"model": model, "optimizer": optimizer, "loss": loss}
         creators = _calls.creators(
@@ -133,7 +136,9 @@ class Estimator(BaseEstimator):
             scheduler_step=arguments.choice(
                 "scheduler_step_freq", scheduler_step_freq, _FREQUENCIES
             ),
-            recipe=arguments.recipe(precision, use_fp16, accumulate_steps, clip_grad_norm),
+            recipe=arguments.recipe(
+                precision, use_fp16, accumulate_steps, clip_grad_norm, sync_batch_norm
+            ),
             use_tqdm=None if use_tqdm is None else arguments.flag("use_tqdm", use_tqdm),
         )
         spec.check()
