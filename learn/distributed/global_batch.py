@@ -44,6 +44,13 @@ class GlobalRows(NamedTuple):
     rows: int
 
 
+def refusal(cause: str) -> ArgumentError:
+    return ArgumentError(
+        f"The loss is not a stock one, so it is computed on the whole global batch, but {cause}. "
+        + _ADVICE
+    )
+
+
 def gather_rows(
     arrays: Sequence[np.ndarray],
     rows: int,
@@ -52,27 +59,28 @@ def gather_rows(
     size: int,
     gather: Callable[[Any], list[Any]],
     form: Any = None,
+    refuse: Callable[[str], Exception] = refusal,
 ) -> GlobalRows:
     """Returns each array with the rows of all workers. All ranks must call it together.
 
     A worker with a filler passes 0 rows. `form` is anything that must be equal on all workers,
-    such as how the arrays are nested.
+    such as how the arrays are nested. `refuse` makes the error for arrays that cannot be joined.
     """
     nbytes = size * sum(array.nbytes for array in arrays) if rows else 0
     sent = list(arrays) if rows and nbytes <= MAX_BYTES else []
     counts, sizes, forms, shares = zip(*gather((rows, nbytes, form, sent)), strict=True)
     if max(sizes) > MAX_BYTES:
-        raise refusal(
+        raise refuse(
             f"the outputs and labels of a batch take {max(sizes) >> 20} MiB, and the limit is "
             f"{MAX_BYTES >> 20} MiB"
         )
     places = [slice(p.start, p.stop, p.step) for p in order.places(counts)]
     present = [r for r, count in enumerate(counts) if count]
     if len({(len(shares[r]), forms[r]) for r in present}) > 1:
-        raise refusal("the workers' outputs or labels differ in a value that is not a tensor")
+        raise refuse("the workers' outputs or labels differ in a value that is not a tensor")
     joined = []
     for column in zip(*(shares[r] for r in present), strict=True):
-        pieces = _with_row_axis(column, [counts[r] for r in present])
+        pieces = _with_row_axis(column, [counts[r] for r in present], refuse)
         whole = np.empty((sum(counts), *pieces[0].shape[1:]), np.result_type(*pieces))
         for r, piece in zip(present, pieces, strict=True):
             whole[places[r]] = piece
@@ -80,29 +88,24 @@ def gather_rows(
     return GlobalRows(joined, places[rank], sum(counts))
 
 
-def _with_row_axis(pieces: Sequence[np.ndarray], counts: list[int]) -> list[np.ndarray]:
+def _with_row_axis(
+    pieces: Sequence[np.ndarray], counts: list[int], refuse: Callable[[str], Exception]
+) -> list[np.ndarray]:
     """Checks that the pieces can be joined. A model's squeeze() takes the axis of a single row."""
     restored = []
     for piece, count in zip(pieces, counts, strict=True):
         if count > 1 and piece.shape[:1] != (count,):
-            raise refusal(
+            raise refuse(
                 f"an output or label has the shape {piece.shape} for {count} rows, so its first "
                 "axis is not the rows"
             )
         restored.append(piece if piece.shape[:1] == (count,) else piece[None])
     if len(shapes := sorted({piece.shape[1:] for piece in restored})) > 1:
-        raise refusal(
+        raise refuse(
             f"the rows of an output or label have the shapes {shapes} on different workers, and "
             "orca never pads them"
         )
     return restored
-
-
-def refusal(cause: str) -> ArgumentError:
-    return ArgumentError(
-        f"The loss is not a stock one, so it is computed on the whole global batch, but {cause}. "
-        + _ADVICE
-    )
 
 
 def parts_of(
