@@ -13,6 +13,8 @@ from learn.tf2.library import is_stock_loss, keras_of, layers_of, loss_name, ove
 from learn.tf2.strategies import Strategy
 
 _ONE_WORKER = "or use one worker."
+# The names of the variables in keras.random.SeedGenerator and tf.random.Generator.
+_GENERATOR_STATES = ("seed_generator_state", "StateVar:0")
 _WHOLE_BATCH_LOSSES = ("dice", "tversky", "circle")
 
 
@@ -29,11 +31,6 @@ def check_model(model: Any, workers: int) -> None:
 
 def _layer_problem(model: Any) -> str | None:
     for layer in layers_of(model)[1:]:
-        if getattr(layer, "synchronized", False):
-            return (
-                f"The layer {layer.name!r} has synchronized=True, but each worker normalises by "
-                "its own rows. Turn it off"
-            )
         if isinstance(layer, keras_of(model).layers.RNN) and layer.stateful:
             return (
                 f"The layer {layer.name!r} has stateful=True, and its state cannot follow rows "
@@ -66,17 +63,48 @@ def share_vocabularies(model: Any, strategy: Strategy) -> None:
         state.set_vocabularies(model, first)
 
 
-def share_variables(model: Any, strategy: Strategy, *, after_training: bool = False) -> None:
-    """Gives every worker rank 0's values, sending only those that differ.
+def share_variables(model: Any, strategy: Strategy) -> None:
+    """Gives every worker rank 0's weights and optimizer state."""
+    variables = weights_of(model)
+    for optimizer in optimizers.optimizers_of(model):
+        variables += optimizers.variables_of(optimizer)
+    if differing := _differing(variables, strategy):
+        for variable, value in differing:
+            variable.assign(value)
+        state.refresh(model)
 
-    After training, trained weights may differ only as one CPU's rounding does from another's.
+
+def check_weights(model: Any, strategy: Strategy, exempt: list[Any]) -> None:
+    """Raises if a weight differs between the workers by more than one CPU's rounding.
+
+    The states of metrics and of random generators are each worker's own, though tf_keras lists
+    them among the weights.
     """
     if strategy.seat.size == 1:
         return
-    variables = weights_of(model)
-    trained = {id(weight) for weight in variables if weight.trainable and after_training}
-    for optimizer in optimizers.optimizers_of(model):
-        variables += optimizers.variables_of(optimizer)
+    metrics = (x for x in layers_of(model) if isinstance(x, keras_of(model).metrics.Metric))
+    skipped = set(map(id, [*exempt, *(weight for metric in metrics for weight in metric.weights)]))
+    weights = [
+        weight
+        for weight in weights_of(model)
+        if id(weight) not in skipped and not weight.name.endswith(_GENERATOR_STATES)
+    ]
+    if not (differing := _differing(weights, strategy)):
+        return
+    own = [getattr(w, "path", w.name) for w, value in differing if not _is_close(w.numpy(), value)]
+    if names := [name for each in strategy.gather_objects(own) for name in each]:
+        raise ArgumentError(
+            f"The weight {names[0]!r} came apart between the workers. A layer or a train_step "
+            "must not change a weight from its own rows, except by gradients from "
+            "tf.GradientTape, and a callback must do the same on every worker. Change that, "
+            f"{_ONE_WORKER}"
+        )
+
+
+def _differing(variables: list[Any], strategy: Strategy) -> list[tuple[Any, np.ndarray]]:
+    """Returns the variables whose bits differ between any two workers, each with rank 0's value."""
+    if strategy.seat.size == 1:
+        return []
     digests = strategy.gather_objects([zlib.crc32(v.numpy().tobytes()) for v in variables])
     if len({len(own) for own in digests}) > 1:
         raise ArgumentError(
@@ -85,17 +113,12 @@ def share_variables(model: Any, strategy: Strategy, *, after_training: bool = Fa
         )
     apart = [v for v, *each in zip(variables, *digests, strict=True) if len(set(each)) > 1]
     if not apart:
-        return
+        return []
     first = strategy.gather_objects(None if strategy.seat.rank else [v.numpy() for v in apart])[0]
-    drifted = []
-    for variable, value in zip(apart, first, strict=True):
-        if id(variable) in trained and not np.allclose(variable, value, 1e-5, 1e-7, equal_nan=True):
-            drifted.append(getattr(variable, "path", variable.name))
-        variable.assign(value)
-    state.refresh(model)
-    if names := [name for own in strategy.gather_objects(drifted) for name in own]:
-        raise ArgumentError(
-            f"The weight {names[0]!r} came apart between the workers. A train_step must change "
-            "weights only by gradients from tf.GradientTape, and a callback must do the same on "
-            f"every worker. Change that, {_ONE_WORKER}"
-        )
+    return list(zip(apart, first, strict=True))
+
+
+def _is_close(own: np.ndarray, first: np.ndarray) -> bool:
+    if own.dtype.kind in "biu":
+        return np.array_equal(own, first)
+    return np.allclose(own, first, 1e-5, 1e-7, equal_nan=True)

@@ -16,7 +16,6 @@ from learn.errors import DataError
 from learn.plan import derive_seed
 from learn.seeding import seeded_python
 from learn.tf2.callbacks import Callbacks
-from learn.tf2.library import weights_of
 from learn.tf2.patching import keeping
 from learn.tf2.scores import Logs
 from learn.tf2.steps import Kind
@@ -95,11 +94,12 @@ class Loop:
             steps=steps,
         )
         self._hooks, self._pace = self._callbacks.keras, Pace()
-        self._interrupted = False
+        self._interrupted = self._has_checked_weights = False
 
     def evaluate(self, source: BatchSource[Any]) -> Logs:
         with closing(self._callbacks), seeded_python(self._own_seed()):
             logs = self._validate(source)
+            self._runner.check_weights()
             self._callbacks.send_files()
         return logs
 
@@ -122,6 +122,9 @@ class Loop:
             if not tally.steps:
                 self._prepare(kind, data, self._own_seed())
             self._step(kind, data, share.rows, tally)
+            if not self._has_checked_weights:  # so that the error need not wait for a long epoch
+                self._has_checked_weights = True
+                self._runner.check_weights()
             yield
 
     def _prepare(self, kind: Kind, data: Any, seed: int) -> None:
@@ -142,7 +145,7 @@ class Loop:
         with ExitStack() as stack:
             if not rows:
                 stack.enter_context(runner.steps.scores.ignoring())
-                stack.enter_context(keeping(w for w in weights_of(self._model) if not w.trainable))
+                stack.enter_context(keeping(runner.steps.batch_norm.local_statistics()))
             logs, stop = runner.steps.run(kind, data, rows, self._wants_stop())
         runner.global_step += kind == "train"
         if not rows:  # a filler's are hidden from the callbacks

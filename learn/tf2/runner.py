@@ -56,7 +56,7 @@ class TFRunner:
         with seeded(self.seed), sandbox.entered(), strategy.communicating():
             self.model = spec.build_model(self.config)
         recipes.apply(spec.recipe, self.model)
-        self.steps = Steps(self.model, strategy, sandbox, self.seed, spec.recipe.accumulate_steps)
+        self.steps = Steps(self.model, strategy, sandbox, self.seed, spec.recipe)
         self.feeder = Feeder(self.model, self.steps)  # first, while the model is as declared
         self.appetite = self.feeder.appetite
         saved = checkpoint.state_of(snapshot)
@@ -130,8 +130,13 @@ class TFRunner:
         if kind not in self._prepared:  # tracing may have created weights, and layers
             self._prepared.add(kind)
             lockstep.check_model(self.model, self.seat.size)
+            self.steps.batch_norm.check()
             lockstep.share_variables(self.model, self.strategy)
         self.steps.noise.reseed(seed)
+
+    def check_weights(self) -> None:
+        """Raises if the workers' weights have come apart. All ranks must call it together."""
+        lockstep.check_weights(self.model, self.strategy, self.steps.batch_norm.statistics())
 
     def end_epoch(self, logs: Logs) -> None:
         self.epoch += 1

@@ -12,8 +12,10 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError, InputError
 from learn.plan import derive_seed
+from learn.recipe import Recipe
 from learn.tf2 import layouts
 from learn.tf2.accumulation import Parts
+from learn.tf2.batch_norm import SyncBatchNorm
 from learn.tf2.changes import ChangeTracker
 from learn.tf2.exchange import Exchange
 from learn.tf2.library import is_keras_2, keras_of, trainable_as_compiled, weights_of
@@ -42,8 +44,9 @@ class _Traced:
 
 class Steps:
     def __init__(
-        self, model: Any, strategy: Strategy, sandbox: Sandbox, seed: int, parts: int = 1
+        self, model: Any, strategy: Strategy, sandbox: Sandbox, seed: int, recipe: Recipe
     ) -> None:
+        parts = recipe.accumulate_steps
         self._model, self._sandbox, self._seed = model, sandbox, seed
         self._keras, self._is_keras_2 = keras_of(model), is_keras_2(model)
         variable_type = tf.Variable if self._is_keras_2 else self._keras.Variable
@@ -54,6 +57,7 @@ class Steps:
         self._traced: dict[tuple[Any, ...], _Traced] = {}
         self.scores, self.noise = Scores(model, strategy), LayerNoise(model)
         self.changes = ChangeTracker(model)
+        self.batch_norm = SyncBatchNorm(model, strategy, enabled=recipe.sync_batch_norm)
         self._first_step = 0  # of the pass that is being prepared
         # The traces that created weights. Repeating them builds a new model to the same point.
         self.builds: list[tuple[Kind, Any]] = []
@@ -163,6 +167,7 @@ class Steps:
             exchange = self._exchanges[kind]
             with ExitStack() as stack:
                 stack.enter_context(exchange.step(*scalars))
+                stack.enter_context(self.batch_norm.synchronising(exchange.rows))
                 stack.enter_context(global_losses(self._keras.losses.Loss, exchange, model))
                 stack.enter_context(self.scores.counting(exchange.rows))
                 stack.enter_context(self.noise.attached())

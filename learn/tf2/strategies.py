@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Strategy:
 
     `sum` and `gather` work inside a graph and outside. Their `key` names the place of the call,
     and is the same on every worker and in every trace: one worker may retrace while others do not.
+    Sums run in the order in which they were traced, so several of one shape may share a key.
     """
 
     def __init__(self, seat: Seat) -> None:
@@ -76,6 +78,26 @@ class Connected(Strategy):
     def close(self) -> None:
         self._connections.close()
 
+    def _in_order(self, collective: Callable[[], tf.Tensor]) -> tf.Tensor:
+        """Makes a graph run the collective after all earlier ones, and before all later ones.
+
+        TensorFlow may run independent branches in any order, also if they call functions that hold
+        collectives. It does keep the writes to one variable in order, at every depth.
+        """
+        if tf.executing_eagerly():
+            return collective()
+        with tf.control_dependencies([self._order.assign(0.0, read_value=False)]):
+            result = collective()
+        with tf.control_dependencies([result]):
+            self._order.assign(0.0, read_value=False)
+        return result
+
+    @cached_property
+    def _order(self) -> tf.Variable:
+        """It is made late, since TensorFlow must not run an op before it has joined its cluster."""
+        with tf.init_scope(), self._on_cpu():
+            return tf.Variable(0.0, trainable=False)
+
     def _on_cpu(self) -> contextlib.AbstractContextManager[Any]:
         return tf.device("CPU:0") if self.seat.has_gpu else contextlib.nullcontext()
 
@@ -83,8 +105,8 @@ class Connected(Strategy):
 class Distributed(Connected):
     """The default strategy. It sums with a Reducer, and starts no TensorFlow server.
 
-    A graph calls back into Python for each collective. TensorFlow runs such stateful ops in the
-    order in which they were traced, which is the same on every worker, so the keys are not needed.
+    A graph calls back into Python for each collective. They run in the order in which they were
+    traced, which is the same on every worker, so the keys are not needed.
     """
 
     title = "shared memory and TCP"
@@ -141,7 +163,7 @@ class Distributed(Connected):
             result.set_shape(shape)
             return result, _refuse_gradient
 
-        return operation(tensor)
+        return self._in_order(partial(operation, tensor))
 
 
 def _refuse_gradient(_: tf.Tensor) -> tf.Tensor:
@@ -215,10 +237,9 @@ class MultiWorker(Connected):
         if self.seat.size == 1:
             return tensor
         instance = self._reserve((key, tuple(tensor.shape), tensor.dtype), 1)
+        arguments = {"merge_op": "Add", "final_op": "Id"} | self._among_all(instance)
         with self._on_cpu():
-            return tf.raw_ops.CollectiveReduceV2(
-                input=tensor, merge_op="Add", final_op="Id", **self._among_all(instance)
-            )
+            return self._in_order(partial(tf.raw_ops.CollectiveReduceV2, input=tensor, **arguments))
 
     def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         if self.seat.size == 1:

@@ -106,7 +106,8 @@ class Training(Loop):
                 "keras.random with a SeedGenerator does resume.",
                 stacklevel=1,
             )
-        lockstep.share_variables(model, runner.strategy, after_training=True)
+        runner.check_weights()
+        lockstep.share_variables(model, runner.strategy)
         marker.conclude(interrupted=self._interrupted)
         if history and (bests := [getattr(c, "best", None) for c in self._callbacks.checkpoints]):
             history[-1][BESTS] = bests
@@ -145,7 +146,8 @@ class Training(Loop):
             return None
         # First, since tf_keras counts the variables of a step's own metrics among the weights.
         logs, stats = self._results(tally, "training data")
-        lockstep.share_variables(model, runner.strategy, after_training=True)
+        runner.check_weights()
+        lockstep.share_variables(model, runner.strategy)
         if validation is not None and self._options.validates_after(epoch):
             logs |= {f"val_{name}": value for name, value in self._validate(validation).items()}
             if self._interrupted:

@@ -66,6 +66,7 @@ class Estimator(SavingEstimator):
         use_fp16: bool = False,
         accumulate_steps: int = 1,
         clip_grad_norm: float | None = None,
+        sync_batch_norm: bool = True,
         **kwargs: Any,
     ) -> Estimator:
         """Makes an estimator sized from the active context. No worker starts until one is needed.
@@ -94,6 +95,8 @@ class Estimator(SavingEstimator):
             use_fp16: The same as `precision="fp16"`.
             accumulate_steps: A step trains on so many batches, one at a time, as if they were one.
             clip_grad_norm: Becomes the optimizer's `global_clipnorm`.
+            sync_batch_norm: BatchNormalization uses the statistics of the global batch. With False,
+                each worker uses its own rows, except in layers that have `synchronized=True`.
             **kwargs: Refused, with the name of the nearest argument.
         """
         known = inspect.signature(Estimator.from_keras).parameters.keys() - {"kwargs"}
@@ -102,7 +105,9 @@ class Estimator(SavingEstimator):
             model_creator=model_creator,
             compile_args_creator=compile_args_creator,
             config=arguments.config(config),
-            recipe=arguments.recipe(precision, use_fp16, accumulate_steps, clip_grad_norm),
+            recipe=arguments.recipe(
+                precision, use_fp16, accumulate_steps, clip_grad_norm, sync_batch_norm
+            ),
         )
         spec.check()
         arguments.flag("cpu_binding", cpu_binding)

@@ -241,18 +241,6 @@ def test_workers_that_draw_different_weights_start_from_the_first_one_s(team, ke
     assert_identical(team.run(creator(make, keras), lambda runner: None))
 
 
-@on("tf_keras")
-def test_batch_norm_uses_each_worker_s_rows_and_all_keep_the_first_one_s_statistics(team, keras):
-    def make(keras):
-        model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization(momentum=0.0)])
-        model.compile("sgd", "mse")
-        return model
-
-    results = team.fit(creator(make, keras), feed((X[:6], X[:6]), 6))
-    assert_identical(results)
-    assert_close(results[2].weights[2:], [X[0:6:3].mean(0), X[0:6:3].var(0)])
-
-
 @on("keras")
 def test_a_row_s_weight_covers_every_step_of_its_sequence(keras):
     def make(keras):

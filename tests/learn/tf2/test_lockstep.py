@@ -21,7 +21,6 @@ def stateful(keras):
 
 REFUSED = {
     "jit_compile=True": lambda k: mlp(k, jit_compile=True),
-    "synchronized=True": lambda k: mlp(k, middle=[k.layers.BatchNormalization(synchronized=True)]),
     "stateful=True": stateful,
     "reduction='none'": lambda k: mlp(k, k.losses.MeanSquaredError(reduction="none")),
 }
@@ -109,3 +108,56 @@ def test_vocabularies_in_different_orders_become_the_first_worker_s(team, keras)
     assert results[0].value == results[1].value == results[2].value
     words = checkpoint.state_of(results[0].snapshot).vocabularies[0]["vocabulary"]
     assert results[0].value == [[words.index(f"w{n}")] for n in range(20)]
+
+
+def with_codebook(keras, only_in_training=True):
+    class Codebook(keras.layers.Layer):
+        def build(self, shape):
+            self.codes = self.add_weight(name="codes", shape=shape[1:], trainable=False)
+
+        def call(self, x, training=None):
+            if training or not only_in_training:
+                self.codes.assign(0.9 * self.codes + 0.1 * tf.reduce_mean(x, 0))
+            return x - self.codes
+
+    return mlp(keras, middle=[Codebook()])
+
+
+@on("tf_keras")
+def test_a_weight_that_a_layer_takes_from_its_rows_is_refused_after_one_step(team, keras):
+    def fit(runner):
+        with pytest.raises(ArgumentError, match=r"codes.* came apart.*or use one worker"):
+            runner.fit(feed((X, Y), 2), None, Options())
+        return runner.global_step
+
+    assert [result.value for result in team.run(creator(with_codebook, keras), fit)] == [1, 1, 1]
+    with pytest.raises(ArgumentError, match=r"codes.* came apart"):
+        team.evaluate(creator(lambda k: with_codebook(k, False), keras), feed((X, Y), 6))
+
+
+@on("tf_keras")
+def test_generators_and_metrics_may_differ_and_a_filler_counts_steps_too(team, keras):
+    def make(keras):
+        class Noisy(keras.layers.Layer):
+            def __init__(self):
+                super().__init__()
+                self.generator = tf.random.Generator.from_seed(1)
+                self.state, self.mean = self.generator.state, keras.metrics.Mean("level")
+                self.calls = self.add_weight(
+                    name="calls", shape=(), initializer="zeros", trainable=False
+                )
+
+            def call(self, x, training=None):
+                if training:
+                    self.calls.assign_add(1.0)
+                    self.mean.update_state(x)
+                    x += self.generator.normal(tf.shape(x))
+                return x
+
+        return mlp(keras, middle=[Noisy(), keras.layers.Dropout(0.5)])
+
+    def fit(runner):
+        runner.fit(feed((X, Y), 5), None, Options(epochs=range(2)))
+        return float(runner.model.layers[1].calls.numpy())
+
+    assert [result.value for result in team.run(creator(make, keras), fit)] == [4, 4, 4]

@@ -1,0 +1,346 @@
+"""BatchNormalization on several workers gives what Keras's own fit gives in one process."""
+
+import os
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from learn.errors import ArgumentError
+from learn.recipe import Recipe
+from learn.tf2 import strategies
+from learn.tf2.library import keras_of, weights_of
+from learn.tf2.loop import Options
+from learn.tf2.spec import KerasSpec
+from tests.learn.tf2.team import (
+    Team,
+    alone,
+    assert_close,
+    assert_identical,
+    creator,
+    feed,
+    mlp,
+    on,
+    pairwise,
+    regression,
+)
+from tests.learn.tf2.test_exactness import Case, assert_as_stock, sgd
+
+# Shares of 3, 2 and 2 rows, and then of one row, one row and none.
+ROWS, BATCH = 9, 7
+X, Y = regression(ROWS)
+RANDOM = np.random.default_rng(2)
+IMAGES = RANDOM.normal(size=(ROWS, 3, 2, 2)).astype("f4")
+TOKENS = RANDOM.integers(1, 9, (ROWS, 4)) * (np.arange(4) < RANDOM.integers(2, 5, (ROWS, 1)))
+TOKENS[[1, 4]] = 0  # the second worker's whole share of the first batch is masked
+
+
+def norm(keras, **arguments):
+    # With Keras's small epsilon, a batch of two rows would amplify the rounding.
+    return keras.layers.BatchNormalization(momentum=0.6, epsilon=0.1, **arguments)
+
+
+def spec(make, keras, **recipe):
+    return KerasSpec(model_creator=creator(make, keras), recipe=Recipe(**recipe))
+
+
+def between_dense_layers():
+    return Case(lambda k: mlp(k, optimizer=sgd(k), middle=[norm(k)]), (X, Y))
+
+
+def summed_loss_and_synchronized():
+    def make(keras):
+        loss = keras.losses.MeanSquaredError(reduction="sum")
+        return mlp(keras, loss, keras.optimizers.SGD(0.01), [norm(keras, synchronized=True)])
+
+    return Case(make, (X, Y))
+
+
+def share_of_ignored_labels():
+    def make(keras):
+        layers = [keras.layers.Dense(4, "tanh"), norm(keras), keras.layers.Dense(3, "softmax")]
+        model = keras.Sequential([keras.Input((3,)), *layers])
+        model.compile(sgd(keras), keras.losses.SparseCategoricalCrossentropy(ignore_class=2))
+        return model
+
+    return Case(make, (X, np.array([0, 2, 1, 1, 2, 0, 0, 2, 1])))
+
+
+def masked_steps():
+    def make(keras):
+        layers = [keras.layers.Embedding(9, 3, mask_zero=True), norm(keras), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((4,), dtype="int64"), *layers])
+        model.compile(sgd(keras), "mse")
+        return model
+
+    return Case(make, (TOKENS, np.random.default_rng(3).normal(size=(ROWS, 4, 1)).astype("f4")))
+
+
+def images():
+    """The second layer has its channels on another axis, and one value for each in a row."""
+
+    def make(keras):
+        layers = keras.layers
+        first = [layers.Conv2D(3, 1, activation="tanh"), norm(keras), layers.Flatten()]
+        second = [layers.Reshape((18, 1, 1)), norm(keras, axis=1), layers.Flatten()]
+        model = keras.Sequential([keras.Input((3, 2, 2)), *first, *second, layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.01), "mse")
+        return model
+
+    return Case(make, (IMAGES, Y))
+
+
+def renormalised():
+    return Case(lambda k: mlp(k, optimizer=sgd(k), middle=[norm(k, renorm=True)]), (X, Y))
+
+
+def towers(keras):
+    """Independent branches with sums of one size, each in a tf.function of its own."""
+
+    class Tower(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.norm = keras.layers.Dense(2, "tanh"), norm(keras)
+
+        def build(self, shape):
+            self.dense.build(shape)
+            self.norm.build((None, 2))
+
+        @tf.function(input_signature=[tf.TensorSpec((None, 3))])
+        def train(self, x):
+            return self.norm(self.dense(x), training=True)
+
+        def call(self, x, training=None):
+            return self.train(x) if training else self.norm(self.dense(x), training=False)
+
+    x = keras.Input((3,))
+    joined = keras.layers.Concatenate()([Tower()(x), Tower()(x), norm(keras)(x[:, :2])])
+    model = keras.Model(x, keras.layers.Dense(1)(joined))
+    model.compile(keras.optimizers.SGD(0.01), keras.losses.MeanSquaredError(reduction="sum"))
+    return model
+
+
+def parallel_branches():
+    return Case(towers, (X, Y))
+
+
+def own_step_with_a_gradient_penalty():
+    def make(keras):
+        class Net(keras.Sequential):
+            def train_step(self, data):
+                x, y = data
+                with tf.GradientTape() as tape:
+                    with tf.GradientTape() as inner:
+                        inner.watch(x)
+                        squares = self(x, training=True) ** 2
+                    slope = inner.gradient(squares, x)
+                    loss = tf.reduce_mean((squares - y) ** 2) + tf.reduce_mean(slope**2)
+                gradients = tape.gradient(loss, self.trainable_weights)
+                self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
+                return {"last": loss}
+
+        dense = keras.layers.Dense
+        model = Net([keras.Input((3,)), dense(4, "tanh"), norm(keras), dense(1, "tanh")])
+        model.compile(keras.optimizers.SGD(0.01), "mse")
+        return model
+
+    return Case(make, (X, Y))
+
+
+def run_eagerly():
+    return Case(lambda k: mlp(k, optimizer=sgd(k), middle=[norm(k)], run_eagerly=True), (X, Y))
+
+
+def spectral_normalization():
+    """Its forward pass changes weights, and the worker with no rows must change them too."""
+
+    def make(keras):
+        layer = keras.layers.SpectralNormalization(keras.layers.Dense(4))
+        return mlp(keras, optimizer=sgd(keras), middle=[layer])
+
+    return Case(make, (X, Y))
+
+
+@pytest.mark.parametrize(
+    ("case", "keras"),
+    pairwise(
+        between_dense_layers,
+        images,
+        summed_loss_and_synchronized,
+        share_of_ignored_labels,
+        masked_steps,
+        renormalised,
+        parallel_branches,
+        own_step_with_a_gradient_penalty,
+        run_eagerly,
+        spectral_normalization,
+    ),
+    indirect=["keras"],
+)
+def test_three_workers_match_stock_keras(team, case, keras):
+    case = case()
+    results = team.fit(creator(case.make, keras), feed(case.data, BATCH), epochs=2)
+    assert_as_stock(results, case, keras)
+
+
+@pytest.mark.slow
+def test_tensorflow_s_collectives_give_the_same(keras):
+    with closing(Team(3, strategies.MultiWorker)) as group:
+        for case in (parallel_branches(), own_step_with_a_gradient_penalty()):
+            results = group.fit(creator(case.make, keras), feed(case.data, BATCH), epochs=2)
+            assert_as_stock(results, case, keras)
+
+
+@pytest.mark.parametrize(
+    ("case", "keras"), pairwise(between_dense_layers, renormalised), indirect=["keras"]
+)
+def test_a_global_batch_of_one_row_uses_the_moving_statistics(team, case, keras):
+    make, data = creator(case().make, keras), feed((X[:8], Y[:8]), BATCH)
+    model = alone(make).model
+    model.train_on_batch(X[:7], Y[:7])
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((model(X[7:8], training=False) - Y[7:8]) ** 2)
+    gradients = tape.gradient(loss, model.trainable_weights)
+    model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+
+    single = alone(make)
+    single.fit(data, None, Options())
+    assert_close(single.model.get_weights(), model.get_weights())
+    assert_close(team.fit(make, data)[0].weights, model.get_weights())
+
+
+def only_norm(keras, **arguments):
+    layer = keras.layers.BatchNormalization(momentum=0.0, **arguments)
+    model = keras.Sequential([keras.Input((3,)), layer])
+    model.compile("sgd", "mse")
+    return model
+
+
+@on("keras")
+def test_a_large_mean_does_not_swamp_the_variance(team, keras):
+    x = X + np.float32(3000)
+    *_, mean, variance = team.fit(creator(only_norm, keras), feed((x, X), ROWS))[0].weights
+    np.testing.assert_allclose(mean, x.mean(0, "f8"), rtol=1e-6)
+    np.testing.assert_allclose(variance, x.var(0, "f8"), rtol=1e-5)
+
+
+@on("tf_keras")
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
+def test_mixed_precision_keeps_the_statistics_in_float32(team, keras, precision):
+    def make(keras):
+        layers = [keras.layers.BatchNormalization(momentum=0.0), keras.layers.Flatten()]
+        model = keras.Sequential([keras.Input((3, 2, 2)), *layers, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    x = np.rint(IMAGES * 20) * 8  # exact in half precision, whose range the squares exceed
+    results = team.fit(spec(make, keras, precision=precision), feed((x, Y), ROWS))
+    ddof = int(keras.__name__ == "tf_keras")
+    assert_close(results[0].weights[2:4], [x.mean((0, 1, 2)), x.var((0, 1, 2), ddof=ddof)])
+
+
+@on("tf_keras")
+@pytest.mark.parametrize("synchronized", [False, True])
+def test_without_the_option_only_synchronized_layers_use_all_rows(team, keras, synchronized):
+    given = spec(lambda k: only_norm(k, synchronized=synchronized), keras, sync_batch_norm=False)
+    results = team.fit(given, feed((X[:6], X[:6]), 6))
+    rows = X[:6] if synchronized else X[0:6:3]
+    assert_identical(results)
+    assert_close(results[2].weights[2:], [rows.mean(0), rows.var(0)])
+
+
+@on("keras")
+def test_a_callback_can_run_the_model_on_one_rank(team, keras):
+    def fit(runner):
+        seen = []
+
+        def run(*_):
+            if os.environ["RANK"] == "1":
+                seen.append(runner.model(X, training=True).numpy())
+
+        keras = keras_of(runner.model)
+        callback = keras.callbacks.LambdaCallback(on_train_batch_end=run, on_epoch_end=run)
+        runner.fit(feed((X, Y), BATCH), None, Options(callbacks=(callback,), epochs=range(2)))
+        return seen
+
+    results = team.run(creator(towers, keras), fit)
+    model = alone(creator(towers, keras)).model
+    model.fit(X, Y, BATCH, epochs=2, shuffle=False, verbose=0)
+    assert [len(result.value) for result in results] == [0, 6, 0]
+    assert_close(results[0].weights, model.get_weights())
+    assert_close(results[1].value[-1:], [model(X, training=True)])
+
+
+@on("tf_keras")
+def test_the_layers_are_plain_after_a_fit(team, keras):
+    def described(runner):
+        layer = runner.model.layers[1]
+        return type(layer).call.__module__, layer.get_config(), getattr(layer, "fused", None)
+
+    def fit(runner):
+        before = described(runner)
+        runner.fit(feed((IMAGES, Y), BATCH), None, Options())
+        return before, described(runner), "_moments" in vars(runner.model.layers[1])
+
+    before, after, is_patched = team.run(creator(images().make, keras), fit)[0].value
+    assert (after, is_patched) == (before, False)
+
+
+def in_a_branch(keras):
+    class Sometimes(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = norm(keras, name="inner")
+
+        def build(self, shape):
+            self.norm.build(shape)
+
+        def call(self, x, training=None):
+            return tf.cond(x[0, 0] > 0, lambda: self.norm(x, training=training), lambda: x)
+
+    return mlp(keras, middle=[Sometimes()])
+
+
+@on("keras")
+def test_a_layer_that_some_workers_might_skip_is_refused(team, keras):
+    given = spec(in_a_branch, keras)
+    with pytest.raises(ArgumentError, match=r"'inner' runs inside tf.cond.*sync_batch_norm=False"):
+        team.fit(given, feed((X, Y), BATCH))
+    local = replace(given, recipe=Recipe(sync_batch_norm=False))
+    assert_identical(team.fit(local, feed((X, Y), BATCH)))
+
+
+@on("tf_keras")
+def test_a_loop_round_the_whole_backward_pass_is_allowed(team, keras):
+    def make(keras):
+        class Net(keras.Sequential):
+            def train_step(self, data):
+                def once(number):
+                    weights = self.trainable_weights
+                    with tf.GradientTape() as tape:
+                        loss = tf.reduce_mean((self(data[0], training=True) - data[1]) ** 2)
+                    for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+                        weight.assign_sub(0.05 * gradient)
+                    return [number + 1]
+
+                tf.while_loop(lambda number: number < 2, once, [0])
+                return {}
+
+        dense = keras.layers.Dense
+        model = Net([keras.Input((3,)), dense(4, "tanh"), norm(keras), dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    results = team.fit(creator(make, keras), feed((X, Y), BATCH))
+    model = alone(creator(make, keras)).model
+    for rows in (slice(BATCH), slice(BATCH, None)):
+        model.train_step((tf.constant(X[rows]), tf.constant(Y[rows])))
+    assert_close(results[0].weights, [weight.numpy() for weight in weights_of(model)])
+
+
+@pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)
+def test_virtual_batches_are_refused(team, keras):
+    with pytest.raises(ArgumentError, match="has a virtual_batch_size"):
+        team.fit(creator(lambda k: only_norm(k, virtual_batch_size=2), keras), feed((X, X), 6))
