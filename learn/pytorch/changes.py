@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from learn.pytorch.codec import CODEC
+from learn.pytorch.compiled import is_wrapper, plain_name
 from learn.recall import is_looked_into
 
 # Encoded values by the keys of their slots. None stands for a value that was removed.
@@ -49,7 +50,7 @@ class ChangeTracker:
 
         Keys that name nothing here are ignored, so that a model can be restored on its own.
         """
-        wanted = {**self._original, **changes}
+        wanted = self._original | {_plain_key(key): value for key, value in changes.items()}
         # Values are overwritten in place, since a callback may hold them. If two attributes share
         # one object and now need different values, the second round separates them.
         for in_place in (True, False):
@@ -71,9 +72,9 @@ class ChangeTracker:
         """Gives each object whose attributes are tracked, by a name that all processes share."""
         holders: dict[str, Any] = {}
         for number, model in enumerate(self._models):
-            holders |= model.named_modules(prefix=f"model {number}")
+            holders |= _layers_of(model, f"model {number}")
         if isinstance(self._loss, nn.Module):
-            holders |= self._loss.named_modules(prefix="loss")
+            holders |= _layers_of(self._loss, "loss")
         elif hasattr(self._loss, "__dict__"):
             holders["loss"] = self._loss
         holders |= {f"optimizer {number}": x for number, x in enumerate(self._optimizers)}
@@ -113,6 +114,17 @@ def split(changes: Changes) -> tuple[Changes, Changes]:
 
 def _key(holder: str, kind: str, name: str) -> str:
     return json.dumps([holder, kind, name])
+
+
+def _plain_key(key: str) -> str:
+    """An older file of a compiled model has the wrappers in its layers' names."""
+    holder, kind, name = json.loads(key)
+    return _key(plain_name(holder), kind, name)
+
+
+def _layers_of(root: nn.Module, prefix: str) -> dict[str, nn.Module]:
+    """Gives the layers by the names that they have without `torch.compile`."""
+    return {plain_name(n): x for n, x in root.named_modules(prefix=prefix) if not is_wrapper(x)}
 
 
 def _encoded(slots: Mapping[str, "_Slot"]) -> dict[str, bytes]:
@@ -293,7 +305,10 @@ class _Groups(_Slot):
         present = {tuple(map(id, group["params"])): group for group in self.optimizer.param_groups}
         groups = []
         for names in value:
-            members = [next(others, torch.empty(0)) if n is None else self.known[n] for n in names]
+            members = [
+                next(others, torch.empty(0)) if name is None else self.known[plain_name(name)]
+                for name in names
+            ]
             added = self.optimizer.defaults | {"params": members}
             groups.append(present.pop(tuple(map(id, members)), added))
         self.optimizer.param_groups[:] = groups

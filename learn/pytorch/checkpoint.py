@@ -15,6 +15,7 @@ from torch import nn
 
 from learn.errors import CheckpointError
 from learn.plan import ORDER_VERSION
+from learn.pytorch.compiled import with_plain_keys
 from learn.pytorch.state import PARTS, SINGLES, dumps, parts_of
 from learn.snapshot import Snapshot
 
@@ -159,6 +160,7 @@ def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
             f"{source} holds {found}, not a model. It must be what save() or get_state_dict() "
             "gave, or a module's state_dict()."
         )
+    saved = {**saved, "models": list(map(with_plain_keys, saved["models"]))}
     extra = saved.get("orca", {})
     if extra.get("format", 1) > FORMAT_VERSION or extra.get("order", 1) > ORDER_VERSION:
         raise CheckpointError(f"{source} was saved by a newer orca. Upgrade orca to load it.")

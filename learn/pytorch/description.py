@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from learn.pytorch.compiled import uncompile
 from learn.pytorch.loop import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.spec import TorchSpec
@@ -30,9 +31,11 @@ def opened(spec: Parcel[TorchSpec]) -> TorchSpec:
 
 
 def code(spec: TorchSpec, options: Options) -> dict[str, Any]:
-    """Returns the user's code that decides a fit's result, by name."""
+    """Returns the user's code that decides a fit's result, by name. It may change `spec`."""
+    # A compiled module holds the compiler's settings, which name this machine's paths and cores.
+    model = uncompile(spec.model) if isinstance(spec.model, nn.Module) else spec.model
     return {
-        "the model's code": (spec.model, spec.operator),
+        "the model's code": (model, spec.operator),
         "the loss's code": (spec.loss, options.hooks.main),
         "the optimizer's code": (spec.optimizer, spec.scheduler_creator),
         "the metrics": spec.metrics,

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from learn.creators import count_arguments, create, takes_exactly, unwrapped
 from learn.errors import ArgumentError
+from learn.pytorch import compiled
 from learn.pytorch.operator import TrainingOperator
 from learn.recipe import Recipe
 
@@ -26,6 +27,10 @@ class TorchSpec:
     scheduler_step: str = "epoch"  # or "batch" or "manual"
     recipe: Recipe = field(default_factory=Recipe)
     use_tqdm: bool | None = None
+    compilers: compiled.Compilers = ()  # of a ready model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"compilers": compiled.compilers_of(self.model) or self.compilers}
 
     def check(self) -> None:
         """What can be told without calling anything."""
@@ -59,6 +64,8 @@ class TorchSpec:
                 "saved with entire=True."
             )
         made = self.model if isinstance(self.model, nn.Module) else self._create(self.model)
+        if made is self.model:
+            compiled.compile_again(made, self.compilers)
         # A container with no forward of its own stands for several models.
         return _several(list(made) if type(made) is nn.ModuleList else made, nn.Module, "model=")
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from learn.errors import CheckpointError
-from learn.pytorch import devices
+from learn.pytorch import compiled, devices
 from learn.pytorch.changes import ChangeTracker, split
 from learn.pytorch.codec import dumps
 from learn.snapshot import Snapshot
@@ -25,7 +25,7 @@ def parts_of(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def capture(singles: Mapping[str, Any], tracker: ChangeTracker, **parts: list[Any]) -> bytes:
-    states = {part: [x.state_dict() for x in objects] for part, objects in parts.items() if objects}
+    states = {part: list(map(_state_of, objects)) for part, objects in parts.items() if objects}
     states |= {name: s for name, x in singles.items() if (s := x.state_dict()) is not None}
     changes = zip(CHANGES, split(tracker.capture()), strict=True)
     return dumps(states | {name: values for name, values in changes if values})
@@ -93,8 +93,15 @@ def _restore_layout(saved: Mapping[str, Any], models: list[Any], optimizers: lis
             optimizer.add_param_group({"params": [parameters[n] for n in added if n is not None]})
 
 
+def _state_of(source: Any) -> Any:
+    return compiled.state_dict(source) if isinstance(source, nn.Module) else source.state_dict()
+
+
 def _load(target: Any, state: Any) -> None:
     """An optimizer keeps its groups, which a callback may hold."""
+    if isinstance(target, nn.Module):
+        compiled.load_state_dict(target, state)
+        return
     groups = getattr(target, "param_groups", None)
     target.load_state_dict(state)
     if isinstance(target, torch.optim.Optimizer) and groups is not None:

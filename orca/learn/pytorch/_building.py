@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from learn.pytorch import state, strategies
+from learn.pytorch import compiled, state, strategies
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.seeding import seeded
 from learn.pytorch.spec import TorchSpec
@@ -36,4 +36,4 @@ def module_of(blueprint: Blueprint, snapshot: Snapshot) -> nn.Module:
     with seeded(snapshot.seed), blueprint.lone_strategy(Seat()).creating():
         models = blueprint.spec.open().build_models()
     state.restore(snapshot, {}, models=models)
-    return models[0].eval()
+    return compiled.uncompile(models[0]).eval()

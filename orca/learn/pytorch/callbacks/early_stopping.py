@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from learn.errors import ArgumentError
+from learn.pytorch import compiled
 from learn.pytorch.runner import TorchRunner
 from orca.learn import _arguments as arguments
 from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
@@ -77,14 +78,14 @@ class EarlyStopping(Reporter):
         if self._is_better(value := stats[self.monitor]):
             self.best, self.best_epoch, self._waited = value, runner.epochs, 0
             if self.restore_best_weights:
-                self._weights = [copy.deepcopy(m.state_dict()) for m in runner._bare_models]
+                self._weights = [copy.deepcopy(compiled.state_dict(m)) for m in runner._bare_models]
         elif self._waited >= self.patience:
             runner.stop, self.stopped_epoch = True, runner.epochs
         self._tell(runner, {name: getattr(self, name) for name in _RESULTS})
 
     def after_run(self, runner: TorchRunner) -> None:
         for model, weights in zip(runner._bare_models, self._weights, strict=False):
-            model.load_state_dict(weights)
+            compiled.load_state_dict(model, weights)
 
     def _is_better(self, value: float) -> bool:
         if self.best is None:
