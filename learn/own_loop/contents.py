@@ -53,6 +53,7 @@ class Contents:
     finished_passes: dict[str, int] = field(default_factory=dict)
     batchings: dict[str, Batching | None] = field(default_factory=dict)
     intervals: dict[str, int | None] = field(default_factory=dict)
+    ended_epochs: dict[str, int | None] = field(default_factory=dict)
     follows_set_epoch: tuple[str, ...] = ()  # the data sets whose open pass does
     at_last_batch: tuple[str, ...] = ()  # the data sets of which the loop held an epoch's last
     workers: int | None = None
@@ -77,6 +78,7 @@ class Contents:
             follows_set_epoch=name in self.follows_set_epoch,
             at_last_batch=name in self.at_last_batch,
             interval=self.intervals.get(name),
+            ended_epoch=self.ended_epochs.get(name),
         )
 
     def with_marks(self, marks: Mapping[str, Mark]) -> Contents:
@@ -89,6 +91,7 @@ class Contents:
             finished_passes={name: mark.finished_passes for name, mark in marks.items()},
             batchings={name: mark.batching for name, mark in marks.items()},
             intervals={name: mark.interval for name, mark in marks.items()},
+            ended_epochs={name: mark.ended_epoch for name, mark in marks.items()},
             follows_set_epoch=tuple(name for name, mark in marks.items() if mark.follows_set_epoch),
             at_last_batch=tuple(name for name, mark in marks.items() if mark.at_last_batch),
         )

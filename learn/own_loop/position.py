@@ -21,7 +21,7 @@ class Mark:
     step: int = 0  # the batches of it that the loop has had
     call: int | None = None  # which call of iter_epochs was open, from 0
     finished_calls: int = 0  # how many calls of iter_epochs had ended
-    finished_passes: int = 0  # how many whole passes this epoch had before the open one
+    finished_passes: int = 0  # how many passes this epoch had before the open one
     batching: Batching | None = None  # that of the open pass
     follows_set_epoch: bool = False  # whether the open pass does
     # Whether the loop held the last batch of the epoch before `epoch`. That pass is the open one.
@@ -29,6 +29,9 @@ class Mark:
     # The most batches that the loop has read from one checkpoint to the next. It is 0 if the first
     # pass had no checkpoint, since that pass may have another purpose than training.
     interval: int | None = None
+    # The epoch that `set_epoch` or `iter_epochs` last chose, if its pass was read to the end and no
+    # pass is open.
+    ended_epoch: int | None = None
 
 
 @dataclass(eq=False)
@@ -59,7 +62,11 @@ class Position:
         self._is_interrupted = start.step > 0 or start.at_last_batch
         # Whether no checkpoint has shown yet that the training loop is what continues that pass.
         self._is_in_doubt = self._is_interrupted and start.call is None and is_saved
+        # Whether the loop has gone past that pass without a checkpoint, since none was due yet.
+        self._owes_checkpoint = False
         self._follows_set_epoch = False  # whether the next pass does
+        self._chosen: Pass | None = None  # the last pass whose epoch the loop chose
+        self._ended_epoch = start.ended_epoch
         self._at_last_batch: Pass | None = None  # an outermost pass whose last batch the loop holds
         self._interval = start.interval
         self._outermost_passes = 0  # how many have begun
@@ -72,16 +79,23 @@ class Position:
         self._counted_is_begun = False
         self._finished_passes = 0  # within the epoch that `epochs` has last given
 
+    @property
+    def has_chosen_epoch(self) -> bool:
+        """Whether a pass has begun at an epoch that `set_epoch` or `iter_epochs` chose."""
+        return self._chosen is not None
+
     def save(self) -> Mark:
         """Returns the mark for a checkpoint that is reported now."""
         if current := self._passes[0] if self._passes else self._at_last_batch:
-            if self._awaits_set_epoch():
+            if self._awaits_set_epoch() or self._is_late():
                 raise self._unclear_pass()
             if self._interval is None:
                 self._interval = self._unsaved_batches if self._outermost_passes == 1 else 0
             elif self._interval:
                 self._interval = max(self._interval, self._unsaved_batches)
             self._unsaved_batches, self._is_in_doubt = 0, False
+        elif self._previous_epoch is not None and self._previous_epoch > self._open.epoch:
+            self._is_in_doubt = False
         if not self._has_moved or self._awaits_set_epoch():
             return self._start
         counted = self._counted
@@ -91,8 +105,10 @@ class Position:
         epoch = self.next_epoch if counted is None else counted.epoch + self._counted_is_begun
         mark = Mark(epoch, 0, call, finished_calls, interval=self._interval)
         if current is None:
+            mark = replace(mark, ended_epoch=self._ended_epoch)
             return self._start if self.interrupted(epoch) else mark
-        if counted is not None:
+        # Within an epoch, `_check_rest_was_trained_on` notices a second pass after `set_epoch`.
+        if counted is not None or not self._passes:
             mark = replace(mark, finished_passes=current.finished_passes)
         mark = replace(mark, follows_set_epoch=current.follows_set_epoch)
         if not self._passes:
@@ -106,6 +122,11 @@ class Position:
         """Whether the rest of an epoch is kept for a pass after `set_epoch`, and none has begun."""
         is_kept = self._is_in_doubt and self._start.follows_set_epoch and self._start.step > 0
         return is_kept and self._previous_epoch is None and self._counted is None
+
+    def _is_late(self) -> bool:
+        """Whether this checkpoint is later than usual, as when another pass has taken batches."""
+        is_owed = self._is_in_doubt and self._owes_checkpoint
+        return is_owed and self._unsaved_batches > (self._start.interval or 0)
 
     def _unclear_pass(self) -> ArgumentError:
         return ArgumentError(
@@ -123,6 +144,33 @@ class Position:
             # A loop that arrives from the epoch before has started over, and skips nothing.
             return None if self._previous_epoch == epoch - 1 else self._open
         return None
+
+    def check_has_not_ended(self, epoch: int) -> None:
+        """Refuses a restart whose first choice is the epoch that ended before its checkpoint.
+
+        An empty pass would not do, since the loop would repeat what follows the pass, such as a
+        scheduler's step.
+        """
+        call = None if self._counted is None else self._counted.call
+        if epoch != self._start.ended_epoch or call != self._start.call:
+            return
+        # A validation may choose the same epoch each time, after or within a training pass.
+        is_first = not any(
+            peer.has_chosen_epoch or peer._start.step or peer._start.at_last_batch
+            for peer in self._peers
+        )
+        if is_first and self._is_chosen(epoch):
+            raise ArgumentError(
+                f"The checkpoint was reported after epoch {epoch} of {self._name!r} had ended, and "
+                "the restarted loop begins with that epoch again, so its rows would be trained on "
+                f"twice. Begin at epoch {epoch + 1}, or use iter_epochs without start=. If this "
+                "pass has another purpose, such as statistics, leave out set_epoch before it or "
+                "pass first_step=0."
+            )
+
+    def _is_chosen(self, epoch: int) -> bool:
+        is_counted = self._counted is not None and self._counted.epoch == epoch
+        return is_counted or self._follows_set_epoch
 
     def _may_continue(self) -> bool:
         """A pass inside another, or outside the checkpoint's `iter_epochs`, has another purpose."""
@@ -162,6 +210,7 @@ class Position:
 
     def _count(self, call: int, numbers: Iterator[int]) -> Iterator[int]:
         self._begun_calls, self._previous_epoch = call + 1, None
+        self._ended_epoch = self._start.ended_epoch if call == self._start.call else None
         try:
             for epoch in numbers:
                 self._counted, self._counted_is_begun = Mark(epoch, 0, call, call), False
@@ -170,7 +219,7 @@ class Position:
                 yield epoch
                 self._go_to(epoch + 1)
         finally:
-            self._counted = None
+            self._counted = self._ended_epoch = None
 
     def begin(self, epoch: int, first_step: int, batching: Batching, given: int | None) -> Pass:
         """`given` is the `first_step` that the loop itself has asked for."""
@@ -178,19 +227,25 @@ class Position:
         self._is_in_doubt &= given != 0
         if self._may_continue():
             if epoch >= self._open.epoch and not continues:
-                if given is None:
-                    self._check_rest_was_trained_on(epoch)
-                self._is_interrupted = self._is_in_doubt = False
+                self._is_in_doubt &= given is None
+                self._check_rest_was_trained_on(epoch)
+                self._is_interrupted = False
             self._previous_epoch = epoch
+        earlier_passes = self._finished_passes
+        if self._counted is None:
+            before = self._chosen if self._follows_set_epoch else None
+            earlier_passes = before.finished_passes + 1 if before and before.epoch == epoch else 0
         begun = Pass(
             epoch,
             first_step,
             batching,
             self._follows_set_epoch,
             continues,
-            self._finished_passes,
+            earlier_passes,
             is_inner=any(peer._passes or peer._at_last_batch for peer in self._peers),
         )
+        if self._is_chosen(epoch):
+            self._chosen, self._ended_epoch = begun, None
         self._follows_set_epoch = False
         self.next_epoch, self._has_moved = epoch + 1, True
         self._counted_is_begun |= self._counted is not None and self._counted.epoch == epoch
@@ -203,8 +258,14 @@ class Position:
         may_pass = self._follows_set_epoch or self._counted is not None or self._start.at_last_batch
         if not self._is_in_doubt or (may_pass and epoch > self._open.epoch):
             return
-        if self._unsaved_batches >= (self._start.interval or 0):
+        # The rest of the epoch was empty or was left out, and the loop now asks for all of it.
+        comes_back = epoch == self._open.epoch and (
+            self._start.at_last_batch or self._previous_epoch != epoch
+        )
+        was_due = self._unsaved_batches >= (self._start.interval or 0)
+        if comes_back or (was_due and not self._owes_checkpoint):
             raise self._unclear_pass()
+        self._owes_checkpoint = True
 
     def advance(self, current: Pass) -> None:
         current.step += 1
@@ -216,6 +277,8 @@ class Position:
         """Records that the pass has given its last batch."""
         self._passes = [other for other in self._passes if other is not current]
         self._finished_passes += not self._passes
+        if current is self._chosen:
+            self._ended_epoch = current.epoch
         if not current.is_inner:
             self._at_last_batch = current
         if current.continues and self._start.batching in (None, current.batching):

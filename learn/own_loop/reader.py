@@ -100,11 +100,19 @@ class Reader:
 
     def first_step(self, reading: Reading, epoch: int, given: int | None) -> int:
         """Returns how many batches a pass skips: by default, those that its checkpoint had read."""
+        if given is None:
+            self.position.check_has_not_ended(epoch)
         mark = self.position.interrupted(epoch)
         if mark is None or given == 0:
             return given or 0
         place = "at the last batch of" if mark.at_last_batch else f"{mark.step} batch(es) into"
         where = f"The checkpoint was reported {place} epoch {epoch} of {self.source.name!r}"
+        if given is None and mark.finished_passes and mark.call is None:
+            raise ArgumentError(
+                f"{where}, and an earlier pass had followed set_epoch({epoch}) too. This pass "
+                "would get no rows, though it may be the one for statistics. Call set_epoch only "
+                f"before training passes, and begin the training at epoch {epoch + 1}."
+            )
         if given is None and mark.finished_passes:
             raise ArgumentError(
                 f"{where}, in pass {mark.finished_passes + 1} of that epoch, so the passes before "

@@ -8,6 +8,7 @@ from typing import Any
 
 from learn.errors import ArgumentError
 from learn.own_loop.contents import Contents
+from learn.own_loop.epoch_counter import EpochCounter
 from learn.own_loop.link import Link, Reported, leave_if_asked
 from learn.own_loop.position import Position
 from learn.own_loop.reader import Reader, Source
@@ -27,6 +28,7 @@ class Session:
         self._seed, self._link, self._start = job.seed, link, start
         self._start_is_unread = start is not None
         before = start or Contents()
+        self._epoch_counter = EpochCounter(before)
         peers: list[Position] = []
         self.readers = {
             source.name: Reader(
@@ -65,6 +67,8 @@ class Session:
         self.check_start_was_read()
         marks = {name: reader.position.save() for name, reader in self.readers.items()}
         contents = replace(checkpoint().with_marks(marks), seed=self._seed, workers=self.seat.size)
+        if not any(reader.position.has_chosen_epoch for reader in self.readers.values()):
+            self._epoch_counter.check(contents)
         self._link.send(Reported(plain, contents))
         # So that it outlives this worker, and a slow driver lets none pile up here.
         self._link.flush()
