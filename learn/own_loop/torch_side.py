@@ -76,6 +76,8 @@ class Loader:
     It is neither a DataLoader nor a Dataset, which libraries would share out a second time.
     """
 
+    batch_sampler = None  # Lightning reads this from a validation loader that has a `sampler`.
+
     def __init__(
         self,
         reader: Reader,

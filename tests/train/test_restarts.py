@@ -440,6 +440,54 @@ def test_lightning_resumes_within_an_epoch(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_end"])
+def test_lightning_validates_and_resumes_after_an_epoch(tmp_path, hook):
+    import lightning
+
+    def report(self, trainer, _):
+        if not trainer.sanity_checking:
+            trainer.save_checkpoint(tmp_path / "last.ckpt")
+            train.report({}, checkpoint=tmp_path / "last.ckpt")
+
+    def fit(path=None):
+        trained, validated = [], []
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def training_step(self, batch, _):
+                trained.append(batch["id"].tolist())
+                return self.layer.weight.sum()
+
+            def validation_step(self, batch, _):
+                validated.extend(batch["id"].tolist())
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        reporter = type("Reporter", (lightning.Callback,), {hook: report})()
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=3, callbacks=[reporter], barebones=True
+        )
+        loaders = [train.get_dataset_shard(name).to_torch(20) for name in ("train", "val")]
+        trainer.fit(Model(), *loaders, ckpt_path=path)
+        assert sorted(validated[-100:]) == list(range(100))
+        return trained
+
+    with worker(HUNDRED, names=("train", "val")) as link:
+        whole = fit()
+    for done in (1, 2):
+        with (
+            worker(HUNDRED, names=("train", "val"), start=saved(link, done - 1)),
+            train.get_checkpoint().as_directory() as folder,
+        ):
+            assert fit(folder / "last.ckpt") == whole[5 * done :]
+    assert len(whole) == 15
+
+
+@pytest.mark.slow
 def test_the_examples_trainer_resumes_within_an_epoch(tmp_path):
     import transformers
 
