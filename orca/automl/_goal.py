@@ -16,6 +16,16 @@ SCORE = "orca_score"  # the metric's name among an estimator's own
 FAILURE = "error"  # in the last report of a trial that has failed
 
 _LOSS = "val_loss"
+# Keras reports a metric under the spelling that it was compiled with, and its versions differ.
+_KERAS_SPELLINGS = {
+    "acc": "accuracy",
+    "ce": "crossentropy",
+    "kld": "kl_divergence",
+    "mae": "mean_absolute_error",
+    "mape": "mean_absolute_percentage_error",
+    "mse": "mean_squared_error",
+    "msle": "mean_squared_logarithmic_error",
+}
 # Tune, an epoch's statistics or the table of results has a use for each of these.
 _TAKEN = (
     *("config", "date", "done", "hostname", "pid", "timestamp", "trial_id", "training_iteration"),
@@ -69,7 +79,8 @@ class Goal:
     def judged(self, stats: dict[str, Any]) -> dict[str, Any]:
         """An epoch's statistics as Tune is to get them."""
         keys = (f"val_{SCORE}", f"val_{self.name.removeprefix('val_')}")
-        if (key := next((key for key in keys if key in stats), None)) is None:
+        alike = [key for key in stats if _spelled_out(key) == _spelled_out(keys[1])]
+        if (key := next((key for key in (*keys, *alike) if key in stats), None)) is None:
             own = [name.removeprefix("val_") for name in stats if name.startswith("val_")]
             raise ArgumentError(
                 f"The model is not compiled with the metric {self.name!r}. It has {own}, and "
@@ -89,3 +100,9 @@ class Goal:
         if math.isnan(than):
             return not math.isnan(score)
         return score < than if self.mode == "min" else score > than
+
+
+def _spelled_out(key: str) -> str:
+    """Returns the key with its last word written in full, as in `val_output_accuracy`."""
+    prefix, _, last = key.rpartition("_")
+    return f"{prefix}_{_KERAS_SPELLINGS.get(last.lower(), last)}"

@@ -52,6 +52,26 @@ def test_a_creator_without_validation_data_in_either_keras(spark):
 
 
 @slow
+def test_one_outputs_accuracy_is_found_under_its_short_name(spark):
+    def two_outputs(config):
+        import keras
+
+        inputs = keras.Input((2,))
+        first = keras.initializers.Constant([[1.0], [0.0]])
+        output = keras.layers.Dense(1, "sigmoid", kernel_initializer=first, name="output")(inputs)
+        model = keras.Model(inputs, [output, keras.layers.Dense(1, name="other")(inputs)])
+        metrics = [["accuracy"], ["mae"]]
+        model.compile(keras.optimizers.SGD(0.0), ["binary_crossentropy", "mse"], metrics=metrics)
+        return model
+
+    x = np.array([[1, 0], [2, 0], [-1, 0], [-2, 0]], "float32")
+    y = np.array([[1], [1], [1], [0]], "float32")
+    auto = AutoEstimator.from_keras(model_creator=two_outputs)
+    auto.fit((x, (y, y)), metric="output_acc", metric_mode="max", search_space={"batch_size": 4})
+    assert auto.results().output_acc.tolist() == [0.75]
+
+
+@slow
 def test_a_trainable_keeps_a_callbacks_state_over_its_epochs(spark, tmp_path):
     import keras
 

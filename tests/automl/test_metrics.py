@@ -113,3 +113,23 @@ def test_a_compiled_metric_is_read_from_the_statistics():
     assert aim.judged({"epoch": 1, "auc": 0.9, "val_auc": 0.7})["auc"] == 0.7
     with pytest.raises(ArgumentError, match=r"not compiled with the metric 'auc'. It has \['loss'"):
         aim.judged({"epoch": 1, "val_loss": 0.7})
+
+
+@pytest.mark.parametrize(
+    ("asked", "reported"),
+    [
+        ("output_acc", "output_accuracy"),
+        ("val_output_acc", "output_accuracy"),
+        ("acc", "accuracy"),
+        ("output_accuracy", "output_acc"),
+        ("my_price_mae", "my_price_mean_absolute_error"),
+        ("mean_squared_error", "MSE"),
+    ],
+)
+def test_a_compiled_metric_is_found_under_its_short_or_its_long_name(asked, reported):
+    aim, name = goal(asked, "max", compiled=True), asked.removeprefix("val_")
+    others = {"epoch": 1, reported: 0.9, "val_other_accuracy": 0.1}
+    assert aim.judged(others | {f"val_{reported}": 0.7})[name] == 0.7
+    assert aim.judged(others | {f"val_{reported}": 0.7, f"val_{name}": 0.6})[name] == 0.6
+    with pytest.raises(ArgumentError, match="not compiled with"):
+        aim.judged(others)
