@@ -117,3 +117,33 @@ def test_columns_are_chosen_and_converted(save):
         read_json(save(LINES), date_unit="s")
     dates = read_json(save('{"a": "2024-01-02"}'), convert_dates=["a"])
     assert dates["a"][0] == pd.Timestamp(2024, 1, 2)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_names_rename_the_columns_in_order(save, form):
+    names = ["id", "who", "points", "labels"]
+    assert_frame_equal(read_json(save(SAVED[form]), names=names), FRAME.set_axis(names, axis=1))
+
+
+def test_names_follow_the_keys_and_not_their_places_in_a_row(save, tmp_path):
+    save('{"z": 1, "a": 9007199254740993}\n{"a": 2, "z": 2}\n', "data/day=1/rows.json")
+    save('{"m": 0.5, "a": "x"}\n{"z": 4}\n', "data/day=2/rows.json")
+    options = {"usecols": ["first", "second", "day"], "dtype": {"first": "float32"}}
+    found = read_json(tmp_path / "data", names=["first", "second", "third"], **options)
+    assert list(found) == ["first", "second", "day"]
+    assert found["first"].dtype == "float32"
+    assert found["first"].fillna(0).tolist() == [1, 2, 0, 4]
+    assert found["second"][:3].tolist() == [9007199254740993, 2, "x"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a", "b"], r"2 names for the 4 columns \['id', 'name'"),
+        (["a", "a", "b", "c"], "no name twice"),
+        (["name", "id", "a", "b"], "rename the column 'id' to 'name'"),
+    ],
+)
+def test_names_that_do_not_fit_are_refused(save, names, message):
+    with pytest.raises(ArgumentError, match=message):
+        read_json(save(LINES), names=names)

@@ -118,3 +118,10 @@ def test_s3():
 def test_a_file_system_of_hadoops(save, tmp_path):
     save(TEXT, "a [1].csv")
     assert_frame_equal(whole(read_csv(f"viewfs://test/mount/{tmp_path.name}").collect()), FRAME)
+
+
+@pytest.mark.parametrize("options", [{}, {"schema": "`t.0` long, v double"}])
+def test_names_rename_the_columns_of_json(save, options):
+    path = save('{"t.0": 1, "v": 0.5}\n{"v": 1.5, "t.0": 2}\n')
+    found = whole(read_json(path, names=["time", "value"], **options).collect())
+    assert found.to_dict("list") == {"time": [1, 2], "value": [0.5, 1.5]}

@@ -41,7 +41,10 @@ def text(reading: Reading, pieces: RDD) -> SparkXShards:
     with _explained(reading):
         reader = _reader({"mode": "FAILFAST"} | {k: v for k, v in options.items() if v is not None})
         if not isinstance(form, Csv):
-            return _shaped(reader.json(rows), reading.shaping)  # type: ignore[arg-type]
+            df = reader.json(rows)  # type: ignore[arg-type]
+            if renamed := reading.renamed(df.columns):
+                df = df.toDF(*map(str, renamed.values()))
+            return _shaped(df, reading.shaping)
         df = reader.options(escape='"').csv(rows)  # type: ignore[arg-type]
         if len(df.columns) != len(form.names):
             raise DataError(

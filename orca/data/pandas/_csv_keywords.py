@@ -38,7 +38,7 @@ _MODES = {"FAILFAST": "error", "DROPMALFORMED": "skip", "PERMISSIVE": "fit"}
 
 def plan(paths: Any, keywords: Keywords) -> Reading:
     header_row, is_header_given = _header(keywords)
-    names = _names(keywords)
+    names = keywords.names()
     if names is not None and not is_header_given:
         header_row = None
     sep, skiprows = _separator(keywords), keywords.take("skiprows")
@@ -154,14 +154,6 @@ def _header(keywords: Keywords) -> tuple[int | None, bool]:
     if not is_integer(header) or header < 0:
         raise ArgumentError(f"header must be a row's number, None or 'infer', not {header!r}.")
     return int(header), True
-
-
-def _names(keywords: Keywords) -> list[Any] | None:
-    if (names := keywords.take("names")) is None:
-        return None
-    if not is_list_like(names, allow_sets=False) or not 0 < len(set(names)) == len(names):
-        raise ArgumentError(f"names must be a list with no name twice, not {names!r}.")
-    return list(names)
 
 
 def _separator(keywords: Keywords) -> str | None:

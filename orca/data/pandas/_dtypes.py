@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,7 @@ class Plan:
     casts: dict[Any, Any]
     dates: dict[Any, Dates]
     index: list[Any]
+    renamed: dict[Any, Any] = field(default_factory=dict)  # the new names, by those in the files
 
     @staticmethod
     def of(
@@ -113,7 +114,7 @@ class Plan:
         )
 
     def applied(self, frame: pd.DataFrame) -> pd.DataFrame:
-        frame = frame.reindex(columns=list(self.dtypes))
+        frame = frame.rename(columns=self.renamed).reindex(columns=list(self.dtypes))
         for name, dtype in self.dtypes.items():
             column = frame[name]
             if isinstance(dtype, pd.CategoricalDtype):  # astype would keep the piece's own order

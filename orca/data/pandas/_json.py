@@ -51,7 +51,8 @@ def plan(paths: Any, keywords: Keywords) -> Reading:
             f"With {', '.join(options)}, Spark's parser reads the files, and it has neither "
             "orient nor convert_dates. Pass one or the other."
         )
-    return Reading(keywords.files(paths), form, shaping, options)
+    names = keywords.names()
+    return Reading(keywords.files(paths), form, shaping, options, names=names)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Collection
 from typing import Any
 
+from pandas.api.types import is_list_like
+
 from learn.errors import ArgumentError
 from orca.data.pandas._files import File, find
 from orca.data.pandas._opening import Decoding
@@ -53,6 +55,13 @@ class Keywords:
             listed = ", ".join(map(repr, choices))
             raise ArgumentError(f"{self.reader} takes as {name} one of {listed}, not {value!r}.")
         return None
+
+    def names(self) -> list[Any] | None:
+        if (names := self.take("names")) is None:
+            return None
+        if not is_list_like(names, allow_sets=False) or not 0 < len(set(names)) == len(names):
+            raise ArgumentError(f"names must be a list with no name twice, not {names!r}.")
+        return list(names)
 
     def some(self, names: Collection[str]) -> dict[str, Any]:
         return {name: value for name in names if (value := self.take(name)) is not None}
