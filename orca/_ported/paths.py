@@ -13,6 +13,7 @@ _CALLBACKS = "orca.learn.pytorch.callbacks"
 
 # Modules that exist by their old path alone.
 MODULES: dict[str, dict[str, str]] = {
+    "orca.data.utils": {"spark_df_to_pd_sparkxshards": _SPARK},
     "orca.dllib": {},
     "orca.dllib.nncontext": {"init_nncontext": _SPARK, "init_spark_on_local": _SPARK},
     "orca.dllib.utils": {},

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 from orca.common import OrcaContext, init_orca_context
-from orca.data import storage
+from orca.data import SparkXShards, storage
 from ray_context.context import RayContext
 
 _SUMMED = ("num_samples", "val_num_samples")
@@ -46,6 +46,13 @@ class RayOnSparkContext(RayContext):
     def purge(self) -> None:
         """`stop`, which leaves no process of Ray's to purge."""
         self.stop()
+
+
+def spark_df_to_pd_sparkxshards(df: Any) -> SparkXShards:
+    """Returns a Spark DataFrame's rows as XShards of pandas frames."""
+    from orca.data._shards.spark_frames import from_spark_df  # This loads pyspark.
+
+    return from_spark_df(df)
 
 
 def is_local_path(path: Any) -> bool:

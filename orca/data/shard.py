@@ -147,7 +147,10 @@ class SparkXShards(XShards, PandasMethods):
         return self._child(*layout.pair(self._stage, other._stage, self._contents, other._contents))
 
     def repartition(self, num_partitions: int) -> Self:
-        """One even shard in each partition, in order. Shards that are not rows move whole."""
+        """Gives one even shard in each partition, with the rows or the lists' items in order.
+
+        Other shards, such as single examples, move whole.
+        """
         parts = checked_count("num_partitions", num_partitions)
         return self._child(*layout.repartition(self._stage, parts, self._contents))
 

@@ -34,6 +34,7 @@ CALLBACKS = "orca.learn.pytorch.callbacks"
 HEAVY = {
     "orca": "init_spark_on_local init_nncontext",
     "orca.data": "spark_df_to_ray_dataset",
+    "orca.data.utils": "spark_df_to_pd_sparkxshards",
     "orca.dllib.nncontext": "init_nncontext init_spark_on_local",
     "orca.dllib.utils.file_utils": "is_local_path",
     "orca.ray": "OrcaRayContext RayContext RayOnSparkContext",

@@ -152,3 +152,12 @@ def test_pickles_come_back_in_order(spark, tmp_path):
         shards.save_pickle(path)
     with pytest.raises(ArgumentError, match="no saved shards"):
         XShards.load_pickle(tmp_path)
+
+
+def test_the_ported_conversion_gives_shards_of_pandas_frames(spark):
+    from orca.data.utils import spark_df_to_pd_sparkxshards
+
+    shards = spark_df_to_pd_sparkxshards(spark.range(0, 4, 1, 2))
+    assert [frame.to_dict("list") for frame in shards.collect()] == [{"id": [0, 1]}, {"id": [2, 3]}]
+    lists = shards.transform_shard(lambda frame: frame["id"].tolist())
+    assert lists.repartition(1).collect() == [[0, 1, 2, 3]]

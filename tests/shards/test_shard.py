@@ -63,6 +63,24 @@ def test_repartition_of_arrays(local, make):
     assert_equal(shards.repartition(2).collect(), [make(X[:5], Y[:5]), make(X[5:], Y[5:])])
 
 
+@pytest.mark.parametrize(
+    "make", [int, str, lambda n: [n, n], lambda n: {"id": n}, lambda n: (X, n)]
+)
+def test_repartition_joins_and_cuts_lists(local, make):
+    items = list(map(make, range(7)))
+    shards = shards_of(local, [[items[:1], []], [], [items[1:3], items[3:]]])
+    for parts, spans in [(1, [(0, 7)]), (2, [(0, 4), (4, 7)]), (9, [(n, n + 1) for n in range(7)])]:
+        found = shards.repartition(parts).collect()
+        assert_equal(found, [items[start:stop] for start, stop in spans])
+        assert {type(shard) for shard in found} == {list}
+    assert shards_of(local, [[[]], [[]]]).repartition(2).collect() == [[]]
+
+
+@pytest.mark.parametrize("example", [[X, 3], [X, Y], (1, 2)])
+def test_repartition_keeps_the_parts_of_an_example_together(local, example):
+    assert_equal(shards_of(local, [[example]] * 4).repartition(1).collect(), [example] * 4)
+
+
 def test_repartition_moves_other_shards_whole(local):
     found = shards_of(local, [list("abcde"), []]).repartition(3)
     assert found.rdd.glom().collect() == [["a", "b"], ["c", "d"], ["e"]]

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from learn.errors import ArgumentError, DataError
 from orca.data._shards import exchange, rows
 from orca.data._shards.contents import Contents, Holds
@@ -29,6 +31,9 @@ def repartition(stage: Stage, parts: int, contents: Contents) -> tuple[Stage, Ho
     stage = stage.steady()
     survey = stage.survey()
     holds = contents.kept(survey)
+    if survey.kinds and survey.are_plain_lists and not contents.are_records:
+        arrays = stage.map(lambda items: np.fromiter(items, object, len(items)))
+        return _evenly_cut(arrays, parts).map(list), holds
     if not contents.has_rows(survey):
         may_be_ragged = "dict" in survey.kinds and not contents.are_records
         if may_be_ragged and collect(stage.rdd.filter(rows.is_ragged).map(bool)):
@@ -38,9 +43,7 @@ def repartition(stage: Stage, parts: int, contents: Contents) -> tuple[Stage, Ho
             )
         counts = _sizes(rows.even_bounds(len(survey.shard_lengths), parts))
         return stage.then(_moved(stage, counts)), holds
-    sizes = _sizes(rows.even_bounds(survey.total, parts))
-    # No shard is empty, but for one that keeps the columns when there are no rows.
-    return _recut(stage, [[size] if size or not n else [] for n, size in enumerate(sizes)]), holds
+    return _evenly_cut(stage, parts), holds
 
 
 def pair(left: Stage, right: Stage, ours: Contents, theirs: Contents) -> tuple[Stage, Holds]:
@@ -106,6 +109,12 @@ def _numbered(stage: Stage) -> RDD:
             start += size
 
     return stage.rdd.mapPartitionsWithIndex(numbered)
+
+
+def _evenly_cut(stage: Stage, parts: int) -> Stage:
+    sizes = _sizes(rows.even_bounds(stage.survey().total, parts))
+    # No shard is empty, but for one that keeps the columns when there are no rows.
+    return _recut(stage, [[size] if size or not n else [] for n, size in enumerate(sizes)])
 
 
 def _recut(stage: Stage, lengths: list[list[int]]) -> Stage:

@@ -22,6 +22,13 @@ def is_ragged(shard: Any) -> bool:
     return len(set(_lengths(shard) or ())) > 1
 
 
+def is_plain_list(shard: Any) -> bool:
+    """Whether the shard is a list of items, and not the parts of one example or of a table."""
+    if not isinstance(shard, list) or _lengths(shard):
+        return False
+    return not any(isinstance(item, (np.ndarray, *_PANDAS)) for item in shard)
+
+
 def take(shard: Any, start: int, stop: int) -> Any:
     """A copy, so that a later step may write to it."""
     return _across(

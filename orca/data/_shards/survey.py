@@ -27,6 +27,8 @@ class Survey:
     has_rows: bool = True
     # Whether every shard is a frame, a Series or a training shard.
     are_tables: bool = True
+    # Whether every shard is a list whose items are its rows.
+    are_plain_lists: bool = True
     # The total, if each tuple or list of arrays is one example.
     uncut_total: int = 0
 
@@ -47,6 +49,7 @@ class Survey:
             whole.widths |= part.widths
             whole.has_rows &= part.has_rows
             whole.are_tables &= part.are_tables
+            whole.are_plain_lists &= part.are_plain_lists
             whole.uncut_total += part.uncut_total
         return whole
 
@@ -76,6 +79,7 @@ class Survey:
             length = _length(shard)
         self.lengths[0].append(length)
         self.are_tables &= _is_table(shard)
+        self.are_plain_lists &= rows.is_plain_list(shard)
         is_one = kind in (tuple, list) and (rows.count(shard) is not None or rows.is_ragged(shard))
         self.uncut_total += 1 if is_one else length
 
