@@ -98,9 +98,14 @@ def test_results_have_orcas_keys():
 
 @pytest.mark.parametrize("sync_stats", [False, True])
 def test_unreduced_results(sync_stats):
-    [workers] = make(sync_stats=sync_stats).fit((X, Y), batch_size=5, reduce_results=False)
+    estimator = make(sync_stats=sync_stats)
+    options = {"batch_size": 5, "reduce_results": False, "profile": True}
+    [workers] = estimator.fit((X, Y), validation_data=(X, Y), **options)
     assert [stats["num_samples"] for stats in workers] == [6, 4]
     assert (workers[0]["train_loss"] == workers[1]["train_loss"]) == sync_stats
+    for first, second in (workers, estimator.evaluate((X, Y), **options)):
+        differing = {key for key in first if first[key] != second[key]}
+        assert (differing <= {"num_samples", "val_num_samples"}) == sync_stats
 
 
 def test_config_decides_shuffle_and_drop_last_for_training_only():

@@ -105,7 +105,8 @@ class Estimator(BaseEstimator):
             scheduler_creator: `f(optimizer, config)`.
             use_tqdm: Whether the driver shows a progress bar. By default, only in a notebook.
             model_dir: A folder, on the driver or remote, for checkpoints and `last.ckpt`.
-            sync_stats: With `reduce_results=False`, gives every worker the global losses.
+            sync_stats: With `reduce_results=False`, gives every worker the global values. Only
+                the counts of rows and batches stay its own.
             log_level: At INFO or below, each epoch gets a line, on the logger "orca" or on stderr.
             log_to_driver: Shows what the workers print, with their rank.
             seed: Decides the first weights and the order of the rows. By default, drawn once.
@@ -441,9 +442,11 @@ class Estimator(BaseEstimator):
     def _results(self, by_rank: Sequence[Stats], reduced: bool) -> Any:
         if reduced:
             return by_rank[0].overall
-        shared = ("train_loss", "last_train_loss", "val_loss") if self._sync_stats else ()
+        if not self._sync_stats:
+            return [stats.overall | stats.own for stats in by_rank]
+        counts = ("num_samples", "val_num_samples", "batch_count")
         return [
-            stats.overall | {key: own for key, own in stats.own.items() if key not in shared}
+            by_rank[0].overall | {key: own for key, own in stats.own.items() if key in counts}
             for stats in by_rank
         ]
 
