@@ -1,8 +1,10 @@
 """The metrics of `learn.metrics`, each as a torchmetrics object and what to feed it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -11,9 +13,10 @@ from torch.nn import functional
 from torchmetrics import classification
 
 from learn import metrics
-from learn.errors import DataError
+from learn.errors import ArgumentError, DataError
 from learn.pytorch import labels
 from learn.pytorch.auc import BinnedAUC, ExactAUC
+from learn.pytorch.predicted_classes import PredictedClasses
 
 _EPSILON = 1e-7
 
@@ -34,9 +37,14 @@ class Reading:
 def prepare(
     metric: metrics.StockMetric, reading: Reading, output: torch.Tensor, target: torch.Tensor
 ) -> Prepared:
-    is_guess = not output.is_floating_point() and output.shape == target.shape
-    if is_guess and isinstance(metric, metrics.Accuracy):  # classes, and not scores
+    are_classes = not output.is_floating_point() and labels.same_but_for_ones(output, target)
+    is_accuracy = isinstance(metric, metrics.Accuracy | metrics.SparseCategoricalAccuracy)
+    if are_classes and is_accuracy and output.shape == target.shape:
         return _mean, ((output == target).double(),)
+    if are_classes and isinstance(metric, metrics.AveragedMetric):
+        averaged = partial(_averaged, metric)
+        make = partial(PredictedClasses, metric.get_name(), averaged, reading.ignored_label)
+        return make, (output.reshape(target.shape).long(), _classes(metric, target))
     # Doubles, so that long sums keep their digits and large logits do not all become 1.
     output, name = output.double(), metric.get_name()
     if isinstance(metric, metrics.MSE | metrics.MAE | metrics.Poisson):
@@ -63,6 +71,26 @@ def prepare(
     if labels.same_but_for_ones(output, target) and not isinstance(metric, _NEED_CLASSES):
         return _one_score_each(metric, reading, output.reshape(target.shape), target)
     return _score_for_each_class(metric, reading, *_class_rows(metric, reading, output, target))
+
+
+def cut_at(
+    metric: metrics.StockMetric, threshold: float, scores: torch.Tensor, target: torch.Tensor
+) -> torch.Tensor:
+    """Returns whether each score is above `threshold`, which is a probability for logits too."""
+    if not isinstance(metric, metrics.BinaryAccuracy):
+        raise ArgumentError(
+            f"Only BinaryAccuracy takes a threshold. Pass {metric.get_name()} the predicted "
+            "classes instead, such as scores > threshold."
+        )
+    if not isinstance(threshold, Real | torch.Tensor) or math.isnan(threshold):
+        raise ArgumentError(f"threshold must be a number, not {threshold!r}.")
+    if not labels.same_but_for_ones(scores, target):
+        raise DataError(
+            f"A threshold needs one score for each label, but the scores have the shape "
+            f"{tuple(scores.shape)} and the labels {tuple(target.shape)}. Pass the positive "
+            "class's scores."
+        )
+    return (scores.double().sigmoid() if metric.from_logits else scores) > threshold
 
 
 _NEED_CLASSES = (
