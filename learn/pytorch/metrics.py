@@ -1,9 +1,10 @@
-"""Metrics over all workers' rows: their states are merged, never their means."""
+"""Computes metrics over all workers' rows, by merging their states or by joining the rows."""
 
 from __future__ import annotations
 
 import copy
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,9 @@ import torch
 from learn import metrics
 from learn.creators import unwrapped
 from learn.errors import ArgumentError, DataError
-from learn.pytorch import labels, tensors
+from learn.metric_memory import MetricMemory, check_metric_memory
+from learn.pytorch import function_metric, kept_rows, labels, tensors
+from learn.pytorch.kept_rows import JoinedRows, KeptShare
 from learn.pytorch.objective import Scores
 
 if TYPE_CHECKING:
@@ -72,15 +75,39 @@ class Scoreboard:
     """The metrics of one pass over the data."""
 
     def __init__(
-        self, named: dict[str, Any], scores: Scores | None, ignored_label: int | None
+        self,
+        named: dict[str, Any],
+        scores: Scores | None,
+        ignored_label: int | None,
+        *,
+        memory: MetricMemory | None = None,
+        interleaved: bool = False,
     ) -> None:
+        """With `interleaved`, the rows of each step were dealt to the workers in turn."""
         self._tallies = {
-            name: _tally(metric, scores, ignored_label) for name, metric in named.items()
+            name: _tally(name, metric, scores, ignored_label, interleaved)
+            for name, metric in named.items()
         }
+        self._memory = memory or MetricMemory(1, None)
 
-    def update(self, output: Any, target: Any, rows: int, only: str | None = None) -> None:
-        for tally in self._tallies.values() if only is None else [self._tallies[only]]:
-            tally.update(output, target, rows)
+    def update(
+        self, output: Any, target: Any, rows: int, only: str | None = None, step: int = 0
+    ) -> None:
+        pair = None  # One copy serves all the metrics that keep rows.
+        for name in self._tallies if only is None else [only]:
+            tally = self._tallies[name]
+            if not isinstance(tally, _KeepsRows):
+                tally.update(output, target, rows)
+                continue
+            if pair is None:
+                pair, nbytes = kept_rows.copied((output, target))
+                self._memory.add(name, nbytes, rows)
+            tally.keep(pair, rows, step)
+
+    def check_memory(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Raises if the workers' rows are too large to be gathered. All ranks must call it."""
+        if names := [n for n, tally in self._tallies.items() if isinstance(tally, _KeepsRows)]:
+            check_metric_memory(names[0], sum(gather(self._memory.kept_bytes)))
 
     def state(self) -> dict[str, Any]:
         return {name: tally.state for name, tally in self._tallies.items()}
@@ -107,7 +134,9 @@ class Accumulator:
         return self._board.compute([self._board.state()])[""]
 
 
-def _tally(metric: Any, scores: Scores | None, ignored_label: int | None) -> _Tally:
+def _tally(
+    name: str, metric: Any, scores: Scores | None, ignored_label: int | None, interleaved: bool
+) -> _Tally:
     if isinstance(metric, metrics.StockMetric):
         return _Stock(metric, scores, ignored_label)
     is_own_kind = isinstance(metric, metrics.Metric)
@@ -117,7 +146,8 @@ def _tally(metric: Any, scores: Scores | None, ignored_label: int | None) -> _Ta
         return _Stock(metric.metric, scores, ignored_label)
     if _is_torchmetrics(metric):
         return _Torchmetric(metric, scores)
-    return _Replayed(metric) if is_own_kind or hasattr(metric, "compute") else _Function(metric)
+    kind = _Replayed if is_own_kind or hasattr(metric, "compute") else _Function
+    return kind(name, metric, interleaved)
 
 
 class _Tally:
@@ -238,58 +268,42 @@ class _Torchmetric(_Tally):
         return logits.double().softmax(1) if is_multiclass else logits.double().sigmoid()
 
 
-class _Function(_Tally):
-    """A mean over batches, weighted by their rows."""
+class _KeepsRows(_Tally):
+    """For a metric with no state that can be merged. Its state is the worker's shares."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = labels.Suited(function)
-        self._wants_outputs_shape: bool | None = None
+    def __init__(self, name: str, metric: Any, interleaved: bool) -> None:
+        self._name, self._metric, self._interleaved = name, metric, interleaved
 
-    def update(self, output: Any, target: Any, rows: int) -> None:
-        is_pair = isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)
-        if is_pair and output.shape != target.shape and labels.same_but_for_ones(output, target):
-            if self._wants_outputs_shape is None and rows > 1:
-                self._wants_outputs_shape = self._needs_outputs_shape(output, target)
-            target = target.reshape(output.shape) if self._wants_outputs_shape else target
-        total, count = self.state or (0.0, 0)
-        self.state = total + self._value(output, target) * rows, count + rows
-
-    def _value(self, output: Any, target: Any) -> torch.Tensor:
-        return torch.as_tensor(self._function([output], [target])[0], dtype=torch.float64)
-
-    def _needs_outputs_shape(self, output: torch.Tensor, target: torch.Tensor) -> bool | None:
-        """NumPy's broadcasting cannot be watched. But one row cannot broadcast, so rows tell."""
-        try:
-            given, shaped = (self._value(output, t) for t in (target, target.reshape(output.shape)))
-            if torch.allclose(given, shaped):
-                return None
-            rows = zip(output.split(1), target.split(1), strict=True)
-            by_row = torch.stack([self._value(*row) for row in rows]).mean(0)
-            return torch.allclose(shaped, by_row, rtol=1e-4)
-        except Exception:  # it takes only one of the shapes, or is not defined for one row
-            return False
-
-    def compute(self, states: list[Any]) -> Any:
-        return sum(total for total, _ in states) / sum(count for _, count in states)
-
-
-class _Replayed(_Tally):
-    """For an object whose state cannot be merged: it is shown every worker's batches."""
-
-    def __init__(self, metric: Any) -> None:
-        self._metric = copy.deepcopy(metric)
-        self._trial = labels.Suited(lambda output, target: copy.deepcopy(metric)(output, target))
-
-    def update(self, output: Any, target: Any, rows: int) -> None:
-        [target] = self._trial([output], [target])[1]
+    def keep(self, pair: tuple[Any, Any], rows: int, step: int) -> None:
         self.state = self.state or []
-        self.state.append((output, target))
+        last_step, repeats = self.state[-1].step if self.state else (None, 0)
+        self.state.append(KeptShare((step, repeats + 1 if step == last_step else 0), rows, pair))
+
+
+class _Function(_KeepsRows):
+    """Calls a plain function with all rows."""
 
     def compute(self, states: list[Any]) -> Any:
-        for batches in states:
-            for output, target in batches:
-                self._metric(output, target)
-        return self._metric.compute()
+        rows = JoinedRows(states, interleaved=self._interleaved)
+        return function_metric.compute(self._name, self._metric, rows)
+
+
+class _Replayed(_KeepsRows):
+    """Shows one object with `__call__` and `compute` every global batch, in order."""
+
+    def compute(self, states: list[Any]) -> Any:
+        metric = copy.deepcopy(self._metric)
+        trial = labels.Suited(lambda output, target: copy.deepcopy(self._metric)(output, target))
+        shares = sorted(itertools.chain(*states), key=lambda share: share.step)
+        for _, of_step in itertools.groupby(shares, lambda share: share.step):
+            step = list(of_step)
+            batch = JoinedRows([step], interleaved=self._interleaved)
+            # Shares that cannot be joined without padding or loss are shown one by one.
+            is_whole = not (batch.is_ragged or batch.has_gaps)
+            pairs = [(batch.output, batch.target)] if is_whole else [share.pair for share in step]
+            for output, target in pairs:
+                metric(output, *trial([output], [target])[1])
+        return metric.compute()
 
 
 def _merge_into_first(parts: tuple[torchmetrics.Metric, ...]) -> None:
