@@ -5,18 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from learn.batches import Feed
 from learn.channel import Channel, LocalChannel
 from learn.columns import Appetite, Batch
 from learn.marker import Attempt
+from learn.outputs import Output as Output
 from learn.seat import Seat
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
-
-# Rows on axis 0.
-Output = np.ndarray | list[np.ndarray] | dict[str, np.ndarray]
 
 
 class Runner(Protocol):

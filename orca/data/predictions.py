@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from learn.errors import ArgumentError, DataError
-from learn.predict import arrays_of
-from learn.runner import Output
+from learn.outputs import Output, map_arrays, to_numpy
 from learn.whole_numbers import first_rounded
 
 DEFAULT_NAME = "prediction"
@@ -24,8 +23,9 @@ def output_names(given: Any) -> list[str] | None:
     return list(names)
 
 
-def as_columns(output: Output, names: list[str] | None) -> dict[str, np.ndarray]:
-    arrays = arrays_of(output)
+def as_columns(output: Output, names: list[str] | None) -> dict[str, Any]:
+    """Names the model's outputs. One that is itself a dict or a list stays whole, as one column."""
+    arrays = _members(output)
     if names is not None:
         if len(names) != len(arrays):
             raise ArgumentError(
@@ -44,6 +44,17 @@ def as_columns(output: Output, names: list[str] | None) -> dict[str, np.ndarray]
     return {f"{DEFAULT_NAME}_{number}": array for number, array in enumerate(arrays)}
 
 
+def fields_of(column: list[Any] | dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of a struct column. Those of a list are named as Spark names a tuple's."""
+    return column if isinstance(column, dict) else {f"_{n}": x for n, x in enumerate(column, 1)}
+
+
+def _members(output: Output) -> list[Any]:
+    if isinstance(output, dict):
+        return list(output.values())
+    return output if isinstance(output, list) else [output]
+
+
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
     joined = np.stack(arrays, axis=1)
     for array in arrays if joined.dtype.kind == "f" else ():
@@ -59,17 +70,16 @@ def is_array_of_outputs(output: Output, names: list[str] | None) -> bool:
     """Several unnamed outputs of one shape share a column, as in Orca."""
     if names is not None or not isinstance(output, list) or len(output) < 2:
         return False
+    if not all(isinstance(array, np.ndarray) for array in output):
+        return False
     return len({(array.shape, array.dtype.kind in "OSU") for array in output}) == 1
 
 
 def without_rows(known: Output | None, names: list[str] | None) -> Output:
     """What to go by when there is no row to probe: the last output seen, else plain numbers."""
-    if known is None or (names is not None and len(names) != len(arrays_of(known))):
+    if known is None or (names is not None and len(names) != len(_members(known))):
         return [np.empty(0)] * len(names) if names and len(names) > 1 else np.empty(0)
-    if isinstance(known, dict):
-        return {key: array[:0].copy() for key, array in known.items()}
-    emptied = [array[:0].copy() for array in arrays_of(known)]
-    return emptied if isinstance(known, list) else emptied[0]
+    return map_arrays(lambda array: array[:0].copy(), known)
 
 
 def check_new(names: Sequence[str], existing: Sequence[Any]) -> None:
@@ -87,11 +97,20 @@ def beside(data: Any, output: Output, names: list[str] | None) -> Any:
         columns = as_columns(output, names)
         check_new(list(columns), list(data.columns))
         result = data.copy(deep=False)
-        for name, array in columns.items():
-            result[name] = array if array.ndim == 1 else np.fromiter(array, object, len(array))
+        for name, column in columns.items():
+            result[name] = _cells(to_numpy(column))
         return result
     if isinstance(data, Mapping):
-        return {**data, **as_columns(output, names)}
+        return {**data, **to_numpy(as_columns(output, names))}
     if names is not None:
-        return as_columns(output, names)
-    return tuple(output) if isinstance(output, list) else output
+        return to_numpy(as_columns(output, names))
+    return tuple(to_numpy(output)) if isinstance(output, list) else to_numpy(output)
+
+
+def _cells(column: Any) -> np.ndarray:
+    """Returns a pandas cell for each row: a number, an array, or a dict for a struct."""
+    if isinstance(column, np.ndarray):
+        return column if column.ndim == 1 else np.fromiter(column, object, len(column))
+    fields = {name: _cells(member) for name, member in fields_of(column).items()}
+    rows = zip(*fields.values(), strict=True)
+    return np.fromiter((dict(zip(fields, row, strict=True)) for row in rows), object)

@@ -9,16 +9,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import ray
 from ray.data import Dataset
 from ray.data.dataset import MaterializedDataset
-from ray.data.extensions import ArrowTensorArray
+from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
 from learn.errors import ArgumentError, DataError
-from learn.runner import Output
+from learn.outputs import Output, Ragged, rows_of
 from learn.seat import Seat
 from orca.common import OrcaContext
 from orca.data import inputs, local, predictions, transfer
@@ -109,11 +108,8 @@ class DatasetRows:
         def predict(batch: pa.Table) -> Iterator[pa.Table]:
             if batch.num_rows:
                 [output] = scorer.outputs(iter([_table(used, batch)]))
-                for name, array in _columns(output, names).items():
-                    arrow = (
-                        ArrowTensorArray.from_numpy(array) if array.ndim > 1 else pa.array(array)
-                    )
-                    batch = batch.append_column(name, arrow)
+                for name, column in _columns(output, names).items():
+                    batch = batch.append_column(name, _to_arrow(column))
                 yield batch
 
         return self._dataset.map_batches(
@@ -151,11 +147,24 @@ def _table(names: list[str], block: pa.Table | pd.DataFrame) -> pa.Table:
     return pa.table({name: local.plain(name, block[name]) for name in names})
 
 
-def _columns(output: Output, names: list[str] | None) -> dict[str, np.ndarray]:
+def _columns(output: Output, names: list[str] | None) -> dict[str, Any]:
     columns = predictions.as_columns(output, names)
     if names is not None or isinstance(output, dict):
         return columns
     return {name.replace(predictions.DEFAULT_NAME, _RESULT): x for name, x in columns.items()}
+
+
+def _to_arrow(column: Output, *, is_field: bool = False) -> pa.Array:
+    """Arrays become Ray's tensors. In a struct they become lists, which Ray can nest."""
+    if isinstance(column, dict | list):
+        fields = predictions.fields_of(column)
+        members = [_to_arrow(member, is_field=True) for member in fields.values()]
+        return pa.StructArray.from_arrays(members, list(fields))
+    if isinstance(column, Ragged) and not is_field and column.dtype.kind not in "OSU":
+        return ArrowVariableShapedTensorArray.from_numpy(column.rows)
+    if isinstance(column, Ragged) or (is_field and column.ndim > 1):
+        return pa.array([row.tolist() for row in rows_of(column)])
+    return ArrowTensorArray.from_numpy(column) if column.ndim > 1 else pa.array(column)
 
 
 def _fetch(refs: list[Any]) -> Scoring:

@@ -8,15 +8,17 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import psutil
 import pyarrow as pa
 
 from learn.columns import Selection
+from learn.outputs import Output, RowShape, row_shapes
 from learn.predict import predict_tables
-from learn.runner import Blueprint, Output, Runner
+from learn.probe import find_row_shapes
+from learn.runner import Blueprint, Runner
 from learn.seat import Seat
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
@@ -33,17 +35,26 @@ class Scoring:
     options: Parcel[Any]
     batch_size: int
     use_gpu: bool = False
+    shapes: tuple[RowShape, ...] = ()  # of a row in each output, once they are known
 
     def outputs(self, runner: Runner, tables: Iterator[pa.Table]) -> Iterator[Output]:
         selection, options = self.selection.open(), self.options.open()
-        return predict_tables(runner, tables, selection, self.batch_size, options)
+        return predict_tables(runner, tables, selection, self.batch_size, options, self.shapes)
 
     def probe(self, row: pa.Table) -> Output:
-        """The model's output for one row, computed on the driver so that errors are raised here."""
-        [output] = self.outputs(
-            self.blueprint.build_alone(self.snapshot, predict_only=True), iter([row])
-        )
+        """The model's output for one row, computed on the driver so that errors are raised here.
+
+        An output whose length follows that of the input is a Ragged.
+        """
+        runner = self.blueprint.build_alone(self.snapshot, predict_only=True)
+        selection, options = self.selection.open(), self.options.open()
+        shapes = find_row_shapes(runner, row, selection, self.batch_size, options)
+        [output] = replace(self, shapes=shapes).outputs(runner, iter([row]))
         return output
+
+    def expecting(self, sample: Output | None) -> Self:
+        """Returns a copy whose outputs have the axes that a probe's output has."""
+        return self if sample is None else replace(self, shapes=row_shapes(sample))
 
 
 def _script_folder() -> str:

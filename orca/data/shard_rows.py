@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from learn.columns import Selection
 from learn.errors import ArgumentError, DataError
-from learn.runner import Output
+from learn.outputs import Output
 from orca.data import predictions, shard_tasks, spark_predict, stream, transfer
 from orca.data._shards import stage
 from orca.data.blocks import Blocks

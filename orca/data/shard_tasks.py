@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from learn.columns import Selection
 from learn.errors import ArgumentError, DataError
-from learn.runner import Output
+from learn.outputs import Output, map_arrays, to_numpy
 from orca.data import local, predictions, stream
 from orca.data._shards import rows
 from orca.data.scoring import Scorer
@@ -84,11 +84,16 @@ def _beside(shard: Any, output: Output, names: list[str] | None) -> Any:
         result = predictions.beside(shard, output, names)
         for name in result.columns[shard.shape[1] :]:
             if result[name].dtype == object:
-                result[name] = result[name].map(lambda x: x.tolist() if hasattr(x, "tolist") else x)
+                result[name] = result[name].map(_with_lists)
         return result
     kept = shard if isinstance(shard, Mapping) else {"x": shard}
     if names is not None:
         predictions.check_new(names, list(kept))
-        return {**kept, **predictions.as_columns(output, names)}
+        return {**kept, **to_numpy(predictions.as_columns(output, names))}
+    output = to_numpy(output)
     apart = enumerate(output) if isinstance(output, list) else ()
     return {**kept, predictions.DEFAULT_NAME: output, **{f"output_{n}": x for n, x in apart}}
+
+
+def _with_lists(cell: Any) -> Any:
+    return map_arrays(lambda value: value.tolist() if hasattr(value, "tolist") else value, cell)

@@ -16,7 +16,7 @@ from pyspark.sql import types as sql
 from pyspark.sql.pandas.types import to_arrow_type
 
 from learn.errors import DataError
-from learn.runner import Output
+from learn.outputs import Array, Output, Ragged, RowShape, row_shapes, without_rows
 from learn.seat import Seat
 from orca.data import broadcasts, predictions, spark_names
 from orca.data.scoring import Scorer, Scoring
@@ -87,24 +87,27 @@ def with_predictions(
     is_plain = spark_names.are_plain(final)
     carried = df if is_plain else spark_names.positional(df)
     added = [
-        sql.StructField(name if is_plain else f"_{number}", _spark_type(array, as_array))
-        for number, (name, array) in enumerate(columns.items(), len(df.columns))
+        sql.StructField(name if is_plain else f"_{number}", _spark_type(column, as_array))
+        for number, (name, column) in enumerate(columns.items(), len(df.columns))
     ]
     job = _Job(
         scorer=scorer(df.sparkSession.sparkContext, scoring),
         inputs=dict(zip(inputs, spark_names.places(df, inputs), strict=True)),
         names=names,
         added=[(f.name, to_arrow_type(f.dataType)) for f in added],
-        shapes=[array.shape[1:] for array in columns.values()],
+        shapes=row_shapes(columns),
     )
     # The same pass carries each row and adds its prediction, so the two cannot drift apart.
     result = carried.mapInArrow(partial(_score, job), sql.StructType(carried.schema.fields + added))
     return result if is_plain else result.toDF(*final)
 
 
-def _spark_type(array: np.ndarray, as_array: bool) -> sql.DataType:
+def _spark_type(array: Output, as_array: bool) -> sql.DataType:
+    if isinstance(array, dict | list):
+        fields = predictions.fields_of(array).items()
+        return sql.StructType([sql.StructField(n, _spark_type(x, False)) for n, x in fields])
     is_text = array.dtype.kind in "OSU"
-    if array.ndim == 2 and not (is_text or as_array):
+    if array.ndim == 2 and not (is_text or as_array or isinstance(array, Ragged)):
         return VectorUDT()
     kind: sql.DataType = sql.StringType() if is_text else sql.DoubleType()
     for _ in array.shape[1:]:
@@ -118,7 +121,7 @@ class _Job:
     inputs: dict[str, int]  # the place of each column that the model reads
     names: list[str] | None
     added: list[tuple[str, pa.DataType]]
-    shapes: list[tuple[int, ...]]
+    shapes: tuple[RowShape, ...]  # of a row in each array of the probe's columns
 
 
 def _score(job: _Job, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -133,18 +136,24 @@ def _score(job: _Job, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBa
 
     for output in job.scorer.outputs(tables()):
         batch = waiting.popleft()
-        arrays = predictions.as_columns(output, job.names).values()
-        for array, shape, (name, kind) in zip(arrays, job.shapes, job.added, strict=True):
-            if len(array.shape[1:]) != len(shape):
-                raise DataError(
-                    f"The model's output has the shape {array.shape[1:]} for these rows, and had "
-                    f"{shape} for the first row. A column needs one number of axes."
-                )
-            batch = batch.append_column(name, _to_arrow(array, kind))
+        columns = predictions.as_columns(output, job.names)
+        if list(map(len, shapes := row_shapes(columns))) != list(map(len, job.shapes)):
+            raise DataError(
+                f"The model's outputs have the shapes {shapes} for these rows, and had "
+                f"{job.shapes} for the first row, which gave the columns their types. If their "
+                "lengths vary, name them with output_cols=, and have transform= pad every batch "
+                "to at least 2 tokens."
+            )
+        for column, (name, kind) in zip(columns.values(), job.added, strict=True):
+            batch = batch.append_column(name, _to_arrow(column, kind))
         yield batch
 
 
-def _to_arrow(array: np.ndarray, kind: pa.DataType) -> pa.Array:
+def _to_arrow(array: Output, kind: pa.DataType) -> pa.Array:
+    if isinstance(array, dict | list):
+        fields = predictions.fields_of(array)
+        members = [_to_arrow(fields[field.name], field.type) for field in kind]
+        return pa.StructArray.from_arrays(members, fields=list(kind))
     rows = len(array)
     if pa.types.is_struct(kind):
         members = [pa.repeat(pa.scalar(1, pa.int8()), rows)]  # 1: dense
@@ -152,9 +161,10 @@ def _to_arrow(array: np.ndarray, kind: pa.DataType) -> pa.Array:
         members += [_to_arrow(array, kind.field("values").type)]
         return pa.StructArray.from_arrays(members, fields=list(kind))
     if pa.types.is_list(kind):
-        offsets = pa.array(np.arange(rows + 1) * array.shape[1], pa.int32())
-        inner = array.reshape(rows * array.shape[1], *array.shape[2:])
+        lengths, inner = _without_first_axis(array)
+        offsets = pa.array(np.cumsum(np.r_[0, lengths]), pa.int32())
         return pa.ListArray.from_arrays(offsets, _to_arrow(inner, kind.value_type), kind)
+    assert isinstance(array, np.ndarray)
     if array.dtype.kind in "OSU":
         return pa.array(array).cast(kind)
     doubles = array.astype(np.float64)
@@ -164,3 +174,14 @@ def _to_arrow(array: np.ndarray, kind: pa.DataType) -> pa.Array:
             "hold exactly. Ids need not pass through the model: predict keeps every column."
         )
     return pa.array(doubles)
+
+
+def _without_first_axis(array: Array) -> tuple[np.ndarray, Array]:
+    """Returns the length of each row, and the members of all rows one after the other."""
+    if isinstance(array, np.ndarray):
+        rows, length, *rest = array.shape
+        return np.full(rows, length), array.reshape(rows * length, *rest)
+    lengths = np.fromiter(map(len, array.rows), int)
+    if None in (inner := array.row_shape[1:]):
+        return lengths, Ragged.of((x for row in array.rows for x in row), inner, array.dtype)
+    return lengths, np.concatenate([without_rows(inner, array.dtype), *array.rows])

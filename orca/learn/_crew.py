@@ -15,8 +15,8 @@ from learn.batches import Feed
 from learn.channel import File, Notice, Progress
 from learn.errors import ArgumentError, InputError
 from learn.marker import Attempt
-from learn.predict import concatenate
-from learn.runner import Blueprint, Output
+from learn.outputs import Output, concatenate
+from learn.runner import Blueprint
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from orca.learn import _arguments as arguments

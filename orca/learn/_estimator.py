@@ -15,8 +15,9 @@ import pandas as pd
 
 from learn.columns import Selection
 from learn.errors import ArgumentError, CheckpointError
+from learn.outputs import Output
 from learn.recipe import Recipe
-from learn.runner import Blueprint, Output
+from learn.runner import Blueprint
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from orca.data import inputs, predictions, spark_names, spark_predict, storage, transfer
@@ -341,8 +342,9 @@ class BaseEstimator:
         transfer.check_session(data)
         spark_names.arrow_types(data.schema)  # of the columns that are carried through
         scoring, used = self._scoring(rows, parcel, size), rows.selection.names
-        sample = self._or_last(self._prober.sample(data, used, scoring), names)
-        return spark_predict.with_predictions(data, used, scoring, sample, names)
+        probed = self._prober.sample(data, used, scoring)
+        sample = self._or_last(probed, names)
+        return spark_predict.with_predictions(data, used, scoring.expecting(probed), sample, names)
 
     def _predict_scattered(
         self, rows: inputs.Rowset, scoring: Scoring, names: list[str] | None
@@ -350,8 +352,9 @@ class BaseEstimator:
         assert rows.scattered is not None
         if (row := rows.scattered.first_row()) is not None:
             rows.check_types_of(row)
-        sample = self._or_last(None if row is None else scoring.probe(row), names)
-        return rows.scattered.with_predictions(scoring, sample, names)
+        probed = None if row is None else scoring.probe(row)
+        sample = self._or_last(probed, names)
+        return rows.scattered.with_predictions(scoring.expecting(probed), sample, names)
 
     def _scoring(self, rows: inputs.Rowset, options: Parcel[Any], batch_size: int) -> Scoring:
         return Scoring(

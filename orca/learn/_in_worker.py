@@ -10,8 +10,10 @@ import numpy as np
 from learn.batches import TableFeed
 from learn.distributed.handshake import listen
 from learn.machine import keep_freed_memory
+from learn.outputs import Output
 from learn.predict import predict_tables
-from learn.runner import Blueprint, Output
+from learn.probe import find_row_shapes
+from learn.runner import Blueprint
 from learn.seat import Seat
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
@@ -88,8 +90,11 @@ def predict(worker: Worker, feed: TableFeed, options: Parcel[Any]) -> list[Outpu
     selection, place = feed.selection.open(), worker.place
     rows = np.array_split(np.arange(sum(feed.block_rows)), place.size)[place.rank]
     runs = np.split(rows, np.searchsorted(rows, np.cumsum(feed.block_rows)))
-    tables = map(feed.pieces(worker, selection.names).read, filter(len, runs))
-    return list(predict_tables(worker.hosted, tables, selection, feed.batch_size, options.open()))
+    read, runner, size = feed.pieces(worker, selection.names).read, worker.hosted, feed.batch_size
+    # Every worker probes the data's first row, with copies of the callbacks that are then dropped.
+    shapes = find_row_shapes(runner, read(np.arange(1)), selection, size, options.open())
+    tables = map(read, filter(len, runs))
+    return list(predict_tables(runner, tables, selection, size, options.open(), shapes))
 
 
 def _dismiss(worker: Worker) -> None:

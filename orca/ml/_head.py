@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from learn.errors import ArgumentError
-from learn.runner import Output, Runner
+from learn.outputs import Output, Ragged
+from learn.runner import Runner
 from orca.data.scoring import Scoring
 
 OUTPUT_TYPES = (
@@ -21,20 +23,26 @@ OUTPUT_TYPES = (
     "multilabel probabilities",
 )
 
-Arrays = Mapping[str, np.ndarray]
+Arrays = Mapping[str, Any]  # Each is a NumPy array or a Ragged.
 
 
-def by_suffix(output: Output) -> dict[str, np.ndarray]:
+def by_suffix(output: Output) -> dict[str, Any]:
     """By what follows predictionCol in each one's name: nothing, if there is only one."""
-    if isinstance(output, np.ndarray):
+    if not isinstance(output, dict | list):
         return {"": output}
     named = list(output.items() if isinstance(output, dict) else enumerate(output))
-    return {f"_{key}" if len(named) > 1 else "": array for key, array in named}
+    return {
+        (f"_{key}" if len(named) > 1 else "") + suffix: array
+        for key, member in named
+        for suffix, array in by_suffix(member).items()
+    }
 
 
 def are_scores(outputs: Arrays) -> bool:
-    """Whether they are one number, or one list of numbers, for each row."""
-    return len(outputs) == 1 and outputs[""].ndim <= 2 and outputs[""].dtype.kind not in "OSU"
+    """Whether they are one number, or one list of numbers of a fixed length, for each row."""
+    if len(outputs) != 1 or isinstance(scores := outputs[""], Ragged):
+        return False
+    return scores.ndim <= 2 and scores.dtype.kind not in "OSU"
 
 
 @dataclass(frozen=True, kw_only=True)

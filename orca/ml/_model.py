@@ -13,6 +13,7 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import DataFrame
 
 from learn.errors import ArgumentError
+from learn.outputs import without_rows
 from learn.runner import Blueprint
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
@@ -86,7 +87,9 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         model._fitted = _Fitted(
             snapshot=cls._from_file(contents.files[cls._weights_file], source),
             sample={
-                output["suffix"]: np.empty((0, *output["shape"]), str if output["text"] else float)
+                output["suffix"]: without_rows(
+                    tuple(output["shape"]), np.dtype(str if output["text"] else float)
+                )
                 for output in facts["outputs"]
             },
             output_type=facts["outputType"],
@@ -102,6 +105,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         if not (sample := self._new_columns(dataset)):
             return dataset
         scoring = HeadedScoring(**vars(self._scoring(rows)), head=head)
+        scoring = scoring.expecting(dict(self._fitted.sample))
         return spark_predict.with_predictions(dataset, rows.selection.names, scoring, sample, None)
 
     def _learn_outputs(self, dataset: DataFrame, seed: int, by_loss: str) -> None:
