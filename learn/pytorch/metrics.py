@@ -127,7 +127,10 @@ class Accumulator:
     def __init__(self, metric: metrics.StockMetric) -> None:
         self.metric, self._board = metric, Scoreboard({"": metric}, None, None)
 
-    def __call__(self, preds: Any, targets: Any) -> None:
+    def __call__(self, preds: Any, targets: Any, threshold: float | None = None) -> None:
+        """Adds a batch. `threshold` is where `BinaryAccuracy` cuts this batch's scores."""
+        if threshold is not None:
+            preds = load_stock().cut_at(self.metric, threshold, preds, targets)
         self._board.update(preds, targets, len(targets))
 
     def compute(self) -> Any:
