@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from learn.distributed.global_batch import RowOrder, parts_of
 from learn.errors import ArgumentError
 from learn.pytorch import tensors
 from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.exchange import GradientExchange
 from learn.pytorch.meters import Mean, Timers
-from learn.pytorch.passes import guards
+from learn.pytorch.objective import Step
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
@@ -25,55 +25,66 @@ def accumulate(
 ) -> None:
     """Leaves the runner as one forward and backward pass over its whole batch would."""
     batch, whole = runner.batch, runner._step
-    rows = max(1, whole.rows)  # a filler is run too, since it must reach the exchange
-    count = min(rows, runner._recipe.accumulate_steps)
-    loss, outputs, unit = Mean(), [], 0.0
+    parts, loss, outputs, unit = _parts(runner), Mean(), [], 0.0
+    is_cut = len(parts) > 1 and whole.rows > 1
     for optimizer in runner.optimizers:
         optimizer.zero_grad()
     with exchange.accumulating():
-        for start, stop in pairwise(rows * number // count for number in range(count + 1)):
-            part = slice(start, stop)
+        for number, (part, order) in enumerate(parts):
+            rows = part.stop - part.start
+            part = part if rows else slice(1)  # a filler, which must reach the collectives
             weights = None if whole.weights is None else whole.weights[part]
-            runner._begin_step(min(whole.rows, stop - start), weights)
-            runner.batch, step = batch if count == 1 else _part(batch, part, rows), runner._step
-            with guards(runner.models, stop - start):
+            step = Step(rows, weights, order, whole.seed + number)
+            runner._begin_step(step)
+            runner.batch = _part(batch, part, whole.rows) if is_cut else batch
+            with runner._working_on(step), exchange.dropping_gradients(not rows):
                 with timers("fwd"):
                     main.on_train_forward(runner)
                 if runner.loss is None:
                     raise ArgumentError("The forward hook must leave the loss in runner.loss.")
                 # A guess at the whole denominator, which keeps half precision in its range.
-                unit = unit or step.weight * count
+                guess = 1.0 if step.is_sum else step.gradient_weight * len(parts)
+                step.unit = unit = unit or guess
                 with timers("bwd"):
-                    share = 1.0 if step.is_sum else step.weight / (unit or 1)
-                    runner.scaler.scale(runner.loss * share).backward()
+                    runner.scaler.scale(runner.loss * (step.weight / (unit or 1))).backward()
             loss.add(runner.loss.item(), step.weight, step.is_sum)
-            outputs.append(tensors.mapped(_detached, (runner.output, runner.target)))
+            whole.shares_statistics |= step.shares_statistics
+            if rows or not (whole.rows or outputs):
+                outputs.append(tensors.mapped(_detached, (runner.output, runner.target)))
         whole.denominator, whole.is_sum = loss.weight, step.is_sum
         whole.weights_were_used, runner._step = step.weights_were_used, whole
-        if not whole.is_sum and loss.weight != unit:
+        if whole.gradient_weight not in (0.0, unit):
             for parameter in runner._parameters():
                 if parameter.grad is not None:
-                    parameter.grad.mul_(unit / loss.weight)
-    runner._apply_gradients()
-    runner.loss = torch.tensor(loss.value if loss.weight else 0.0, device=runner.device)
+                    parameter.grad.mul_(unit / whole.gradient_weight)
+    runner.loss = torch.tensor(
+        loss.value if loss.weight else 0.0, dtype=runner.loss.dtype, device=runner.device
+    )
     runner.batch, (runner.output, runner.target) = batch, _joined(outputs)
 
 
-def _part(nest: Any, part: slice, rows: int) -> Any:
-    if isinstance(nest, torch.Tensor | np.ndarray):
-        if nest.ndim and len(nest) != rows:
+def _parts(runner: TorchRunner) -> list[tuple[slice, RowOrder | None]]:
+    """Returns this worker's rows in each part, and how they stand among the other workers'."""
+    whole, steps = runner._step, runner._recipe.accumulate_steps
+    if whole.order is not None and runner._needs_global_batch(training=True):
+        counts = np.zeros(runner.size, np.int64)
+        counts[runner.rank] = whole.rows
+        runner._strategy.all_reduce_array(counts)
+        return [*parts_of(counts.tolist(), whole.order, runner.rank, runner._batch_size, steps)]
+    # Rows do not affect each other, so each worker may cut its share as it likes.
+    count = min(max(1, whole.rows), steps)
+    cuts = pairwise(whole.rows * number // count for number in range(count + 1))
+    return [(slice(start, stop), None) for start, stop in cuts]
+
+
+def _part(batch: Any, part: slice, rows: int) -> Any:
+    for leaf in tensors.leaves(batch):
+        if leaf.ndim and len(leaf) != rows:
             raise ArgumentError(
                 f"accumulate_steps cuts a batch along its first axis, but this one of {rows} rows "
-                f"holds a tensor of the shape {tuple(nest.shape)}. Put the rows first."
+                f"holds a tensor of the shape {tuple(leaf.shape)}. Put the rows first."
             )
-        return nest[part] if nest.ndim else nest
-    if isinstance(nest, Mapping):
-        return {key: _part(member, part, rows) for key, member in nest.items()}
-    if not isinstance(nest, list | tuple):
-        return nest
-    if len(nest) == rows and next(tensors.leaves(nest), None) is None:  # such as the rows' texts
-        return nest[part]
-    return getattr(nest, "_make", type(nest))([_part(member, part, rows) for member in nest])
+    return tensors.rows_of(batch, part, rows)
 
 
 def _detached(leaf: Any) -> Any:

@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from learn.errors import ArgumentError
 from learn.pytorch import tensors
+from learn.pytorch.objective import Objective
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
@@ -97,10 +98,10 @@ class MainCallback(Callback):
             )
         *features, runner.target = runner.batch
         runner.output = _forward(runner, features)
-        if runner.criterion is not None:
-            labels = tensors.spread(runner.target)
-            runner._step.label_count = len(labels)
-            runner.loss = runner.criterion(*tensors.spread(runner.output), *labels)
+        if isinstance(criterion := runner.criterion, Objective):
+            runner.loss = criterion.of_batch(runner.output, runner.target, runner._strategy)
+        elif criterion is not None:
+            runner.loss = criterion(*tensors.spread(runner.output), *tensors.spread(runner.target))
 
     def on_train_forward(self, runner: TorchRunner) -> None:
         """In training. By default, `on_iter_forward`."""

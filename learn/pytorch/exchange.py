@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
@@ -23,8 +24,8 @@ def vote(
     strategy: Strategy, stop: bool, interrupt: bool, leave: bool, in_backward: bool = False
 ) -> list[bool]:
     """Whether any worker says `stop`, whether any says `interrupt`, and whether any `leave`."""
-    votes = torch.tensor([stop, interrupt, leave, in_backward], dtype=torch.float32)
-    strategy.sum_(votes)
+    votes = np.array([stop, interrupt, leave, in_backward], np.int32)
+    strategy.all_reduce_array(votes)
     *counts, passes = votes.tolist()
     if 0 < passes < strategy.seat.size:
         raise InputError(
@@ -86,6 +87,14 @@ class GradientExchange:
             self._earlier = dict.fromkeys(p for p in self._watched if p.requires_grad) | earlier
             self._pass_ends()
 
+    @contextmanager
+    def dropping_gradients(self, drops: bool) -> Iterator[None]:
+        """Within `accumulating`, leaves out the gradients of a part that is only a filler."""
+        earlier = self._set_aside() if drops else {}
+        yield
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient
+
     def _set_aside(self) -> dict[torch.Tensor, torch.Tensor | None]:
         earlier = {p: p.grad for p in self._watched if p.requires_grad}
         for parameter in earlier:
@@ -110,7 +119,7 @@ class GradientExchange:
         step = self._step()
         # Dropped rather than multiplied by 0, since a filler's gradients may be NaN.
         local = {p: p.grad for p in earlier if step.rows and p.grad is not None}
-        summed = self._sum(list(earlier), local, step.weight, not step.is_sum)
+        summed = self._sum(list(earlier), local, step)
         for parameter, before in earlier.items():
             fresh = summed.get(parameter)
             if before is None or fresh is None:
@@ -122,12 +131,12 @@ class GradientExchange:
         self,
         parameters: list[torch.Tensor],
         local: dict[torch.Tensor, torch.Tensor],
-        weight: float,
-        divide: bool,
+        step: Step,
     ) -> dict[torch.Tensor, torch.Tensor]:
+        weight = step.gradient_weight
         dense = [p for p in parameters if p not in self._apart]
         sparse = [p in local and local[p].is_sparse for p in parameters]
-        notes = [weight, self._wants_stop, *(p in local for p in parameters), *sparse]
+        notes = [step.weight, self._wants_stop, *(p in local for p in parameters), *sparse]
         parts = [
             local[p].flatten() if p in local and not local[p].is_sparse else p.new_zeros(p.numel())
             for p in dense
@@ -140,7 +149,7 @@ class GradientExchange:
 
         total, stops, *flags = tail.real.tolist()
         self.stop_agreed = stops > 0
-        scale = 1 / total if divide and total else 1.0
+        scale = 1 / total if total and not step.is_sum else 1.0
         values.mul_(scale)
         used = {p for p, flag in zip(parameters, flags, strict=False) if flag}
         self._apart.update(

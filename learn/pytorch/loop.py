@@ -17,7 +17,6 @@ from learn.plan import derive_seed
 from learn.pytorch import devices
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.meters import Stats, Timers
-from learn.pytorch.passes import guards
 from learn.pytorch.seeding import seeded
 from learn.pytorch.validation import Validation
 
@@ -48,11 +47,11 @@ class Loop:
         self._add_profile(stats)
         return self._for_driver(stats)
 
-    def predict(self, batch: list[Any], rows: int) -> Any:
+    def predict(self, batch: list[Any]) -> Any:
         runner, hooks = self.runner, self.options.hooks
         runner.batch = batch
         hooks.call("before_pred_iter", runner)
-        with guards(runner.models, rows):
+        with runner._working_on(runner._step):
             if runner.operator is None:
                 hooks.main.on_pred_forward(runner)
             else:

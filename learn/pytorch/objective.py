@@ -9,10 +9,15 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules.loss import _Loss
 
 from learn.creators import takes_exactly
+from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
-from learn.pytorch import labels
+from learn.pytorch import labels, tensors
+from learn.pytorch.global_loss import gather_batch
+from learn.pytorch.seeding import seeded
+from learn.pytorch.strategies import Strategy
 
 # "class logits" are of classes that exclude each other. "values" are on the scale of the labels.
 Scores = Literal["class logits", "logits", "probabilities", "values"]
@@ -32,6 +37,16 @@ _ELEMENTWISE = (
     nn.SoftMarginLoss,
 )
 _BY_CLASS = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
+# The other stock losses that are a mean or a sum over rows.
+_BY_ROW = (
+    nn.CosineEmbeddingLoss,
+    nn.CTCLoss,
+    nn.GaussianNLLLoss,
+    nn.MarginRankingLoss,
+    nn.MultiLabelMarginLoss,
+    nn.TripletMarginLoss,
+    nn.TripletMarginWithDistanceLoss,
+)
 _ON_LOGITS = (nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss, nn.SoftMarginLoss)
 _ON_VALUES = (nn.HuberLoss, nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss)
 _CLASS_OF: dict[Any, type[nn.Module]] = {
@@ -59,7 +74,9 @@ class Objective:
             # A subclass with its own forward may do anything with its labels.
             _is_elementwise=any(forward is kind.forward for kind in _ELEMENTWISE),
             _is_by_class=any(forward is kind.forward for kind in _BY_CLASS),
+            _is_stock=any(forward is kind.forward for kind in _ELEMENTWISE + _BY_CLASS + _BY_ROW),
             _suited=labels.Suited(loss),
+            _spreads=functools.cache(functools.partial(_spreads, getattr(loss, "forward", loss))),
             step=Step(0, None),
         )
 
@@ -91,6 +108,38 @@ class Objective:
     @property
     def takes_one_label(self) -> bool:
         return takes_exactly(getattr(self._loss, "forward", self._loss), 2)
+
+    @property
+    def needs_global_batch(self) -> bool:
+        """Whether nothing says that the loss is a mean or a sum over rows."""
+        loss = self._loss
+        reduction = getattr(loss, "reduction", None)
+        # A subclass of a torch loss gets "mean" by default, whatever its own forward computes.
+        is_default = isinstance(loss, _Loss) and getattr(type(loss), "reduction", None) != "mean"
+        return not (
+            self._is_stock or reduction == "sum" or (reduction == "mean" and not is_default)
+        )
+
+    def of_batch(self, output: Any, target: Any, strategy: Strategy) -> torch.Tensor:
+        """Returns the loss of the stock forward pass, on the global batch if it needs that."""
+        step: Step = self.step
+        if step.order is None or not self.needs_global_batch:
+            return self._with_arguments(output, target)
+        own_weights = step.weights
+        if strategy.seat.size > 1:
+            share = output, target, own_weights
+            output, target, step.weights = gather_batch(share, step.rows, step.order, strategy)
+        with seeded(step.seed % 2**64):  # so that all workers draw the same negatives, say
+            loss = self._with_arguments(output, target)
+        step.weights = own_weights
+        return loss
+
+    def _with_arguments(self, output: Any, target: Any) -> torch.Tensor:
+        outputs, targets = tensors.spread(output), tensors.spread(target)
+        spreads_outputs, spreads_labels = self._spreads(len(outputs), len(targets))
+        targets = targets if spreads_labels else (target,)
+        self.step.label_count = len(targets)
+        return self(*(outputs if spreads_outputs else (output,)), *targets)
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         step: Step = self.step
@@ -154,21 +203,34 @@ class Objective:
 
 
 class Step:
-    """What one share's loss counts for. A loss that is not recognised is a mean over rows."""
+    """What one share's loss counts for. By default, it is taken as a mean over rows."""
 
-    def __init__(self, rows: int, weights: torch.Tensor | None) -> None:
-        self.rows = rows
+    def __init__(
+        self, rows: int, weights: torch.Tensor | None, order: RowOrder | None = None, seed: int = 0
+    ) -> None:
+        """`order` is given where all workers take the step together. They share the `seed`."""
+        self.rows, self.order, self.seed = rows, order, seed
         self.weights = weights
         self.weights_were_used = weights is None
         self.denominator: float = rows
         self.is_sum = False
         self.label_count = 1  # how many of the loss's last arguments are labels
+        self.shares_statistics = False  # whether BatchNorm's gradient crosses between workers
+        self.unit = 0.0  # in a part of an accumulated step, the weight of all its parts' gradients
 
     @property
     def weight(self) -> float:
         if not self.rows:
             return 0.0
         return 1.0 if self.is_sum else self.denominator
+
+    @property
+    def gradient_weight(self) -> float:
+        """What the exchange multiplies this worker's gradients by.
+
+        Rows whose labels are all ignored still have gradients, through BatchNorm's statistics.
+        """
+        return (self.unit or self.weight or float(self.shares_statistics)) if self.rows else 0.0
 
     def take_weights(self) -> torch.Tensor | None:
         self.weights_were_used = True
@@ -183,6 +245,14 @@ def as_stock_module(loss: Any) -> Any:
         if function is known and settings.keys() <= inspect.signature(kind).parameters.keys():
             return kind(**settings)
     return loss
+
+
+def _spreads(loss: Callable[..., Any], outputs: int, labels: int) -> tuple[bool, bool]:
+    """Returns whether the loss takes its outputs, and its labels, as separate arguments."""
+    for choice in (True, True), (False, True), (True, False), (False, False):
+        if takes_exactly(loss, (outputs if choice[0] else 1) + (labels if choice[1] else 1)):
+            return choice
+    return True, True
 
 
 def _by_class(

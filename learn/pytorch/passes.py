@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,9 +15,11 @@ import torch
 
 from learn.batches import Share
 from learn.channel import Progress
+from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError
-from learn.pytorch import layers
+from learn.plan import derive_seed
 from learn.pytorch.meters import Meter
+from learn.pytorch.objective import Step
 from learn.pytorch.rows import Weighted
 
 if TYPE_CHECKING:
@@ -29,9 +31,11 @@ Report = tuple[float, dict[str, Any]]  # a worker's rows, and what its operator 
 
 
 class Pass(Iterator[Any]):
-    def __init__(self, loop: Loop, meter: Meter, steps: int | None) -> None:
+    def __init__(self, loop: Loop, meter: Meter, steps: int | None, order: RowOrder | None) -> None:
+        """`order` is None if the workers need not take each step together."""
         self.loop, self.meter, self._length = loop, meter, steps
         self._runner, self._hooks = loop.runner, loop.options.hooks
+        self._order, self._seed = order, derive_seed(loop.runner._seed, loop.runner.epochs)
         self._batches, self._is_open = self._steps(), False
         self._given: dict[str, Any] = {}  # the totals that the operator was given
 
@@ -68,7 +72,8 @@ class Pass(Iterator[Any]):
 
     def _begin_step(self, share: Share[Any]) -> Any:
         batch, weights = share.batch if isinstance(share.batch, Weighted) else (share.batch, None)
-        self._runner._begin_step(share.rows, weights)
+        seed = self._seed + self._runner.batch_idx * self._runner._recipe.accumulate_steps
+        self._runner._begin_step(Step(share.rows, weights, self._order, seed))
         return batch
 
     def _check_weights_were_used(self) -> None:
@@ -124,16 +129,3 @@ def merged_reports(reports: Sequence[Report]) -> dict[str, Any]:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)
-
-
-@contextmanager
-def guards(models: list[torch.nn.Module], rows: int) -> Iterator[None]:
-    """Held round the work on a share, which may be one row or a filler."""
-    if rows > 1:
-        yield
-        return
-    with ExitStack() as stack:
-        stack.enter_context(layers.tolerating_one_row(models))
-        if not rows:
-            stack.enter_context(layers.keeping_buffers(models))
-        yield

@@ -23,7 +23,7 @@ def apply(recipe: Recipe, models: Iterable[nn.Module], optimizers: Iterable[Opti
         model.register_forward_hook(cast.leave, always_call=True)
     if recipe.clip_grad_norm is not None:
         for optimizer in optimizers:
-            optimizer.register_step_pre_hook(partial(_clip, recipe.clip_grad_norm))
+            optimizer.register_step_pre_hook(partial(clip, recipe.clip_grad_norm))
 
 
 def step_scaled(scaler: torch.amp.GradScaler, optimizers: Iterable[Optimizer]) -> None:
@@ -59,7 +59,7 @@ class _Autocast:
         return tensor.float() if tensor.dtype == self._kind else tensor
 
 
-def _clip(most: float, optimizer: Optimizer, *_: Any) -> None:
+def clip(most: float, optimizer: Optimizer, *_: Any) -> None:
     """As clip_grad_norm_, which takes no sparse gradients."""
     gradients = []
     for parameter in _parameters(optimizer):

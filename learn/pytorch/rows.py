@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from learn.batches import Share, TableSource
+from learn.batches import Share, TableSource, own_rows
 from learn.columns import Batch
 from learn.errors import DataError
+from learn.plan import derive_seed
 from learn.pytorch import tensors
+from learn.pytorch.seeding import seeded_items
+from learn.seat import Seat
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
@@ -23,17 +26,46 @@ class Weighted(NamedTuple):
     weights: torch.Tensor
 
 
+class GlobalCollate:
+    """Collates a whole global batch, and returns this worker's rows of the result.
+
+    So every worker's rows are padded as one process would pad them. A result that cannot be cut by
+    rows, such as a packed sequence or a graph, is instead collated from the worker's own rows.
+    """
+
+    def __init__(self, collate: Callable[[Any], Any], seat: Seat) -> None:
+        # Only these two numbers, since a DataLoader may pickle this for its own workers.
+        self._collate, self._seat = collate, Seat(rank=seat.rank, size=seat.size)
+        self._can_cut = seat.size > 1
+
+    def __call__(self, samples: Any) -> Any:
+        own, _ = own_rows(len(samples), self._seat)
+        if self._can_cut:
+            if tensors.has_row_axis(whole := self._collate(samples), len(samples)):
+                return tensors.rows_of(whole, own, len(samples))
+            self._can_cut = False
+        return self._collate(samples[own])
+
+
 class TensorSource:
     can_seek = fits_any_size = True
 
-    def __init__(self, table: TableSource, runner: TorchRunner) -> None:
+    def __init__(self, table: TableSource, runner: TorchRunner, whole_batches: bool) -> None:
+        """`whole_batches` says that the table yields global batches, which are cut here."""
         self._table, self._floats = table, runner._floats
+        self._seat, self._seed, self._whole_batches = runner._seat, runner._seed, whole_batches
         self._collate = runner.config.get("collate_fn")
         self.steps = table.steps
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
-        for share in self._table.epoch(epoch, first_step):
-            yield Share(self._converted(share.batch), share.rows)
+        shares = self._table.epoch(epoch, first_step)
+        if not self._whole_batches:
+            yield from (Share(self._converted(share.batch), share.rows) for share in shares)
+            return
+        seat, collate = self._seat, GlobalCollate(self._converted, self._seat)
+        cut = (Share(collate(s.batch), own_rows(s.rows, seat)[1]) for s in shares)
+        # A transform that draws random numbers must make the same batch on every worker.
+        yield from seeded_items(cut, derive_seed(self._seed, epoch), first_step)
 
     def sampled(self, config: dict[str, Any], size: int, drop_last: bool) -> data.DataLoader[Any]:
         """A loader over all the rows, numbered in the data's order."""

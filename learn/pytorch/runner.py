@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,9 +15,21 @@ from learn.batches import Feed
 from learn.channel import Channel, File
 from learn.columns import Appetite, Batch
 from learn.creators import takes_exactly
+from learn.errors import ArgumentError
 from learn.finite import FiniteCheck
 from learn.marker import Attempt
-from learn.pytorch import checkpoint, devices, layers, lockstep, precision, rows, state, tensors
+from learn.pytorch import (
+    checkpoint,
+    closures,
+    devices,
+    layers,
+    lockstep,
+    precision,
+    rows,
+    state,
+    tensors,
+)
+from learn.pytorch.batch_norm import BatchNormSync
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.changes import ChangeTracker
 from learn.pytorch.loop import Loop, Options
@@ -47,6 +59,7 @@ class TorchRunner:
     val_loader: Loader | None = None
     _pass: Any = None  # the Steps or the Validation under way
     _finite: FiniteCheck | None = None  # during a fit
+    _batch_size = 0  # of the latest fit: the rows of one part under accumulate_steps
 
     def __init__(
         self,
@@ -65,6 +78,7 @@ class TorchRunner:
         self._recipe, self._scheduler_step = spec.recipe, spec.scheduler_step
         self._use_tqdm = bool(spec.use_tqdm)
         self._step, self._hooks, self._timers = Step(0, None), Hooks(None), Timers()
+        self._batch_norm = BatchNormSync(strategy, lambda: self._step, spec.recipe.sync_batch_norm)
         self._found_defaults = (
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
@@ -114,6 +128,9 @@ class TorchRunner:
         if self.operator is not None:
             self.operator.setup(self.config)
         precision.apply(spec.recipe, self.models, self._all_optimizers())
+        for optimizer in self._all_optimizers():
+            if closures.needs_closure(type(optimizer)):
+                closures.make_loss_global(optimizer, self._strategy, lambda: self._step)
 
     def _placed(self, thing: Any) -> Any:
         return devices.moved(thing, self.device) if self._seat.has_gpu else thing
@@ -171,7 +188,8 @@ class TorchRunner:
     ) -> list[Stats]:
         attempt = attempt or Attempt()
         self._metadata = attempt.metadata
-        with self._reading(train, validation):
+        self._batch_size = train.batch_size // self._recipe.accumulate_steps
+        with self._reading(train, validation, options):
             assert self.train_loader is not None
             checked = None if self.val_loader is None else self.val_loader.source
             training = Training(self, options, attempt)
@@ -180,7 +198,7 @@ class TorchRunner:
                 return training.fit(self.train_loader.source, checked)
 
     def evaluate(self, feed: Feed, options: Options) -> Stats:
-        with self._reading(None, feed):
+        with self._reading(None, feed, options):
             assert self.val_loader is not None
             return Loop(self, options).evaluate(self.val_loader.source)
 
@@ -193,12 +211,13 @@ class TorchRunner:
         def predict(batch: Batch, count: int) -> Output:
             # For each batch, since the caller's own code runs in between.
             with torch.no_grad():
-                self._begin_step(count, None)
-                output = loop.predict(self._placed(to_tensors(batch)), count)
+                self._begin_step(Step(count, None))
+                output = loop.predict(self._placed(to_tensors(batch)))
             return tensors.to_output(output, count)
 
         for model in self.models:
             model.eval()
+        self._batch_norm.find_layers(self.models)
         self.batch_idx = 0
         options.hooks.call("before_pred_epoch", self)
         yield predict
@@ -224,7 +243,11 @@ class TorchRunner:
             torch.use_deterministic_algorithms(is_deterministic)
 
     @contextmanager
-    def _reading(self, train: Feed | None, validation: Feed | None) -> Iterator[None]:
+    def _reading(
+        self, train: Feed | None, validation: Feed | None, options: Options
+    ) -> Iterator[None]:
+        self._hooks = options.hooks
+        self._batch_norm.find_layers(self.models)
         try:
             self.train_loader, self.val_loader = (
                 None if source is None else Loader(source, self)
@@ -247,8 +270,22 @@ class TorchRunner:
         finally:
             self.models = self._bare_models
 
-    def _begin_step(self, count: int, weights: torch.Tensor | None) -> None:
-        self._step = Step(count, weights)
+    def _needs_global_batch(self, *, training: bool) -> bool:
+        """Returns whether the rows of a step affect each other, through the loss or BatchNorm."""
+        if not training and (
+            self._hooks.overrides("on_iter_forward", "on_val_forward")
+            or self._overrides("validate", "validate_batch", "forward_batch")
+        ):
+            return False  # the user's own code may skip a batch, or keep what a filler gave
+        is_global_loss = isinstance(self.criterion, Objective) and self.criterion.needs_global_batch
+        return is_global_loss or self._batch_norm.needs_global_batch(training)
+
+    def _working_on(self, step: Step) -> AbstractContextManager[None]:
+        """Held round the forward and backward passes of a share, and not round callbacks."""
+        return self._batch_norm.applied(step.rows, in_lockstep=step.order is not None)
+
+    def _begin_step(self, step: Step) -> None:
+        self._step = step
         self.output = self.target = self.loss = None
         if isinstance(self.criterion, Objective):
             self.criterion.step = self._step
@@ -290,11 +327,23 @@ class TorchRunner:
         return list(dict.fromkeys(found))
 
     def _apply_gradients(self) -> None:
+        searching = [o for o in self.optimizers if closures.needs_closure(type(o))]
         if self.scaler.is_enabled():
+            if searching:
+                raise ArgumentError(
+                    f"{type(searching[0]).__name__} needs a closure, which torch's loss scaling "
+                    "for fp16 does not support. Use precision='bf16', or leave precision out."
+                )
             precision.step_scaled(self.scaler, self.optimizers)
             return
         for optimizer in self.optimizers:
-            optimizer.step()
+            if optimizer not in searching:
+                optimizer.step()
+        for optimizer in searching:  # last, since they leave the gradients of other weights
+            known_loss = self.loss if len(self.optimizers) == 1 else None
+            closures.step_with_closure(
+                optimizer, known_loss, self._pass.evaluate_again, self._recipe.clip_grad_norm
+            )
 
     def _record(self, stats: dict[str, Any]) -> None:
         plain = {k: v.item() if torch.is_tensor(v) and not v.ndim else v for k, v in stats.items()}

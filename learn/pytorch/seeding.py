@@ -38,11 +38,11 @@ def _gpus() -> list[int]:
     return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
 
 
-def seeded_items(iterable: Iterable[T], seed: int) -> Iterator[T]:
+def seeded_items(iterable: Iterable[T], seed: int, first: int = 0) -> Iterator[T]:
     """What the iterable draws depends on the seed alone, and not on what runs between its items."""
     with seeded(seed):
         items = iter(iterable)
-    for number in itertools.count():
+    for number in itertools.count(first):
         with seeded(derive_seed(seed, number)):
             taken = list(itertools.islice(items, 1))
         if not taken:

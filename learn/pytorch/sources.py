@@ -18,12 +18,13 @@ from learn.batches import (
     Share,
     TableFeed,
     TableSource,
+    own_rows,
 )
 from learn.errors import DataError
 from learn.plan import BatchPlan, derive_seed
 from learn.pytorch import tensors
 from learn.pytorch.devices import OnGpu
-from learn.pytorch.rows import TensorSource, Weighted
+from learn.pytorch.rows import GlobalCollate, TensorSource, Weighted
 from learn.pytorch.seeding import seeded, seeded_items
 
 if TYPE_CHECKING:
@@ -76,12 +77,15 @@ def open_sources(
 
 
 def _from_table(feed: TableFeed, runner: TorchRunner, *, training: bool) -> BatchSource[Any]:
-    table = TableSource(feed, runner.appetite, runner._channel, runner._seat, runner._seed)
-    source, config = TensorSource(table, runner), runner.config
+    config = runner.config
+    may_pad = feed.selection.open().transform is not None or config.get("collate_fn") is not None
+    whole = may_pad and runner._needs_global_batch(training=training)
+    table = TableSource(feed, runner.appetite, runner._channel, runner._seat, runner._seed, whole)
+    source = TensorSource(table, runner, whole)
     if not training or all(config.get(key) is None for key in ("sampler", "batch_sampler")):
         return source
     loader = source.sampled(config, feed.batch_size, feed.drop_last)
-    return _DatasetSource(loader, loader.batch_size, None, runner, training)
+    return _DatasetSource(loader, loader.batch_size, None, runner, training, whole)
 
 
 class _Creation:
@@ -142,7 +146,9 @@ def _from_creator(creation: _Creation, runner: TorchRunner, *, training: bool) -
         if made.batch_size is not share and creation.reads_size and share != feed.batch_size:
             made = creation.made(training, feed.batch_size)  # whatever one process would get
         batch_size = feed.batch_size if made.batch_size is share else made.batch_size
-        return _DatasetSource(made, batch_size, feed.shuffle, runner, training)
+        may_pad = made.collate_fn is not data.default_collate
+        whole = may_pad and runner._needs_global_batch(training=training)
+        return _DatasetSource(made, batch_size, feed.shuffle, runner, training, whole)
     if not isinstance(made, Iterable):
         raise DataError(
             f"The data creator returned {made!r}. It must return a DataLoader, a Dataset or an "
@@ -160,7 +166,8 @@ def _from_creator(creation: _Creation, runner: TorchRunner, *, training: bool) -
         # Alike on every worker, so that each can take its part of one shuffle.
         return seeded_items(iterable, derive_seed(runner._seed, epoch))
 
-    gather = runner._strategy.gather if training and runner.size > 1 else None
+    in_lockstep = training or runner._needs_global_batch(training=False)
+    gather = runner._strategy.gather if in_lockstep and runner.size > 1 else None
     return OpaqueSource(batches, count_rows=tensors.count_rows, gather=gather)
 
 
@@ -185,8 +192,11 @@ class _DatasetSource:
         shuffle: bool | None,
         runner: TorchRunner,
         training: bool,
+        whole_batches: bool,
     ) -> None:
+        """With `whole_batches`, each worker collates the global batch and then takes its rows."""
         self._loader, self.dataset = loader, loader.dataset
+        self._seat, self._whole_batches = runner._seat, whole_batches
         sampler: Any = loader.sampler
         sizes = runner._strategy.gather(len(sampler if batch_size else loader))
         if len(set(sizes)) > 1:
@@ -203,8 +213,8 @@ class _DatasetSource:
             shuffle=training and (is_random if shuffle is None else shuffle),
             drop_last=training and loader.drop_last,
             seed=runner._seed,
-            rank=runner.rank,
-            workers=runner.size,
+            rank=0 if whole_batches else runner.rank,
+            workers=1 if whole_batches else runner.size,
             row_bytes=8,
         )
         self.steps = self._plan.steps
@@ -212,11 +222,11 @@ class _DatasetSource:
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
         shares, filler = self._indices(epoch)
-        shares, old = shares[first_step:], self._loader
+        shares, old, whole = shares[first_step:], self._loader, self._whole_batches
         loader = data.DataLoader(
             old.dataset,
             batch_sampler=[share or filler for share in shares],
-            collate_fn=old.collate_fn,
+            collate_fn=GlobalCollate(old.collate_fn, self._seat) if whole else old.collate_fn,
             num_workers=old.num_workers,
             pin_memory=old.pin_memory,
             timeout=old.timeout,
@@ -224,8 +234,10 @@ class _DatasetSource:
             multiprocessing_context=old.multiprocessing_context,
             prefetch_factor=old.prefetch_factor,
         )
-        for share, batch in zip(shares, loader, strict=True):
-            yield Share(batch, len(share))
+        seed = derive_seed(self._plan.seed, epoch)
+        batches = seeded_items(loader, seed, first_step) if whole else loader
+        for share, batch in zip(shares, batches, strict=True):
+            yield Share(batch, own_rows(len(share), self._seat)[1] if whole else len(share))
 
     def _indices(self, epoch: int) -> tuple[list[list[Any]], list[Any]]:
         """This worker's indices for each step, and those of a filler."""

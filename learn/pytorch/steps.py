@@ -14,12 +14,13 @@ import torch
 
 from learn.batches import BatchSource, Share
 from learn.creators import create
+from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError
 from learn.pytorch import accumulation, layers, tensors
 from learn.pytorch.exchange import GradientExchange
 from learn.pytorch.meters import Meter
 from learn.pytorch.objective import Step
-from learn.pytorch.passes import Batches, Pass, Report, guards
+from learn.pytorch.passes import Batches, Pass, Report
 
 if TYPE_CHECKING:
     from learn.pytorch.training import Training
@@ -36,19 +37,24 @@ class Steps(Pass):
     def __init__(
         self, loop: Training, source: BatchSource[Any], meter: Meter, shares: Iterator[Share[Any]]
     ) -> None:
-        super().__init__(loop, meter, source.steps)
+        super().__init__(loop, meter, source.steps, RowOrder(interleaved=source.fits_any_size))
         runner = self._runner
+        runner._batch_norm.find_layers(runner.models)
         self._shares, self._fits_any_size = meter.timing(shares), source.fits_any_size
         self._is_operators = runner._overrides("train_epoch")
         is_custom = runner._overrides("train_epoch", "train_batch")
         # A hook may set runner.stop on one worker only. Without hooks, that round trip is saved.
         self._votes = is_custom or self._hooks.overrides(*_STEP_HOOKS)
+        # BatchNorm has collectives of its own, in which another worker may still be waiting.
+        is_unchecked = not runner._strategy.checks_collectives
+        is_unchecked &= runner._batch_norm.needs_global_batch(training=True)
         self._exchange = GradientExchange(
             runner._strategy,
             lambda: runner._step,
-            wary=is_custom or self._hooks.overrides("on_iter_backward"),
+            wary=is_custom or is_unchecked or self._hooks.overrides("on_iter_backward"),
         )
         self._reported: dict[str, Any] = {}
+        self._batch: Any = None
         self.most_rows = 0  # that this worker has had in one step
         # An operator's own loop steps the schedulers itself, unless it calls the stock one.
         self.adjusts_rates = not self._is_operators
@@ -83,8 +89,10 @@ class Steps(Pass):
     def work(self) -> None:
         """The stock work of a step, on `runner.batch`."""
         runner, main, timers = self._runner, self._hooks.main, self.loop.timers
+        self._batch = runner.batch
         if runner._recipe.accumulate_steps > 1:
             accumulation.accumulate(runner, main, self._exchange, timers)
+            runner._apply_gradients()
             return
         with timers("fwd"):
             main.on_train_forward(runner)
@@ -94,6 +102,21 @@ class Steps(Pass):
             self._watch()  # what the first step's hooks have added
         with timers("bwd"):
             main.on_iter_backward(runner)
+
+    def evaluate_again(self) -> torch.Tensor:
+        """Computes this step's loss and gradients anew, for an optimizer's closure."""
+        runner, main = self._runner, self._hooks.main
+        first = runner.output, runner.target, runner.loss  # which the step goes on to report
+        runner.batch = self._batch  # a hook may have replaced it by a changed one
+        if runner._recipe.accumulate_steps > 1:
+            accumulation.accumulate(runner, main, self._exchange, self.loop.timers)
+        else:
+            main.on_train_forward(runner)
+            for optimizer in runner.optimizers:
+                optimizer.zero_grad()
+            runner.loss.backward()
+        loss, (runner.output, runner.target, runner.loss) = runner.loss, first
+        return loss
 
     def add(self, reported: dict[str, Any]) -> None:
         """What an operator says of this step's rows."""
@@ -123,7 +146,7 @@ class Steps(Pass):
             batch, self._reported = self._begin_step(share), {}
             runner.batch = batch if share.rows else tensors.without_rows(batch)
             self._hooks.call("before_train_iter", runner)
-            with guards(runner.models, share.rows):
+            with runner._working_on(runner._step):
                 if not share.rows:
                     runner.batch = batch
                 leaves = bool((yield runner.batch))

@@ -1,6 +1,7 @@
 """Batches and outputs, which are tensors nested in lists, tuples and dicts."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,39 @@ def count_rows(batch: Any) -> int:
         f"The data creator's iterable yields a {type(batch).__name__} with no tensor of rows in "
         "it. It must yield batches, (*features, target), as a DataLoader does."
     )
+
+
+def has_row_axis(nest: Any, rows: int) -> bool:
+    """Returns whether everything in a batch has one entry for each row, so that it can be cut."""
+    if isinstance(nest, torch.Tensor | np.ndarray):
+        return nest.shape[:1] == (rows,) and not getattr(nest, "is_sparse", False)
+    if isinstance(nest, Mapping):
+        return all(has_row_axis(member, rows) for member in nest.values())
+    if isinstance(nest, list | tuple):
+        return _is_plain_column(nest, rows) or all(has_row_axis(x, rows) for x in nest)
+    return nest is None
+
+
+def rows_of(nest: Any, part: slice, rows: int) -> Any:
+    """Returns a slice of a batch of so many rows, in the same kinds of container."""
+    if isinstance(nest, torch.Tensor):
+        return nest[part].contiguous() if nest.ndim else nest
+    if isinstance(nest, np.ndarray):
+        return nest[part] if nest.ndim else nest
+    if isinstance(nest, Mapping):
+        cut = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
+        cut.update({key: rows_of(member, part, rows) for key, member in nest.items()})
+        return cut
+    if not isinstance(nest, list | tuple):
+        return nest
+    if _is_plain_column(nest, rows):
+        return nest[part]
+    return getattr(nest, "_make", type(nest))([rows_of(member, part, rows) for member in nest])
+
+
+def _is_plain_column(items: list[Any] | tuple[Any, ...], rows: int) -> bool:
+    """Such as the rows' texts."""
+    return len(items) == rows and next(leaves(items), None) is None
 
 
 def without_rows(nest: Any) -> Any:

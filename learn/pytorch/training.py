@@ -21,7 +21,7 @@ from learn.errors import ArgumentError, DataError
 from learn.finite import FiniteCheck
 from learn.marker import Attempt, Marker, mark_of
 from learn.plan import derive_seed
-from learn.pytorch import layers, lockstep
+from learn.pytorch import lockstep
 from learn.pytorch.codec import CODEC
 from learn.pytorch.exchange import vote
 from learn.pytorch.finite import NonFiniteWeights
@@ -155,7 +155,7 @@ class Training(Loop):
         # The first test covers the steps before a restart, which most_rows does not.
         has_lone_rows = overall.rows <= overall.steps * runner.size * parts
         if overall.steps > 1 and has_lone_rows and max(most_rows) <= parts:
-            layers.refuse_lone_values(runner.models)
+            runner._batch_norm.refuse_lone_values()
         if runner._scheduler_step != "batch" and steps.adjusts_rates:
             self._hooks.main.on_lr_adjust(runner)
 

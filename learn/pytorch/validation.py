@@ -1,4 +1,6 @@
-"""One pass of validation. Each worker goes at its own pace, and they meet at the end.
+"""One pass of validation.
+
+Each worker goes at its own pace and they meet at the end, unless a step needs the global batch.
 
 before_val_epoch
   before_val_iter, on_val_forward, after_val_iter
@@ -14,11 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 from learn.batches import BatchSource, Share
 from learn.creators import create
+from learn.distributed.global_batch import RowOrder
 from learn.errors import DataError
 from learn.pytorch import devices
+from learn.pytorch.exchange import vote
 from learn.pytorch.meters import Meter, Stats
 from learn.pytorch.metrics import Scoreboard
-from learn.pytorch.passes import Batches, Pass, guards, merged_reports
+from learn.pytorch.passes import Batches, Pass, merged_reports
 
 if TYPE_CHECKING:
     from learn.pytorch.loop import Loop
@@ -27,7 +31,10 @@ if TYPE_CHECKING:
 class Validation(Pass):
     def __init__(self, loop: Loop, source: BatchSource[Any], max_steps: int | None) -> None:
         steps = source.steps and min(source.steps, max_steps or source.steps)
-        super().__init__(loop, Meter(), steps)
+        loop.runner._batch_norm.find_layers(loop.runner.models)
+        is_global = loop.runner._needs_global_batch(training=False)
+        order = RowOrder(interleaved=source.fits_any_size) if is_global else None
+        super().__init__(loop, Meter(), steps, order)
         self._shares = itertools.islice(source.epoch(0), max_steps)
         self._board = Scoreboard(self._runner._metrics, *self._runner._scores)
         self._is_operators = self._runner._overrides("validate")
@@ -119,11 +126,12 @@ class Validation(Pass):
     def _steps(self) -> Batches:
         runner, meter = self._runner, self.meter
         for runner.batch_idx, share in enumerate(self._shares):
-            if runner._channel.stop_requested():
+            stops = runner._channel.stop_requested()
+            if stops if self._order is None else any(vote(runner._strategy, False, stops, False)):
                 break
             meter.step(share.rows)
             # An operator's own loop gets one filler rather than nothing, since it may divide.
-            is_taken = share.rows or (self._is_operators and not runner.batch_idx)
+            is_taken = share.rows or self._order or (self._is_operators and not runner.batch_idx)
             if is_taken and (yield from self._step(share)):
                 break
             self._show_progress("val_loss", None)
@@ -134,7 +142,7 @@ class Validation(Pass):
         runner.batch = self._begin_step(share)
         if share.rows:
             self._hooks.call("before_val_iter", runner)
-        with guards(runner.models, share.rows):
+        with runner._working_on(runner._step):
             leaves = yield runner.batch
         if share.rows:
             self._hooks.call("after_val_iter", runner)
