@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from learn import arrow_types as types
-from learn.decode import Value
+from learn.decode import Value, decode
 from learn.errors import DataError
-from learn.survey import ColumnSurvey
+from learn.survey import ColumnSurvey, Survey
 
 _CAST = "Cast it to a number, an array or a vector first, or convert it with transform=."
 
@@ -41,14 +41,15 @@ def check_survey(
         raise _nan_error(name, survey.nans)
 
 
-def checked(name: str, value: Any, rows: int, *, allow_nan: bool, takes_text: bool) -> Value:
+def checked(
+    name: str, value: Any, rows: int, *, allow_nan: bool, takes_text: bool, takes_ragged: bool
+) -> Value:
     """The same rules, for what `transform=` returned."""
     if isinstance(value, Mapping):
-        return {
-            key: checked(f"{name}.{key}", member, rows, allow_nan=allow_nan, takes_text=takes_text)
-            for key, member in value.items()
-        }
-    array = _regular(name, value)
+        rules = {"allow_nan": allow_nan, "takes_text": takes_text, "takes_ragged": takes_ragged}
+        return {key: checked(f"{name}.{key}", each, rows, **rules) for key, each in value.items()}
+    array = _lists(name, value, allow_nan) if takes_ragged else None
+    array = _regular(name, value) if array is None else array
     if array.shape[:1] != (rows,):
         raise DataError(
             f"transform= returned the shape {array.shape} for column {name!r}, from a batch of "
@@ -67,6 +68,29 @@ def checked(name: str, value: Any, rows: int, *, allow_nan: bool, takes_text: bo
     ):
         raise _nan_error(name, int(nans))
     return array
+
+
+def _lists(name: str, value: Any, allow_nan: bool) -> np.ndarray | None:
+    """Decodes rows that are lists, of any lengths, as a column is. Returns None for other rows."""
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return None
+    cells = _nested_lists(value.to_list() if hasattr(value, "to_list") else value)  # a RaggedTensor
+    if not isinstance(cells, list) or not all(isinstance(cell, list) for cell in cells):
+        return None
+    try:
+        column = pa.array(cells)
+    except (pa.ArrowException, OverflowError) as error:
+        raise DataError(f"Column {name!r} has mixed values after transform=: {error}.") from None
+    survey = Survey.of(pa.table({name: column}), digest=False).columns[name]
+    check_survey(name, survey, allow_nan=allow_nan, allow_ragged=True)
+    return np.asarray(decode(column))
+
+
+def _nested_lists(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.tolist()
+    is_sequence = isinstance(value, list | tuple | np.ndarray)
+    return [_nested_lists(member) for member in value] if is_sequence else value
 
 
 def _regular(name: str, value: Any) -> np.ndarray:

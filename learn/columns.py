@@ -57,6 +57,7 @@ class Appetite:
     one_input: bool = False
     one_label: bool = False
     takes_text: bool = False
+    takes_ragged: bool = False  # in any of its inputs
     floats: str = "float32"
     # The type that float features are cast to afterwards, for a model in half precision.
     narrowed_to: str | None = None
@@ -205,11 +206,12 @@ class Rows:
                 f"transform= must return a dict with the keys that it was given, {list(values)}, "
                 f"and returned {got}. To make several inputs of one column, return a dict for it."
             )
-        allow_nan, takes_text = self._selection.allow_nan, self._appetite.takes_text
-        return {
-            name: checks.checked(name, value, rows, allow_nan=allow_nan, takes_text=takes_text)
-            for name, value in result.items()
+        rules = {
+            "allow_nan": self._selection.allow_nan,
+            "takes_text": self._appetite.takes_text,
+            "takes_ragged": self._appetite.takes_ragged,
         }
+        return {name: checks.checked(name, value, rows, **rules) for name, value in result.items()}
 
 
 def _merged(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from learn import checks, outputs
-from learn.columns import Batch, Rows, Selection
+from learn.columns import Appetite, Batch, Rows, Selection
 from learn.errors import DataError
 from learn.outputs import Array, Output, Ragged, RowShape
 from learn.runner import Runner
@@ -35,7 +35,7 @@ def predict_tables(
     with runner.predicting(options) as predict:
         seen = Survey()
         for table in tables:
-            seen = check_table(table, selection, seen)
+            seen = check_table(table, selection, runner.appetite, seen)
             rows = Rows([table], len(table), selection, runner.appetite)
             groups = _by_length(rows, len(table)) if is_by_length else [np.arange(len(table))]
             parts = [g[i : i + batch_size] for g in groups for i in range(0, len(g), batch_size)]
@@ -48,13 +48,14 @@ def predict_tables(
             yield output
 
 
-def check_table(table: pa.Table, selection: Selection, seen: Survey) -> Survey:
+def check_table(table: pa.Table, selection: Selection, appetite: Appetite, seen: Survey) -> Survey:
     """Checks the values of a table together with those `seen` before, and returns their survey."""
     if selection.transform is None:
         seen += Survey.of(table.select(selection.names), digest=False)
+        allow_ragged = selection.allow_ragged or appetite.takes_ragged
         for name, column in seen.columns.items():
             checks.check_survey(
-                name, column, allow_nan=selection.allow_nan, allow_ragged=selection.allow_ragged
+                name, column, allow_nan=selection.allow_nan, allow_ragged=allow_ragged
             )
     return seen
 

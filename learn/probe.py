@@ -33,7 +33,7 @@ def find_row_shapes(
     for table in _resized_tables(row, with_short_row=batch_size > 1):
         # Whatever fails on a made-up row only shows that this column's length is fixed.
         with suppress(Exception):
-            check_table(pa.concat_tables([row, table]), selection, Survey())
+            check_table(pa.concat_tables([row, table]), selection, runner.appetite, Survey())
             batches.append((_batch(runner, table, selection), len(table)))
     if not batches:
         return ()

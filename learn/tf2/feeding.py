@@ -10,7 +10,7 @@ from learn import whole_numbers
 from learn.columns import Appetite, Batch, Slot
 from learn.errors import ArgumentError, DataError
 from learn.stacking import stacked
-from learn.tf2 import matching
+from learn.tf2 import matching, ragged
 from learn.tf2.library import is_keras_2, is_stock_loss, keras_of, loss_name, overrides, weights_of
 from learn.tf2.matching import Given
 from learn.tf2.steps import Steps
@@ -34,6 +34,7 @@ class Feeder:
             one_input=self._is_one(self._inputs),
             one_label=self._is_one(self._outputs) and self._has_stock_steps,
             takes_text=True,
+            takes_ragged=any(map(ragged.ragged_rank, inputs)),
             floats="float64" if is_double else "float32",
         )
 
@@ -57,12 +58,12 @@ class Feeder:
         fitted = [_fitted_input(given[name], name, inputs[name], batch.widths) for name in inputs]
         return tf.nest.pack_sequence_as(self._inputs, fitted)
 
-    def data(self, batch: Batch) -> tuple[Any, ...]:
+    def data(self, batch: Batch) -> Any:
         x = self.features(batch)
         if not batch.labels:
             if batch.weight is not None:
                 raise ArgumentError("weight_col needs label_cols: Keras weights only their losses.")
-            return (x,)
+            return matching.without_labels(x)
         outputs = self._outputs_for(x)
         y = self._labels(batch, outputs)
         if batch.weight is None:
@@ -101,13 +102,13 @@ class Feeder:
     def _labels(self, batch: Batch, outputs: Any) -> Any:
         values, slots = batch.labels, batch.label_slots
         if outputs is None:
-            return tf.nest.map_structure(tf.convert_to_tensor, matching.as_given(values, slots))
+            return _labels_as_given(values, slots)
         named = matching.named(outputs, getattr(self._model, "output_names", None))
         losses = _losses_by_name(self._model, list(named))
         scored = {name: output for name, output in named.items() if losses[name] is not None}
         wanted = named if len(values) == len(named) or not scored else scored
         if not self._has_stock_steps and len(values) != len(wanted):
-            return tf.nest.map_structure(tf.convert_to_tensor, matching.as_given(values, slots))
+            return _labels_as_given(values, slots)
         if len(wanted) == 1 < len(values) and not slots[0].key:  # the model declared no outputs
             names, floats = [", ".join(slot.names) for slot in slots], self.appetite.floats
             values = [
@@ -128,6 +129,16 @@ class Feeder:
     ) -> tf.Tensor:
         label, shown, shape = given.value, given.shown, tuple(output.shape)
         is_checked = self._has_stock_steps and is_stock_loss(loss)
+        if rank := ragged.ragged_rank(output):
+            if (found := ragged.flattened(label, output)) is None:
+                raise DataError(
+                    f"The label {shown} does not have the nesting of the model's ragged output, "
+                    f"{_shown(shape)}. Give it a label for each item of a row."
+                )
+            flat = tf.TensorSpec([None, *shape[rank + 1 :]])
+            values = self._fitted_label(Given(found[0], given.columns), flat, loss, widths)
+            return ragged.from_lengths(values, found[1], output)
+        _check_not_ragged(given, "output")
         if label.dtype == object:
             if is_checked:
                 raise DataError(
@@ -157,11 +168,24 @@ def _declared(model: Any, side: str) -> Any:
     return flat[0] if isinstance(model, keras_of(model).Sequential) else getattr(model, side)
 
 
+def _labels_as_given(values: list[Any], slots: tuple[Slot, ...]) -> Any:
+    for value, slot in zip(values, slots, strict=True):
+        _check_not_ragged(Given(value, slot.names), "output")
+    return tf.nest.map_structure(tf.convert_to_tensor, matching.as_given(values, slots))
+
+
 def _fitted_input(given: Given, name: str, declared: Any, widths: Mapping[str, int]) -> tf.Tensor:
     value, shown = given.value, given.shown
-    fitted = None if isinstance(value, dict) else _arranged(given, tuple(declared.shape), widths)
+    fitted, lengths = None, []
+    if not isinstance(value, dict) and not ragged.ragged_rank(declared):
+        _check_not_ragged(given, f"input {name!r}")
+        fitted = _arranged(given, tuple(declared.shape), widths)
+    elif not isinstance(value, dict) and (flat := ragged.flattened(value, declared)):
+        given, lengths = Given(flat[0], given.columns), flat[1]
+        if not ragged.is_ragged(given.value):
+            fitted = _reshaped(given.value, (None, *declared.shape[len(lengths) + 1 :]))
     if fitted is None:
-        found = "a map's" if isinstance(value, dict) else _shown(value.shape)
+        found = "a map's" if isinstance(value, dict) else _shown(ragged.shape_of(value))
         raise DataError(
             f"The model's input {name!r} takes the shape {_shown(declared.shape)}, and was given "
             f"{found} from {shown}. Change the columns or the input's shape."
@@ -181,7 +205,17 @@ def _fitted_input(given: Given, name: str, declared: Any, widths: Mapping[str, i
                 f"{shown}. Give the input dtype='int64'."
             )
     _check_not_rounded(given, f"input {name!r}", kind)
-    return tf.convert_to_tensor(fitted.astype(kind.as_numpy_dtype, copy=False))
+    values = tf.convert_to_tensor(fitted.astype(kind.as_numpy_dtype, copy=False), kind)
+    return ragged.from_lengths(values, lengths, declared)
+
+
+def _check_not_ragged(given: Given, target: str) -> None:
+    """The driver lets any ragged column through once the model has one ragged input."""
+    if ragged.is_ragged(given.value):
+        raise DataError(
+            f"Column {given.shown} has rows of different lengths, and the model's {target} is not "
+            "ragged. Give them one length first, or pad them in transform=."
+        )
 
 
 def _check_not_rounded(given: Given, target: str, kind: tf.DType) -> None:

@@ -42,6 +42,11 @@ def as_given(values: list[Any], slots: tuple[Slot, ...]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
+def without_labels(x: Any) -> Any:
+    """Returns a step's data for these features. As in Keras, a dict goes to the step as it is."""
+    return x if isinstance(x, Mapping) else (x,)
+
+
 def matched(
     argument: str, side: str, values: list[Any], slots: tuple[Slot, ...], wanted: dict[str, Any]
 ) -> dict[str, Given]:

@@ -58,6 +58,8 @@ class Rowset:
 
     def __init__(self, data: Any, columns: Columns, *, labelled: bool = True) -> None:
         self.data, self._takes_text = data, columns.takes_text
+        self._has_ragged_inputs = columns.has_ragged_inputs
+        columns = replace(columns, has_ragged_inputs=None)  # which cannot go to the executors
         self.scattered = _scattered(data, columns, labelled)
         self._rows: DataFrame | pa.Table | Blocks | Scattered = self.scattered or data
         if self.scattered is not None:
@@ -116,12 +118,16 @@ class Rowset:
             self.check_types_of(blocks)
         survey = blocks._survey
         if self.selection.transform is None and survey.rows:
+            allow_ragged = self.selection.allow_ragged
+            lengths = (axis for name in names for axis in survey.columns[name].lengths.values())
+            if self._has_ragged_inputs is not None and any(low < high for low, high in lengths):
+                allow_ragged = self._has_ragged_inputs()
             for name in names:
                 checks.check_survey(
                     name,
                     survey.columns[name],
                     allow_nan=self.selection.allow_nan,
-                    allow_ragged=self.selection.allow_ragged,
+                    allow_ragged=allow_ragged,
                 )
         feed = TableFeed(
             refs=blocks._refs,
@@ -170,7 +176,8 @@ def _scattered(data: Any, columns: Columns, labelled: bool) -> Scattered | None:
 
         if isinstance(data, SparkXShards):
             return ShardRows(data, columns, labelled=labelled)
-        prepare = partial(tf_data._elements, data._functions, labelled)
+        named = replace(columns, transform=None)
+        prepare = partial(tf_data._elements, data._functions, named, labelled)
         return ShardRows(data._shards, columns, labelled=labelled, prepare=prepare)
     if _is_ray_dataset(data):
         from orca.data.ray_datasets import DatasetRows

@@ -1,7 +1,7 @@
 """Turns a call's column arguments into a Selection, and checks them against the data's names."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -26,6 +26,8 @@ class Columns:
     needs_labels: bool = False
     takes_text: bool = False
     takes_ragged: bool = False
+    # Asked only when a ragged column turns up, since it builds the model on the driver.
+    has_ragged_inputs: Callable[[], bool] | None = None
     takes_names: bool = False  # whether the columns may be given as a dict, by the model's names
     # The last fit's columns. They stand in for omitted ones, and fix the order of given ones.
     last_feature_cols: Any = None

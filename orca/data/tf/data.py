@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from learn.errors import ArgumentError, DataError
+from orca.data.selection import Columns
 from orca.data.shard import SparkXShards
 
 __all__ = ["Dataset"]
@@ -21,6 +22,7 @@ _BATCH_ROWS = 1024
 class Dataset:
     """Its elements are `(x, y)`, `(x, y, weight)` or `{"x": x, "y": y}`, or `x` to predict.
 
+    A dict without the key "x" goes to the model whole, unless the call names columns in it.
     The functions run in Spark's executors, once for each call of the estimator.
     """
 
@@ -44,7 +46,9 @@ class Dataset:
         return replace(self, _functions=(*self._functions, map_func))
 
 
-def _elements(functions: tuple[Callable[..., Any], ...], labelled: bool, shard: Any) -> Any:
+def _elements(
+    functions: tuple[Callable[..., Any], ...], columns: Columns, labelled: bool, shard: Any
+) -> Any:
     """One shard's elements, stacked."""
     import tensorflow as tf  # only in the executors
 
@@ -59,7 +63,10 @@ def _elements(functions: tuple[Callable[..., Any], ...], labelled: bool, shard: 
     except (tf.errors.InvalidArgumentError, ValueError) as error:
         cause = " ".join(str(error).split())
         raise DataError(f"The Dataset's elements cannot be made into batches: {cause}") from None
-    if labelled or (isinstance(stacked, Mapping) and "x" in stacked):
+    if isinstance(stacked, Mapping):
+        names_columns = columns.names_arrays_in(stacked) or columns.label_cols or columns.weight_col
+        return stacked if "x" in stacked or names_columns else {"x": stacked}
+    if labelled:
         return stacked
     return {"x": stacked[0] if isinstance(stacked, tuple) else stacked}  # as Keras unpacks it
 

@@ -325,7 +325,10 @@ class Estimator(SavingEstimator):
         )
 
     def _suited(self, columns: Columns) -> Columns:
-        return replace(columns, takes_text=True)
+        return replace(columns, takes_text=True, has_ragged_inputs=self._has_ragged_inputs)
+
+    def _has_ragged_inputs(self) -> bool:
+        return self._runner(Snapshot(seed=self.seed)).appetite.takes_ragged
 
     def _check_loader_settings(self, selection: Selection) -> None:
         for key in ("collate_fn", "sampler", "batch_sampler"):
