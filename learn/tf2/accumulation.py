@@ -1,16 +1,16 @@
 """A train step that is run in parts, so that only one part's activations are held at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
 import tensorflow as tf
 
+from learn.distributed.global_batch import RowOrder, parts_of
 from learn.errors import ArgumentError
 from learn.tf2.exchange import Exchange
 from learn.tf2.patching import replaced
-from learn.tf2.slicing import count_rows, sliced
 
 
 class Parts(Exchange):
@@ -55,18 +55,21 @@ class Parts(Exchange):
             total.assign(tf.zeros_like(total))
         return exchange.stop_agreed()
 
-    def whole_step(self, part: Callable[..., Any], apply: Callable[..., Any]) -> Callable[..., Any]:
-        def step(data: Any, rows: tf.Tensor, wants_stop: tf.Tensor) -> tuple[Any, tf.Tensor]:
-            held = count_rows(data)
-            count = min(held, self._count)
-            for start, stop in pairwise(held * number // count for number in range(count + 1)):
-                # A filler has a row, which counts as none.
-                logs, _ = part(
-                    sliced(data, slice(start, stop)), tf.minimum(rows, stop - start), rows
-                )
-            return logs, apply(rows, wants_stop)
+    def cut(
+        self, rows: int, order: RowOrder, step_rows: int, *, consecutive: bool
+    ) -> list[tuple[slice, RowOrder]]:
+        """Returns this worker's rows in each part, which may be none, and the part's order.
 
-        return step
+        All ranks must call it together, and they get the same number of parts. Consecutive parts
+        are runs of the global batch, whose full size is `step_rows`, so they do not depend on the
+        workers. Otherwise each worker cuts its own share evenly.
+        """
+        counts, rank = self._strategy.gather_objects(rows), self._strategy.seat.rank
+        if consecutive:
+            return parts_of(counts, order, rank, step_rows // self._count, self._count)
+        count = min(sum(counts), self._count)
+        bounds = pairwise(rows * number // count for number in range(count + 1))
+        return [(slice(start, stop), order) for start, stop in bounds]
 
     @tf.autograph.experimental.do_not_convert
     def _add(self, pairs: Iterable[tuple[Any, Any]], *_: Any, **__: Any) -> None:

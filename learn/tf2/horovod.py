@@ -59,7 +59,7 @@ class Horovod(_ForPortedCreators, Connected):
     def sum(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         if self.seat.size == 1:  # where the step may be compiled by XLA
             return tensor
-        summed = self._in_order(lambda: hvd.allreduce(_widened(tensor), op=hvd.Sum, **_named(key)))
+        summed = self.in_order(lambda: hvd.allreduce(_widened(tensor), op=hvd.Sum, **_named(key)))
         return tf.cast(summed, tensor.dtype)
 
     def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:

@@ -48,6 +48,11 @@ def is_compiled(model: Any) -> bool:
     return bool(model._is_compiled if is_keras_2(model) else model.compiled)
 
 
+def compiled_metrics(model: Any) -> Any:
+    """Returns the object that holds the metrics which `compile` was given, or None."""
+    return getattr(model, "compiled_metrics" if is_keras_2(model) else "_compile_metrics", None)
+
+
 def trainable_as_compiled(model: Any) -> AbstractContextManager[Any]:
     """In tf_keras's fit, what counts is which layers were trainable when it was compiled."""
     if not is_keras_2(model):

@@ -8,14 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from learn.errors import ArgumentError
-from learn.tf2 import optimizers, state
-from learn.tf2.library import is_stock_loss, keras_of, layers_of, loss_name, overrides, weights_of
+from learn.tf2 import optimizers, recognition, state
+from learn.tf2.library import keras_of, layers_of, loss_name, overrides, weights_of
 from learn.tf2.strategies import Strategy
 
 _ONE_WORKER = "or use one worker."
 # The names of the variables in keras.random.SeedGenerator and tf.random.Generator.
 _GENERATOR_STATES = ("seed_generator_state", "StateVar:0")
-_WHOLE_BATCH_LOSSES = ("dice", "tversky", "circle")
 
 
 def check_model(model: Any, workers: int) -> None:
@@ -43,15 +42,14 @@ def _compile_problem(model: Any) -> str | None:
     # On a GPU it is what Keras 3's default turns into, so there it is only left unused.
     if model.jit_compile and not tf.config.list_physical_devices("GPU"):
         return "jit_compile=True cannot be used, since XLA cannot run the collectives. Turn it off"
-    for loss in tf.nest.flatten(getattr(model, "loss", None)):
-        name, by_rows = loss_name(loss), getattr(loss, "axis", None) is not None
-        if is_stock_loss(loss) and name.lower() in _WHOLE_BATCH_LOSSES and not by_rows:
+    has_own_step = overrides(model, "train_step", "test_step")
+    for loss in recognition.compiled_losses(model) if has_own_step else ():
+        if recognition.combines_rows(loss):
             return (
-                f"The loss {name} is computed over the whole batch, which no worker holds. Use a "
-                "loss of each row (Dice and Tversky take axis=)"
+                f"The loss {loss_name(loss)} is computed over the whole batch, which a train_step "
+                "or test_step of your own does not see. Use Keras's own steps or a loss of each "
+                "row (Dice and Tversky take axis=)"
             )
-        if getattr(loss, "reduction", "") in ("none", None) and not overrides(model, "train_step"):
-            return f"The loss {name} has reduction='none'. Give it a mean or a sum"
     return None
 
 

@@ -4,16 +4,16 @@ Keras hands the loss and the metrics the same tensor. With `from_logits=True` on
 binary accuracy, precision and recall therefore cut logits at 0.5, and its AUC clips them to [0, 1].
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from learn.tf2.library import is_keras_2, is_stock, keras_of, loss_name, overrides, unique
+from learn.tf2.library import is_stock, keras_of, loss_name, overrides
 from learn.tf2.loss_graph import KEEPS_VALUES
-from learn.tf2.patching import replaced
+from learn.tf2.metric_updates import wrapped_updates
 
 Activation = Callable[[tf.Tensor], tf.Tensor]
 
@@ -49,31 +49,20 @@ class Logits:
         self._tensors: list[tuple[tf.Tensor, Activation]] = []
 
     @tf.autograph.experimental.do_not_convert
-    def add(self, output: Any, activation: Activation | None) -> None:
+    def add(
+        self, output: Any, activation: Activation | None, gathered: list[tuple[Any, Any]]
+    ) -> None:
+        """`gathered` pairs tensors of the global batch with this worker's, which metrics get."""
         # Whatever from_logits says, Keras's losses look behind a last sigmoid or softmax.
         if activation and isinstance(output, tf.Tensor) and not _is_activated(output):
-            self._tensors.append((output, activation))
+            owns = [own for whole, own in gathered if _has_same_values(whole, output)]
+            self._tensors += [(tensor, activation) for tensor in (output, *owns)]
 
-    @contextmanager
-    def converted_for_metrics(self, model: Any) -> Iterator[None]:
-        """Held round a step. Covers the compiled metrics, and those that the model holds."""
-        compiled = model.compiled_metrics if is_keras_2(model) else model._compile_metrics
-        with ExitStack() as stack:
-
-            def convert_for(metrics: list[Any]) -> None:
-                for metric in filter(_expects_probabilities, metrics):
-                    update = partial(self._update, metric.update_state)
-                    stack.enter_context(replaced(metric, "update_state", update))
-
-            @tf.autograph.experimental.do_not_convert
-            def build(stock_build: Callable[..., None], *args: Any, **named: Any) -> None:
-                stock_build(*args, **named)
-                convert_for(compiled.metrics)
-
-            convert_for(unique([*model.metrics, *getattr(compiled, "metrics", [])]))
-            if compiled is not None and not compiled.built:  # It makes its metrics on first use.
-                stack.enter_context(replaced(compiled, "build", partial(build, compiled.build)))
-            yield
+    def converted_for_metrics(self, model: Any) -> AbstractContextManager[None]:
+        """Is held round a step."""
+        return wrapped_updates(
+            model, _expects_probabilities, lambda m: partial(self._update, m.update_state)
+        )
 
     @tf.autograph.experimental.do_not_convert
     def _update(

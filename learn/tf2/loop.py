@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,6 @@ from learn.errors import DataError
 from learn.plan import derive_seed
 from learn.seeding import seeded_python
 from learn.tf2.callbacks import Callbacks
-from learn.tf2.patching import keeping
 from learn.tf2.scores import Logs
 from learn.tf2.steps import Kind
 
@@ -107,11 +106,12 @@ class Loop:
         self._hooks.on_test_begin()
         self._model.reset_metrics()
         tally = Tally()
-        for _ in self._take("test", source.epoch(0), tally):
-            self._report(tally, source.steps, None)
-            if self._interrupted:
-                break
-        logs, _ = self._results(tally, "data to evaluate")
+        with self._runner.steps.scores.functions.evaluating(source.steps):
+            for _ in self._take("test", source.epoch(0), tally):
+                self._report(tally, source.steps, None)
+                if self._interrupted:
+                    break
+            logs, _ = self._results(tally, "data to evaluate")
         self._hooks.on_test_end(logs)
         return logs
 
@@ -142,11 +142,7 @@ class Loop:
         runner, watched = self._runner, self._callbacks.watch_steps
         if watched:
             getattr(self._hooks, f"on_{kind}_batch_begin")(tally.steps)
-        with ExitStack() as stack:
-            if not rows:
-                stack.enter_context(runner.steps.scores.ignoring())
-                stack.enter_context(keeping(runner.steps.batch_norm.local_statistics()))
-            logs, stop = runner.steps.run(kind, data, rows, self._wants_stop())
+        logs, stop = runner.steps.run(kind, data, rows, self._wants_stop())
         runner.global_step += kind == "train"
         if not rows:  # a filler's are hidden from the callbacks
             logs = tally.last_logs or dict.fromkeys(logs, 0.0)

@@ -1,7 +1,8 @@
 """Makes the mean by rows of the workers' losses equal the loss of the global batch.
 
 A loss that is a mean over rows does that already. One that is summed, masked or divided by its
-weights is taken as a sum, and divided by this worker's part of the global denominator.
+weights is taken as a sum, and divided by this worker's part of the global denominator. A loss that
+has been given the global batch needs neither.
 """
 
 from collections.abc import Iterator
@@ -13,10 +14,12 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.exchange import Exchange
+from learn.tf2.global_batch import GlobalBatch
 from learn.tf2.library import is_stock
 from learn.tf2.logits import Logits, stock_activation
 from learn.tf2.loss_graph import LossFacts, inspect_loss
 from learn.tf2.patching import replaced
+from learn.tf2.recognition import declared_reduction
 
 _SUM, _BY_WEIGHTS, _NONE = "sum", "mean_with_sample_weight", ("none", None)
 # A model that runs eagerly calls its loss in every step, and each loss is inspected only once.
@@ -24,7 +27,9 @@ _INSPECTED = WeakKeyDictionary[Any, LossFacts]()
 
 
 @contextmanager
-def global_losses(loss_type: Any, exchange: Exchange, model: Any) -> Iterator[None]:
+def global_losses(
+    loss_type: Any, exchange: Exchange, model: Any, batch: GlobalBatch
+) -> Iterator[None]:
     """Held round a step. Covers every Keras loss object that it calls, compiled or not.
 
     It also refuses a loss that broadcasts, and tells the model's metrics which outputs are logits.
@@ -43,14 +48,16 @@ def global_losses(loss_type: Any, exchange: Exchange, model: Any) -> Iterator[No
         def observe(*args: Any) -> Any:
             with replaced(loss_type, "__call__", stock_call):
                 facts = _facts_of(loss, row_losses, *args)
-            logits.add(y_pred, facts.activation)
+            logits.add(y_pred, facts.activation, batch.outputs)
             if facts.broadcasts:
                 broadcasting.append(loss.name)
             values = row_losses(*args)
             if sample_weight is not None and _is_one_number(values):
                 unweighted.append(loss.name)
-            if not exchange.is_alone:
-                found = _denominator(reduction, values, y_pred, sample_weight, exchange)
+            if not exchange.is_alone and not batch.is_gathered:
+                # Keras leaves a single number as it is, so only the user can say what it is.
+                kind = declared_reduction(loss) if _is_one_number(values) else reduction
+                found = _denominator(kind, values, y_pred, sample_weight, exchange)
                 if found is not None:
                     denominators.append(found)
                     # Keras reads it next. Its own mean of a fully masked share may be NaN.
@@ -61,6 +68,8 @@ def global_losses(loss_type: Any, exchange: Exchange, model: Any) -> Iterator[No
             enclosing.append(loss)
             stack.callback(enclosing.pop)
             stack.enter_context(replaced(loss, "call", observe))
+            if reduction == "mean":  # tf_keras knows it only by this other name.
+                stack.enter_context(replaced(loss, "reduction", "sum_over_batch_size"))
             value = stock_call(loss, y_true, y_pred, sample_weight)
         if not denominators:
             return value
@@ -97,10 +106,10 @@ def _denominator(
     reduction: str | None, values: Any, y_pred: Any, weights: Any, exchange: Exchange
 ) -> tf.Tensor | None:
     """What to divide this worker's summed loss by. None where Keras's own reduction is right."""
-    if reduction in _NONE or _is_one_number(values):
-        return None
     if reduction == _SUM:
         return exchange.spread(None)
+    if reduction in _NONE or _is_one_number(values):
+        return None
     masks = [getattr(tensor, "_keras_mask", None) for tensor in (y_pred, values)]
     factors = [mask for mask in masks if mask is not None]
     if reduction == _BY_WEIGHTS and weights is not None:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from learn.batches import BatchSource, Feed
+from learn.batches import BatchSource, CreatorFeed, Feed
 from learn.channel import Channel, Pace, Progress
 from learn.columns import Batch
+from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
 from learn.marker import Attempt
 from learn.runner import Output
@@ -71,7 +72,7 @@ class TFRunner:
         self, train: Feed, validation: Feed | None, options: Options, attempt: Attempt | None = None
     ) -> list[Logs]:
         self._check("fit")
-        with self.strategy.communicating():
+        with self.steps.global_batch.raising(), self.strategy.communicating():
             source = self._open(train, options, options.steps, training=True)
             checked = None
             if validation is not None:
@@ -80,7 +81,7 @@ class TFRunner:
 
     def evaluate(self, feed: Feed, options: Options) -> Logs:
         self._check("evaluate")
-        with self.strategy.communicating():
+        with self.steps.global_batch.raising(), self.strategy.communicating():
             source = self._open(feed, options, options.steps)
             return Loop(self, options, source.steps).evaluate(source)
 
@@ -160,6 +161,8 @@ class TFRunner:
     def _open(
         self, feed: Feed, options: Options, steps: int | None, *, training: bool = False
     ) -> BatchSource[Any]:
+        order = RowOrder(interleaved=not isinstance(feed, CreatorFeed))
+        self.steps.batching["train" if training else "test"] = order, feed.batch_size
         return open_source(
             feed, self, training=training, steps=steps, data_config=options.data_config
         )

@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from learn.errors import ArgumentError
+from learn.tf2.function_metrics import FunctionMetrics
+from learn.tf2.global_batch import GlobalBatch
 from learn.tf2.library import keras_of, overrides, unique
 from learn.tf2.patching import keeping, replaced
 from learn.tf2.strategies import Strategy
@@ -17,8 +19,9 @@ Logs = dict[str, Any]
 
 
 class Scores:
-    def __init__(self, model: Any, strategy: Strategy) -> None:
-        self._model, self._strategy = model, strategy
+    def __init__(self, model: Any, strategy: Strategy, batch: GlobalBatch) -> None:
+        self._model, self._strategy, self._batch = model, strategy, batch
+        self.functions = FunctionMetrics(model, batch)
         self._unaddable = tf.Variable(-1, trainable=False)  # a place in `custom`, once one is seen
 
     @property
@@ -33,19 +36,19 @@ class Scores:
         return [m for m in _flattened(self._model.metrics) if overrides(type(m), "update_state")]
 
     @contextmanager
-    def counting(self, rows: tf.Variable) -> Iterator[None]:
+    def counting(self) -> Iterator[None]:
         """Held round a step."""
         mean, custom = keras_of(self._model).metrics.Mean, self.custom
         with ExitStack() as stack:
             stock_update = mean.update_state
 
             def update_mean(metric: Any, *args: Any, **kwargs: Any) -> Any:
-                return _by_rows(rows, partial(stock_update, metric), *args, **kwargs)
+                return _by_rows(self._batch, partial(stock_update, metric), *args, **kwargs)
 
             stack.enter_context(replaced(mean, "update_state", update_mean))
             for metric in _flattened(self._model.metrics):
                 if type(metric) is mean and "update_state" in vars(metric):  # tf_keras binds it
-                    update = partial(_by_rows, rows, metric.update_state)
+                    update = partial(_by_rows, self._batch, metric.update_state)
                     stack.enter_context(replaced(metric, "update_state", update))
             for place, metric in enumerate(custom):
                 update = partial(self._tested, place, _state_of(metric), metric.update_state)
@@ -82,10 +85,10 @@ class Scores:
         last = {name: np.asarray(value) for name, value in last_logs.items()}
         # A step may log a metric under any name, so they are matched by their values.
         matches = {n: [m for m in results if _is_same(v, results[m])] for n, v in last.items()}
+        self.functions.finish()
         own = ([v.numpy() for v in self.variables], matches if rows else None, last, last_rows)
         states, *gathered = zip(*self._strategy.gather_objects(own), strict=True)
-        if len(states) > 1:
-            results = self._results_of(states)
+        results = self._results_of(states) if len(states) > 1 else self._model.get_metrics_result()
 
         all_matches, lasts, sizes = gathered
         known = [found for found in all_matches if found is not None]
@@ -149,11 +152,11 @@ def _add_up(variable: Any, values: Sequence[np.ndarray]) -> None:
 
 
 def _by_rows(
-    rows: tf.Variable, update: Callable[..., Any], values: Any, sample_weight: Any = None
+    batch: GlobalBatch, update: Callable[..., Any], values: Any, sample_weight: Any = None
 ) -> Any:
     """One number for a batch counts by its rows. Keras would count each worker's share as one."""
     if sample_weight is None and tf.is_tensor(values) and values.shape.rank == 0:
-        sample_weight = tf.convert_to_tensor(rows)
+        sample_weight = tf.convert_to_tensor(batch.rows)
     return update(values, sample_weight=sample_weight)
 
 

@@ -11,8 +11,20 @@ import numpy as np
 import tensorflow as tf
 
 from learn import creators
-from learn.batches import BatchSource, CreatorFeed, Feed, OpaqueSource, Share, TableSource
+from learn.batches import (
+    BatchSource,
+    CreatorFeed,
+    Feed,
+    OpaqueSource,
+    Share,
+    TableFeed,
+    TableSource,
+    own_rows,
+)
+from learn.columns import Batch
 from learn.errors import ArgumentError, DataError
+from learn.plan import derive_seed
+from learn.seeding import seeded_python
 from learn.tf2.seeding import seeded
 from learn.tf2.slicing import count_rows, sliced
 from learn.tf2.strategies import Strategy
@@ -20,6 +32,7 @@ from learn.tf2.strategies import Strategy
 if TYPE_CHECKING:
     from learn.tf2.runner import TFRunner
 
+_TRANSFORM = 3  # sets a transform's seeds apart from those that BatchPlan derives
 _SHARD_IT_YOURSELF = (
     "To give each worker its own rows, use config['rank'] and config['size'], and set the data "
     "set's options.experimental_distribute.auto_shard_policy to OFF."
@@ -31,8 +44,7 @@ def open_source(
 ) -> BatchSource[Any]:
     """With `steps`, training goes on through the data from epoch to epoch, and round again."""
     if not isinstance(feed, CreatorFeed):
-        table = TableSource(feed, runner.appetite, runner.channel, runner.seat, runner.seed)
-        return _Columns(table, runner, steps, repeats=training)
+        return _Columns(feed, runner, steps, repeats=training)
 
     seat = runner.seat
     config = runner.config | {
@@ -78,21 +90,38 @@ class _Columns:
     can_seek = fits_any_size = True
 
     def __init__(
-        self, table: TableSource, runner: TFRunner, steps: int | None, *, repeats: bool
+        self, feed: TableFeed, runner: TFRunner, steps: int | None, *, repeats: bool
     ) -> None:
-        self._table, self._feeder = table, runner.feeder
+        self._feeder, self._seat, self._seed = runner.feeder, runner.seat, runner.seed
+        # A transform may pad to the longest row that it sees, so it has to see the global batch.
+        self._is_whole = runner.steps.combines_rows and feed.selection.open().transform is not None
+        self._table = table = TableSource(
+            feed, runner.appetite, runner.channel, runner.seat, runner.seed, self._is_whole
+        )
         self.steps = table.steps if steps is None else steps if repeats else min(steps, table.steps)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
         first_pass, offset = divmod(epoch * self.steps + first_step, self._table.steps)
         passes = (
-            self._table.epoch(number, offset if number == first_pass else 0)
+            self._shares(number, offset if number == first_pass else 0)
             for number in itertools.count(first_pass)
         )
         for share in itertools.islice(
             itertools.chain.from_iterable(passes), self.steps - first_step
         ):
             yield Share(self._feeder.data(share.batch), share.rows)
+
+    def _shares(self, number: int, first_step: int) -> Iterator[Share[Batch]]:
+        """Yields this worker's shares of one pass. A whole batch is transformed alike on all."""
+        shares = self._table.epoch(number, first_step)
+        if not self._is_whole:
+            yield from shares
+            return
+        for step in range(first_step, self._table.steps):
+            with seeded_python(derive_seed(self._seed, _TRANSFORM, number, step)):
+                whole = next(shares)
+            own, rows = own_rows(whole.rows, self._seat)
+            yield Share(whole.batch[own], rows)
 
 
 class _Dataset:

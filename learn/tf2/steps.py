@@ -10,19 +10,24 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, InputError
 from learn.plan import derive_seed
 from learn.recipe import Recipe
-from learn.tf2 import layouts
+from learn.tf2 import layouts, recognition
 from learn.tf2.accumulation import Parts
 from learn.tf2.batch_norm import SyncBatchNorm
 from learn.tf2.changes import ChangeTracker
 from learn.tf2.exchange import Exchange
-from learn.tf2.library import is_keras_2, keras_of, trainable_as_compiled, weights_of
+from learn.tf2.global_batch import GlobalBatch
+from learn.tf2.global_loss import on_global_batch
+from learn.tf2.library import is_keras_2, keras_of, overrides, trainable_as_compiled, weights_of
 from learn.tf2.objective import global_losses
+from learn.tf2.patching import keeping
 from learn.tf2.sandbox import Sandbox
 from learn.tf2.scores import Logs, Scores
 from learn.tf2.seeding import LayerNoise, seeded
+from learn.tf2.slicing import sliced
 from learn.tf2.strategies import Strategy
 
 Kind = Literal["train", "test", "predict", "forward"]
@@ -36,6 +41,8 @@ class _Traced:
     layout: layouts.Layout
     function: Callable[..., Any]
     outputs: Any  # of a forward pass, with a shape and a dtype each
+    # Where `function` runs only a part of a step, this ends the step.
+    apply: Callable[..., Any] | None = None
 
     def takes(self, tensors: list[Any]) -> bool:
         pairs = zip(tf.nest.flatten(self.layout), tensors, strict=True)
@@ -55,9 +62,15 @@ class Steps:
         self._exchanges["train"] = self._parts or self._exchanges["train"]
         self._seat = strategy.seat
         self._traced: dict[tuple[Any, ...], _Traced] = {}
-        self.scores, self.noise = Scores(model, strategy), LayerNoise(model)
+        self.global_batch = GlobalBatch(strategy)
+        self.scores, self.noise = Scores(model, strategy, self.global_batch), LayerNoise(model)
         self.changes = ChangeTracker(model)
         self.batch_norm = SyncBatchNorm(model, strategy, enabled=recipe.sync_batch_norm)
+        self._gathers = recognition.needs_global_batches(model)
+        # If a step combines rows, its batches and parts must not depend on the workers.
+        self.combines_rows = self._gathers or self.batch_norm.is_present
+        # For each kind of step, how its shares make up a global batch, and that batch's full size.
+        self.batching: dict[Kind, tuple[RowOrder, int]] = {}
         self._first_step = 0  # of the pass that is being prepared
         # The traces that created weights. Repeating them builds a new model to the same point.
         self.builds: list[tuple[Kind, Any]] = []
@@ -65,9 +78,30 @@ class Steps:
 
     def run(self, kind: Kind, data: Any, rows: int, wants_stop: bool) -> tuple[Logs, bool]:
         """A train or test step. Gives its logs, and whether any worker wants to stop."""
-        scalars = tf.constant(rows, tf.float32), tf.constant(wants_stop, tf.float32)
-        logs, stop = self._for(kind, data).function(data, *scalars)
-        return logs, bool(stop)
+        traced, stop = self._for(kind, data), tf.constant(wants_stop, tf.float32)
+        order, step_rows = self.batching.get(kind, (self.global_batch.order, rows))
+        if self._parts is None or traced.apply is None:
+            logs, stop = self._run(traced, data, rows, order, stop)
+            return logs, bool(stop)
+        logs = {}
+        for own, place in self._parts.cut(rows, order, step_rows, consecutive=self.combines_rows):
+            count = own.stop - own.start
+            found, _ = self._run(
+                traced, sliced(data, own if count else slice(0, 1)), count, place, stop
+            )
+            logs = found if count or not logs else logs
+        return logs, bool(traced.apply(tf.constant(rows, tf.float32), stop))
+
+    def _run(
+        self, traced: _Traced, data: Any, rows: int, order: RowOrder, wants_stop: tf.Tensor
+    ) -> tuple[Logs, tf.Tensor]:
+        """Runs a step or a part of one. With no rows, the data is a filler that leaves no trace."""
+        self.global_batch.order = order
+        with ExitStack() as stack:
+            if not rows:
+                stack.enter_context(self.scores.ignoring())
+                stack.enter_context(keeping(self.batch_norm.local_statistics()))
+            return traced.function(data, tf.constant(rows, tf.float32), wants_stop)
 
     def predict(self, x: Any) -> Any:
         return self._for("predict", x).function(x)
@@ -103,7 +137,7 @@ class Steps:
         return known
 
     def _trace(self, kind: Kind, layout: layouts.Layout) -> _Traced:
-        weights, custom = len(weights_of(self._model)), len(self.scores.custom)
+        weights, known = len(weights_of(self._model)), self._metric_counts()
         trace = self._eager if self._model.run_eagerly else self._graph
         # Raw random ops take their seeds now, and each worker's must be its own. Weights that such
         # a step creates are then taken from rank 0.
@@ -114,31 +148,42 @@ class Steps:
         self.changes.notice()
         with seeded(seed), _naming(layout):
             traced = trace(kind, layout)
-            if len(self.scores.custom) > custom:  # made by that trace, too late to be tested in it
+            if self._metric_counts() != known:  # That trace made them too late to handle them.
                 traced = trace(kind, layout)
             if kind == "train" and self._parts is not None:
-                traced = replace(traced, function=self._in_parts(self._parts, traced.function))
+                traced = replace(traced, apply=self._applying(self._parts))
         self.changes.accept_values()
         if len(weights_of(self._model)) > weights:
             self.builds.append((kind, layouts.to_json(layout)))
         return traced
 
-    def _in_parts(self, parts: Parts, part: Callable[..., Any]) -> Callable[..., Any]:
+    def _metric_counts(self) -> tuple[int, int]:
+        """Counts the metrics that a step tests, and the variables that a `compute_loss` may set."""
+        is_gathered = self._seat.size > 1 and recognition.has_own_compute_loss(self._model)
+        return len(self.scores.custom), len(self.scores.variables) if is_gathered else 0
+
+    def _applying(self, parts: Parts) -> Callable[..., Any]:
         def apply(rows: tf.Tensor, wants_stop: tf.Tensor) -> tf.Tensor:
             with self._sandbox.entered():
                 self._count("train")
                 return parts.apply(rows, wants_stop)
 
         if self._model.run_eagerly:
-            return parts.whole_step(part, apply)
+            return apply
         function = tf.function(apply, autograph=False)
-        return parts.whole_step(part, function.get_concrete_function(*[tf.TensorSpec(())] * 2))
+        return function.get_concrete_function(*[tf.TensorSpec(())] * 2)
 
     def _graph(self, kind: Kind, layout: layouts.Layout) -> _Traced:
         uses_xla = self._seat.size == 1 and kind != "forward" and bool(self._model.jit_compile)
         scalars = [tf.TensorSpec(())] * 2 if kind in self._exchanges else []
-        function = tf.function(partial(self._step, kind), autograph=False, jit_compile=uses_xla)
-        concrete = function.get_concrete_function(layout, *scalars)
+
+        def trace(*, with_xla: bool) -> Any:
+            function = tf.function(partial(self._step, kind), autograph=False, jit_compile=with_xla)
+            return function.get_concrete_function(layout, *scalars)
+
+        concrete = trace(with_xla=uses_xla)
+        if uses_xla and kind == "test" and self.scores.functions.calls_python:
+            concrete = trace(with_xla=False)
         if kind == "train":
             kinds = (operation.type for operation in concrete.graph.get_operations())
             self.has_random_ops = any(name.startswith(_RANDOM_OPS) for name in kinds)
@@ -164,12 +209,17 @@ class Steps:
                 return self._converted(model)(data, training=False)
             if kind == "predict":
                 return self._converted(model.predict_step)((data,))
-            exchange = self._exchanges[kind]
+            exchange, batch = self._exchanges[kind], self.global_batch
             with ExitStack() as stack:
                 stack.enter_context(exchange.step(*scalars))
                 stack.enter_context(self.batch_norm.synchronising(exchange.rows))
-                stack.enter_context(global_losses(self._keras.losses.Loss, exchange, model))
-                stack.enter_context(self.scores.counting(exchange.rows))
+                stack.enter_context(batch.step(exchange.rows))
+                stack.enter_context(global_losses(self._keras.losses.Loss, exchange, model, batch))
+                stack.enter_context(self.scores.counting())
+                if self._gathers:
+                    stack.enter_context(self.scores.functions.attached(keeps_rows=kind == "test"))
+                if self._gathers and not overrides(model, f"{kind}_step"):
+                    stack.enter_context(on_global_batch(model, batch, self.scores.variables))
                 stack.enter_context(self.noise.attached())
                 stack.enter_context(trainable_as_compiled(model))
                 logs = self._converted(getattr(model, f"{kind}_step"))(data)

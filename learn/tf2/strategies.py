@@ -51,6 +51,10 @@ class Strategy:
         """Every worker's value, by rank. Not for use inside a graph."""
         return [value]
 
+    def in_order(self, collective: Callable[[], Any]) -> Any:
+        """Runs a collective in the same place among the others on every worker."""
+        return collective()
+
     def adopt(self, callbacks: Sequence[Any]) -> tuple[Any, ...]:
         """The user's callbacks, less any of the library's that would keep the workers in step."""
         return tuple(callbacks)
@@ -78,7 +82,7 @@ class Connected(Strategy):
     def close(self) -> None:
         self._connections.close()
 
-    def _in_order(self, collective: Callable[[], tf.Tensor]) -> tf.Tensor:
+    def in_order(self, collective: Callable[[], Any]) -> Any:
         """Makes a graph run the collective after all earlier ones, and before all later ones.
 
         TensorFlow may run independent branches in any order, also if they call functions that hold
@@ -88,7 +92,7 @@ class Connected(Strategy):
             return collective()
         with tf.control_dependencies([self._order.assign(0.0, read_value=False)]):
             result = collective()
-        with tf.control_dependencies([result]):
+        with tf.control_dependencies(tf.nest.flatten(result)):
             self._order.assign(0.0, read_value=False)
         return result
 
@@ -163,7 +167,7 @@ class Distributed(Connected):
             result.set_shape(shape)
             return result, _refuse_gradient
 
-        return self._in_order(partial(operation, tensor))
+        return self.in_order(partial(operation, tensor))
 
 
 def _refuse_gradient(_: tf.Tensor) -> tf.Tensor:
@@ -239,7 +243,7 @@ class MultiWorker(Connected):
         instance = self._reserve((key, tuple(tensor.shape), tensor.dtype), 1)
         arguments = {"merge_op": "Add", "final_op": "Id"} | self._among_all(instance)
         with self._on_cpu():
-            return self._in_order(partial(tf.raw_ops.CollectiveReduceV2, input=tensor, **arguments))
+            return self.in_order(partial(tf.raw_ops.CollectiveReduceV2, input=tensor, **arguments))
 
     def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         if self.seat.size == 1:

@@ -22,7 +22,6 @@ def stateful(keras):
 REFUSED = {
     "jit_compile=True": lambda k: mlp(k, jit_compile=True),
     "stateful=True": stateful,
-    "reduction='none'": lambda k: mlp(k, k.losses.MeanSquaredError(reduction="none")),
 }
 
 
@@ -35,10 +34,15 @@ def test_a_setting_is_refused_on_several_workers_only(keras, setting):
 
 
 @pytest.mark.parametrize("keras", ["keras"], indirect=True)
-def test_a_loss_of_the_whole_batch_is_refused(keras):
-    lockstep.check_model(mlp(keras, keras.losses.Dice(axis=1)), workers=2)
+def test_a_loss_of_the_whole_batch_is_refused_for_a_step_of_the_model_s_own(keras):
+    def model(loss):
+        made = type("Own", (keras.Sequential,), {"train_step": lambda self, data: {}})()
+        made.compile("sgd", loss)
+        return made
+
+    lockstep.check_model(model(keras.losses.Dice(axis=1)), workers=2)
     with pytest.raises(ArgumentError, match="Dice is computed over the whole batch"):
-        lockstep.check_model(mlp(keras, keras.losses.Dice()), workers=2)
+        lockstep.check_model(model(keras.losses.Dice()), workers=2)
 
 
 def test_a_fit_of_the_model_s_own_is_refused(keras):

@@ -1,0 +1,378 @@
+"""A loss that is not recognised trains on three workers as it does in Keras's own fit."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+from learn.distributed import global_batch
+from learn.errors import ArgumentError
+from learn.recipe import Recipe
+from learn.tf2 import recognition
+from learn.tf2.loop import Options
+from learn.tf2.sources import open_source
+from learn.tf2.spec import KerasSpec
+from tests.learn.tf2.team import (
+    alone,
+    assert_close,
+    assert_identical,
+    creator,
+    feed,
+    mlp,
+    on,
+    pairwise,
+    regression,
+)
+from tests.learn.tf2.test_exactness import (
+    BATCH,
+    CLASSES,
+    ROWS,
+    TOKENS,
+    WEIGHTS,
+    Case,
+    X,
+    Y,
+    assert_as_stock,
+    sgd,
+)
+
+FLAGS = (Y > 0).astype("f4")
+
+
+def summed(y, output):
+    return tf.reduce_sum((output - y) ** 2)
+
+
+def rmse(y, output):
+    return tf.sqrt(tf.reduce_mean((output - y) ** 2))
+
+
+def in_order(y, output):
+    """It gives a value for each row, which depends on the rows before it."""
+    return tf.cumsum(output - y)[:, 0] ** 2 / 10
+
+
+def one_layer(keras, loss, width=1, activation=None, **arguments):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(width, activation)])
+    model.compile(sgd(keras), loss, **arguments)
+    return model
+
+
+def summed_function():
+    return Case(lambda keras: mlp(keras, summed, keras.optimizers.SGD(0.01)), (X[:11], Y[:11]))
+
+
+def root_of_the_mean():
+    return Case(lambda keras: mlp(keras, rmse, sgd(keras), metrics=["mae"]))
+
+
+def in_batch_negatives():
+    def loss(y, output):
+        queries, items = tf.split(output, 2, axis=1)
+        logits = tf.matmul(queries, items, transpose_b=True)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(tf.shape(y)[0]), logits)
+
+    return Case(lambda keras: one_layer(keras, loss, 4), (X[:8], Y[:8]))
+
+
+def weighted_rows_in_order():
+    return Case(lambda keras: one_layer(keras, in_order), (X, Y, WEIGHTS))
+
+
+def subclass_with_a_parameter_and_a_penalty():
+    def make(keras):
+        class Tempered(keras.losses.Loss):
+            def call(self, y, output):
+                return rmse(y, output) * tf.exp(-scale) + scale + 0.1 * tf.reduce_sum(kernel**2)
+
+        dense = keras.layers.Dense(2, kernel_regularizer=keras.regularizers.L2(0.1))
+        scale = dense.add_weight(name="scale", shape=(), initializer="ones")
+        model = mlp(keras, Tempered(), sgd(keras), [dense])
+        kernel = model.layers[0].kernel
+        return model
+
+    return Case(make)
+
+
+def subclass_with_its_own_dunder_call():
+    def make(keras):
+        class Root(keras.losses.MeanSquaredError):
+            def __call__(self, y_true, y_pred, sample_weight=None):
+                return tf.sqrt(super().__call__(y_true, y_pred, sample_weight))
+
+        return one_layer(keras, Root())
+
+    return Case(make, (X, Y, WEIGHTS))
+
+
+def masked_tokens():
+    def make(keras):
+        layers = [keras.layers.Embedding(12, 3, mask_zero=True), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((4,), dtype="int64"), *layers])
+        model.compile(
+            sgd(keras), lambda y, output: (output - y - tf.reduce_mean(output))[..., 0] ** 2
+        )
+        return model
+
+    return Case(make, (TOKENS, np.random.default_rng(0).normal(size=(ROWS, 4, 1)).astype("f4")))
+
+
+def saturated_sigmoid():
+    """Keras's cross-entropy reads the logits behind the sigmoid, or its gradient would vanish."""
+
+    def make(keras):
+        def loss(y, output):
+            return tf.sqrt(tf.reduce_mean(keras.losses.binary_crossentropy(y, output)))
+
+        return one_layer(keras, loss, activation="sigmoid")
+
+    return Case(make, (X * 50, FLAGS))
+
+
+def outputs_in_a_dict():
+    def make(keras):
+        x = keras.Input((3,))
+        hidden = keras.layers.Dense(4, "tanh")(x)
+        amount = keras.layers.Dense(1, name="amount")(hidden)
+        kind = keras.layers.Dense(3, "softmax", name="kind")(hidden)
+        model = keras.Model(x, {"amount": amount, "kind": kind})
+        losses = {
+            "amount": rmse,
+            "kind": keras.losses.SparseCategoricalCrossentropy(ignore_class=2),
+        }
+        model.compile(sgd(keras), losses, loss_weights={"amount": 0.3, "kind": 2.0})
+        return model
+
+    return Case(make, (X, {"amount": Y, "kind": CLASSES}), by_rows=("amount_loss", "kind_loss"))
+
+
+def outputs_in_a_list():
+    def make(keras):
+        x = keras.Input((3,))
+        model = keras.Model(x, [keras.layers.Dense(1, name=name)(x) for name in "abc"])
+        model.compile(sgd(keras), [in_order, keras.losses.Huber(reduction="sum"), rmse])
+        return model
+
+    return Case(make, (X, [Y, -Y, FLAGS]), by_rows=("a_loss", "b_loss", "c_loss"))
+
+
+def own_compute_loss():
+    def make(keras):
+        class Net(keras.Sequential):
+            def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, **_):
+                self.seen.update_state(y)
+                compiled = super().compute_loss(x, y, y_pred, sample_weight)
+                return tf.sqrt(compiled) + rmse(x[:, :1], y_pred)
+
+        model = Net([keras.Input((3,)), keras.layers.Dense(1)])
+        model.seen = keras.metrics.Sum(name="seen")
+        model.compile(sgd(keras), "mse")
+        return model
+
+    return Case(make)
+
+
+def eagerly():
+    return Case(lambda keras: one_layer(keras, in_order, run_eagerly=True))
+
+
+def declared_sum():
+    def loss(y, output):
+        return summed(y, output) / 10
+
+    loss.reduction = "sum"
+    return Case(lambda keras: one_layer(keras, loss))
+
+
+def dice():
+    return Case(lambda k: one_layer(k, k.losses.Dice(), activation="sigmoid"), (X, FLAGS))
+
+
+def tversky():
+    return Case(lambda keras: one_layer(keras, "tversky", activation="sigmoid"), (X, FLAGS))
+
+
+def circle():
+    def make(keras):
+        layers = [keras.layers.Dense(3), keras.layers.UnitNormalization()]
+        model = keras.Sequential([keras.Input((3,)), *layers])
+        model.compile(sgd(keras), keras.losses.Circle(gamma=2.0))
+        return model
+
+    return Case(make, (X[:14], np.arange(14) % 2))
+
+
+def unreduced():
+    return Case(lambda keras: one_layer(keras, keras.losses.Huber(reduction="none")))
+
+
+@pytest.mark.parametrize(
+    ("case", "keras"),
+    [
+        *pairwise(
+            summed_function,
+            root_of_the_mean,
+            in_batch_negatives,
+            weighted_rows_in_order,
+            subclass_with_a_parameter_and_a_penalty,
+            subclass_with_its_own_dunder_call,
+            masked_tokens,
+            saturated_sigmoid,
+            outputs_in_a_dict,
+            outputs_in_a_list,
+            own_compute_loss,
+            eagerly,
+            declared_sum,
+        ),
+        (dice, "keras"),
+        *(pytest.param(c, "keras", marks=pytest.mark.slow) for c in (tversky, circle, unreduced)),
+    ],
+    indirect=["keras"],
+)
+def test_three_workers_match_stock_keras(team, case, keras):
+    case = case()
+    results = team.fit(creator(case.make, keras), feed(case.data, BATCH), epochs=2, **case.options)
+    assert_as_stock(results, case, keras)
+
+
+@on("tf_keras")
+def test_a_dataset_s_rows_reach_the_loss_in_their_order(team, keras):
+    def dataset(config, batch_size):
+        return tf.data.Dataset.from_tensor_slices((X, Y, WEIGHTS)).batch(batch_size)
+
+    case = weighted_rows_in_order()
+    results = team.fit(creator(case.make, keras), feed(dataset, BATCH), epochs=2)
+    assert_as_stock(results, case, keras)
+
+
+def padded(columns):
+    """Pads to the batch's longest sentence, and draws a number that all its rows share."""
+    longest, shift = max(map(len, columns["words"])), np.random.randint(3)
+
+    def pad(rows, value):
+        return np.array([[*row, *[value] * (longest - len(row))] for row in rows])
+
+    return {"words": pad(columns["words"], 0) + shift, "tags": pad(columns["tags"], -100)}
+
+
+def tagger(keras, **arguments):
+    def loss(tags, logits):
+        tags, logits = tf.reshape(tf.cast(tags, tf.int32), [-1]), tf.reshape(logits, [-1, 3])
+        kept = tags != -100
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tags[kept], logits[kept])
+        return tf.reduce_mean(losses)
+
+    model = keras.Sequential([keras.Input((None,), dtype="int64"), keras.layers.Embedding(9, 3)])
+    model.compile(keras.optimizers.SGD(0.5), loss, **arguments)
+    return model
+
+
+SENTENCES = pd.DataFrame({"words": [list(range(n)) for n in (6, 2, 3, 1)]})
+SENTENCES["tags"] = [[word % 3 for word in words] for words in SENTENCES["words"]]
+
+
+def sentences(batch_size):
+    columns = {"feature_cols": ["words"], "label_cols": ["tags"], "transform": padded}
+    return feed(SENTENCES, batch_size, **columns)
+
+
+@on("keras")
+def test_a_transform_pads_the_global_batch_with_the_same_draws_everywhere(team, keras):
+    runner = alone(creator(tagger, keras))
+    source = open_source(sentences(4), runner, training=True, steps=None, data_config=None)
+    model, made = runner.model, [next(source.epoch(epoch)).batch for epoch in range(4)]
+    assert len({np.min(words) for words, _ in made}) > 1
+    for words, tags in made:
+        model.train_on_batch(words, tags)
+    results = team.fit(creator(tagger, keras), sentences(4), epochs=4)
+    assert_close(results[0].weights, model.get_weights())
+
+
+@pytest.mark.parametrize("kind", ["table", pytest.param("dataset", marks=pytest.mark.slow)])
+def test_accumulated_parts_are_runs_of_the_global_batch(team, keras, kind):
+    x, y = regression(17)  # Steps of 12 and 5 rows have parts of 4, 4 and 4, and of 4 and 1.
+
+    def make(keras):
+        return mlp(keras, in_order, keras.optimizers.SGD(0.1), metrics=["mae"])
+
+    def dataset(config, batch_size):
+        return tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size)
+
+    model, total, errors = alone(creator(make, keras)).model, 0.0, 0.0
+    for step in np.split(np.arange(17), [12]):
+        with tf.GradientTape() as tape:
+            parts = np.split(step, range(4, len(step), 4))
+            loss = sum(tf.reduce_sum(in_order(y[p], model(x[p]))) for p in parts) / len(step)
+        total, errors = total + loss * len(step), errors + np.abs(model(x[step]) - y[step]).sum()
+        for weight, gradient in zip(model.weights, tape.gradient(loss, model.weights), strict=True):
+            weight.assign_sub(0.1 * gradient)
+
+    spec = KerasSpec(model_creator=creator(make, keras), recipe=Recipe(accumulate_steps=3))
+    data = feed((x, y) if kind == "table" else dataset, 12)
+    results, runner = team.fit(spec, data), alone(spec)
+    [logs] = runner.fit(data, None, Options())
+    assert_identical(results)
+    for weights, found in ((results[0].weights, results[0].value[0]), (runner.model.weights, logs)):
+        assert_close(weights, model.get_weights())
+        assert_close([found["loss"], found["mae"]], [total / 17, errors / 17])
+
+
+@on("tf_keras")
+def test_the_validation_loss_is_the_mean_over_global_batches_by_rows(team, keras):
+    make = creator(lambda keras: mlp(keras, rmse), keras)
+    errors = np.split((alone(make).model(X).numpy() - Y) ** 2, [7, 14])
+    expected = sum(len(batch) * np.sqrt(batch.mean()) for batch in errors) / ROWS
+    assert team.evaluate(make, feed((X, Y), 7))["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_only_a_reduction_that_the_user_sets_opts_in(keras):
+    class Own(keras.losses.Loss):
+        def call(self, y, output):
+            return (y - output) ** 2
+
+    class Declared(Own):
+        reduction = "mean"
+
+    class Renamed(keras.losses.Huber):
+        pass
+
+    cosine = keras.losses.CosineSimilarity
+    fast = ["mse", keras.losses.mse, Renamed(), cosine(), Own(reduction="sum"), Declared()]
+    assert all(map(recognition.is_recognised, fast))
+    assert not any(map(recognition.is_recognised, [rmse, Own(), cosine(axis=0), "dice"]))
+
+
+@on("keras")
+def test_large_outputs_are_refused_until_the_loss_declares_its_reduction(team, keras):
+    def make(keras, reduction=None):
+        def loss(y, output):
+            return tf.reduce_mean((output - y) ** 2)
+
+        loss.reduction = reduction
+        return one_layer(keras, loss)
+
+    def fit(runner):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(global_batch, "MAX_BYTES", 16)
+            return runner.fit(feed((X, Y), BATCH), None, Options(epochs=range(2)))
+
+    with pytest.raises(ArgumentError, match=r'the limit is .*reduction = "mean" or "sum"'):
+        team.run(creator(make, keras), fit)
+    case = Case(lambda keras: make(keras, "mean"))
+    assert_as_stock(team.run(creator(case.make, keras), fit), case, keras)
+
+
+@on("tf_keras")
+def test_an_output_without_a_row_axis_is_refused_on_several_workers(team, keras):
+    def make(keras):
+        class Net(keras.Sequential):
+            def call(self, x):
+                return tf.reshape(self.layers[0](x), [1, -1])
+
+        model = Net([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile("sgd", lambda y, output: tf.reduce_max(output))
+        return model
+
+    with pytest.raises(ArgumentError, match=r"first axis is not the rows.*reduction"):
+        team.fit(creator(make, keras), feed((X, Y), 9))
+    assert alone(creator(make, keras)).fit(feed((X, Y), 9), None, Options())[0]["loss"]
