@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from learn.errors import ArgumentError
 from learn.pytorch import tensors
 from learn.pytorch.objective import Objective
@@ -120,9 +118,7 @@ class MainCallback(Callback):
 
     def on_lr_adjust(self, runner: TorchRunner) -> None:
         """After an epoch's steps, or after each. ReduceLROnPlateau is stepped after validation."""
-        for scheduler in runner.schedulers if runner._scheduler_step != "manual" else ():
-            if not isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step()
+        runner._schedule.step()
 
     def on_pred_forward(self, runner: TorchRunner) -> None:
         """Leaves a NumPy array in `runner.output`, or a tuple or dict of them."""

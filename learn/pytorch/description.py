@@ -1,7 +1,7 @@
 """Describes a torch model and its optimizers in a form in which two runs can be compared."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -24,6 +24,8 @@ _SCHEDULER_STATE = (
     *("optimizer", "base_lrs", "last_lr", "last_epoch", "step_count"),
     *("is_initial", "get_lr_called_within_step"),
 )
+# This stands for the schedulers of a creator that waits for a fit to count the steps.
+_PUT_OFF = "one that is sized by config['steps_per_epoch'] or config['total_steps']"
 
 
 def opened(spec: Parcel[TorchSpec]) -> TorchSpec:
@@ -34,7 +36,9 @@ def code(spec: TorchSpec, options: Options) -> dict[str, Any]:
     """Returns the user's code that decides a fit's result, by name. It may change `spec`."""
     # A compiled module holds the compiler's settings, which name this machine's paths and cores.
     model = uncompile(spec.model) if isinstance(spec.model, nn.Module) else spec.model
-    return {
+    # The settings of a run say "epoch" for the default too, which may step by batch.
+    is_by_epoch = spec.scheduler_step == "epoch" and spec.scheduler_creator is not None
+    return ({"scheduler_step_freq": "epoch"} if is_by_epoch else {}) | {
         "the model's code": (model, spec.operator),
         "the loss's code": (spec.loss, options.hooks.main),
         "the optimizer's code": (spec.optimizer, spec.scheduler_creator),
@@ -80,6 +84,8 @@ def optimizer_settings(runner: TorchRunner, *, is_trained: bool = False) -> dict
         "the optimizer": [type(optimizer).__name__ for optimizer in runner.optimizers],
         "the scheduler": [type(scheduler).__name__ for scheduler in runner.schedulers],
     }
+    if runner._schedule.is_put_off:
+        found["the scheduler"] = _PUT_OFF
     for number, optimizer in enumerate(runner.optimizers):
         owner = _numbered("optimizer", number)
         for place, group in enumerate(optimizer.param_groups):
@@ -96,6 +102,17 @@ def optimizer_settings(runner: TorchRunner, *, is_trained: bool = False) -> dict
     for number, scheduler in enumerate(runner.schedulers):
         found |= dict(_scheduler_settings(_numbered("scheduler", number), scheduler, is_trained))
     return {name: _plain(value) for name, value in found.items()}
+
+
+def lacks_scheduler(settings: Mapping[str, Any] | None) -> bool:
+    """Returns whether `optimizer_settings` gave these before the schedulers could be made."""
+    return settings is not None and settings.get("the scheduler") == _PUT_OFF
+
+
+def settings_as_sized(new: TorchRunner, loaded: TorchRunner) -> dict[str, Any]:
+    """Returns a new runner's `optimizer_settings`, for the counts of steps of a loaded one."""
+    new._schedule.size(loaded._schedule.counts)
+    return optimizer_settings(new)
 
 
 def has_ended_schedule(runner: TorchRunner) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from learn.errors import ArgumentError
 from learn.pytorch.meters import Timers
 from learn.pytorch.passes import as_dict
 
@@ -69,8 +70,6 @@ class TrainingOperator:
     models = _of_runner("models", "What `model=` made, as a list.")
     optimizer = _of_runner("optimizer", "The first of `optimizers`, or None.")
     optimizers = _of_runner("optimizers", "What `optimizer=` made, as a list.")
-    scheduler = _of_runner("scheduler", "The first of `schedulers`, or None.")
-    schedulers = _of_runner("schedulers", "What `scheduler_creator=` made, as a list.")
     criterion = _of_runner("criterion", "The loss, or None.")
     world_rank = _of_runner("rank", "This worker's number, from 0.")
     is_filler = _of_runner("is_filler", "Whether this step's batch is a filler, at weight 0.")
@@ -78,6 +77,22 @@ class TrainingOperator:
     sample_weight, world_size = _Offered("sample_weight"), _Offered("size")
     device, scaler = _Offered("device"), _Offered("scaler")
     train_loader, validation_loader = _Offered("train_loader"), _Offered("val_loader")
+
+    @property
+    def scheduler(self) -> Any:
+        """The first of `schedulers`, or None."""
+        return next(iter(self.schedulers), None)
+
+    @property
+    def schedulers(self) -> list[Any]:
+        """What `scheduler_creator=` made, as a list."""
+        if self._runner._schedule.is_put_off and self._runner._pass is None:
+            raise ArgumentError(
+                "The scheduler does not exist yet in setup, because its creator needs the steps "
+                "that fit counts. Use self.scheduler in train_epoch or train_batch, or put "
+                "'steps_per_epoch' and 'total_steps' in config= yourself."
+            )
+        return self._runner.schedulers
 
     @property
     def use_fp16(self) -> bool:

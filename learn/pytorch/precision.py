@@ -1,6 +1,6 @@
 """Runs a model in half precision and clips its gradients, whoever calls it or its optimizer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,9 @@ _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def apply(recipe: Recipe, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
     for model in models if recipe.precision in _TYPES else ():
         cast = _Autocast(_TYPES[recipe.precision])
+        if model._compiled_call_impl is not None:  # model.compile() would trace the hooks, and fail
+            model._compiled_call_impl = partial(cast.call, model, model._compiled_call_impl)
+            continue
         model.register_forward_pre_hook(cast.enter)
         model.register_forward_hook(cast.leave, always_call=True)
     if recipe.clip_grad_norm is not None:
@@ -45,6 +48,15 @@ class _Autocast:
     def __init__(self, kind: torch.dtype) -> None:
         self._kind = kind
         self._entered: list[torch.autocast] = []
+
+    def call(self, model: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = None
+        self.enter(model, args)
+        try:
+            output = run(*args, **kwargs)
+        finally:
+            output = self.leave(model, args, output)
+        return output
 
     def enter(self, model: nn.Module, _: Any) -> None:
         device = next((p.device.type for p in model.parameters()), "cpu")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from learn.marker import Attempt
 from learn.pytorch import (
     checkpoint,
     closures,
+    compiled,
     devices,
     layers,
     lockstep,
@@ -32,11 +33,13 @@ from learn.pytorch import (
 from learn.pytorch.batch_norm import BatchNormSync
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.changes import ChangeTracker
+from learn.pytorch.forward_updates import ForwardUpdates, keeping_tables
 from learn.pytorch.loop import Loop, Options
 from learn.pytorch.meters import Stats, Timers
 from learn.pytorch.metrics import load_stock
 from learn.pytorch.objective import Objective, Scores, Step, as_stock_module
 from learn.pytorch.operator import overrides
+from learn.pytorch.schedule import Schedule, length_of
 from learn.pytorch.seeding import seeded
 from learn.pytorch.sources import Loader, open_sources
 from learn.pytorch.spec import TorchSpec
@@ -79,6 +82,7 @@ class TorchRunner:
         self._use_tqdm = bool(spec.use_tqdm)
         self._step, self._hooks, self._timers = Step(0, None), Hooks(None), Timers()
         self._batch_norm = BatchNormSync(strategy, lambda: self._step, spec.recipe.sync_batch_norm)
+        self._updates = ForwardUpdates(strategy, spec.recipe.sync_batch_norm)
         self._found_defaults = (
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
@@ -95,7 +99,7 @@ class TorchRunner:
         self.epoch_stats: dict[str, Any] = {}
         self.metrics_stats: dict[str, Any] = {}
 
-        with seeded(self._seed), strategy.creating():
+        with self._creating():
             # An operator's setup may use any of them.
             self._create(spec, predict_only and spec.operator is None)
         self._changes = ChangeTracker(self.models, self.optimizers, self._loss)
@@ -108,11 +112,16 @@ class TorchRunner:
         floats = (p.dtype for p in self._parameters() if p.is_floating_point())
         self._floats = next(floats, torch.get_default_dtype())
         self.appetite = Appetite(
-            one_input=takes_exactly(self.model.forward, 1),
+            one_input=takes_exactly(compiled.inner(self.model).forward, 1),
             one_label=isinstance(self.criterion, Objective) and self.criterion.takes_one_label,
             floats="float64" if self._floats == torch.float64 else "float32",
             narrowed_to={torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(self._floats),
         )
+
+    @contextmanager
+    def _creating(self) -> Iterator[None]:
+        with seeded(self._seed), self._strategy.creating():
+            yield
 
     def _create(self, spec: TorchSpec, models_only: bool) -> None:
         self.models = self._bare_models = [self._placed(model) for model in spec.build_models()]
@@ -121,7 +130,8 @@ class TorchRunner:
             self._strategy.adopt(optimizer)
             if self._seat.has_gpu and optimizer.state:  # a ready one, whose state is on the CPU
                 optimizer.load_state_dict(optimizer.state_dict())
-        self.schedulers = [] if models_only else spec.build_schedulers(self.optimizers)
+        self._schedule = Schedule(spec, self.optimizers, self._creating)
+        self.schedulers = self._schedule.schedulers
         loss = None if models_only else self._placed(as_stock_module(spec.build_loss()))
         self.criterion: Any = Objective(loss) if callable(loss) else loss
         self.operator = None if spec.operator is None else spec.operator(self)
@@ -189,16 +199,21 @@ class TorchRunner:
         attempt = attempt or Attempt()
         self._metadata = attempt.metadata
         self._batch_size = train.batch_size // self._recipe.accumulate_steps
-        with self._reading(train, validation, options):
+        with self._updates.installed(self.models), self._reading(train, validation, options):
             assert self.train_loader is not None
             checked = None if self.val_loader is None else self.val_loader.source
+            self._schedule.begin(length_of(options, self.train_loader.source.steps))
             training = Training(self, options, attempt)
             self._finite = training.finite
             with training.finite.explaining_errors():
                 return training.fit(self.train_loader.source, checked)
 
     def evaluate(self, feed: Feed, options: Options) -> Stats:
-        with self._reading(None, feed, options):
+        with (
+            self._updates.installed(self.models),
+            keeping_tables(self.models),
+            self._reading(None, feed, options),
+        ):
             assert self.val_loader is not None
             return Loop(self, options).evaluate(self.val_loader.source)
 
@@ -219,9 +234,10 @@ class TorchRunner:
             model.eval()
         self._batch_norm.find_layers(self.models)
         self.batch_idx = 0
-        options.hooks.call("before_pred_epoch", self)
-        yield predict
-        options.hooks.call("after_pred_epoch", self)
+        with keeping_tables(self.models):
+            options.hooks.call("before_pred_epoch", self)
+            yield predict
+            options.hooks.call("after_pred_epoch", self)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
@@ -278,11 +294,15 @@ class TorchRunner:
         ):
             return False  # the user's own code may skip a batch, or keep what a filler gave
         is_global_loss = isinstance(self.criterion, Objective) and self.criterion.needs_global_batch
-        return is_global_loss or self._batch_norm.needs_global_batch(training)
+        of_layers = (x.needs_global_batch(training) for x in (self._batch_norm, self._updates))
+        return is_global_loss or any(of_layers)
 
-    def _working_on(self, step: Step) -> AbstractContextManager[None]:
+    @contextmanager
+    def _working_on(self, step: Step) -> Iterator[None]:
         """Held round the forward and backward passes of a share, and not round callbacks."""
-        return self._batch_norm.applied(step.rows, in_lockstep=step.order is not None)
+        share = step.rows, step.order is not None
+        with self._batch_norm.applied(*share), self._updates.applied(*share):
+            yield
 
     def _begin_step(self, step: Step) -> None:
         self._step = step
@@ -307,6 +327,7 @@ class TorchRunner:
 
     def _singles(self) -> dict[str, Any]:
         singles = {"operator": self.operator, "scaler": self.scaler.is_enabled() and self.scaler}
+        singles["schedule"] = self._schedule
         return {name: single for name, single in singles.items() if single}
 
     def _overrides(self, *methods: str) -> bool:

@@ -24,7 +24,7 @@ class TorchSpec:
     metrics: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     operator: type[TrainingOperator] | None = None
-    scheduler_step: str = "epoch"  # or "batch" or "manual"
+    scheduler_step: str | None = None  # "epoch", "batch" or "manual". None: as each one needs
     recipe: Recipe = field(default_factory=Recipe)
     use_tqdm: bool | None = None
     compilers: compiled.Compilers = ()  # of a ready model
@@ -81,10 +81,10 @@ class TorchSpec:
             made = self._create(made, model=_one_or_all(models))
         return _several(made, Optimizer, "optimizer=")
 
-    def build_schedulers(self, optimizers: list[Optimizer]) -> list[Any]:
+    def build_schedulers(self, optimizers: list[Optimizer], config: dict[str, Any]) -> list[Any]:
         if self.scheduler_creator is None:
             return []
-        made = self._create(self.scheduler_creator, optimizer=_one_or_all(optimizers))
+        made = create(self.scheduler_creator, optimizer=_one_or_all(optimizers), config=config)
         schedulers = list(made) if isinstance(made, list | tuple) else [made]
         if not all(hasattr(scheduler, "step") for scheduler in schedulers):
             raise ArgumentError(f"scheduler_creator= returned {made!r}, which is no scheduler.")

@@ -16,7 +16,7 @@ from learn.snapshot import Snapshot
 
 PARTS = ("models", "optimizers", "schedulers")
 CHANGES = ("model_changes", "training_changes")  # see learn.pytorch.changes.split
-SINGLES = ("operator", "scaler", *CHANGES)  # each is saved only if it has a state
+SINGLES = ("operator", "scaler", "schedule", *CHANGES)  # each is saved only if it has a state
 
 
 def parts_of(snapshot: Snapshot) -> dict[str, Any]:
@@ -44,6 +44,9 @@ def restore(
     if snapshot.state is None:
         return
     saved = parts_of(snapshot)
+    if "schedule" in singles:  # first, since it may make the schedulers, which set the rates
+        counted = saved.pop("schedule", None)
+        singles["schedule"].restore(counted, has_schedulers=bool(saved.get("schedulers")))
     if "layout" in saved:
         _restore_layout(saved["layout"], parts["models"], parts.get("optimizers", []))
     else:

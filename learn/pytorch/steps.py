@@ -16,7 +16,7 @@ from learn.batches import BatchSource, Share
 from learn.creators import create
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError
-from learn.pytorch import accumulation, layers, tensors
+from learn.pytorch import accumulation, layers, lockstep, tensors
 from learn.pytorch.exchange import GradientExchange
 from learn.pytorch.meters import Meter
 from learn.pytorch.objective import Step
@@ -47,7 +47,9 @@ class Steps(Pass):
         self._votes = is_custom or self._hooks.overrides(*_STEP_HOOKS)
         # BatchNorm has collectives of its own, in which another worker may still be waiting.
         is_unchecked = not runner._strategy.checks_collectives
-        is_unchecked &= runner._batch_norm.needs_global_batch(training=True)
+        is_unchecked &= runner._updates.has_collectives or runner._batch_norm.needs_global_batch(
+            training=True
+        )
         self._exchange = GradientExchange(
             runner._strategy,
             lambda: runner._step,
@@ -169,8 +171,8 @@ class Steps(Pass):
             is_unknown = loss is None and self._is_operators
             loss = runner.loss = None if is_unknown else torch.zeros((), device=runner.device)
         runner.global_step += 1
-        if runner._scheduler_step == "batch" and self.adjusts_rates:
-            self._hooks.main.on_lr_adjust(runner)
+        if self.adjusts_rates:
+            runner._schedule.adjust("batch", partial(self._hooks.main.on_lr_adjust, runner))
 
         meter.step(rows)
         loss = loss.item() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else loss
@@ -178,6 +180,9 @@ class Steps(Pass):
         runner.metrics_stats = self._reported | {"train_loss": loss, "num_samples": rows}
         self._hooks.call("after_train_iter", runner)
         self._add_extras(meter)
+        is_first = runner.global_step == self.loop.marker.bookmark.first_step + 1
+        if is_first and runner._recipe.sync_batch_norm and not self._is_operators:
+            lockstep.realign_buffers(runner._bare_models, runner._strategy)  # to refuse early
         # An operator may report its losses under any names.
         self.loop.finite.after_step(sum(mean.total for mean in meter.last.values()))
         self._show_progress("train_loss", runner.epochs + 1)

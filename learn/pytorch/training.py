@@ -12,6 +12,8 @@ after_run
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -22,6 +24,7 @@ from learn.finite import FiniteCheck
 from learn.marker import Attempt, Marker, mark_of
 from learn.plan import derive_seed
 from learn.pytorch import lockstep
+from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.codec import CODEC
 from learn.pytorch.exchange import vote
 from learn.pytorch.finite import NonFiniteWeights
@@ -29,6 +32,7 @@ from learn.pytorch.loop import Loop, Options
 from learn.pytorch.meters import Meter, Stats
 from learn.pytorch.notes import Notebook, encode_stats
 from learn.pytorch.passes import merged_reports
+from learn.pytorch.schedule import length_of
 from learn.pytorch.seeding import reseed, seeded
 from learn.pytorch.steps import Steps
 from learn.pytorch.structure import Structure
@@ -94,6 +98,7 @@ class Training(Loop):
         self._non_finite.allow_present()
         if start is not None:
             self._restore(start)
+        self._refuse_overrun(train)
 
         results: list[Stats] = []
         while not (self._is_over(runner.epochs, runner.global_step) or self.agree_to_end()):
@@ -119,6 +124,18 @@ class Training(Loop):
         self.interrupted |= interrupted
         return runner.stop or self.interrupted or leaves
 
+    def _refuse_overrun(self, train: BatchSource[Any]) -> None:
+        runner, options = self.runner, self.options
+        if runner.stop or self._is_over(runner.epochs, runner.global_step):
+            return
+        steps = None if self._last_step is None else self._last_step - runner.global_step
+        left = replace(options, epochs=runner.num_epochs - runner.epochs, max_steps=steps)
+        # The user's code may stop the fit in time, or step the schedulers in its own way.
+        has_own_code = runner._overrides("train_epoch", "train_batch") or any(
+            type(callback) is not MainCallback for callback in self._hooks.callbacks
+        )
+        runner._schedule.refuse_overrun(length_of(left, train.steps), may_end_early=has_own_code)
+
     def _is_over(self, epochs: int, steps: int) -> bool:
         return epochs >= self.runner.num_epochs or self.is_last(steps)
 
@@ -139,7 +156,11 @@ class Training(Loop):
             report = steps.run()
         self._structure.check()
         self.finite.require()  # before validation and the callbacks see the weights
-        lockstep.share_buffers(runner._bare_models, runner._strategy)
+        runner._updates.share_rows()
+        share = (
+            lockstep.realign_buffers if runner._recipe.sync_batch_norm else lockstep.share_buffers
+        )
+        share(runner._bare_models, runner._strategy)
         if self.interrupted:
             return None
         parameters = runner._parameters()
@@ -156,12 +177,13 @@ class Training(Loop):
         has_lone_rows = overall.rows <= overall.steps * runner.size * parts
         if overall.steps > 1 and has_lone_rows and max(most_rows) <= parts:
             runner._batch_norm.refuse_lone_values()
-        if runner._scheduler_step != "batch" and steps.adjusts_rates:
-            self._hooks.main.on_lr_adjust(runner)
+        if steps.adjusts_rates:
+            runner._schedule.adjust("epoch", partial(self._hooks.main.on_lr_adjust, runner))
 
         totals = {"epoch": runner.epochs + 1} | overall.train_stats() | merged_reports(reports)
         stats = Stats(totals | {"restarts": marker.restarts}, steps.meter.train_stats() | report[1])
         checked = None if validation is None else Validation(self, validation, None).run()
+        runner._updates.share_rows()
         runner.epochs += 1
         if not self.interrupted:  # or hooks would judge the model by a part of the validation data
             self._conclude(stats, checked)

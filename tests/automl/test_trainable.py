@@ -58,3 +58,20 @@ def test_trials_go_on_from_a_trained_estimator_whose_workers_hold_all_cores(fram
     expected = reference.weights([0.05, 0.3, 0.3])[-1]
     assert weights_of(trained.get_model()) == pytest.approx(expected, rel=1e-5)
     assert len(list(tmp_path.rglob("model.ckpt"))) == 2
+
+
+@pytest.mark.slow
+def test_a_trials_schedule_is_sized_for_all_of_its_epochs(spark, tmp_path):
+    def falling(optimizer, config):
+        total = config["total_steps"]
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
+
+    scheduled = estimator(scheduler_creator=falling)
+    [result] = tune.Tuner(
+        scheduled.as_trainable(TRAIN, epochs=3),
+        param_space={"lr": 0.3, "batch_size": WHOLE},
+        run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0),
+    ).fit()
+    scheduled.load_checkpoint(f"{result.checkpoint.path}/model.ckpt")
+    expected = reference.weights([0.3, 0.2, 0.1])[-1]
+    assert weights_of(scheduled.get_model()) == pytest.approx(expected, rel=1e-5)

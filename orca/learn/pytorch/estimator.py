@@ -82,7 +82,7 @@ class Estimator(BaseEstimator):
         max_failures: int = 3,
         training_operator_cls: type[TrainingOperator] | None = None,
         initialization_hook: Callable[[], object] | None = None,
-        scheduler_step_freq: str = "epoch",
+        scheduler_step_freq: str | None = None,
         use_gpu: bool = False,
         precision: str | None = None,
         use_fp16: bool = False,
@@ -102,7 +102,8 @@ class Estimator(BaseEstimator):
                 "horovod" exchanges through Horovod, and gives the same weights.
             config: Given to every creator. `shuffle` and `drop_last` in it apply to training.
             workers_per_node: The workers of a node share its cores evenly.
-            scheduler_creator: `f(optimizer, config)`.
+            scheduler_creator: `f(optimizer, config)`. It finds `config["steps_per_epoch"]` and
+                `config["total_steps"]` of the first fit, where the rows can be counted.
             use_tqdm: Whether the driver shows a progress bar. By default, only in a notebook.
             model_dir: A folder, on the driver or remote, for checkpoints and `last.ckpt`.
             sync_stats: With `reduce_results=False`, gives every worker the global values. Only
@@ -117,6 +118,8 @@ class Estimator(BaseEstimator):
             training_operator_cls: A subclass of `TrainingOperator`.
             initialization_hook: Called with no arguments on each worker, before the creators.
             scheduler_step_freq: Schedulers are stepped each "epoch" or "batch", or it is "manual".
+                By default, those that are made or sized for steps are stepped each batch, and the
+                others each epoch.
             use_gpu: Gives each worker a GPU.
             precision: "bf16" or "fp16" runs the model under autocast, the latter with loss scaling.
             use_fp16: The same as `precision="fp16"`.
@@ -134,9 +137,9 @@ class Estimator(BaseEstimator):
             metrics=by_name(metrics),
             config=arguments.config(config),
             operator=training_operator_cls,
-            scheduler_step=arguments.choice(
-                "scheduler_step_freq", scheduler_step_freq, _FREQUENCIES
-            ),
+            scheduler_step=None
+            if scheduler_step_freq is None
+            else arguments.choice("scheduler_step_freq", scheduler_step_freq, _FREQUENCIES),
             recipe=arguments.recipe(
                 precision, use_fp16, accumulate_steps, clip_grad_norm, sync_batch_norm
             ),
@@ -232,7 +235,10 @@ class Estimator(BaseEstimator):
             options=options,
             bar=_calls.shows_bar(self._spec, options.hooks),
             resume=resume,
-            settings={"scheduler_step_freq": self._spec.scheduler_step, "info": options.info},
+            settings={
+                "scheduler_step_freq": self._spec.scheduler_step or "epoch",
+                "info": options.info,
+            },
         )
         listen = partial(listening, options.hooks, Run(self, recorded, resume))
         by_epoch = self._fit(request, listen=listen)
@@ -413,10 +419,16 @@ class Estimator(BaseEstimator):
         if not parts_of(snapshot).get("optimizers"):
             return
         recorded = snapshot.metadata.get(_OPTIMIZER)
+        own = self._model_description().optimizer_settings
+        if runner.schedulers and description.lacks_scheduler(recorded):
+            recorded = None
+        if runner.schedulers and description.lacks_scheduler(own):
+            new: Any = self._crew.blueprint.build_alone(Snapshot(seed=0), predict_only=False)
+            own = description.settings_as_sized(new, runner)
         self._load_conflict = _loaded_settings.conflict(
             source,
             recorded or description.optimizer_settings(runner, is_trained=True),
-            self._model_description().optimizer_settings,
+            own,
             has_ended_schedule=description.has_ended_schedule(runner),
             rate_factor=1 if recorded else self._rate_factor(),
             warm_start="load_weights(path)",

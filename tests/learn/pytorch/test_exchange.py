@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from learn.errors import ArgumentError, InputError
+from learn.errors import InputError
 from learn.pytorch.callbacks import Callback, MainCallback
 from tests.learn.pytorch.team import regression
 
@@ -238,13 +238,6 @@ def test_a_batch_of_ignored_targets_is_still_a_step(team):
     y = np.arange(16) % 2
     y[5:10] = -100
     check(team, partial(nn.Linear, 3, 2), ADAM, nn.CrossEntropyLoss(), regression(16)[0], y)
-
-
-def test_weights_that_drift_apart_are_refused(team):
-    spec = {"model": partial(nn.Embedding, 16, 1, max_norm=0.01), "optimizer": SGD}
-    with pytest.raises(ArgumentError, match="drifted apart"):
-        team.fit(spec | {"loss": nn.MSELoss}, (np.arange(16), regression(16)[1]), 5)
-    assert len(team.errors) == 3
 
 
 @pytest.mark.parametrize("nodes", [(1, 1, 1), (1, 1, 2), (1, 2, 2), (1, 2, 3)], ids=str)

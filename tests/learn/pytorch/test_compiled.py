@@ -1,0 +1,176 @@
+"""A model from `torch.compile` trains, saves and loads as the plain model does."""
+
+import io
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+
+from learn.pytorch import checkpoint, description
+from learn.pytorch.callbacks import Hooks
+from learn.pytorch.codec import dumps
+from learn.pytorch.loop import Options
+from learn.pytorch.spec import TorchSpec
+from learn.pytorch.state import parts_of
+from learn.recipe import Recipe
+from learn.shipping import Parcel
+from orca.learn._recovery.digest import digest
+from orca.learn.pytorch._building import blueprint_of, module_of
+from orca.learn.pytorch.callbacks import EarlyStopping
+from tests.learn.pytorch.team import regression
+from tests.learn.pytorch.test_restoring import At, X, Y, build, fit, through_file
+
+SGD = partial(optim.SGD, lr=0.1, momentum=0.9)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_compilations():
+    torch.compiler.reset()
+
+
+def plain():
+    torch.manual_seed(0)
+    body = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.LeakyReLU())
+    return nn.Sequential(body, nn.Linear(4, 1))
+
+
+def whole(*, backend="eager"):
+    return torch.compile(plain(), backend=backend)
+
+
+def submodule(*, backend="eager"):
+    model = plain()
+    model[0] = torch.compile(model[0], backend=backend)
+    return model
+
+
+class Net(nn.Sequential):
+    """Older versions of torch leave out their own classes when they compile in place."""
+
+    def forward(self, x):
+        return self[1](self[0](x))
+
+
+def in_place(*, backend="eager"):
+    model = Net(*plain())
+    model.compile(backend=backend)
+    return model
+
+
+def method(*, backend="eager"):
+    model = Net(*plain())
+    model.forward = torch.compile(model.forward, backend=backend)
+    return model
+
+
+def spec_of(model, **more):
+    """Returns the spec as a worker gets it."""
+    return Parcel.of(TorchSpec(model=model, optimizer=SGD, loss=nn.MSELoss, **more)).open()
+
+
+def change(parts):
+    """Changes an attribute and the parameter groups, which are saved by the layers' names."""
+    next(x for x in parts.model.modules() if isinstance(x, nn.LeakyReLU)).negative_slope = 0.7
+    parts.optimizer.add_param_group({"params": [parts.optimizer.param_groups[0]["params"].pop()]})
+
+
+def trained(model, epochs, snapshot=None):
+    return fit(build(spec_of(model), snapshot), (X, Y), epochs, [At(2, change)])
+
+
+def assert_same_weights(runner, other):
+    weights = (runner.get_state_dict()["models"] for runner in (runner, other))
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize("make", [whole, submodule, in_place, method])
+def test_files_go_between_a_compiled_model_and_the_plain_one(make):
+    assert build(spec_of(make)).appetite == build(spec_of(plain)).appetite
+    for first, second in ((make, plain), (plain, make)):
+        half = trained(first, 1).snapshot()
+        assert b"_orig_mod" not in checkpoint.to_file(half) + checkpoint.state_to_file(half)
+        assert_same_weights(trained(second, 1, through_file(half)), trained(plain, 2))
+
+
+@pytest.mark.parametrize("make", [whole, submodule])
+@pytest.mark.parametrize("reader", [plain, whole, submodule])
+def test_an_older_file_with_the_wrappers_in_its_keys_opens(make, reader, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(
+            "learn.pytorch.changes._layers_of", lambda m, p: dict(m.named_modules(None, p))
+        )
+        runner = trained(make, 1)
+        snapshot = runner.snapshot()
+    saved = parts_of(snapshot) | {"models": [runner.model.state_dict()]}
+    assert any("_orig_mod" in key for key in saved["model_changes"])
+    assert any("_orig_mod" in key for key in saved["models"][0])
+    snapshot = replace(snapshot, state=dumps(saved))
+    for loaded in (snapshot, through_file(snapshot)):
+        assert_same_weights(trained(reader, 1, loaded), trained(plain, 2))
+    own = build(spec_of(reader)).snapshot()
+    some = torch.load(io.BytesIO(checkpoint.weights_state(through_file(snapshot), own, "file")))
+    torch.testing.assert_close(some["models"], runner.get_state_dict()["models"])
+
+
+def counting(graph, inputs):
+    """A backend that shows that it was used."""
+    counting.graphs += 1
+    return graph.forward
+
+
+@pytest.mark.parametrize("make", [whole, submodule, in_place])
+def test_a_ready_module_stays_compiled_on_its_way_to_a_worker(make):
+    counting.graphs = 0
+    runner = trained(make(backend=counting), 1)
+    assert counting.graphs
+    assert_same_weights(runner, trained(plain, 1))
+
+
+@pytest.mark.parametrize("make", [whole, submodule, in_place, method])
+def test_the_model_that_the_user_gets_is_plain_and_can_be_pickled(make):
+    snapshot = trained(plain, 1).snapshot()
+    model = module_of(blueprint_of(spec_of(make), "ray", None), snapshot)
+    content = checkpoint.module_file(model, {})
+    assert b"_dynamo" not in content
+    loaded = checkpoint.read(content, "file", trusted=True)
+    torch.testing.assert_close(loaded.state_dict(), parts_of(snapshot)["models"][0])
+    assert loaded[0][2].negative_slope == 0.7
+
+
+@pytest.mark.parametrize("make", [whole, submodule])
+def test_compiling_a_ready_module_leaves_a_runs_identity_alone(make):
+    options = Options(hooks=Hooks(None))
+    first, second = (digest(description.code(spec_of(f()), options)) for f in (make, plain))
+    assert first == second
+
+
+def test_early_stopping_keeps_plain_keys_and_restores_them():
+    stopping = EarlyStopping(monitor="train_loss", mode="max", restore_best_weights=True)
+    runner = fit(build(spec_of(whole)), (X, Y), 3, [stopping])
+    assert list(runner._hooks.callbacks[1]._weights[0]) == list(plain().state_dict())
+    assert_same_weights(runner, fit(build(spec_of(plain)), (X, Y), 3, [stopping]))
+
+
+@pytest.mark.parametrize("make", [whole, in_place])
+def test_half_precision(make):
+    specs = (spec_of(model, recipe=Recipe(precision="bf16")) for model in (make, plain))
+    assert_same_weights(*(fit(build(spec), (X, Y), 1, []) for spec in specs))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(whole, backend="aot_eager"),
+        partial(submodule, backend="aot_eager"),
+        in_place,
+        pytest.param(partial(whole, backend="inductor"), marks=pytest.mark.slow),
+    ],
+    ids=["whole", "submodule", "in place", "default backend"],
+)
+def test_three_workers_train_as_one_trains_the_plain_model(team, make):
+    spec, data = {"optimizer": SGD, "loss": nn.MSELoss}, regression(10)
+    alone = team.fit(spec | {"model": plain}, data, 8, workers=1, epochs=2)[0]
+    for result in team.fit(spec | {"model": make}, data, 8, epochs=2):
+        torch.testing.assert_close(result.weights, alone.weights, rtol=1e-4, atol=1e-4)
