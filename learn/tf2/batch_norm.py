@@ -189,9 +189,7 @@ class SyncBatchNorm:
         count, sums, squares = tf.unstack(self._sum(own))
         count = tf.stop_gradient(count)
         mean, mean_square = (part / tf.maximum(count, 1.0) for part in (sums, squares))
-        # Keras holds the mean constant here unless there is a mask. Second derivatives show that.
-        centre = tf.stop_gradient(mean) if mask is None else mean
-        variance = tf.maximum(mean_square - centre * (2 * mean - centre), 0.0)
+        variance = tf.maximum(mean_square - tf.square(mean), 0.0)
         return [count, tf.cast(mean, values.dtype), tf.cast(variance, values.dtype)]
 
 

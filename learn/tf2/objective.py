@@ -110,6 +110,8 @@ def _denominator(
         return exchange.spread(None)
     if reduction in _NONE or _is_one_number(values):
         return None
+    if isinstance(values, tf.RaggedTensor):  # Keras takes the mean over all the rows' items.
+        return exchange.spread(tf.size(values.flat_values))
     masks = [getattr(tensor, "_keras_mask", None) for tensor in (y_pred, values)]
     factors = [mask for mask in masks if mask is not None]
     if reduction == _BY_WEIGHTS and weights is not None:

@@ -22,6 +22,7 @@ from learn.tf2.exchange import Exchange
 from learn.tf2.global_batch import GlobalBatch
 from learn.tf2.global_loss import on_global_batch
 from learn.tf2.library import is_keras_2, keras_of, overrides, trainable_as_compiled, weights_of
+from learn.tf2.matching import without_labels
 from learn.tf2.objective import global_losses
 from learn.tf2.patching import keeping
 from learn.tf2.sandbox import Sandbox
@@ -208,7 +209,7 @@ class Steps:
             if kind == "forward":
                 return self._converted(model)(data, training=False)
             if kind == "predict":
-                return self._converted(model.predict_step)((data,))
+                return self._converted(model.predict_step)(without_labels(data))
             exchange, batch = self._exchanges[kind], self.global_batch
             with ExitStack() as stack:
                 stack.enter_context(exchange.step(*scalars))

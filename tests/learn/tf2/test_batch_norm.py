@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -153,6 +154,13 @@ def run_eagerly():
     return Case(lambda k: mlp(k, optimizer=sgd(k), middle=[norm(k)], run_eagerly=True), (X, Y))
 
 
+def loss_of_the_whole_batch():
+    def rmse(y, output):
+        return tf.sqrt(tf.reduce_mean((y - output) ** 2))
+
+    return Case(lambda k: mlp(k, rmse, sgd(k), [norm(k)]), (X, Y), by_rows=("loss",))
+
+
 def spectral_normalization():
     """Its forward pass changes weights, and the worker with no rows must change them too."""
 
@@ -165,18 +173,24 @@ def spectral_normalization():
 
 @pytest.mark.parametrize(
     ("case", "keras"),
-    pairwise(
-        between_dense_layers,
-        images,
-        summed_loss_and_synchronized,
-        share_of_ignored_labels,
-        masked_steps,
-        renormalised,
-        parallel_branches,
-        own_step_with_a_gradient_penalty,
-        run_eagerly,
-        spectral_normalization,
-    ),
+    [
+        *pairwise(
+            between_dense_layers,
+            images,
+            summed_loss_and_synchronized,
+            share_of_ignored_labels,
+            masked_steps,
+            renormalised,
+            parallel_branches,
+            own_step_with_a_gradient_penalty,
+            run_eagerly,
+            loss_of_the_whole_batch,
+        ),
+        (
+            spectral_normalization,
+            "keras",
+        ),  # tf_keras's cannot be built without TF_USE_LEGACY_KERAS.
+    ],
     indirect=["keras"],
 )
 def test_three_workers_match_stock_keras(team, case, keras):
@@ -209,6 +223,40 @@ def test_a_global_batch_of_one_row_uses_the_moving_statistics(team, case, keras)
     single.fit(data, None, Options())
     assert_close(single.model.get_weights(), model.get_weights())
     assert_close(team.fit(make, data)[0].weights, model.get_weights())
+
+
+@on("keras")
+def test_accumulated_parts_are_normalised_one_batch_at_a_time(team, keras):
+    make = between_dense_layers().make
+    # One step, of parts with 7 rows and with 2.
+    results = team.fit(spec(make, keras, accumulate_steps=2), feed((X, Y), 2 * BATCH))
+    model = alone(creator(make, keras)).model
+    with tf.GradientTape() as tape:
+        outputs = tf.concat([model(x, training=True) for x in (X[:BATCH], X[BATCH:])], 0)
+        loss = tf.reduce_mean((outputs - Y) ** 2)
+    gradients = tape.gradient(loss, model.trainable_weights)
+    model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+    assert_close(results[0].weights, model.get_weights())
+
+
+@on("tf_keras")
+def test_the_statistics_include_the_padding_of_the_global_batch(team, keras):
+    def pad(batch):
+        longest = max(map(len, batch["x"]))
+        padded = [np.pad(row, (0, longest - len(row))) for row in batch["x"]]
+        return batch | {"x": np.stack(padded)}
+
+    def make(keras):
+        layers = keras.layers.BatchNormalization(momentum=0.0), keras.layers.GlobalMaxPool1D()
+        model = keras.Sequential([keras.Input((None, 1)), *layers])
+        model.compile("sgd", "mse")
+        return model
+
+    frame = pd.DataFrame({"x": [[1.0, 2.0, 3.0, 4.0], [5.0], [6.0, 7.0]], "y": [0.0, 1.0, 2.0]})
+    data = feed(frame, 3, feature_cols=["x"], label_cols=["y"], transform=pad)
+    padded = pad({"x": frame["x"]})["x"]
+    results = team.fit(creator(make, keras), data)
+    assert_close(results[0].weights[2:], [[padded.mean()], [padded.var()]])
 
 
 def only_norm(keras, **arguments):
@@ -310,6 +358,20 @@ def test_a_layer_that_some_workers_might_skip_is_refused(team, keras):
         team.fit(given, feed((X, Y), BATCH))
     local = replace(given, recipe=Recipe(sync_batch_norm=False))
     assert_identical(team.fit(local, feed((X, Y), BATCH)))
+
+
+@on("tf_keras")
+def test_a_subclass_with_statistics_of_its_own_is_refused(team, keras):
+    def make(keras):
+        class Own(keras.layers.BatchNormalization):
+            def call(self, x, training=None):
+                self.moving_mean.assign(tf.reduce_mean(x, 0))
+                return x - self.moving_mean
+
+        return mlp(keras, middle=[Own()])
+
+    with pytest.raises(ArgumentError, match=r"moving_mean.* came apart"):
+        team.fit(creator(make, keras), feed((X, Y), BATCH))
 
 
 @on("tf_keras")
