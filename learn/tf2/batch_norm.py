@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.differentiable_sum import DifferentiableSum
+from learn.tf2.global_batch import GlobalBatch
 from learn.tf2.library import is_keras_2, keras_of, layers_of, overrides
 from learn.tf2.patching import replaced
 from learn.tf2.strategies import Strategy
@@ -20,11 +21,12 @@ from learn.tf2.strategies import Strategy
 class SyncBatchNorm:
     """Synchronises a model's layers, or with `enabled=False` those with `synchronized=True`."""
 
-    def __init__(self, model: Any, strategy: Strategy, *, enabled: bool) -> None:
+    def __init__(
+        self, model: Any, strategy: Strategy, batch: GlobalBatch, *, enabled: bool
+    ) -> None:
         self._model, self._strategy, self._enabled = model, strategy, enabled
-        self._is_keras_2, self._is_alone = is_keras_2(model), strategy.seat.size == 1
-        keras = keras_of(model)
-        self._variable_types = tf.Variable, tf.Variable if self._is_keras_2 else keras.Variable
+        self._batch, self._is_alone, keras = batch, batch.is_alone, keras_of(model)
+        self._variable_types = tf.Variable, tf.Variable if is_keras_2(model) else keras.Variable
         # In tf_keras, several public classes share one base class.
         self._type = next(c for c in keras.layers.BatchNormalization.__mro__ if "call" in vars(c))
         self._sum = DifferentiableSum(strategy)
@@ -99,6 +101,10 @@ class SyncBatchNorm:
     def _applies_to(self, layer: Any) -> bool:
         return self._enabled or layer.synchronized
 
+    def _has_all_rows(self) -> bool:
+        """A model's own `compute_loss` is given the global batch, and may run a layer on it."""
+        return self._is_alone or self._batch.is_gathered
+
     def _changes(self, layer: Any, inputs: Any, mask: Any) -> bool:
         """Says whether this call of the layer may need other statistics than Keras's own."""
         if not self._applies_to(layer) or overrides(type(layer), "_moments"):
@@ -106,7 +112,7 @@ class SyncBatchNorm:
         if getattr(layer, "virtual_batch_size", None):
             return False
         sizes = (inputs.shape[axis] for axis in _reduced_axes(layer, inputs))
-        return not self._is_alone or mask is not None or all(n in (None, 1) for n in sizes)
+        return not self._has_all_rows() or mask is not None or all(n in (None, 1) for n in sizes)
 
     def _call(
         self, stock_call: Callable[..., Any], layer: Any, inputs: Any, training: Any, mask: Any
@@ -119,7 +125,7 @@ class SyncBatchNorm:
         def moments(values: Any, *args: Any, **kwargs: Any) -> list[tf.Tensor]:
             axes = _reduced_axes(layer, values)
             count = _count(values, axes, mask)
-            if self._is_alone:
+            if self._has_all_rows():
                 found = stock_moments(values, *args, **kwargs)
             else:
                 self._note_call(layer)

@@ -66,7 +66,9 @@ class Steps:
         self.global_batch = GlobalBatch(strategy)
         self.scores, self.noise = Scores(model, strategy, self.global_batch), LayerNoise(model)
         self.changes = ChangeTracker(model)
-        self.batch_norm = SyncBatchNorm(model, strategy, enabled=recipe.sync_batch_norm)
+        self.batch_norm = SyncBatchNorm(
+            model, strategy, self.global_batch, enabled=recipe.sync_batch_norm
+        )
         self._gathers = recognition.needs_global_batches(model)
         # If a step combines rows, its batches and parts must not depend on the workers.
         self.combines_rows = self._gathers or self.batch_norm.is_present

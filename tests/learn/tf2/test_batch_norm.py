@@ -161,6 +161,30 @@ def loss_of_the_whole_batch():
     return Case(lambda k: mlp(k, rmse, sgd(k), [norm(k)]), (X, Y), by_rows=("loss",))
 
 
+def inside_compute_loss():
+    """Every worker has all the rows there, so the layer must not sum them again."""
+
+    def make(keras):
+        class Net(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.dense, self.norm = keras.layers.Dense(1, "tanh"), norm(keras)
+                self.norm.build((None, 1))
+
+            def call(self, x):
+                return self.dense(x)
+
+            def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+                return tf.reduce_mean((self.norm(y_pred, training=True) - y) ** 2)
+
+        model = Net()
+        model(X)
+        model.compile(sgd(keras))
+        return model
+
+    return Case(make, (X, Y))
+
+
 def spectral_normalization():
     """Its forward pass changes weights, and the worker with no rows must change them too."""
 
@@ -185,6 +209,7 @@ def spectral_normalization():
             own_step_with_a_gradient_penalty,
             run_eagerly,
             loss_of_the_whole_batch,
+            inside_compute_loss,
         ),
         (
             spectral_normalization,
