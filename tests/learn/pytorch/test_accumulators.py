@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import f1_score, precision_score, recall_score
 
 from learn import metrics
-from learn.errors import DataError
+from learn.errors import ArgumentError, DataError
 from learn.pytorch.metrics import Scoreboard
 from orca.learn.pytorch import pytorch_metrics
 
@@ -63,3 +63,26 @@ def test_sparse_accuracy_takes_class_numbers():
     metric = pytorch_metrics.SparseCategoricalAccuracy()
     metric(PREDICTED, LABELS)
     assert metric.compute().item() == pytest.approx(5 / 8)
+
+
+@pytest.mark.parametrize("from_logits", [None, True])
+def test_a_threshold_holds_for_one_call(from_logits):
+    scores, labels = torch.tensor([[0.35], [0.6], [0.65], [0.9]]), torch.tensor([0, 0, 0, 1])
+    scores = scores.logit() if from_logits else scores
+    metric = pytorch_metrics.BinaryAccuracy(from_logits=from_logits)
+    metric(scores, labels, threshold=0.7)
+    assert metric.compute().item() == 1
+    metric(scores, labels)
+    assert metric.compute().item() == 6 / 8
+    metric(scores, labels, 0.0)
+    assert metric.compute().item() == pytest.approx(7 / 12)
+
+
+def test_a_threshold_that_cannot_be_applied_is_refused():
+    scores, labels = torch.tensor([[0.3, 0.7], [0.6, 0.4]]), torch.tensor([1, 0])
+    with pytest.raises(DataError, match="one score for each label"):
+        pytorch_metrics.BinaryAccuracy()(scores, labels, threshold=0.7)
+    with pytest.raises(ArgumentError, match="must be a number"):
+        pytorch_metrics.BinaryAccuracy()(scores[:, 1], labels, threshold="0.7")
+    with pytest.raises(ArgumentError, match="Only BinaryAccuracy"):
+        pytorch_metrics.AUROC()(scores[:, 1], labels, threshold=0.7)
