@@ -48,6 +48,8 @@ class Result:
 
 
 def feed(data, batch_size, shuffle=None):
+    if isinstance(data, TableFeed | CreatorFeed):
+        return data
     if callable(data):
         return CreatorFeed(creator=Parcel.of(data), batch_size=batch_size, shuffle=shuffle)
     table, selection = arrays_table(data, Columns(), labelled=True)
@@ -72,7 +74,8 @@ class Team:
             process.start()
 
     def fit(self, spec, data, batch_size, *, shuffle=None, validation=None, **arguments):
-        checked = None if validation is None else feed(validation, batch_size)
+        size = arguments.pop("validation_batch_size", batch_size)
+        checked = None if validation is None else feed(validation, size)
         return self._run(spec, "fit", (feed(data, batch_size, shuffle), checked), **arguments)
 
     def evaluate(self, spec, data, batch_size, **arguments):

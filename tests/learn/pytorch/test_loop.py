@@ -79,7 +79,7 @@ def test_statistics(team):
     assert results[0].notes == results[2].notes
 
 
-def test_a_filler_is_hidden_from_callbacks_and_buffers(team):
+def test_a_filler_is_hidden_from_callbacks(team):
     class Watch(Callback):
         def before_train_iter(self, runner):
             note(runner, runner.batch[0][:, 0].tolist())
@@ -91,8 +91,8 @@ def test_a_filler_is_hidden_from_callbacks_and_buffers(team):
     spec = {**SPEC, "model": lambda: nn.Sequential(nn.BatchNorm1d(2))}
     results = team.fit(spec, (x, x), 3, callbacks=[Watch()])
     assert results[0].notes == [[[0, 1, 2]], (1, 1), [[18, 19, 20]], (1, 2)]
-    assert results[1].notes == [[[6, 7, 8]], (1, 1), [], (0, 1)]
-    assert_matches(results, results[0].weights)  # rank 0's statistics reach the others
+    assert results[1].notes == [[[6, 7, 8]], (1, 1), [], (0, 2)]
+    assert_matches(results, results[0].weights)
 
 
 @pytest.mark.parametrize("tracked", [True, False])
@@ -103,7 +103,7 @@ def test_batch_norm_takes_a_share_of_one_row(team, tracked):
     data = regression(9)
     results = team.fit({**SPEC, "model": model}, data, 4, validation=data)
     assert np.isfinite([results[0].stats[0].overall[k] for k in ("train_loss", "val_loss")]).all()
-    if tracked:  # rank 0 had two rows twice, and then one
+    if tracked:  # the last batch, of one row, uses the running statistics
         assert results[0].weights["0.num_batches_tracked"] == 2
 
 
@@ -204,19 +204,6 @@ def test_a_plateau_of_something_to_maximise_is_refused(team):
     plateau = partial(torch.optim.lr_scheduler.ReduceLROnPlateau, mode="max")
     with pytest.raises(ArgumentError, match="mode must be 'min'"):
         team.fit({**SPEC, "scheduler_creator": plateau}, regression(3), 3)
-
-
-def test_batch_norm_on_single_rows_only_is_refused(team):
-    spec = {**SPEC, "model": lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))}
-    with pytest.raises(ArgumentError, match="at least twice the number of workers"):
-        team.fit(spec, regression(9), 3)
-
-    class Frozen(Callback):
-        def before_train_epoch(self, runner):
-            runner.model.module[0].eval()
-
-    weights = team.fit(spec, regression(9), 3, callbacks=[Frozen()])[0].weights
-    assert weights["0.num_batches_tracked"] == 0
 
 
 def test_a_validation_that_was_interrupted_is_not_judged(team):

@@ -1,0 +1,143 @@
+"""BatchNorm on three workers, against a plain torch loop."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from learn.errors import ArgumentError
+from learn.pytorch.callbacks import Callback, MainCallback
+from learn.recipe import Recipe
+from tests.learn.pytorch.team import regression
+from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, plain_loop
+
+MSE = nn.MSELoss()
+UNSYNCED = Recipe(sync_batch_norm=False)
+
+
+def normalised(outputs=1, layer=nn.BatchNorm1d, **settings):
+    return nn.Sequential(nn.Linear(3, 4), layer(4, **settings), nn.Tanh(), nn.Linear(4, outputs))
+
+
+SPEC = {"model": normalised, "optimizer": SGD, "loss": MSE}
+
+
+@pytest.mark.parametrize("loss", [MSE, nn.MSELoss(reduction="sum")])
+@pytest.mark.parametrize("nodes", [(1, 1), (1, 1, 1), (1, 2, 2)])
+def test_shares_of_several_rows_one_row_and_none(team, loss, nodes):
+    check(team, normalised, SGD, loss, *regression(10), batch_size=4, nodes=nodes)
+
+
+def test_a_share_whose_labels_are_all_ignored_still_counts_in_the_statistics(team):
+    x, y = regression(12)
+    labels = (y[:, 0] > 0) * 1
+    labels[1::3] = -100  # all of rank 1's
+    check(team, partial(normalised, 2), SGD, nn.CrossEntropyLoss(), x, labels, batch_size=6)
+
+
+def test_torchs_own_synchronised_layer_works_on_cpus(team):
+    x, y = regression(10)
+    results = team.fit({**SPEC, "model": partial(normalised, layer=nn.SyncBatchNorm)}, (x, y), 4)
+    assert_matches(results, plain_loop(normalised, SGD, MSE, x, y, 4))
+
+
+def test_a_layer_without_running_statistics_is_synchronised_in_validation(team):
+    model, (x, y) = partial(normalised, track_running_stats=False), regression(10)
+    torch.manual_seed(0)
+    plain = model().eval()
+    outputs = torch.cat([plain(rows) for rows in torch.tensor(x).split(4)])
+    loss = team.evaluate({**SPEC, "model": model}, (x, y), 4)["val_loss"]
+    assert loss == pytest.approx(MSE(outputs, torch.tensor(y)).item(), rel=1e-5)
+
+
+def test_a_recomputed_forward_pass_is_synchronised_too(team):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    check(team, lambda: Checkpointed(*normalised()), SGD, MSE, *regression(10), batch_size=4)
+
+
+def test_a_compiled_model_is_synchronised(team):
+    class WarmUp(Callback):
+        def before_train_epoch(self, runner):
+            state = {name: value.clone() for name, value in runner.model.state_dict().items()}
+            runner.model(torch.randn(2, 3))  # compiles a graph outside a step
+            runner.model.load_state_dict(state)
+
+    def model():
+        (made := normalised()).compile(backend="aot_eager")
+        return made
+
+    x, y = regression(12)
+    results = team.fit({**SPEC, "model": model}, (x, y), 6, callbacks=[WarmUp()])
+    assert_matches(results, plain_loop(normalised, SGD, MSE, x, y, 6))
+
+
+def test_half_precision_stays_close(team):
+    x, y = regression(12)
+    results = team.fit({**SPEC, "recipe": Recipe(precision="bf16")}, (x, y), 6)
+    assert_matches(results, plain_loop(normalised, SGD, MSE, x, y, 6), tolerance=5e-3)
+
+
+def test_a_callback_may_run_the_model_on_one_rank(team):
+    class Peek(Callback):
+        def after_train_iter(self, runner):
+            if runner.rank == 1:
+                runner.put("notes", runner.model(torch.randn(5, 3)).shape)
+
+    model, (x, y) = partial(normalised, track_running_stats=False), regression(10)
+    results = team.fit({**SPEC, "model": model}, (x, y), 4, callbacks=[Peek()])
+    assert results[1].notes == (5, 1)
+    assert_matches(results, plain_loop(model, SGD, MSE, x, y, 4))
+
+
+def test_a_step_of_the_users_own_is_synchronised(team):
+    class Own(MainCallback):
+        def on_iter_forward(self, runner):
+            x, y = runner.batch
+            runner.loss = (runner.model(x) - y).square().mean()
+
+    check(team, normalised, SGD, MSE, *regression(10), batch_size=4, callbacks=[Own()])
+
+
+class ByRank(nn.Module):
+    def __init__(self, other):
+        super().__init__()
+        self.first, self.second = normalised(), other()
+
+    def forward(self, x):
+        return (self.second if torch.distributed.get_rank() == 1 else self.first)(x)
+
+
+@pytest.mark.parametrize("other", [normalised, partial(nn.Linear, 3, 1)])
+def test_workers_that_run_different_layers_are_refused(team, other):
+    spec = {**SPEC, "model": partial(ByRank, other)}
+    with pytest.raises(ArgumentError, match=r"same BatchNorm layers.*sync_batch_norm=False"):
+        team.fit(spec, regression(12), 6)
+    assert team.fit({**spec, "recipe": UNSYNCED}, regression(12), 6)[0].state["epoch"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_cannot_be_synchronised_is_refused(team):
+    class Penalty(MainCallback):
+        def on_iter_forward(self, runner):
+            x = runner.batch[0].requires_grad_()
+            [slope] = torch.autograd.grad(runner.model(x).sum(), x, create_graph=True)
+            runner.loss = slope.square().mean()
+
+    with pytest.raises(ArgumentError, match=r"create_graph.*sync_batch_norm=False"):
+        team.fit(SPEC, regression(6), 6, callbacks=[Penalty()])
+    with pytest.raises(ArgumentError, match=r"TorchScript.*sync_batch_norm=False"):
+        team.fit({**SPEC, "model": lambda: torch.jit.script(normalised())}, regression(6), 6)
+
+
+def test_unsynchronised_layers_keep_the_statistics_of_rank_0(team):
+    x, y = regression(6)
+    spec = {**SPEC, "model": lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))}
+    for result in team.fit({**spec, "recipe": UNSYNCED}, (x, y), 6):
+        torch.testing.assert_close(result.weights["0.running_mean"].numpy(), x[::3].mean(0) / 10)
+    with pytest.raises(ArgumentError, match="at least twice the number of workers"):
+        team.fit({**spec, "recipe": UNSYNCED}, regression(9), 3)
