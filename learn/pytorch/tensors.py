@@ -9,7 +9,7 @@ import torch
 
 from learn.columns import Batch
 from learn.errors import DataError
-from learn.runner import Output
+from learn.outputs import Output, map_arrays
 
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -106,19 +106,15 @@ def to_output(output: Any, rows: int) -> Output:
     def squeezed(leaf: Any) -> np.ndarray:
         if not isinstance(leaf, torch.Tensor | np.ndarray):
             raise DataError(
-                f"The model's output holds a {type(leaf).__name__}. predict takes a tensor, or a "
-                "flat tuple or dict of them; pick what you need in MainCallback.on_pred_forward."
+                f"The model's output holds a {type(leaf).__name__}. predict takes tensors, alone "
+                "or in tuples and dicts; pick what you need in MainCallback.on_pred_forward."
             )
         array = to_numpy(leaf)
         if rows == 1:  # where the model's own squeeze() takes the batch axis too
             return array.squeeze()[None]
         return array.squeeze(tuple(a for a in range(1, array.ndim) if array.shape[a] == 1))
 
-    if isinstance(output, Mapping):
-        return {str(key): squeezed(leaf) for key, leaf in output.items()}
-    if isinstance(output, list | tuple):
-        return [squeezed(leaf) for leaf in output]
-    return squeezed(output)
+    return map_arrays(squeezed, output)
 
 
 def describe(nest: Any) -> str:

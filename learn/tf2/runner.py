@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from learn.columns import Batch
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
 from learn.marker import Attempt
-from learn.runner import Output
+from learn.outputs import Array, Output, Ragged, map_arrays
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from learn.tf2 import checkpoint, devices, lockstep, recipes, state
@@ -97,7 +97,7 @@ class TFRunner:
             hooks.on_predict_batch_end(number, {"outputs": outputs})
             if pace.is_due():
                 self.channel.send(Progress(step=number + 1))
-            return _to_output(outputs)
+            return map_arrays(_to_array, outputs)
 
         with closing(callbacks), devices.placement(has_gpu=self.seat.has_gpu):
             hooks.on_predict_begin()
@@ -168,19 +168,16 @@ class TFRunner:
         )
 
 
-def _to_output(outputs: Any) -> Output:
-    if isinstance(outputs, Mapping):
-        return {str(name): _to_array(output) for name, output in outputs.items()}
-    if isinstance(outputs, list | tuple):
-        return [_to_array(output) for output in outputs]
-    return _to_array(outputs)
-
-
-def _to_array(output: Any) -> np.ndarray:
+def _to_array(output: Any) -> Array:
+    if isinstance(output, tf.RaggedTensor) and None not in output.shape[2:].as_list():
+        is_nested = isinstance(output.values, tf.RaggedTensor)
+        values: Any = _to_array(output.values.to_tensor() if is_nested else output.values)
+        rows = np.split(values, output.row_splits.numpy()[1:-1])
+        return Ragged.of(rows, (None, *values.shape[1:]), values.dtype)
     if not isinstance(output, tf.Tensor):
         raise DataError(
             f"The model returned a {type(output).__name__} among its outputs. predict takes dense "
-            "tensors: one, a list or a dict."
+            "tensors and tensors with one ragged axis, alone or in lists and dicts."
         )
     is_narrow = output.dtype in (tf.float16, tf.bfloat16)
     return np.asarray((tf.cast(output, tf.float32) if is_narrow else output).numpy())

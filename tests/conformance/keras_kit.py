@@ -49,6 +49,10 @@ def deep(keras, inputs, batch_norm):
     return model
 
 
+def total_and_tokens(x):
+    return tf.reduce_sum(x, 1), {"ends": tf.stack([x[:, 0], x[:, -1]], 1), "tokens": 2 * x}
+
+
 def function(keras, name):
     shapes, compute = {
         "identity": ([(1,)], tf.identity),
@@ -58,6 +62,8 @@ def function(keras, name):
             lambda x: {"total": tf.reduce_sum(x, 1), "square": tf.reshape(x, (-1, 2, 2))},
         ),
         "row sum": ([(2, 2, 3)], lambda x: tf.reduce_sum(x, (1, 2, 3))),
+        "tokens": ([(None,)], lambda x: 2 * x),
+        "total and tokens": ([(None,)], total_and_tokens),
     }[name]
     inputs = [keras.Input(shape) for shape in shapes] if shapes[1:] else keras.Input(shapes[0])
     return keras.Model(inputs, keras.layers.Lambda(compute)(inputs))

@@ -29,6 +29,9 @@ class Kit:
         "identity": one input of width 1. "difference": a - b, from two inputs of one number each.
         "summary": from one input of width 4, {"total": its sum, "square": it as 2 x 2}.
         "row sum": the sum of each row of one input of shape (2, 2, 3).
+        "tokens": twice each value of one input of any length.
+        "total and tokens": from such an input, (its sum, {"ends": its first and last values,
+        "tokens": twice each value}).
         """
         raise NotImplementedError
 

@@ -34,11 +34,23 @@ class RowSum(nn.Module):
         return x.sum((1, 2, 3))
 
 
+class Tokens(nn.Module):
+    def forward(self, x):
+        return 2 * x[..., None]
+
+
+class TotalAndTokens(nn.Module):
+    def forward(self, x):
+        return x.sum(1), {"ends": x[:, [0, -1]], "tokens": 2 * x}
+
+
 FUNCTIONS = {
     "identity": nn.Identity,
     "difference": Difference,
     "summary": Summary,
     "row sum": RowSum,
+    "tokens": Tokens,
+    "total and tokens": TotalAndTokens,
 }
 
 

@@ -213,3 +213,15 @@ def test_nor_does_a_sequential_model_that_keras_3_gives_a_float_input():
         runner.feeder.features(
             first_batch(runner, pd.DataFrame({"id": [2**24 + 1]}), feature_cols=["id"])
         )
+
+
+def test_a_ragged_output_gives_each_row_its_own_length(keras):
+    def make(keras):
+        class Counting(keras.Model):
+            def call(self, x):
+                return tf.ragged.range(tf.reshape(x, [-1]))
+
+        return Counting()
+
+    predicted = predict(make, keras, ["a"])
+    assert [row.tolist() for row in predicted.rows] == [list(range(5)), list(range(7))]
