@@ -16,6 +16,8 @@ Form = tuple[tuple[Change, Change], ...]  # a change of shape and one of type, f
 
 # Beyond this many labels, trying each in each form would take too long, so all change alike.
 _MOST_APART = 3
+# A broadcast of more rows than this is stopped before it takes (rows, rows) of memory.
+_MOST_BROADCAST_ROWS = 4096
 
 
 def same_but_for_ones(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -78,6 +80,7 @@ class Suited:
                     result = self._function(*outputs, *changed)
             except Exception as error:
                 errors.append(error)
+                broadcasts |= isinstance(error, _LargeBroadcastError)
                 continue
             if not watch.saw_one:
                 self._form = form if is_typical else self._form
@@ -147,6 +150,10 @@ _NOT_ELEMENTWISE = (
 )
 
 
+class _LargeBroadcastError(Exception):
+    """Ends a watched call, so that the next form of the labels is tried."""
+
+
 class _BroadcastWatch(TorchFunctionMode):
     """Notices when two tensors are combined whose shapes broadcast to (rows, rows).
 
@@ -169,7 +176,10 @@ class _BroadcastWatch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name != "to" and not any(word in name for word in _NOT_ELEMENTWISE):
             pairs = itertools.combinations(known, 2)
-            self.saw_one |= any(a[1] != b[1] and _are_out_of_line(a[0], b[0]) for a, b in pairs)
+            rows = [len(a[0]) for a, b in pairs if a[1] != b[1] and _are_out_of_line(a[0], b[0])]
+            self.saw_one |= bool(rows)
+            if max(rows, default=0) > _MOST_BROADCAST_ROWS:
+                raise _LargeBroadcastError
         result = func(*args, **(kwargs or {}))
         if known:
             # Of such as label.view_as(output), only the first gives the values.

@@ -168,3 +168,13 @@ def test_too_many_rows_are_refused_early(monkeypatch):
     board.update(torch.zeros(300), torch.zeros(300), 300)
     with pytest.raises(DataError, match="keeps running sums"):
         board.check_memory(lambda own: [own, own])
+
+
+def test_a_function_that_needs_every_row_does_not_broadcast_them():
+    weights = torch.linspace(0, 1, 100_000)
+
+    def weighted(p, t):
+        return ((p - t).reshape(-1) * weights).mean()
+
+    found = score(weighted, torch.ones(100_000, 1), torch.zeros(100_000), batch_size=10_000)
+    assert found == pytest.approx(0.5)
