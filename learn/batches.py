@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
@@ -163,40 +163,3 @@ class TableSource:
     def _decode(self, numbers: np.ndarray, again: BatchPlan | None = None) -> Rows:
         tables = self._pieces.tables(numbers, again)
         return Rows(tables, len(numbers), self.selection, self._appetite)
-
-
-class OpaqueSource(Generic[T]):
-    """The user's own batches, taken as this worker's shares. Workers vote on where they end."""
-
-    steps = None
-    can_seek = fits_any_size = False
-
-    def __init__(
-        self,
-        batches: Callable[[int], Iterable[T]],
-        *,
-        count_rows: Callable[[T], int],
-        gather: Callable[[Any], list[Any]] | None,
-    ) -> None:
-        """`gather` collects a value from every worker. Without it, each goes at its own pace."""
-        self._batches, self._count_rows, self._gather = batches, count_rows, gather
-
-    def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[T]]:
-        shares = (Share(batch, self._count_rows(batch)) for batch in self._batches(epoch))
-        shares = (share for share in shares if share.rows)
-        if self._gather is None:
-            yield from shares
-            return
-        filler: T | None = None
-        while True:
-            share = next(shares, None)
-            votes = self._gather((share is not None, share is None and filler is None))
-            if not any(has_batch for has_batch, _ in votes):
-                return
-            if share is not None:
-                filler = share.batch
-            if any(needs_filler for _, needs_filler in votes):
-                offered = next(batch for batch in self._gather(filler) if batch is not None)
-                filler = offered if filler is None else filler
-            assert filler is not None
-            yield share or Share(filler, 0)

@@ -42,16 +42,16 @@ class OnGpu:
     """Copies each batch from pinned memory, on a stream of its own, while the last is in use."""
 
     def __init__(self, source: BatchSource[Any], device: torch.device) -> None:
-        self._source, self._device, self._stream = source, device, torch.cuda.Stream(device)
+        self.source, self._device, self._stream = source, device, torch.cuda.Stream(device)
         self.steps, self.can_seek = source.steps, source.can_seek
         self.fits_any_size = source.fits_any_size
 
     @property
     def dataset(self) -> Any:
-        return self._source.dataset  # type: ignore[attr-defined]
+        return self.source.dataset  # type: ignore[attr-defined]
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
-        yield from copied_ahead(self._source.epoch(epoch, first_step), self._device, self._stream)
+        yield from copied_ahead(self.source.epoch(epoch, first_step), self._device, self._stream)
 
 
 def copied_ahead(

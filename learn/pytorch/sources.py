@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch.utils import data
 
 from learn import creators
@@ -14,15 +15,15 @@ from learn.batches import (
     BatchSource,
     CreatorFeed,
     Feed,
-    OpaqueSource,
     Share,
     TableFeed,
     TableSource,
     own_rows,
 )
 from learn.errors import DataError
+from learn.own_batches import BatchFormat, OpaqueSource
 from learn.plan import BatchPlan, derive_seed
-from learn.pytorch import tensors
+from learn.pytorch import kept_rows, tensors
 from learn.pytorch.devices import OnGpu
 from learn.pytorch.rows import GlobalCollate, TensorSource, Weighted
 from learn.pytorch.seeding import seeded, seeded_items
@@ -44,7 +45,11 @@ class Loader:
         self.source, self._runner = source, runner
 
     def __iter__(self) -> Iterator[Any]:
-        for share in self.source.epoch(self._runner.epochs):
+        source = self.source
+        if (opaque := opaque_source(source)) is not None:  # A callback may read on one rank only.
+            source = opaque.alone()
+            source = OnGpu(source, self._runner.device) if self._runner._seat.has_gpu else source
+        for share in source.epoch(self._runner.epochs):
             if share.rows:
                 yield share.batch.batch if isinstance(share.batch, Weighted) else share.batch
 
@@ -74,6 +79,12 @@ def open_sources(
     if runner._seat.has_gpu:
         return [source and OnGpu(source, runner.device) for source in sources]
     return sources
+
+
+def opaque_source(source: BatchSource[Any]) -> OpaqueSource[Any] | None:
+    """Returns the source of the user's own batches, if that is what this one reads."""
+    inner = source.source if isinstance(source, OnGpu) else source
+    return inner if isinstance(inner, OpaqueSource) else None
 
 
 def _from_table(feed: TableFeed, runner: TorchRunner, *, training: bool) -> BatchSource[Any]:
@@ -163,12 +174,35 @@ def _from_creator(creation: _Creation, runner: TorchRunner, *, training: bool) -
         iterable = made
         if isinstance(made, Iterator):  # it can be read only once
             iterable = unused.pop() if unused else creation.made(training, share)
-        # Alike on every worker, so that each can take its part of one shuffle.
+        # Seeded alike on every worker, so that all draw the same shuffle, which is then split.
         return seeded_items(iterable, derive_seed(runner._seed, epoch))
 
-    in_lockstep = training or runner._needs_global_batch(training=False)
-    gather = runner._strategy.gather if in_lockstep and runner.size > 1 else None
-    return OpaqueSource(batches, count_rows=tensors.count_rows, gather=gather)
+    batch_format = BatchFormat[Any](
+        count_rows=tensors.count_rows,
+        to_numpy=_to_numpy,
+        copy=lambda batch: kept_rows.map_leaves(_copy_of, [batch]),
+    )
+    sampler = getattr(made, "sampler", None)
+    is_split = isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
+    gather = runner._strategy.gather
+    return OpaqueSource(batches, batch_format, runner._seat, gather, is_split=is_split)
+
+
+def _copy_of(value: Any) -> Any:
+    if torch.is_tensor(value) and value.is_leaf:
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _to_numpy(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    if value.is_nested:
+        return list(value.unbind())
+    if value.layout != torch.strided:
+        sparse = value.to_sparse_coo().coalesce()
+        return [sparse.indices().reshape(1, -1), sparse.values()[None]]
+    return tensors.to_numpy(value)
 
 
 def _is_plannable(loader: Any) -> bool:

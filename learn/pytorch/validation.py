@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +19,13 @@ from learn.batches import BatchSource, Share
 from learn.creators import create
 from learn.distributed.global_batch import RowOrder
 from learn.errors import DataError
+from learn.metric_memory import MetricMemory
 from learn.pytorch import devices
 from learn.pytorch.exchange import vote
 from learn.pytorch.meters import Meter, Stats
 from learn.pytorch.metrics import Scoreboard
 from learn.pytorch.passes import Batches, Pass, merged_reports
+from learn.pytorch.sources import opaque_source
 
 if TYPE_CHECKING:
     from learn.pytorch.loop import Loop
@@ -35,8 +38,16 @@ class Validation(Pass):
         is_global = loop.runner._needs_global_batch(training=False)
         order = RowOrder(interleaved=source.fits_any_size) if is_global else None
         super().__init__(loop, Meter(), steps, order)
-        self._shares = itertools.islice(source.epoch(0), max_steps)
-        self._board = Scoreboard(self._runner._metrics, *self._runner._scores)
+        self._opaque = opaque_source(source)
+        if self._opaque is not None:
+            self._opaque.in_lockstep = is_global
+        self._shares: Iterator[Share[Any]] = itertools.islice(source.epoch(0), max_steps)
+        self._board = Scoreboard(
+            self._runner._metrics,
+            *self._runner._scores,
+            memory=MetricMemory(self._runner.size, steps),
+            interleaved=source.fits_any_size,
+        )
         self._is_operators = self._runner._overrides("validate")
         self._has_ended = False
         self._totals: dict[str, Any] | None = None
@@ -46,6 +57,10 @@ class Validation(Pass):
         own: dict[str, Any] = {}
         with runner._mode(training=False), self.loop.timers("validation"), self._running():
             self._hooks.call("before_val_epoch", runner)
+            if self._opaque is not None:
+                # The workers compare their first batches, even if an operator never takes one.
+                first = list(itertools.islice(self._shares, 1))
+                self._shares = itertools.chain(first, self._shares)
             if operator is None:
                 for _ in self:
                     self.forward()
@@ -82,7 +97,7 @@ class Validation(Pass):
         if rows := self._runner._step.rows:
             if self._runner.device.type != "cpu":
                 output, target = devices.moved((output, target), "cpu")
-            self._board.update(output, target, rows, only)
+            self._board.update(output, target, rows, only, self._runner.batch_idx)
 
     def add(self, reported: dict[str, Any]) -> None:
         """What an operator says of this step's rows."""
@@ -109,6 +124,9 @@ class Validation(Pass):
 
     def _meet(self) -> dict[str, Any]:
         runner = self._runner
+        if self._opaque is not None:
+            self._opaque.compare()
+        self._board.check_memory(runner._strategy.gather)
         own = self.meter, self._board.state(), runner._channel.stop_requested()
         meters, states, stops = zip(*runner._strategy.gather(own), strict=True)
         if any(stops):

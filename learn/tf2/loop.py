@@ -106,7 +106,9 @@ class Loop:
         self._hooks.on_test_begin()
         self._model.reset_metrics()
         tally = Tally()
-        with self._runner.steps.scores.functions.evaluating(source.steps):
+        # Where each worker reads batches of its own, they may differ in number.
+        steps = source.steps if source.fits_any_size else None
+        with self._runner.steps.scores.functions.evaluating(steps):
             for _ in self._take("test", source.epoch(0), tally):
                 self._report(tally, source.steps, None)
                 if self._interrupted:

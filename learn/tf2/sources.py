@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from learn.batches import (
     BatchSource,
     CreatorFeed,
     Feed,
-    OpaqueSource,
     Share,
     TableFeed,
     TableSource,
@@ -23,6 +22,7 @@ from learn.batches import (
 )
 from learn.columns import Batch
 from learn.errors import ArgumentError, DataError
+from learn.own_batches import BatchFormat, OpaqueSource
 from learn.plan import derive_seed
 from learn.seeding import seeded_python
 from learn.tf2.seeding import seeded
@@ -71,7 +71,7 @@ def open_source(
         raise ArgumentError(
             "shuffle=True cannot reorder a Dataset. Call .shuffle() in its creator."
         )
-    return _Dataset(made, runner.strategy, steps, repeats=training)
+    return _Dataset(made, runner.strategy, feed.batch_size, steps, repeats=training)
 
 
 def reads_on(source: BatchSource[Any]) -> bool:
@@ -128,7 +128,13 @@ class _Dataset:
     can_seek = False
 
     def __init__(
-        self, dataset: tf.data.Dataset, strategy: Strategy, steps: int | None, *, repeats: bool
+        self,
+        dataset: tf.data.Dataset,
+        strategy: Strategy,
+        batch_size: int,
+        steps: int | None,
+        *,
+        repeats: bool,
     ) -> None:
         self._dataset, self._strategy, self._limit = dataset, strategy, steps
         policy = dataset.options().experimental_distribute.auto_shard_policy
@@ -137,7 +143,19 @@ class _Dataset:
         self.reads_on = steps is not None and repeats
         self._endless = self._repeated() if self.reads_on else None
         self._passes = 0
-        self.steps = steps or (int(dataset.cardinality()) if dataset.cardinality() > 0 else None)
+        self._length = max(0, int(dataset.cardinality()))  # 0 where it is not known
+        self._share_size = max(1, batch_size // strategy.seat.size)
+        batch_format = BatchFormat[Any](
+            count_rows=count_rows, to_numpy=_to_numpy, find_cut=self._find_cut
+        )
+        self._opaque = OpaqueSource(
+            lambda _: self._batches(), batch_format, strategy.seat, strategy.gather_objects
+        )
+
+    @property
+    def steps(self) -> int | None:
+        batches_per_step = self._strategy.seat.size if self._opaque.deals_whole_batches else 1
+        return self._limit or -(-self._length // batches_per_step) or None
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
         if self._endless is None or not self._passes:
@@ -157,15 +175,18 @@ class _Dataset:
             yield from shares
 
     def _shares(self) -> Iterator[Share[Any]]:
-        if not self._is_own:
-            return self._split()
-        gather = self._strategy.gather_objects if self._strategy.seat.size > 1 else None
-        source = OpaqueSource(lambda _: self._batches(), count_rows=count_rows, gather=gather)
-        return source.epoch(0)
+        return self._opaque.epoch(0) if self._is_own else self._split()
+
+    def _find_cut(self, first: Any) -> Callable[[Any], Share[Any]] | None:
+        """For a Dataset that turns auto-sharding off, and yet is the same on every worker.
+
+        Batches of one worker's share are dealt whole. Any others are global ones, and are cut.
+        """
+        return None if count_rows(first) == self._share_size else self._own_part
 
     def _split(self) -> Iterator[Share[Any]]:
         """Every worker reads each global batch, and takes its part."""
-        seat, batches = self._strategy.seat, self._batches()
+        batches = self._batches()
         while True:
             batch = next(batches, None)
             if len(set(self._strategy.gather_objects(_fingerprint(batch)))) > 1:
@@ -175,11 +196,22 @@ class _Dataset:
                 )
             if batch is None:
                 return
-            rows = count_rows(batch)
-            start, stop = (-(-rows * rank // seat.size) for rank in (seat.rank, seat.rank + 1))
-            if rows:
-                own = slice(start, stop) if stop > start else slice(0, 1)
-                yield Share(sliced(batch, own), stop - start)
+            if count_rows(batch):
+                yield self._own_part(batch)
+
+    def _own_part(self, batch: Any) -> Share[Any]:
+        rows, seat = count_rows(batch), self._strategy.seat
+        start, stop = (-(-rows * rank // seat.size) for rank in (seat.rank, seat.rank + 1))
+        return Share(
+            sliced(batch, slice(start, stop) if stop > start else slice(0, 1)), stop - start
+        )
+
+
+def _to_numpy(value: Any) -> Any:
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        # The extra axis keeps a component from being taken for an array of rows.
+        return [np.asarray(part)[None] for part in tf.nest.flatten(value, expand_composites=True)]
+    return np.asarray(value) if isinstance(value, tf.Tensor) else value
 
 
 def _fingerprint(batch: Any) -> tuple[int, ...] | None:

@@ -70,11 +70,27 @@ def own_rows(config, batch_size):
 
 def test_a_dataset_that_shards_itself_may_be_uneven(team):
     def dataset(config, batch_size):
-        options = tf.data.Options()
-        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-        return own_rows(config, batch_size).with_options(options)
+        return unsharded(own_rows(config, batch_size))
 
     assert global_batches(team, feed(dataset, 6), [0]) == [[[0, 1, 7, 8], [2, 3, 9], [4, 5], [6]]]
+
+
+def unsharded(dataset):
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return dataset.with_options(options)
+
+
+@pytest.mark.parametrize("divides", [False, True], ids=["global batches", "a worker's share"])
+def test_a_dataset_that_only_claims_to_shard_itself_is_split(team, divides):
+    def dataset(config, batch_size):
+        size = batch_size // config["size"] if divides else batch_size
+        texts = tf.ragged.constant([["a"] * n for n in range(10)])
+        return unsharded(tf.data.Dataset.from_tensor_slices((IDS, {"text": texts})).batch(size))
+
+    epoch = [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9]]
+    assert global_batches(team, feed(dataset, 6), range(2)) == [epoch, epoch]
+    assert global_batches(team, feed(dataset, 6), range(3), steps=1) == [[b] for b in epoch * 2][:3]
 
 
 def test_datasets_that_differ_unannounced_are_refused(team):
