@@ -21,6 +21,7 @@ SECTIONS = {
     "conversion": "benchmarks.sections.conversion",
     "predict": "benchmarks.sections.predict",
     "models": "benchmarks.sections.other_models",
+    "global-batch": "benchmarks.sections.global_batch",
     "growth": "benchmarks.sections.growth",
     "keras": "benchmarks.sections.keras_tabular",
     "keras-hosts": "benchmarks.sections.keras_two_hosts",
@@ -31,7 +32,7 @@ SECTIONS = {
 }
 GROUPS = {
     "all": [name for name in SECTIONS if name != "keras-hosts"],  # which needs root
-    "targets": ["training", "conversion", "predict", "models"],
+    "targets": ["training", "conversion", "predict", "models", "global-batch"],
 }
 _LIBRARIES = ("torch", "tensorflow", "horovod", "ray", "raydp", "pyspark", "pyarrow")
 

@@ -1,9 +1,11 @@
 """The torch model, loss and optimizer of each workload, the same for every contender."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from benchmarks.workloads import CLASSES, HIDDEN, ITEMS, SIDE, USERS, Workload
 
@@ -31,7 +33,9 @@ def make_model(workload: Workload, weights: Weights | None = None) -> nn.Module:
     return model
 
 
-def make_loss(workload: Workload) -> nn.Module:
+def make_loss(workload: Workload) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    if workload.name == "loss function":
+        return lambda output, y: functional.binary_cross_entropy_with_logits(output, y)
     return nn.CrossEntropyLoss() if workload.name == "images" else nn.BCEWithLogitsLoss()
 
 
@@ -46,9 +50,12 @@ def _untrained(workload: Workload) -> nn.Module:
             nn.Flatten(),
             nn.Linear(16 * (SIDE // 4) ** 2, CLASSES),
         )
-    return _mlp(len(workload.features), *HIDDEN, 1)
+    return _mlp(len(workload.features), *HIDDEN, 1, batch_norm=workload.name == "BatchNorm")
 
 
-def _mlp(*sizes: int) -> nn.Module:
-    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
+def _mlp(*sizes: int, batch_norm: bool = False) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes[:-1]):
+        normalisation = [nn.BatchNorm1d(outputs)] if batch_norm else []
+        layers += [nn.Linear(inputs, outputs), *normalisation, nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))

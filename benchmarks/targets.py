@@ -77,6 +77,8 @@ TARGETS = (
     Target(WAITING, (), "share", 3, WHOLE_FIT),
     Target(throughput("embedding"), (DDP,), "rate", 1.0),
     Target(throughput("images"), (DDP,), "rate", 1.0),
+    Target(throughput("loss function"), (DDP,), "rate", 1.4),
+    Target(throughput("BatchNorm"), (DDP,), "rate", 1.0),
 )
 
 

@@ -16,8 +16,8 @@ def test_every_target_is_measured(tmp_path):
     output = run(sys.executable, "-m", "benchmarks", "targets", *tiny, "--json", path, cwd=ROOT)
 
     record = json.loads(path.read_text())
-    assert list(record["sections"]) == ["training", "conversion", "predict", "models"]
-    assert [t["outcome"] in ("met", "missed") for t in record["targets"]] == [True] * 8
+    assert list(record["sections"]) == ["training", "conversion", "predict", "models", "global-batch"]
+    assert [t["outcome"] in ("met", "missed") for t in record["targets"]] == [True] * 10
     assert all(target["target"] in output for target in record["targets"])
     samples = {
         (figure["measure"], figure["contender"]): len(figure["samples"])
