@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from benchmarks import targets
+from benchmarks.command import GROUPS
 from tests.programs.conftest import ROOT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(660)]
@@ -16,7 +17,7 @@ def test_every_target_is_measured(tmp_path):
     output = run(sys.executable, "-m", "benchmarks", "targets", *tiny, "--json", path, cwd=ROOT)
 
     record = json.loads(path.read_text())
-    assert list(record["sections"]) == ["training", "conversion", "predict", "models", "global-batch"]
+    assert list(record["sections"]) == GROUPS["targets"]
     assert [t["outcome"] in ("met", "missed") for t in record["targets"]] == [True] * 10
     assert all(target["target"] in output for target in record["targets"])
     samples = {
