@@ -53,6 +53,19 @@ def total_and_tokens(x):
     return tf.reduce_sum(x, 1), {"ends": tf.stack([x[:, 0], x[:, -1]], 1), "tokens": 2 * x}
 
 
+def rmse(y, output):
+    return tf.sqrt(tf.reduce_mean(tf.square(output - y)))
+
+
+def normalised(keras, weights, rate, epsilon):
+    dense = keras.layers.Dense(1, use_bias=False)
+    norm = keras.layers.BatchNormalization(epsilon=epsilon)
+    model = keras.Sequential([keras.Input(weights.shape[:1]), dense, norm])
+    dense.set_weights([weights])
+    model.compile(keras.optimizers.SGD(rate), rmse, metrics=[rmse])
+    return model
+
+
 def function(keras, name):
     shapes, compute = {
         "identity": ([(1,)], tf.identity),
@@ -96,6 +109,9 @@ class KerasKit(Kit):
 
     def deep(self, inputs, *, workers=2, batch_norm=False, **arguments):
         return self.estimator(deep, (inputs, batch_norm), workers, **arguments)
+
+    def normalised(self, weights, rate, epsilon, *, workers=2):
+        return self.estimator(normalised, (weights, rate, epsilon), workers)
 
     def function(self, name, *, workers=2):
         return self.estimator(function, (name,), workers)

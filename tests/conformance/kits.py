@@ -23,6 +23,13 @@ class Kit:
         """Two layers from `inputs` features to one output, drawn from the seed. Adam, "mse"."""
         raise NotImplementedError
 
+    def normalised(self, weights, rate, epsilon, *, workers=2):
+        """`x @ weights` and then BatchNorm, trained by SGD.
+
+        The loss, and the metric "rmse", are a plain function for the root mean squared error.
+        """
+        raise NotImplementedError
+
     def function(self, name, *, workers=2):
         """A model with nothing to learn.
 

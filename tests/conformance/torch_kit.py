@@ -63,6 +63,10 @@ class Failing(Callback):
             self.action()
 
 
+def rmse(output, y):
+    return (output - y).square().mean().sqrt()
+
+
 def halving(optimizer, config):
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
@@ -99,6 +103,12 @@ class TorchKit(Kit):
         return self.estimator(
             workers, model=model, optimizer=torch.optim.Adam, loss=nn.MSELoss, **arguments
         )
+
+    def normalised(self, weights, rate, epsilon, *, workers=2):
+        model = nn.Sequential(nn.Linear(*weights.shape, bias=False), nn.BatchNorm1d(1, epsilon))
+        model[0].load_state_dict({"weight": torch.tensor(weights.T)})
+        parts = {"model": model, "optimizer": torch.optim.SGD, "loss": rmse, "metrics": [rmse]}
+        return self.estimator(workers, config={"lr": rate}, **parts)
 
     def function(self, name, *, workers=2):
         return self.estimator(workers, model=FUNCTIONS[name])
