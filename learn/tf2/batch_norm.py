@@ -62,9 +62,10 @@ class SyncBatchNorm:
 
         @tf.autograph.experimental.do_not_convert
         def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+            self._check_control_flow(with_gradients + _control_flow_graphs())
             with ExitStack() as stack:
                 if any(isinstance(s, self._variable_types) for s in tf.nest.flatten(sources)):
-                    with_gradients.append(_control_flow_graph())
+                    with_gradients.extend(_control_flow_graphs())
                 elif all(t.shape.rank for t in tf.nest.flatten(target) if t is not None):
                     # As in a gradient penalty. The tape sums the rows, where a loss is their mean.
                     stack.enter_context(self._sum.weighted_by(tf.sign(rows)))
@@ -76,14 +77,21 @@ class SyncBatchNorm:
                 stack.enter_context(self._sum.weighted_by(rows))
                 stack.enter_context(replaced(tf.GradientTape, "gradient", gradient))
             yield
-        # Where gradients are exchanged, the workers have to take the same path in any case.
+        self._check_control_flow(with_gradients)
+
+    def _check_control_flow(self, allowed: list[Any]) -> None:
+        """Refuses a layer in a branch or a loop body, except in the allowed ones.
+
+        The workers have to take the same path in any case where they exchange gradients.
+        """
         for layer, graph in self._in_control_flow:
-            if graph not in with_gradients:
-                raise ArgumentError(
+            if graph not in allowed:
+                error = ArgumentError(
                     f"The layer {layer.name!r} runs inside tf.cond or a loop such as an RNN's, "
                     "where the workers may take different paths and so cannot share its "
                     "statistics. Move it out, pass sync_batch_norm=False, or use one worker."
                 )
+                raise self._batch.fail(error)
 
     def check(self) -> None:
         """Raises if a layer's statistics cannot be those of the global batch."""
@@ -163,8 +171,7 @@ class SyncBatchNorm:
     def _note_call(self, layer: Any) -> None:
         self._synchronised.add(id(layer))
         if not tf.executing_eagerly():
-            if (graph := _control_flow_graph()) is not None:
-                self._in_control_flow.append((layer, graph))
+            self._in_control_flow += [(layer, graph) for graph in _control_flow_graphs()]
         elif any(name != layer.name for name in self._strategy.gather_objects(layer.name)):
             raise ArgumentError(
                 f"With run_eagerly=True, only some workers ran the layer {layer.name!r} at this "
@@ -223,9 +230,10 @@ def _count(values: tf.Tensor, axes: list[int], mask: Any) -> tf.Tensor:
     return tf.fill(shape, tf.reduce_prod(tf.gather(tf.shape(values, tf.int64), axes)))
 
 
-def _control_flow_graph() -> Any:
-    """Returns the innermost branch or loop body that is being traced, or None."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None and not getattr(graph, "is_control_flow_graph", False):
+def _control_flow_graphs() -> list[Any]:
+    """Returns the branches and loop bodies that are being traced, the innermost first."""
+    found, graph = [], tf.compat.v1.get_default_graph()
+    while graph is not None:
+        found += [graph] if getattr(graph, "is_control_flow_graph", False) else []
         graph = getattr(graph, "outer_graph", None)
-    return graph
+    return found

@@ -329,7 +329,7 @@ def test_a_callback_can_run_the_model_on_one_rank(team, keras):
     def fit(runner):
         seen = []
 
-        def run(*_):
+        def run(number, logs):
             if os.environ["RANK"] == "1":
                 seen.append(runner.model(X, training=True).numpy())
 
