@@ -44,15 +44,18 @@ class GlobalBatch:
         self.is_alone = strategy.seat.size == 1
         self.order = RowOrder(interleaved=True)  # A graph reads it each time that it runs.
         self.is_gathered = False  # True within a block that has been given the global batch.
-        # The rows that the present code sees: this worker's, or all within such a block.
-        self.rows: Any = None
+        self.own_rows: Any = None
+        self.rows: Any = None  # that the present code sees, which within such a block is all
+        self.means: list[Any] = []  # losses whose mean over the workers, by rows, is the batch's
+        self.gathers_added_losses = False  # whether any step has needed to, on one worker too
         self.outputs: list[tuple[tf.Tensor, tf.Tensor]] = []  # each gathered tensor, and its own
         self._error: Exception | None = None
 
     @contextmanager
     def step(self, rows: tf.Variable) -> Iterator[None]:
         """Is held round a step in which this worker has so many rows."""
-        with replaced(self, "rows", rows), replaced(self, "outputs", []):
+        self.rows = self.own_rows = rows
+        with replaced(self, "outputs", []), replaced(self, "means", []):
             yield
 
     @contextmanager
@@ -91,19 +94,14 @@ class GlobalBatch:
                 yield nested
             return
         own, rebuild = self.flatten(nested, refuse)
-        share = tf.convert_to_tensor(self.rows)
-        whole, places, rows = self._gather(own, refuse, any_rows)
-        share /= rows
-        for number, tensor in enumerate(own):
-            if tensor.dtype.is_floating:
-                whole[number] = _differentiable(whole[number], tensor, places, share)
-                self.outputs.append((whole[number], tensor))
+        whole, places, rows = self.gather(own, refuse, any_rows=any_rows)
+        self.outputs += [pair for pair in zip(whole, own, strict=True) if pair[1].dtype.is_floating]
         before = [tf.identity(variable) for variable in metric_state]
         with replaced(self, "is_gathered", True), replaced(self, "rows", rows):
             yield rebuild(whole)
         for variable, start in zip(metric_state, before, strict=True):
             # Whole numbers cannot be shared out, so the worker with the first row keeps them.
-            part = share if start.dtype.is_floating else tf.reduce_any(places == 0)
+            part = self.own_rows / rows if start.dtype.is_floating else tf.reduce_any(places == 0)
             variable.assign(start + (tf.identity(variable) - start) * tf.cast(part, start.dtype))
 
     def flatten(self, nested: Any, refuse: Refuse) -> tuple[list[tf.Tensor], Callable[..., Any]]:
@@ -143,17 +141,20 @@ class GlobalBatch:
         inputs = [tf.stop_gradient(tensor) for tensor in tensors]
         return tf.nest.flatten(tf.numpy_function(call, inputs, dtypes, stateful=True))
 
-    def _gather(
-        self, own: list[tf.Tensor], refuse: Refuse, any_rows: bool
+    def gather(
+        self, own: list[tf.Tensor], refuse: Refuse, *, any_rows: bool
     ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """Returns the gathered tensors, the places of this worker's rows, and the batch's rows."""
         dtypes = [*(tensor.dtype for tensor in own), tf.int64, tf.float32]
         gather = partial(self._gather_arrays, refuse, any_rows)
-        collective = partial(self.call_python, gather, [self.rows, *own], dtypes)
+        collective = partial(self.call_python, gather, [self.own_rows, *own], dtypes)
         *whole, places, rows = self._strategy.in_order(collective)
-        for gathered, tensor in zip(whole, own, strict=True):
-            gathered.set_shape([None, *tensor.shape[1:]] if tensor.shape.rank else None)
-        return whole, tf.ensure_shape(places, [None]), tf.ensure_shape(rows, [])
+        places, rows = tf.ensure_shape(places, [None]), tf.ensure_shape(rows, [])
+        for number, tensor in enumerate(own):
+            whole[number].set_shape([None, *tensor.shape[1:]] if tensor.shape.rank else None)
+            if tensor.dtype.is_floating:
+                whole[number] = _differentiable(whole[number], tensor, places, self.own_rows / rows)
+        return whole, places, rows
 
     def _gather_arrays(
         self, refuse: Refuse, any_rows: bool, own_rows: np.ndarray, *arrays: np.ndarray

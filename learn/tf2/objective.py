@@ -19,7 +19,7 @@ from learn.tf2.library import is_stock
 from learn.tf2.logits import Logits, stock_activation
 from learn.tf2.loss_graph import LossFacts, inspect_loss
 from learn.tf2.patching import replaced
-from learn.tf2.recognition import declared_reduction
+from learn.tf2.recognition import declared_reduction, is_recognised
 
 _SUM, _BY_WEIGHTS, _NONE = "sum", "mean_with_sample_weight", ("none", None)
 # A model that runs eagerly calls its loss in every step, and each loss is inspected only once.
@@ -71,9 +71,11 @@ def global_losses(
             if reduction == "mean":  # tf_keras knows it only by this other name.
                 stack.enter_context(replaced(loss, "reduction", "sum_over_batch_size"))
             value = stock_call(loss, y_true, y_pred, sample_weight)
-        if not denominators:
-            return value
-        return tf.math.divide_no_nan(value, tf.cast(denominators[0], value.dtype))
+        if denominators:
+            value = tf.math.divide_no_nan(value, tf.cast(denominators[0], value.dtype))
+        if denominators or is_recognised(loss):
+            batch.means.append(value)
+        return value
 
     with replaced(loss_type, "__call__", call), logits.converted_for_metrics(model):
         yield

@@ -59,7 +59,9 @@ def declared_reduction(loss: Any) -> str | None:
 
 def has_own_call(loss: Any) -> bool:
     """Says whether a subclass of Keras's Loss overrides `__call__`."""
-    return _is_loss_object(loss) and overrides(type(loss), "__call__")
+    # It goes by the classes, since the method itself is patched during a step.
+    owners = (kind for kind in type(loss).__mro__ if "__call__" in vars(kind))
+    return _is_loss_object(loss) and not is_stock(next(owners))
 
 
 def is_function_metric(metric: Any) -> bool:
@@ -74,7 +76,7 @@ def is_function_metric(metric: Any) -> bool:
 def _is_stock(loss: Any) -> bool:
     if _is_loss_object(loss):
         function = getattr(loss, "fn", type(loss).call)
-        return is_stock(function) and not overrides(type(loss), "call", "__call__")
+        return is_stock(function) and not (overrides(type(loss), "call") or has_own_call(loss))
     return isinstance(loss, str) or is_stock(loss)
 
 

@@ -16,6 +16,7 @@ from learn.plan import derive_seed
 from learn.recipe import Recipe
 from learn.tf2 import layouts, recognition
 from learn.tf2.accumulation import Parts
+from learn.tf2.added_losses import global_added_losses
 from learn.tf2.batch_norm import SyncBatchNorm
 from learn.tf2.changes import ChangeTracker
 from learn.tf2.exchange import Exchange
@@ -86,8 +87,8 @@ class Steps:
         if self._parts is None or traced.apply is None:
             logs, stop = self._run(traced, data, rows, order, stop)
             return logs, bool(stop)
-        logs = {}
-        for own, place in self._parts.cut(rows, order, step_rows, consecutive=self.combines_rows):
+        logs, consecutive = {}, self.combines_rows or self.global_batch.gathers_added_losses
+        for own, place in self._parts.cut(rows, order, step_rows, consecutive=consecutive):
             count = own.stop - own.start
             found, _ = self._run(
                 traced, sliced(data, own if count else slice(0, 1)), count, place, stop
@@ -221,8 +222,10 @@ class Steps:
                 stack.enter_context(self.scores.counting())
                 if self._gathers:
                     stack.enter_context(self.scores.functions.attached(keeps_rows=kind == "test"))
-                if self._gathers and not overrides(model, f"{kind}_step"):
-                    stack.enter_context(on_global_batch(model, batch, self.scores.variables))
+                if not overrides(model, f"{kind}_step"):
+                    stack.enter_context(global_added_losses(model, batch))
+                    if self._gathers:
+                        stack.enter_context(on_global_batch(model, batch, self.scores.variables))
                 stack.enter_context(self.noise.attached())
                 stack.enter_context(trainable_as_compiled(model))
                 logs = self._converted(getattr(model, f"{kind}_step"))(data)

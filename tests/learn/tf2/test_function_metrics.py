@@ -49,8 +49,10 @@ def test_validation_is_over_all_rows_and_training_over_global_batches(team, kera
 @on("keras")
 def test_also_in_a_step_of_the_model_s_own(team, keras):
     def make(keras):
+        traced = tf.function
+
         class Net(keras.Sequential):
-            @tf.function
+            @traced
             def test_step(self, data):
                 return self.compute_metrics(*data, self(data[0]), None)
 

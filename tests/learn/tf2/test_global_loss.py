@@ -337,9 +337,18 @@ def test_only_a_reduction_that_the_user_sets_opts_in(keras):
         pass
 
     cosine = keras.losses.CosineSimilarity
-    fast = ["mse", keras.losses.mse, Renamed(), cosine(), Own(reduction="sum"), Declared()]
+    fast = ["mse", keras.losses.get("mse"), Renamed(), cosine(), Own(reduction="sum"), Declared()]
     assert all(map(recognition.is_recognised, fast))
     assert not any(map(recognition.is_recognised, [rmse, Own(), cosine(axis=0), "dice"]))
+
+
+def fit_within(limit, data):
+    def fit(runner):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(global_batch, "MAX_BYTES", limit)
+            return runner.fit(feed(data, BATCH), None, Options(epochs=range(2)))
+
+    return fit
 
 
 @on("keras")
@@ -351,15 +360,24 @@ def test_large_outputs_are_refused_until_the_loss_declares_its_reduction(team, k
         loss.reduction = reduction
         return one_layer(keras, loss)
 
-    def fit(runner):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(global_batch, "MAX_BYTES", 16)
-            return runner.fit(feed((X, Y), BATCH), None, Options(epochs=range(2)))
-
+    fit = fit_within(16, (X, Y))
     with pytest.raises(ArgumentError, match=r'the limit is .*reduction = "mean" or "sum"'):
         team.run(creator(make, keras), fit)
     case = Case(lambda keras: make(keras, "mean"))
     assert_as_stock(team.run(creator(case.make, keras), fit), case, keras)
+
+
+@on("tf_keras")
+def test_a_recognised_loss_beside_another_gathers_nothing(team, keras):
+    def make(keras):
+        x = keras.Input((3,))
+        model = keras.Model(x, [keras.layers.Dense(width)(x) for width in (1, 100)])
+        model.compile(sgd(keras), [rmse, "mse"])
+        return model
+
+    case = Case(make, (X, [Y, Y.repeat(100, 1)]), by_rows=("dense_loss", "dense_1_loss"))
+    results = team.run(creator(make, keras), fit_within(200, case.data))
+    assert_as_stock(results, case, keras)
 
 
 @on("tf_keras")
