@@ -69,7 +69,8 @@ class BatchNormSync:
     def applied(self, rows: int, in_lockstep: bool) -> Iterator[None]:
         """Held round the work on a share. It synchronises only if all workers are `in_lockstep`."""
         syncs = self._is_shared and in_lockstep
-        if not (syncs or (rows <= 1 and self._layers)):
+        uses_batch = (layer.training or layer.running_mean is None for layer in self._layers)
+        if not (syncs or (rows <= 1 and any(uses_batch))):
             yield
             return
         # torch.compile must run it as it is, and must see the same function in each step.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from learn.errors import ArgumentError
-from learn.pytorch import tensors
+from learn.pytorch import compiled, tensors
 from learn.pytorch.objective import Objective
 
 if TYPE_CHECKING:
@@ -136,6 +136,7 @@ def _forward(runner: TorchRunner, features: list[Any]) -> Any:
     try:
         return runner.model(*features)
     except (RuntimeError, TypeError) as error:
+        compiled.refuse_full_graph(error)
         error.add_note(f"The model was called with: {tensors.describe(features)}")
         raise
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from learn.errors import ArgumentError
+
 _INNER = "_orig_mod"
 
 # For each layer on which `compile()` was called, its name and torch's decorator that compiles it.
@@ -83,6 +85,19 @@ def compile_again(model: nn.Module, compilers: Compilers) -> None:
     for name, compiler in compilers:
         layer: Any = model.get_submodule(name)
         layer._compiled_call_impl = compiler(layer._call_impl)
+
+
+def refuse_full_graph(error: Exception) -> None:
+    """Raises in place of torch's error, if that is about a layer that the loop runs itself."""
+    is_ours = any(
+        f"<function {owner}." in str(error) for owner in ("BatchNormSync", "ForwardUpdates")
+    )
+    if is_ours and type(error).__module__.startswith("torch._dynamo"):
+        raise ArgumentError(
+            "torch.compile(fullgraph=True) cannot be used with this model. BatchNorm, "
+            "Embedding(max_norm=) and InstanceNorm with running statistics are run outside the "
+            "graph, so that they see the global batch. Leave out fullgraph=True."
+        ) from error
 
 
 @contextmanager

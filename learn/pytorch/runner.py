@@ -326,8 +326,11 @@ class TorchRunner:
         return dict(zip(state.PARTS, objects, strict=True))
 
     def _singles(self) -> dict[str, Any]:
-        singles = {"operator": self.operator, "scaler": self.scaler.is_enabled() and self.scaler}
-        singles["schedule"] = self._schedule
+        singles: dict[str, Any] = {
+            "operator": self.operator,
+            "schedule": self._schedule,
+            "scaler": self.scaler.is_enabled() and self.scaler,
+        }
         return {name: single for name, single in singles.items() if single}
 
     def _overrides(self, *methods: str) -> bool:

@@ -101,7 +101,7 @@ class Schedule:
 
     def adjust(self, unit: str, hook: Callable[[], None]) -> None:
         """Called after each step and each epoch. Calls `on_lr_adjust` if a scheduler is due."""
-        units = self._present_units() or [self._spec.scheduler_step]
+        units = self._present_units() or [self._spec.scheduler_step or "epoch"]
         if unit == "epoch":
             self._left_at.clear()
         if any((own == "batch") == (unit == "batch") for own in units):

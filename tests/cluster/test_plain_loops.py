@@ -65,6 +65,7 @@ class At(Callback):
             self.action()
 
 
+@pytest.mark.slow
 def test_a_compiled_model_takes_columns_and_its_files_fit_the_plain_one(spark, tmp_path):
     compiled = estimator(torch.compile(linear(), backend="eager"), model_dir=tmp_path / "run")
     compiled.fit(ROWS, **FIT)
@@ -92,6 +93,7 @@ def test_one_cycle_takes_all_of_its_twelve_steps():
     assert_holds(trained, plain_loop(4, creator))
 
 
+@pytest.mark.slow
 def test_a_counted_schedule_survives_calls_before_fit_and_a_lost_worker(tmp_path, monkeypatch):
     monkeypatch.setattr(state_store, "SNAPSHOT_SECONDS", 0)
     trained, fault = estimator(scheduler_creator=one_cycle), Fault(tmp_path / "fault")

@@ -8,10 +8,12 @@ import pytest
 import torch
 from torch import nn, optim
 
+from learn.errors import ArgumentError
 from learn.pytorch import checkpoint, description
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.codec import dumps
 from learn.pytorch.loop import Options
+from learn.pytorch.objective import Step
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.state import parts_of
 from learn.recipe import Recipe
@@ -151,6 +153,19 @@ def test_early_stopping_keeps_plain_keys_and_restores_them():
     runner = fit(build(spec_of(whole)), (X, Y), 3, [stopping])
     assert list(runner._hooks.callbacks[1]._weights[0]) == list(plain().state_dict())
     assert_same_weights(runner, fit(build(spec_of(plain)), (X, Y), 3, [stopping]))
+
+
+def test_a_full_graph_predicts_one_row_and_is_refused_where_it_cannot_train(team):
+    def full(model=plain):
+        return lambda: torch.compile(model(), backend="eager", fullgraph=True)
+
+    runner = build(spec_of(full()))
+    with runner.predicting(Options(hooks=Hooks(None))), runner._working_on(Step(1, None)):
+        torch.testing.assert_close(runner.model(torch.ones(1, 3)), plain().eval()(torch.ones(1, 3)))
+    table = partial(nn.EmbeddingBag, 5, 1, max_norm=0.5)
+    for model, x in ((plain, X), (table, (X > 0).astype("i8"))):
+        with pytest.raises(ArgumentError, match="Leave out fullgraph=True"):
+            team.fit({"model": full(model), "optimizer": SGD, "loss": nn.MSELoss}, (x, Y), 6)
 
 
 @pytest.mark.parametrize("make", [whole, in_place])
