@@ -27,7 +27,7 @@ SPEC = {"model": normalised, "optimizer": SGD, "loss": MSE}
 @pytest.mark.parametrize("loss", [MSE, nn.MSELoss(reduction="sum")])
 @pytest.mark.parametrize("nodes", [(1, 1), (1, 1, 1), (1, 2, 2)])
 def test_shares_of_several_rows_one_row_and_none(team, loss, nodes):
-    check(team, normalised, SGD, loss, *regression(10), batch_size=4, nodes=nodes)
+    check(team, normalised, SGD, loss, *regression(10), 4, nodes=nodes, workers=len(nodes))
 
 
 def test_a_share_whose_labels_are_all_ignored_still_counts_in_the_statistics(team):
