@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2 import optimizers, recognition, state
-from learn.tf2.library import keras_of, layers_of, loss_name, overrides, weights_of
+from learn.tf2.library import is_keras_2, keras_of, layers_of, loss_name, overrides, weights_of
 from learn.tf2.strategies import Strategy
 
 _ONE_WORKER = "or use one worker."
@@ -82,14 +82,17 @@ def check_weights(model: Any, strategy: Strategy, exempt: list[Any]) -> None:
         return
     metrics = (x for x in layers_of(model) if isinstance(x, keras_of(model).metrics.Metric))
     skipped = set(map(id, [*exempt, *(weight for metric in metrics for weight in metric.weights)]))
+    named = [(weight, getattr(weight, "path", weight.name)) for weight in weights_of(model)]
+    named += _plain_variables(model)
     weights = [
         weight
-        for weight in weights_of(model)
+        for weight, _ in named
         if id(weight) not in skipped and not weight.name.endswith(_GENERATOR_STATES)
     ]
     if not (differing := _differing(weights, strategy)):
         return
-    own = [getattr(w, "path", w.name) for w, value in differing if not _is_close(w.numpy(), value)]
+    apart = {id(weight) for weight, first in differing if not _is_close(weight.numpy(), first)}
+    own = [name for weight, name in named if id(weight) in apart]
     if names := [name for each in strategy.gather_objects(own) for name in each]:
         raise ArgumentError(
             f"The weight {names[0]!r} came apart between the workers. A layer or a train_step "
@@ -97,6 +100,16 @@ def check_weights(model: Any, strategy: Strategy, exempt: list[Any]) -> None:
             "tf.GradientTape, and a callback must do the same on every worker. Change that, "
             f"{_ONE_WORKER}"
         )
+
+
+def _plain_variables(model: Any) -> list[tuple[tf.Variable, str]]:
+    """Returns the layers' tf.Variables, by name. Keras 3 does not list them among the weights."""
+    return [
+        (value, f"{layer.name}/{name}")
+        for layer in ([] if is_keras_2(model) else layers_of(model))
+        for name, value in vars(layer).items()
+        if isinstance(value, tf.Variable) and value.dtype != tf.string
+    ]
 
 
 def _differing(variables: list[Any], strategy: Strategy) -> list[tuple[Any, np.ndarray]]:
@@ -117,6 +130,6 @@ def _differing(variables: list[Any], strategy: Strategy) -> list[tuple[Any, np.n
 
 
 def _is_close(own: np.ndarray, first: np.ndarray) -> bool:
-    if own.dtype.kind in "biu":
+    if own.dtype.kind in "biuO":
         return np.array_equal(own, first)
     return np.allclose(own, first, 1e-5, 1e-7, equal_nan=True)

@@ -33,7 +33,7 @@ def flattened(array: np.ndarray, declared: Any) -> tuple[np.ndarray, list[np.nda
 
     A batch whose rows happen to have one length is an ordinary array, and fits as well.
     """
-    rank, nested_lengths = ragged_rank(declared), []
+    rank, nested_lengths = ragged_rank(declared), list[np.ndarray]()
     for size in declared.shape[1 : rank + 1]:
         if array.ndim > 1:
             lengths = np.full(len(array), array.shape[1])

@@ -114,10 +114,13 @@ def test_vocabularies_in_different_orders_become_the_first_worker_s(team, keras)
     assert results[0].value == [[words.index(f"w{n}")] for n in range(20)]
 
 
-def with_codebook(keras, only_in_training=True):
+def with_codebook(keras, only_in_training=True, is_weight=True):
     class Codebook(keras.layers.Layer):
         def build(self, shape):
-            self.codes = self.add_weight(name="codes", shape=shape[1:], trainable=False)
+            if is_weight:
+                self.codes = self.add_weight(name="codes", shape=shape[1:], trainable=False)
+            else:
+                self.codes = tf.Variable(np.zeros(shape[1:], "f4"), trainable=False)
 
         def call(self, x, training=None):
             if training or not only_in_training:
@@ -137,6 +140,12 @@ def test_a_weight_that_a_layer_takes_from_its_rows_is_refused_after_one_step(tea
     assert [result.value for result in team.run(creator(with_codebook, keras), fit)] == [1, 1, 1]
     with pytest.raises(ArgumentError, match=r"codes.* came apart"):
         team.evaluate(creator(lambda k: with_codebook(k, False), keras), feed((X, Y), 6))
+
+
+@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+def test_a_variable_that_keras_does_not_count_as_a_weight_is_refused_too(team, keras):
+    with pytest.raises(ArgumentError, match=r"'codebook/codes' came apart"):
+        team.fit(creator(lambda k: with_codebook(k, is_weight=False), keras), feed((X, Y), 6))
 
 
 @on("tf_keras")
