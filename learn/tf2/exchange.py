@@ -11,8 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from learn.errors import ArgumentError
+from learn.tf2.global_batch import GATHER
 from learn.tf2.patching import replaced
 from learn.tf2.strategies import Strategy
+
+_OWN_ROWS, _GLOBAL_BATCH = "own rows", "global batch"
 
 
 class Exchange:
@@ -110,8 +113,11 @@ class Exchange:
         values = tf.ensure_shape(gradient.values[:count], [None, *shape[1:]])
         values = self._strategy.gather(values * tf.cast(share, values.dtype), self._key("values"))
         indices = self._strategy.gather(indices, self._key("indices"))
-        if not tf.executing_eagerly() and not _depends_on_data(gradient.indices):
+        sources = {_OWN_ROWS} if tf.executing_eagerly() else _data_behind(gradient.indices)
+        if not sources:
             values, indices = _once_each(values, indices, self._strategy.seat.size)
+        elif sources == {_GLOBAL_BATCH}:
+            values, indices = _one_copy(values, indices, gradient.indices)
         return tf.IndexedSlices(values, indices, gradient.dense_shape)
 
     def _check_alike(self, pattern: list[tuple[int, str]]) -> None:
@@ -123,17 +129,35 @@ class Exchange:
             )
 
 
-def _depends_on_data(tensor: tf.Tensor) -> bool:
-    """On the values of a graph's inputs, and not only on their shapes."""
-    waiting, seen = [tensor.op], set()
+def _data_behind(tensor: tf.Tensor) -> set[str]:
+    """Says which data's values it depends on. Depending on their shapes does not count."""
+    waiting, seen, found = [tensor.op], set(), set()
     while waiting:
         operation = waiting.pop()
         if operation.type == "Placeholder":
-            return True
-        if operation not in seen and operation.type not in ("Shape", "ShapeN", "Size", "Rank"):
+            found.add(_OWN_ROWS)
+        elif operation.type == "PyFunc" and GATHER in operation.name:
+            found.add(_GLOBAL_BATCH)
+        elif operation not in seen and operation.type not in ("Shape", "ShapeN", "Size", "Rank"):
             seen.add(operation)
             waiting += [source.op for source in operation.inputs]
-    return False
+    return found
+
+
+def _one_copy(values: tf.Tensor, indices: tf.Tensor, own: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Adds up the copies of the slices that a loss has looked up for the whole global batch.
+
+    Every worker with rows has sent one, unless the loss draws positions at random.
+    """
+    copies = tf.size(indices) // tf.maximum(tf.size(own), 1)
+    repeated = tf.tile(own, [copies])
+    is_same = tf.reduce_all(repeated == indices[: tf.size(repeated)])
+    places = tf.tile(tf.range(tf.size(own)), [copies])
+    return tf.cond(
+        is_same & (tf.size(repeated) == tf.size(indices)),
+        lambda: (tf.math.unsorted_segment_sum(values, places, tf.size(own)), own),
+        lambda: (values, indices),
+    )
 
 
 def _once_each(values: tf.Tensor, indices: tf.Tensor, workers: int) -> tuple[tf.Tensor, tf.Tensor]:

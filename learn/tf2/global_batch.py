@@ -22,6 +22,7 @@ from learn.tf2.strategies import Strategy
 
 Refuse = Callable[[str], Exception]
 
+GATHER = "orca_global_batch"  # the name of the operations that hand a graph the global batch
 # Keras attaches these to an output, and its losses read them.
 _MASK, _LOGITS = "_keras_mask", "_keras_logits"
 
@@ -139,7 +140,7 @@ class GlobalBatch:
                 raise
 
         inputs = [tf.stop_gradient(tensor) for tensor in tensors]
-        return tf.nest.flatten(tf.numpy_function(call, inputs, dtypes, stateful=True))
+        return tf.nest.flatten(tf.numpy_function(call, inputs, dtypes, stateful=True, name=GATHER))
 
     def gather(
         self, own: list[tf.Tensor], refuse: Refuse, *, any_rows: bool

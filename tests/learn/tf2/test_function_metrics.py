@@ -8,8 +8,10 @@ from sklearn import metrics as sk
 from learn import metric_memory
 from learn.errors import DataError
 from learn.tf2.loop import Options
+from orca.learn.tf2 import Estimator
 from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
 from tests.learn.tf2.test_global_loss import SENTENCES, in_order, rmse, sentences, tagger
+from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 X, Y = regression(41)
 
@@ -101,3 +103,12 @@ def test_too_many_rows_are_refused_unless_the_function_is_declared_a_mean(keras,
     runner = alone(make)
     expected = sk.mean_absolute_error(Y, runner.model(X))
     assert runner.evaluate(feed((X, Y), 4), Options())["mae"] == pytest.approx(expected, rel=1e-5)
+
+
+@on("tf_keras")
+def test_one_worker_finishes_an_epoch_of_three_with_the_same_logs(team, keras):
+    make, data = creator(lambda k: mlp(k, rmse, metrics=[drift, in_order]), keras), feed((X, Y), 8)
+    whole = team.fit(make, data, data, attempt=EVERY_STEP)[0]
+    attempt = attempts(whole.sent, Estimator._states)[0, 3]
+    [logs] = alone(make).fit(data, data, Options(), attempt)
+    assert timeless(logs) == pytest.approx(timeless(whole.value[0]), rel=1e-4)

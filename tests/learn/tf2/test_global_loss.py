@@ -94,6 +94,23 @@ def subclass_with_a_parameter_and_a_penalty():
     return Case(make)
 
 
+def table_in_the_loss():
+    """Its gradient is sparse, and Adam would notice a slice that each worker had sent a part of."""
+
+    def make(keras):
+        def loss(y, output):
+            return rmse(tf.gather(centres, tf.cast(tf.reshape(y, [-1]), tf.int32)), output)
+
+        dense = keras.layers.Dense(2)
+        centres = dense.add_weight(name="centres", shape=(3, 2), initializer="ones")
+        centres = centres.value if keras.__name__ == "keras" else centres
+        model = keras.Sequential([keras.Input((3,)), dense])
+        model.compile(keras.optimizers.Adam(0.05), loss)
+        return model
+
+    return Case(make, (X, CLASSES))
+
+
 def subclass_with_its_own_dunder_call():
     def make(keras):
         class Root(keras.losses.MeanSquaredError):
@@ -216,6 +233,7 @@ def unreduced():
             weighted_rows_in_order,
             subclass_with_a_parameter_and_a_penalty,
             subclass_with_its_own_dunder_call,
+            table_in_the_loss,
             masked_tokens,
             saturated_sigmoid,
             outputs_in_a_dict,
