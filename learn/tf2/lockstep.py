@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from learn.tf2.strategies import Strategy
 _ONE_WORKER = "or use one worker."
 # The names of the variables in keras.random.SeedGenerator and tf.random.Generator.
 _GENERATOR_STATES = ("seed_generator_state", "StateVar:0")
+_TRACKING_PREFIX = "_self_"  # of the attributes in which TensorFlow lists all the others again
 
 
 def check_model(model: Any, workers: int) -> None:
@@ -80,10 +82,11 @@ def check_weights(model: Any, strategy: Strategy, exempt: list[Any]) -> None:
     """
     if strategy.seat.size == 1:
         return
-    metrics = (x for x in layers_of(model) if isinstance(x, keras_of(model).metrics.Metric))
-    skipped = set(map(id, [*exempt, *(weight for metric in metrics for weight in metric.weights)]))
+    metrics = [*model.metrics, *(m for m, _ in _attributes(model, keras_of(model).metrics.Metric))]
+    skipped = set(map(id, [*exempt, *(v for metric in metrics for v in metric.variables)]))
     named = [(weight, getattr(weight, "path", weight.name)) for weight in weights_of(model)]
-    named += _plain_variables(model)
+    if not is_keras_2(model):  # Keras 3 does not list a layer's tf.Variables among its weights.
+        named += [(v, name) for v, name in _attributes(model, tf.Variable) if v.dtype != tf.string]
     weights = [
         weight
         for weight, _ in named
@@ -102,14 +105,14 @@ def check_weights(model: Any, strategy: Strategy, exempt: list[Any]) -> None:
         )
 
 
-def _plain_variables(model: Any) -> list[tuple[tf.Variable, str]]:
-    """Returns the layers' tf.Variables, by name. Keras 3 does not list them among the weights."""
-    return [
-        (value, f"{layer.name}/{name}")
-        for layer in ([] if is_keras_2(model) else layers_of(model))
-        for name, value in vars(layer).items()
-        if isinstance(value, tf.Variable) and value.dtype != tf.string
-    ]
+def _attributes(model: Any, kind: type) -> Iterator[tuple[Any, str]]:
+    """Yields the layers' attributes of this type, also from lists and dicts, with their names."""
+    for layer in layers_of(model):
+        for name, value in vars(layer).items():
+            members = list(value.values()) if isinstance(value, dict) else value
+            for member in members if isinstance(members, list | tuple) else [members]:
+                if isinstance(member, kind) and not name.startswith(_TRACKING_PREFIX):
+                    yield member, f"{layer.name}/{name}"
 
 
 def _differing(variables: list[Any], strategy: Strategy) -> list[tuple[Any, np.ndarray]]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from orca.data import XShards
 from orca.data.tf.data import Dataset
 from orca.learn.tf2 import Estimator
+from tests.learn.tf2.ranker import ITEMS, LABELS, ranker, trained_scores
 from tests.learn.tf2.team import assert_close, creator, on
 from tests.learn.tf2.test_batch_norm import X, only_norm
 from tests.learn.tf2.test_ragged import BASKETS, SPENT, shopper
@@ -44,53 +45,15 @@ def test_baskets_of_words_go_to_a_ragged_input(spark, keras):
     assert_close([np.ravel([row.prediction for row in predicted])], [expected])
 
 
-def ranker(keras):
-    class Ranker(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.scores, self.error = keras.layers.Embedding(5, 1), keras.metrics.Mean("error")
-
-        def call(self, features):
-            return self.scores(features["item"])
-
-        def loss_of(self, features):
-            loss = tf.reduce_mean((self(features)[:, 0] - features["label"]) ** 2)
-            self.error.update_state(loss)
-            return loss
-
-        def train_step(self, features):
-            with tf.GradientTape() as tape:
-                loss = self.loss_of(features)
-            gradients = tape.gradient(loss, self.trainable_weights)
-            self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
-            return {"error": self.error.result()}
-
-        def test_step(self, features):
-            self.loss_of(features)
-            return {"error": self.error.result()}
-
-        def predict_step(self, features):
-            return self({"item": features["item"]})
-
-    model = Ranker()
-    model.scores.build((None,))
-    model.scores.embeddings.assign(np.zeros((5, 1), "f4"))
-    model.compile(keras.optimizers.SGD(0.5))
-    return model
-
-
 @on("tf_keras")
 def test_a_model_s_own_steps_get_the_whole_dict_of_a_dataset(keras):
-    items, labels = np.array([0, 1, 2, 1, 4, 0, 3]), np.arange(7, dtype="f4")
-    data = Dataset.from_tensor_slices(XShards.partition({"item": items, "label": labels}, 2))
-    trainee, scores = estimator(ranker, keras), np.zeros(5)
+    data = Dataset.from_tensor_slices(XShards.partition({"item": ITEMS, "label": LABELS}, 2))
+    trainee, scores = estimator(ranker, keras), trained_scores()
     trainee.fit(data, batch_size=3, shuffle=False, verbose=0)
-    for rows in (slice(3), slice(3, 6), slice(6, None)):
-        np.subtract.at(scores, items[rows], (scores[items] - labels)[rows] / len(items[rows]))
     error = trainee.evaluate(data, batch_size=4, verbose=0)["validation_error"]
-    assert error == pytest.approx(np.mean((scores[items] - labels) ** 2), rel=1e-5)
+    assert error == pytest.approx(np.mean((scores[ITEMS] - LABELS) ** 2), rel=1e-5)
     predicted = trainee.predict(data)["prediction"].collect()
-    assert_close([np.concatenate(predicted).ravel()], [scores[items]])
+    assert_close([np.concatenate(predicted).ravel()], [scores[ITEMS]])
 
 
 @pytest.mark.parametrize("keras", ["keras"], indirect=True)

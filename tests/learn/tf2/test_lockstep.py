@@ -7,6 +7,7 @@ import tensorflow as tf
 from learn.errors import ArgumentError
 from learn.tf2 import checkpoint, lockstep
 from learn.tf2.loop import Options
+from tests.learn.tf2.ranker import ITEMS, LABELS, ranker, trained_scores
 from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
 
 X, Y = regression(6)
@@ -174,3 +175,18 @@ def test_generators_and_metrics_may_differ_and_a_filler_counts_steps_too(team, k
         return float(runner.model.layers[1].calls.numpy())
 
     assert [result.value for result in team.run(creator(make, keras), fit)] == [4, 4, 4]
+
+
+@on("tf_keras")
+def test_the_metrics_of_a_model_that_reads_a_dict_are_not_compared_as_weights(team, keras):
+    data = feed({"x": {"item": ITEMS, "label": LABELS}}, 3)
+
+    def run(runner):
+        runner.fit(data, None, Options())
+        predicted = runner.steps.predict({"item": tf.constant(ITEMS)}).numpy()[:, 0]
+        return runner.evaluate(data, Options())["error"], predicted
+
+    scores = trained_scores()[ITEMS]
+    error, predicted = team.run(creator(ranker, keras), run)[0].value
+    assert error == pytest.approx(np.mean((scores - LABELS) ** 2), rel=1e-5)
+    assert predicted == pytest.approx(scores, rel=1e-5)
