@@ -45,8 +45,7 @@ class BatchNormSync:
         }
         self._had_one_value = False
         for layer in modules if self._is_shared else ():
-            is_scripted = isinstance(layer, torch.jit.ScriptModule)
-            if is_scripted and layer.training and "BatchNorm" in layer.original_name:
+            if "BatchNorm" in getattr(layer, "original_name", "") and layer.training:  # scripted
                 raise ArgumentError(
                     "BatchNorm in a TorchScript model cannot use the global batch's statistics. "
                     f"Train the plain model, and script it afterwards. {_REMEDY}"

@@ -17,7 +17,7 @@ MSE = nn.MSELoss()
 UNSYNCED = Recipe(sync_batch_norm=False)
 
 
-def normalised(outputs=1, layer=nn.BatchNorm1d, **settings):
+def normalised(*, outputs=1, layer=nn.BatchNorm1d, **settings):
     return nn.Sequential(nn.Linear(3, 4), layer(4, **settings), nn.Tanh(), nn.Linear(4, outputs))
 
 
@@ -34,7 +34,7 @@ def test_a_share_whose_labels_are_all_ignored_still_counts_in_the_statistics(tea
     x, y = regression(12)
     labels = (y[:, 0] > 0) * 1
     labels[1::3] = -100  # all of rank 1's
-    check(team, partial(normalised, 2), SGD, nn.CrossEntropyLoss(), x, labels, batch_size=6)
+    check(team, partial(normalised, outputs=2), SGD, nn.CrossEntropyLoss(), x, labels, batch_size=6)
 
 
 def test_torchs_own_synchronised_layer_works_on_cpus(team):
@@ -120,6 +120,10 @@ def test_workers_that_run_different_layers_are_refused(team, other):
     assert team.fit({**spec, "recipe": UNSYNCED}, regression(12), 6)[0].state["epoch"] == 1
 
 
+def scripted():
+    return torch.jit._script.script(normalised())  # public only in older releases of torch
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_what_cannot_be_synchronised_is_refused(team):
     class Penalty(MainCallback):
@@ -131,7 +135,7 @@ def test_what_cannot_be_synchronised_is_refused(team):
     with pytest.raises(ArgumentError, match=r"create_graph.*sync_batch_norm=False"):
         team.fit(SPEC, regression(6), 6, callbacks=[Penalty()])
     with pytest.raises(ArgumentError, match=r"TorchScript.*sync_batch_norm=False"):
-        team.fit({**SPEC, "model": lambda: torch.jit.script(normalised())}, regression(6), 6)
+        team.fit({**SPEC, "model": scripted}, regression(6), 6)
 
 
 def test_unsynchronised_layers_keep_the_statistics_of_rank_0(team):
