@@ -63,6 +63,11 @@ class Feeder:
         if not batch.labels:
             if batch.weight is not None:
                 raise ArgumentError("weight_col needs label_cols: Keras weights only their losses.")
+            if self._has_stock_steps and _has_stock_loss(self._model):
+                raise ArgumentError(
+                    "The model's loss needs labels, and the data has none. Pass label_cols=, or "
+                    "give the data as (x, y) or {'x': x, 'y': y}."
+                )
             return matching.without_labels(x)
         outputs = self._outputs_for(x)
         y = self._labels(batch, outputs)
@@ -278,6 +283,11 @@ def _losses_by_name(model: Any, names: list[str]) -> dict[str, Any]:
         return dict(zip(names, loss, strict=True))
     # Keras 3 has a method of that name until a loss is compiled.
     return dict.fromkeys(names, None if getattr(loss, "__self__", None) is model else loss)
+
+
+def _has_stock_loss(model: Any) -> bool:
+    losses = tf.nest.flatten(getattr(model, "loss", None))
+    return any(is_stock_loss(x) and getattr(x, "__self__", None) is not model for x in losses)
 
 
 def _rank(outputs: Any) -> int:

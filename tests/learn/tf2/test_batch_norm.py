@@ -291,6 +291,21 @@ def only_norm(keras, **arguments):
     return model
 
 
+@on("tf_keras")
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_one_worker_skips_the_statistics_of_one_pixel(keras, jit_compile):
+    def make(keras):
+        layer = keras.layers.BatchNormalization(momentum=0.5)
+        model = keras.Sequential([keras.Input((1, 1, 3)), layer])
+        model.compile("sgd", "mse", jit_compile=jit_compile)
+        return model
+
+    runner, x = alone(creator(make, keras)), X[:8, None, None]
+    runner.fit(feed((x, x), BATCH), None, Options())
+    variance = X[:BATCH].var(0, ddof=int(keras.__name__ == "tf_keras"))
+    assert_close(runner.model.get_weights()[2:], [X[:BATCH].mean(0) / 2, (1 + variance) / 2])
+
+
 @on("keras")
 def test_a_large_mean_does_not_swamp_the_variance(team, keras):
     x = X + np.float32(3000)

@@ -225,3 +225,8 @@ def test_a_ragged_output_gives_each_row_its_own_length(keras):
 
     predicted = predict(make, keras, ["a"])
     assert [row.tolist() for row in predicted.rows] == [list(range(5)), list(range(7))]
+
+
+def test_a_stock_loss_without_labels_is_refused(keras):
+    with pytest.raises(ArgumentError, match=r"loss needs labels.*label_cols="):
+        loss(mlp, keras, ["a", "b", "c"], None)
