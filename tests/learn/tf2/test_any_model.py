@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from learn.tf2.loop import Options
+from learn.tf2.strategies import MultiWorker
 from tests.learn.tf2.team import LIBRARIES, Team, alone, assert_identical, creator, feed
 
 WIDTH = 4
@@ -152,5 +153,16 @@ def test_one_and_three_workers_match_a_plain_loop(team, seed, keras):
 def test_two_workers_match_a_plain_loop(pair, seed, keras):
     drawn = Drawn(seed)
     results = pair.fit(creator(drawn.make, keras), drawn.feed(), epochs=2)
+    assert_identical(results)
+    assert_as_plain_loop(drawn, keras, [results[0].value], [results[0].weights])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+def test_so_do_two_with_tensorflow_s_collectives(keras):
+    drawn = Drawn(10)
+    drawn.blocks = ["batch norm", "regularised"]
+    with closing(Team(2, MultiWorker)) as pair:
+        results = pair.fit(creator(drawn.make, keras), drawn.feed(), epochs=2)
     assert_identical(results)
     assert_as_plain_loop(drawn, keras, [results[0].value], [results[0].weights])
