@@ -44,8 +44,11 @@ class BatchNormSync:
             if tensor is not None
         }
         self._had_one_value = False
-        for layer in modules if self._is_shared else ():
-            if "BatchNorm" in getattr(layer, "original_name", "") and layer.training:  # scripted
+
+    def refuse_scripted(self, models: Sequence[nn.Module]) -> None:
+        """Called before an epoch's steps, when the layers are in the mode that they train in."""
+        for layer in (x for model in models if self._is_shared for x in model.modules()):
+            if "BatchNorm" in getattr(layer, "original_name", "") and layer.training:
                 raise ArgumentError(
                     "BatchNorm in a TorchScript model cannot use the global batch's statistics. "
                     f"Train the plain model, and script it afterwards. {_REMEDY}"
@@ -92,8 +95,9 @@ class BatchNormSync:
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> torch.Tensor:
-        is_local = not self._syncs and self._step().rows and input.numel() > input.shape[1]
-        if is_local or not training:
+        step = self._step()
+        is_local = step.is_gathered or (step.rows and not self._syncs)
+        if (is_local and input.numel() > input.shape[1]) or not training:
             return _STOCK(input, running_mean, running_var, weight, bias, training, momentum, eps)
         number = self._numbers.get(id(running_mean)) or self._numbers.get(id(weight), 0)
         count, mean, variance = self._statistics(input, number)
@@ -111,7 +115,7 @@ class BatchNormSync:
         weight = torch.ones_like(mean) if weight is None else weight.to(mean.dtype)
         bias = torch.zeros_like(mean) if bias is None else bias.to(mean.dtype)
         if input.requires_grad and count:
-            self._step().shares_statistics = self._syncs
+            step.shares_statistics = self._syncs
             statistics = mean, variance, eps, count, number
             input, weight, bias = _ThroughStatistics.apply(input, weight, bias, self, statistics)
         return _STOCK(input, mean, variance, weight, bias, False, 0.0, eps)

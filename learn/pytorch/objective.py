@@ -14,7 +14,7 @@ from torch.nn.modules.loss import _Loss
 from learn.creators import takes_exactly
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
-from learn.pytorch import labels, tensors
+from learn.pytorch import compiled, labels, tensors
 from learn.pytorch.global_loss import gather_batch
 from learn.pytorch.seeding import seeded
 from learn.pytorch.strategies import Strategy
@@ -76,7 +76,7 @@ class Objective:
             _is_by_class=any(forward is kind.forward for kind in _BY_CLASS),
             _is_stock=any(forward is kind.forward for kind in _ELEMENTWISE + _BY_CLASS + _BY_ROW),
             _suited=labels.Suited(loss),
-            _spreads=functools.cache(functools.partial(_spreads, getattr(loss, "forward", loss))),
+            _spreads={},  # by the numbers of outputs and labels
             step=Step(0, None),
         )
 
@@ -112,7 +112,7 @@ class Objective:
     @property
     def needs_global_batch(self) -> bool:
         """Whether nothing says that the loss is a mean or a sum over rows."""
-        loss = self._loss
+        loss = _uncompiled(self._loss)
         reduction = getattr(loss, "reduction", None)
         # A subclass of a torch loss gets "mean" by default, whatever its own forward computes.
         is_default = isinstance(loss, _Loss) and getattr(type(loss), "reduction", None) != "mean"
@@ -129,14 +129,17 @@ class Objective:
         if strategy.seat.size > 1:
             share = output, target, own_weights
             output, target, step.weights = gather_batch(share, step.rows, step.order, strategy)
+            step.is_gathered = True
         with seeded(step.seed % 2**64):  # so that all workers draw the same negatives, say
             loss = self._with_arguments(output, target)
-        step.weights = own_weights
+        step.weights, step.is_gathered = own_weights, False
         return loss
 
     def _with_arguments(self, output: Any, target: Any) -> torch.Tensor:
         outputs, targets = tensors.spread(output), tensors.spread(target)
-        spreads_outputs, spreads_labels = self._spreads(len(outputs), len(targets))
+        if (counts := (len(outputs), len(targets))) not in self._spreads:
+            self._spreads[counts] = _spreads(getattr(self._loss, "forward", self._loss), *counts)
+        spreads_outputs, spreads_labels = self._spreads[counts]
         targets = targets if spreads_labels else (target,)
         self.step.label_count = len(targets)
         return self(*(outputs if spreads_outputs else (output,)), *targets)
@@ -215,6 +218,7 @@ class Step:
         self.denominator: float = rows
         self.is_sum = False
         self.label_count = 1  # how many of the loss's last arguments are labels
+        self.is_gathered = False  # true while the loss runs on the rows of all workers
         self.shares_statistics = False  # whether BatchNorm's gradient crosses between workers
         self.unit = 0.0  # in a part of an accumulated step, the weight of all its parts' gradients
 
@@ -238,13 +242,19 @@ class Step:
 
 
 def as_stock_module(loss: Any) -> Any:
-    """A function of torch.nn.functional, or a partial of one, as the module that does the same."""
+    """Turns a function of torch.nn.functional, or a compiled stock loss, into the stock module."""
+    if type(plain := _uncompiled(loss)) in _ELEMENTWISE + _BY_CLASS + _BY_ROW:
+        return plain
     is_partial = isinstance(loss, functools.partial) and not loss.args
     function, settings = (loss.func, loss.keywords) if is_partial else (loss, {})
     for known, kind in _CLASS_OF.items():
         if function is known and settings.keys() <= inspect.signature(kind).parameters.keys():
             return kind(**settings)
     return loss
+
+
+def _uncompiled(loss: Any) -> Any:
+    return compiled.inner(loss) if isinstance(loss, nn.Module) else loss
 
 
 def _spreads(loss: Callable[..., Any], outputs: int, labels: int) -> tuple[bool, bool]:

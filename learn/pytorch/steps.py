@@ -40,6 +40,7 @@ class Steps(Pass):
         super().__init__(loop, meter, source.steps, RowOrder(interleaved=source.fits_any_size))
         runner = self._runner
         runner._batch_norm.find_layers(runner.models)
+        runner._batch_norm.refuse_scripted(runner.models)
         self._shares, self._fits_any_size = meter.timing(shares), source.fits_any_size
         self._is_operators = runner._overrides("train_epoch")
         is_custom = runner._overrides("train_epoch", "train_batch")

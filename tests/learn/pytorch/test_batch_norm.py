@@ -37,6 +37,14 @@ def test_a_share_whose_labels_are_all_ignored_still_counts_in_the_statistics(tea
     check(team, partial(normalised, outputs=2), SGD, nn.CrossEntropyLoss(), x, labels, batch_size=6)
 
 
+@pytest.mark.parametrize("model", [normalised, partial(nn.Linear, 3, 1)])
+def test_batch_norm_in_a_loss_has_all_rows_already(team, model):
+    def correlation(output, y):
+        return (nn.BatchNorm1d(1, affine=False)(output) - y).square().mean()
+
+    check(team, model, SGD, correlation, *regression(10), batch_size=4)
+
+
 def test_torchs_own_synchronised_layer_works_on_cpus(team):
     x, y = regression(10)
     results = team.fit({**SPEC, "model": partial(normalised, layer=nn.SyncBatchNorm)}, (x, y), 4)
@@ -136,6 +144,15 @@ def test_what_cannot_be_synchronised_is_refused(team):
         team.fit(SPEC, regression(6), 6, callbacks=[Penalty()])
     with pytest.raises(ArgumentError, match=r"TorchScript.*sync_batch_norm=False"):
         team.fit({**SPEC, "model": scripted}, regression(6), 6)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_is_evaluated_with_its_running_statistics(team):
+    x, y = regression(6)
+    torch.manual_seed(0)
+    expected = MSE(normalised().eval()(torch.tensor(x)), torch.tensor(y)).item()
+    loss = team.evaluate({**SPEC, "model": scripted}, (x, y), 6)["val_loss"]
+    assert loss == pytest.approx(expected, rel=1e-5)
 
 
 def test_unsynchronised_layers_keep_the_statistics_of_rank_0(team):

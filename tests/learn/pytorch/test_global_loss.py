@@ -1,5 +1,6 @@
 """Losses that need the whole global batch, on three workers, against a plain torch loop."""
 
+import pickle
 from dataclasses import replace
 from functools import partial
 
@@ -61,6 +62,20 @@ def test_only_a_stock_loss_or_a_stated_reduction_takes_the_fast_path(loss, is_gl
 @pytest.mark.parametrize("nodes", [(1, 1, 1), (1, 2, 2)])
 def test_a_loss_that_is_no_mean(team, loss, nodes):
     check(team, mlp, SGD, loss, *regression(11), nodes=nodes)
+
+
+@pytest.mark.parametrize("loss", [Rmse, partial(nn.CrossEntropyLoss, torch.tensor([1.0, 5.0]))])
+def test_a_compiled_loss_is_not_taken_as_a_mean_by_its_default_reduction(team, loss):
+    x, y = regression(11)
+    model, y = (mlp, y) if loss is Rmse else (partial(nn.Linear, 3, 2), (y[:, 0] > 0) * 1)
+    spec = {"model": model, "optimizer": SGD}
+    spec["loss"] = lambda config: torch.compile(loss(), backend="eager")
+    assert_matches(team.fit(spec, (x, y), 5), plain_loop(model, SGD, loss(), x, y, 5))
+
+
+def test_the_criterion_can_be_pickled():
+    criterion = pickle.loads(pickle.dumps(Objective(nn.L1Loss())))
+    assert criterion(torch.zeros(2), torch.tensor([1.0, 3.0])) == 2
 
 
 class TwoHeads(nn.Module):
