@@ -25,7 +25,8 @@ def accumulate(
 ) -> None:
     """Leaves the runner as one forward and backward pass over its whole batch would."""
     batch, whole = runner.batch, runner._step
-    parts, loss, outputs, unit = _parts(runner), Mean(), [], 0.0
+    parts, loss, unit = _parts(runner), Mean(), 0.0
+    outputs: list[Any] = []
     is_cut = len(parts) > 1 and whole.rows > 1
     for optimizer in runner.optimizers:
         optimizer.zero_grad()

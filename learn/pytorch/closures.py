@@ -15,8 +15,9 @@ from learn.pytorch.strategies import Strategy
 
 
 @functools.cache
-def needs_closure(kind: type[Optimizer]) -> bool:
-    closure = inspect.signature(kind.step).parameters.get("closure")
+def needs_closure(step: Callable[..., Any]) -> bool:
+    """`step` is the method of an optimizer's class."""
+    closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 

@@ -139,7 +139,7 @@ class TorchRunner:
             self.operator.setup(self.config)
         precision.apply(spec.recipe, self.models, self._all_optimizers())
         for optimizer in self._all_optimizers():
-            if closures.needs_closure(type(optimizer)):
+            if closures.needs_closure(type(optimizer).step):
                 closures.make_loss_global(optimizer, self._strategy, lambda: self._step)
 
     def _placed(self, thing: Any) -> Any:
@@ -351,7 +351,7 @@ class TorchRunner:
         return list(dict.fromkeys(found))
 
     def _apply_gradients(self) -> None:
-        searching = [o for o in self.optimizers if closures.needs_closure(type(o))]
+        searching = [o for o in self.optimizers if closures.needs_closure(type(o).step)]
         if self.scaler.is_enabled():
             if searching:
                 raise ArgumentError(
