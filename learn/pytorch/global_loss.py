@@ -35,12 +35,13 @@ def gather_batch(nest: Any, rows: int, order: RowOrder, strategy: Strategy) -> A
 
 
 def _is_plain_column(value: Any) -> bool:
-    """A collate function may keep a label, such as each row's text, in a list."""
-    return type(value) is list and bool(value) and isinstance(value[0], str | Number)
+    """A collate function may keep a label, such as each row's text, in a list or a tuple."""
+    kinds = {list: str | Number, tuple: str}.get(type(value))
+    return bool(kinds and value and all(isinstance(item, kinds) for item in value))
 
 
 def _has_rows(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor | np.ndarray | list)
+    return isinstance(leaf, torch.Tensor | np.ndarray | list | tuple)
 
 
 def _keys(structure: Any) -> str:
@@ -50,12 +51,12 @@ def _keys(structure: Any) -> str:
 
 
 def _to_array(leaf: Any) -> np.ndarray:
-    return np.array(leaf, object) if isinstance(leaf, list) else tensors.to_numpy(leaf)
+    return np.array(leaf, object) if isinstance(leaf, list | tuple) else tensors.to_numpy(leaf)
 
 
 def _like(own: Any, joined: np.ndarray, batch: GlobalRows, rows: int) -> Any:
     if not isinstance(own, torch.Tensor):
-        return joined.tolist() if isinstance(own, list) else joined
+        return type(own)(joined) if isinstance(own, list | tuple) else joined
     if own.requires_grad:
         return _AllRows.apply(own, joined, batch.own, batch.rows / rows if rows else 0.0)
     return torch.from_numpy(joined).to(own.device, own.dtype)

@@ -115,7 +115,8 @@ class Objective:
         loss = _uncompiled(self._loss)
         reduction = getattr(loss, "reduction", None)
         # A subclass of a torch loss gets "mean" by default, whatever its own forward computes.
-        is_default = isinstance(loss, _Loss) and getattr(type(loss), "reduction", None) != "mean"
+        is_torchs = isinstance(loss, _Loss) or hasattr(loss, "original_name")  # or is scripted
+        is_default = is_torchs and getattr(type(loss), "reduction", None) != "mean"
         return not (
             self._is_stock or reduction == "sum" or (reduction == "mean" and not is_default)
         )

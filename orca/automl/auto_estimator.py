@@ -76,6 +76,7 @@ class AutoEstimator:
         seed: int | None = None,
         timeout: float = 1800.0,
         max_failures: int = 3,
+        sync_batch_norm: bool = True,
     ) -> AutoEstimator:
         """Makes a search of PyTorch models in the active context.
 
@@ -93,12 +94,13 @@ class AutoEstimator:
             seed: Decides the configs that are tried, and each one's weights and order of rows.
             timeout: Seconds without a finished step after which a trial counts as lost.
             max_failures: How often a trial goes on after a loss.
+            sync_batch_norm: With False, BatchNorm uses each worker's own rows, as for an Estimator.
         """
         from orca.automl._torch import TorchKit
 
         demand = Demand.of(resources_per_trial, workers_per_trial)
         own = {"backend": backend, "seed": seed, "timeout": timeout, "max_failures": max_failures}
-        kit = TorchKit(model_creator, optimizer, loss, **own)
+        kit = TorchKit(model_creator, optimizer, loss, sync_batch_norm=sync_batch_norm, **own)
         return AutoEstimator(kit, demand, name, logs_dir, remote_dir)
 
     @staticmethod
@@ -114,13 +116,15 @@ class AutoEstimator:
         seed: int | None = None,
         timeout: float = 1800.0,
         max_failures: int = 3,
+        sync_batch_norm: bool = True,
     ) -> AutoEstimator:
         """The same for Keras. `model_creator(config)` gives a compiled model."""
         from orca.automl._keras import KerasKit
 
         demand = Demand.of(resources_per_trial, workers_per_trial)
         own = {"backend": backend, "seed": seed, "timeout": timeout, "max_failures": max_failures}
-        return AutoEstimator(KerasKit(model_creator, **own), demand, name, logs_dir, remote_dir)
+        kit = KerasKit(model_creator, sync_batch_norm=sync_batch_norm, **own)
+        return AutoEstimator(kit, demand, name, logs_dir, remote_dir)
 
     def fit(
         self,

@@ -257,6 +257,19 @@ def test_a_batch_that_cannot_be_cut_is_collated_from_the_workers_own_rows(team):
     assert_matches(results, model.state_dict())
 
 
+def test_labels_that_are_text_are_joined_too(team):
+    x, y = regression(7)
+    rows = [(x[n], {"y": y[n], "kind": "ab"[n % 2]}) for n in range(7)]
+
+    def of_kind_a(output, labels):
+        chosen = torch.tensor([kind == "a" for kind in labels["kind"]])
+        return rmse(output[chosen], labels["y"][chosen])
+
+    expected = plain_loop(mlp, SGD, lambda output, y: rmse(output[::2], y[::2]), x, y, 7)
+    spec = {"model": mlp, "optimizer": SGD, "loss": of_kind_a}
+    assert_matches(team.fit(spec, lambda config, size: DataLoader(rows, size), 7), expected)
+
+
 def test_batches_that_the_user_has_split_follow_one_another(team):
     x, y = map(torch.tensor, regression(9))
 
