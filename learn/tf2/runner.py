@@ -18,6 +18,7 @@ from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
 from learn.marker import Attempt
 from learn.outputs import Array, Output, Ragged, map_arrays
+from learn.plan import derive_seed
 from learn.shipping import Parcel
 from learn.snapshot import Snapshot
 from learn.tf2 import checkpoint, devices, lockstep, recipes, state
@@ -133,7 +134,7 @@ class TFRunner:
             lockstep.check_model(self.model, self.seat.size)
             self.steps.batch_norm.check()
             lockstep.share_variables(self.model, self.strategy)
-        self.steps.noise.reseed(seed)
+        self.steps.noise.reseed(seed, derive_seed(self.seed, self.global_step))
 
     def check_weights(self) -> None:
         """Raises if the workers' weights have come apart. All ranks must call it together."""

@@ -149,6 +149,7 @@ class Steps:
         seed = derive_seed(self._seed, len(self.builds), rank)
         if kind == "train" and self._first_step:  # or a new trace would repeat the first draws
             seed = derive_seed(seed, self._first_step)
+        self.noise.trace_seed = derive_seed(self._seed, len(self.builds), self._first_step)
         self.changes.notice()
         with seeded(seed), _naming(layout):
             traced = trace(kind, layout)
@@ -225,7 +226,8 @@ class Steps:
                 if not overrides(model, f"{kind}_step"):
                     stack.enter_context(global_added_losses(model, batch))
                     if self._gathers:
-                        stack.enter_context(on_global_batch(model, batch, self.scores.variables))
+                        metric_state = self.scores.variables
+                        stack.enter_context(on_global_batch(model, batch, self.noise, metric_state))
                 stack.enter_context(self.noise.attached())
                 stack.enter_context(trainable_as_compiled(model))
                 logs = self._converted(getattr(model, f"{kind}_step"))(data)

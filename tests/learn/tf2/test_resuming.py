@@ -125,6 +125,20 @@ def test_workers_with_shards_of_different_lengths_take_snapshots_together(team, 
     assert_same(team.fit(creator(mlp, keras), feed(own_shard, 6), attempt=attempt)[0], whole)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+def test_a_loss_goes_on_with_the_draws_of_keras_random(team, keras):
+    def make(keras):
+        def loss(y, output):
+            return (y * keras.random.uniform(tf.shape(y)) - output) ** 2
+
+        return mlp(keras, loss, middle=[keras.layers.Dropout(0.3)])
+
+    whole = team.fit(creator(make, keras), ROWS, epochs=2, attempt=EVERY_STEP)[0]
+    attempt = attempts(whole.sent, Estimator._states)[0, 2]
+    assert_same(team.fit(creator(make, keras), ROWS, epochs=2, attempt=attempt)[0], whole)
+
+
 @on("keras")
 def test_draws_that_cannot_be_resumed_are_warned_of(keras):
     def sampling(keras):
