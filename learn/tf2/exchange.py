@@ -108,6 +108,11 @@ class Exchange:
         self, gradient: tf.IndexedSlices, shape: tf.TensorShape, share: tf.Tensor
     ) -> tf.IndexedSlices:
         """Stays sparse, since optimizers update only the rows that a sparse gradient names."""
+        if len(lookups := _lookups_in(gradient)) > 1:
+            joined = [self._joined(lookup, shape, share) for lookup in lookups]
+            values = tf.concat([each.values for each in joined], 0)
+            indices = tf.concat([each.indices for each in joined], 0)
+            return tf.IndexedSlices(values, indices, gradient.dense_shape)
         count = tf.where(self.rows > 0, tf.size(gradient.indices), 0)
         indices = tf.ensure_shape(gradient.indices[:count], [None])
         values = tf.ensure_shape(gradient.values[:count], [None, *shape[1:]])
@@ -129,12 +134,30 @@ class Exchange:
             )
 
 
+def _lookups_in(gradient: tf.IndexedSlices) -> list[tf.IndexedSlices]:
+    """Takes apart the gradient of a table that is looked up in several ways, as by a loss too."""
+    if tf.executing_eagerly() or gradient.indices.op.type != "ConcatV2":
+        return [gradient]
+    indices = list(gradient.indices.op.inputs)[:-1]
+    if all(_data_behind(part) == _data_behind(gradient.indices) for part in indices):
+        return [gradient]
+    values = tf.split(gradient.values, tf.stack([tf.size(part) for part in indices]))
+    pairs = zip(values, indices, strict=True)
+    return [tf.IndexedSlices(*pair, gradient.dense_shape) for pair in pairs]
+
+
 def _data_behind(tensor: tf.Tensor) -> set[str]:
-    """Says which data's values it depends on. Depending on their shapes does not count."""
+    """Says which data's values it depends on. Depending on their shapes does not count.
+
+    Random numbers count as the global batch's, since a loss draws them alike on every worker.
+    """
+    state = {inner.op for outer, inner in tensor.graph.captures if not tf.is_symbolic_tensor(outer)}
     waiting, seen, found = [tensor.op], set(), set()
     while waiting:
         operation = waiting.pop()
-        if operation.type == "Placeholder":
+        if "Random" in operation.type or operation.type.endswith("CandidateSampler"):
+            found.add(_GLOBAL_BATCH)
+        if operation.type == "Placeholder" and operation not in state:
             found.add(_OWN_ROWS)
         elif operation.type == "PyFunc" and GATHER in operation.name:
             found.add(_GLOBAL_BATCH)
@@ -147,7 +170,7 @@ def _data_behind(tensor: tf.Tensor) -> set[str]:
 def _one_copy(values: tf.Tensor, indices: tf.Tensor, own: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Adds up the copies of the slices that a loss has looked up for the whole global batch.
 
-    Every worker with rows has sent one, unless the loss draws positions at random.
+    Every worker with rows has sent one, unless a layer has drawn the positions at random.
     """
     copies = tf.size(indices) // tf.maximum(tf.size(own), 1)
     repeated = tf.tile(own, [copies])

@@ -111,6 +111,23 @@ def table_in_the_loss():
     return Case(make, (X, CLASSES))
 
 
+def table_in_the_model_and_the_loss():
+    """The loss also looks up negatives, which repeat, at random."""
+
+    def make(keras):
+        def loss(y, output):
+            items = tf.cast(tf.reshape(y, [-1]), tf.int32)
+            negatives = keras.random.randint(tf.shape(items), 0, 3, seed=0)
+            return rmse(table(items), output) - 0.1 * rmse(table(negatives), output)
+
+        table = keras.layers.Embedding(3, 2)
+        model = keras.Sequential([keras.Input((), dtype="int64"), table, keras.layers.Dense(2)])
+        model.compile(keras.optimizers.Adam(0.05), loss)
+        return model
+
+    return Case(make, (np.roll(CLASSES, 1), CLASSES))
+
+
 def subclass_with_its_own_dunder_call():
     def make(keras):
         class Root(keras.losses.MeanSquaredError):
@@ -242,6 +259,7 @@ def unreduced():
             eagerly,
             declared_sum,
         ),
+        (table_in_the_model_and_the_loss, "keras"),
         (dice, "keras"),
         *(pytest.param(c, "keras", marks=pytest.mark.slow) for c in (tversky, circle, unreduced)),
     ],
@@ -261,6 +279,52 @@ def test_a_dataset_s_rows_reach_the_loss_in_their_order(team, keras):
     case = weighted_rows_in_order()
     results = team.fit(creator(case.make, keras), feed(dataset, BATCH), epochs=2)
     assert_as_stock(results, case, keras)
+
+
+def random_loss(keras, source):
+    def draw(rows):
+        if source == "keras.random":
+            return keras.random.uniform([rows, 1])
+        if source == "backend":  # It takes the operation's seed from NumPy.
+            return keras.backend.random_uniform([rows, 1])
+        if source == "generator":
+            return keras.random.uniform([rows, 1], seed=dense.generator)
+        return tf.random.uniform([rows, 1])
+
+    def loss(y, output):
+        return rmse(y * draw(tf.shape(y)[0]), output)
+
+    dense = keras.layers.Dense(1)
+    dense.generator = keras.random.SeedGenerator(1) if source == "generator" else None
+    model = keras.Sequential([keras.Input((3,)), dense])
+    model.compile(sgd(keras), loss, run_eagerly=source == "eager")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("source", "keras"),
+    [
+        ("tf.random", "keras"),
+        ("keras.random", "keras"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("generator", "keras"), ("backend", "tf_keras"), ("eager", "tf_keras")]
+        ),
+    ],
+    indirect=["keras"],
+)
+def test_a_loss_draws_the_same_numbers_on_any_number_of_workers(team, keras, source):
+    make, data = creator(lambda keras: random_loss(keras, source), keras), feed((X, Y), BATCH)
+    runner = alone(make)
+    history = runner.fit(data, data, Options(epochs=range(2)))
+    results = team.fit(make, data, data, epochs=2)
+    assert_close(results[0].weights, runner.model.get_weights())
+    assert_close(results[0].logged("val_loss"), [logs["val_loss"] for logs in history])
+
+    # Two batches with the same rows get other draws.
+    same = np.ones((2, 3), "f4"), np.ones((2, 1), "f4")
+    first, both = (runner.evaluate(feed(same, 1), Options(steps=n))["loss"] for n in (1, 2))
+    assert first != pytest.approx(both)
 
 
 def padded(columns):
