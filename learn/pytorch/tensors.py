@@ -14,7 +14,9 @@ from learn.outputs import Output, map_arrays
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     """The same nest, with `function` applied to each tensor and array."""
-    if isinstance(nest, torch.Tensor | np.ndarray):
+    if type(nest) is list:  # the commonest, and each step comes here
+        return [mapped(function, member) for member in nest]
+    if isinstance(nest, (np.ndarray, torch.Tensor)):
         return function(nest)
     if isinstance(nest, Mapping):
         return {key: mapped(function, member) for key, member in nest.items()}
@@ -88,7 +90,9 @@ def from_batch(batch: Batch, floats: torch.dtype) -> list[Any]:
 
     def feature(array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array)
-        return tensor.to(floats) if tensor.is_floating_point() else tensor
+        return (
+            tensor.to(floats) if tensor.dtype != floats and tensor.is_floating_point() else tensor
+        )
 
     labels = mapped(torch.from_numpy, batch.labels)
     return mapped(feature, batch.features) + ([labels] if len(labels) > 1 else labels)
