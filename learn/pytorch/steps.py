@@ -181,9 +181,6 @@ class Steps(Pass):
         runner.metrics_stats = self._reported | {"train_loss": loss, "num_samples": rows}
         self._hooks.call("after_train_iter", runner)
         self._add_extras(meter)
-        is_first = runner.global_step == self.loop.marker.bookmark.first_step + 1
-        if is_first and runner._recipe.sync_batch_norm and not self._is_operators:
-            lockstep.realign_buffers(runner._bare_models, runner._strategy)  # to refuse early
         # An operator may report its losses under any names.
         self.loop.finite.after_step(sum(mean.total for mean in meter.last.values()))
         self._show_progress("train_loss", runner.epochs + 1)
@@ -197,6 +194,10 @@ class Steps(Pass):
         loop, runner = self.loop, self._runner
         loop.interrupted |= self._exchange.stop_agreed
         ends = self._votes and loop.agree_to_end(leaves)
+        # After the vote, which is where a worker that has skipped a backward pass is found out.
+        is_first = runner.global_step == loop.marker.bookmark.first_step + 1
+        if is_first and runner._recipe.sync_batch_norm and not self._is_operators:
+            lockstep.realign_buffers(runner._bare_models, runner._strategy)  # to refuse early
         # No snapshot holds the variables of an operator's own loop, so its epoch starts again.
         if not self._is_operators and (loop.interrupted or loop.marker.is_due()):
             loop.marker.publish(
