@@ -67,7 +67,7 @@ def gather_rows(
     such as how the arrays are nested. `refuse` makes the error for arrays that cannot be joined.
     """
     nbytes = size * sum(array.nbytes for array in arrays) if rows else 0
-    sent = list(arrays) if rows and nbytes <= MAX_BYTES else []
+    sent = list(map(_packed, arrays)) if rows and nbytes <= MAX_BYTES else []
     counts, sizes, forms, shares = zip(*gather((rows, nbytes, form, sent)), strict=True)
     if max(sizes) > MAX_BYTES:
         raise refuse(
@@ -80,12 +80,22 @@ def gather_rows(
         raise refuse("the workers' outputs or labels differ in a value that is not a tensor")
     joined = []
     for column in zip(*(shares[r] for r in present), strict=True):
-        pieces = _with_row_axis(column, [counts[r] for r in present], refuse)
+        pieces = _with_row_axis(list(map(_unpacked, column)), [counts[r] for r in present], refuse)
         whole = np.empty((sum(counts), *pieces[0].shape[1:]), np.result_type(*pieces))
         for r, piece in zip(present, pieces, strict=True):
             whole[places[r]] = piece
         joined.append(whole)
     return GlobalRows(joined, places[rank], sum(counts))
+
+
+def _packed(array: np.ndarray) -> Any:
+    """Returns the array as plain values, which pickle several times faster than a small array."""
+    is_plain = array.dtype.isbuiltin == 1 and not array.dtype.hasobject
+    return (array.shape, array.dtype.str, array.tobytes()) if is_plain else array
+
+
+def _unpacked(packed: Any) -> np.ndarray:
+    return np.ndarray(*packed) if isinstance(packed, tuple) else packed
 
 
 def _with_row_axis(

@@ -2,7 +2,6 @@
 
 import pickle
 from contextlib import ExitStack
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from learn.distributed.shared_sum import SharedSum, add_in_order
 _DIRECT_BYTES = 1 << 19
 # A larger array goes between nodes a part at a time, which bounds the memory for what arrives.
 _PART_BYTES = 1 << 24
+_LENGTH_BYTES = 8
 
 
 class Reducer:
@@ -26,6 +26,7 @@ class Reducer:
     def __init__(self, connections: Connections) -> None:
         self._connections, self._rank = connections, connections.seat.rank
         self._life, self._is_closed = ExitStack(), False
+        self._width = _LENGTH_BYTES  # of a row in all_gather, the same on every worker
         self._shared, self._leaders = SharedSum.join(
             connections.seat, connections.all_gather, self._life
         )
@@ -51,20 +52,25 @@ class Reducer:
             raise
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Returns a copy of every worker's value, by rank.
+        """Returns every worker's value, by rank.
 
-        It is made of two all-reduces, so on a node it is quicker than `Connections.all_gather`,
-        and a peer that has come to an all-reduce instead is noticed at once.
+        It is an all-reduce in which each worker fills a row of its own. So on a node it is quicker
+        than `Connections.all_gather`, and a peer in another all-reduce is noticed at once.
         """
-        own = np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
-        lengths = np.zeros(self._connections.seat.size, np.int64)
-        lengths[self._rank] = len(own)
-        self.all_reduce(lengths)
-        starts = [0, *accumulate(lengths.tolist())]
-        joined = np.zeros(starts[-1], np.uint8)
-        joined[starts[self._rank] : starts[self._rank + 1]] = own
-        self.all_reduce(joined)
-        return [pickle.loads(joined[start:stop].data) for start, stop in pairwise(starts)]
+        own = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        own = len(own).to_bytes(_LENGTH_BYTES) + own
+        while True:  # The rows are as wide as the last call needed, and else it is done again.
+            rows = np.zeros((self._connections.seat.size, self._width), np.uint8)
+            rows[self._rank, : len(own)] = np.frombuffer(own, np.uint8)[: self._width]
+            self.all_reduce(rows)
+            longest = max(int.from_bytes(row[:_LENGTH_BYTES].data) for row in rows)
+            self._width = _LENGTH_BYTES + longest
+            if self._width <= rows.shape[1]:
+                break
+        return [
+            value if rank == self._rank else pickle.loads(row[_LENGTH_BYTES:].data)
+            for rank, row in enumerate(rows)
+        ]
 
     def close(self) -> None:
         """Leaves the group, and closes the connections."""

@@ -134,15 +134,16 @@ class GradientExchange:
         step: Step,
     ) -> dict[torch.Tensor, torch.Tensor]:
         weight = step.gradient_weight
-        dense = [p for p in parameters if p not in self._apart]
-        sparse = [p in local and local[p].is_sparse for p in parameters]
-        notes = [step.weight, self._wants_stop, *(p in local for p in parameters), *sparse]
+        dense = [p for p in parameters if p not in self._apart] if self._apart else parameters
+        gradients = [local.get(p) for p in parameters]
+        sparse = [gradient is not None and gradient.is_sparse for gradient in gradients]
+        notes = [step.weight, self._wants_stop, *(g is not None for g in gradients), *sparse]
         parts = [
-            local[p].flatten() if p in local and not local[p].is_sparse else p.new_zeros(p.numel())
+            p.new_zeros(p.numel()) if (g := local.get(p)) is None or g.is_sparse else g.flatten()
             for p in dense
         ]
         # Promotes to float32 at least, which also keeps sums of half precision accurate.
-        flat = torch.cat([*parts, torch.tensor(notes, dtype=torch.float32, device=self._device)])
+        flat = torch.cat([*parts, torch.from_numpy(np.array(notes, np.float32)).to(self._device)])
         values, tail = flat.split_with_sizes([flat.numel() - len(notes), len(notes)])
         values.mul_(weight)
         self._strategy.sum_(flat)

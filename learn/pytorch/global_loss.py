@@ -13,35 +13,36 @@ from learn.distributed.global_batch import GlobalRows, RowOrder, gather_rows, re
 from learn.pytorch import tensors
 from learn.pytorch.strategies import Strategy
 
+_WITH_ROWS = (torch.Tensor, np.ndarray, list, tuple)
 
-def gather_batch(nest: Any, rows: int, order: RowOrder, strategy: Strategy) -> Any:
+
+def gather_batch(nest: tuple[Any, ...], rows: int, order: RowOrder, strategy: Strategy) -> Any:
     """Returns the same nest with the rows of all workers. All ranks must call it together.
 
     Every worker then computes the same loss, and the gradient exchange takes the mean of their
     gradients, weighted by rows. So whatever the loss reads directly, such as its own parameters,
     counts once. Each row's gradient reaches one worker only, and is scaled up to make up for that.
     """
-    leaves, structure = tree_flatten(nest, is_leaf=_is_plain_column)
-    for leaf in leaves:
-        if not (_has_rows(leaf) or isinstance(leaf, str | Number | None)):
-            raise refusal(f"a {type(leaf).__name__} cannot be joined as tensors are")
-    arrays = [_to_array(leaf) for leaf in leaves if _has_rows(leaf)]
-    form = tuple(repr(leaf) for leaf in leaves if not _has_rows(leaf)), _keys(structure)
-    seat = strategy.seat
+    is_flat = all(member is None or type(member) is torch.Tensor for member in nest)
+    leaves, structure = (list(nest), None) if is_flat else tree_flatten(nest, _is_plain_column)
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, _WITH_ROWS)]
+    others = [leaf for leaf in leaves if not isinstance(leaf, _WITH_ROWS)]
+    for other in others:
+        if not (other is None or isinstance(other, str | Number)):
+            raise refusal(f"a {type(other).__name__} cannot be joined as tensors are")
+    arrays = [_to_array(leaves[place]) for place in places]
+    form, seat = repr(others) + ("" if is_flat else _keys(structure)), strategy.seat
     batch = gather_rows(arrays, rows, order, seat.rank, seat.size, strategy.gather_arrays, form)
-    joined = iter(batch.arrays)
-    leaves = [_like(x, next(joined), batch, rows) if _has_rows(x) else x for x in leaves]
-    return tree_unflatten(leaves, structure)
+    for place, joined in zip(places, batch.arrays, strict=True):
+        leaves[place] = _like(leaves[place], joined, batch, rows)
+    return leaves if structure is None else tree_unflatten(leaves, structure)
 
 
 def _is_plain_column(value: Any) -> bool:
     """A collate function may keep a label, such as each row's text, in a list or a tuple."""
-    kinds = {list: str | Number, tuple: str}.get(type(value))
-    return bool(kinds and value and all(isinstance(item, kinds) for item in value))
-
-
-def _has_rows(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor | np.ndarray | list | tuple)
+    kinds = (str, Number) if type(value) is list else (str,)
+    is_sequence = type(value) in (list, tuple) and len(value) > 0
+    return is_sequence and all(isinstance(item, kinds) for item in value)
 
 
 def _keys(structure: Any) -> str:

@@ -16,7 +16,7 @@ from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
 from learn.pytorch import compiled, labels, tensors
 from learn.pytorch.global_loss import gather_batch
-from learn.pytorch.seeding import seeded
+from learn.pytorch.seeding import seeded_in_step
 from learn.pytorch.strategies import Strategy
 
 # "class logits" are of classes that exclude each other. "values" are on the scale of the labels.
@@ -131,7 +131,7 @@ class Objective:
             share = output, target, own_weights
             output, target, step.weights = gather_batch(share, step.rows, step.order, strategy)
             step.is_gathered = True
-        with seeded(step.seed % 2**64):  # so that all workers draw the same negatives, say
+        with seeded_in_step(step.seed % 2**64):  # so that all draw the same negatives, say
             loss = self._with_arguments(output, target)
         step.weights, step.is_gathered = own_weights, False
         return loss

@@ -1,16 +1,20 @@
 """Seeds the global generators of torch, NumPy and Python together."""
 
 import itertools
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from learn.plan import derive_seed
 from learn.seeding import seed_python, seeded_python
 
 T = TypeVar("T")
+
+_SPARE_GENERATOR = np.random.MT19937()
 
 
 @contextmanager
@@ -19,6 +23,26 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=_gpus()), seeded_python(seed):
         _seed_torch(seed)
         yield
+
+
+@contextmanager
+def seeded_in_step(seed: int) -> Iterator[None]:
+    """Does what `seeded` does in a quarter of the time, by lending NumPy another generator.
+
+    It cannot be nested, and NumPy forgets a normal deviate that it had in store.
+    """
+    generators = [torch.default_generator, *(torch.cuda.default_generators[n] for n in _gpus())]
+    states = [generator.get_state() for generator in generators]
+    of_python, of_numpy = random.getstate(), np.random.get_bit_generator()
+    np.random.set_bit_generator(_SPARE_GENERATOR)
+    try:
+        reseed(seed)
+        yield
+    finally:
+        np.random.set_bit_generator(of_numpy)
+        random.setstate(of_python)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
 
 
 def reseed(seed: int) -> None:

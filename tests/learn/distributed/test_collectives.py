@@ -89,6 +89,17 @@ def test_objects_larger_than_the_sockets_buffers_are_gathered_by_rank():
     assert [result == values for result in results] == [True] * 3
 
 
+@pytest.mark.parametrize("nodes", [[1, 1, 1], [1, 2, 2]], ids=str)
+def test_the_reducer_gathers_values_that_grow_and_shrink(nodes):
+    lengths = [0, 5, 5, 2_000_000, 1]
+
+    def work(rank, connections, sums):
+        return [sums.all_gather("x" * length * rank) for length in lengths]
+
+    expected = [["x" * length * rank for rank in range(3)] for length in lengths]
+    assert on_each(seats_on(nodes), work) == [expected] * 3
+
+
 def test_nothing_listens_once_the_workers_are_connected():
     seats = seats_on([1, 1, 2])
     listeners = on_each(seats, lambda *_: [seat.listener.fileno() for seat in seats])
