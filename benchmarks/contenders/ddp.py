@@ -1,5 +1,6 @@
 """Hand-written DistributedDataParallel on tensors in memory. The other peers run this loop too."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -91,4 +92,5 @@ def _work(rank: int, runs: Sequence[tuple[Job, str]], scratch: Path) -> None:
         trained = train(job.workload, arrays, job.epochs, exchange=name == DDP)
         if rank == 0:
             torch.save(trained, scratch / f"{number}.pt")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Gloo's threads sometimes abort a process that shuts down in the usual way
