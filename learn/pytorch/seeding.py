@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from learn.plan import derive_seed
 from learn.seeding import seed_python, seeded_python
@@ -33,13 +34,13 @@ def seeded_in_step(seed: int) -> Iterator[None]:
     """
     generators = [torch.default_generator, *(torch.cuda.default_generators[n] for n in _gpus())]
     states = [generator.get_state() for generator in generators]
-    of_python, of_numpy = random.getstate(), np.random.get_bit_generator()
-    np.random.set_bit_generator(_SPARE_GENERATOR)
+    of_python, of_numpy = random.getstate(), get_bit_generator()
+    set_bit_generator(_SPARE_GENERATOR)
     try:
         reseed(seed)
         yield
     finally:
-        np.random.set_bit_generator(of_numpy)
+        set_bit_generator(of_numpy)
         random.setstate(of_python)
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
