@@ -140,9 +140,13 @@ def test_the_cause_is_reported_while_a_peer_waits_in_the_users_own_collective(po
 
 def test_a_checkpoint_goes_from_either_backend_to_the_other(ported, tmp_path):
     native = Estimator.from_torch(
-        model=nn.Linear(3, 1), optimizer=ADAMW, loss=nn.MSELoss, backend="ray", workers_per_node=2
+        model=nn.Linear(3, 1), optimizer=partial(ADAMW, lr=0.1), loss=nn.MSELoss, workers_per_node=2
     )
-    first, last = (ported.estimator(WEIGHTS, optimizer=ADAMW) for _ in range(2))
+
+    def unscaled(parameters, rate):  # fit after load compares the rates that the driver sees
+        return ADAMW(parameters, 0.1)
+
+    first, last = (ported.estimator(WEIGHTS, optimizer=unscaled) for _ in range(2))
     for source, target in ((first, native), (native, last)):
         source.fit((X, Y), **IN_ORDER)
         target.load(source.save(tmp_path / "model.pt"))
