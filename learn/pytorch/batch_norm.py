@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from learn.errors import ArgumentError, OutOfStepError
+from learn.errors import ArgumentError
+from learn.pytorch.layer_sum import sum_in_layer
 from learn.pytorch.objective import Step
 from learn.pytorch.strategies import Strategy
 
@@ -151,15 +152,8 @@ class BatchNormSync:
         """Adds both over the workers, and checks that all of them are in the same layer."""
         if not self._syncs:
             return sums, count
-        flat = np.concatenate([sums.ravel(), (count, number, number**2)])
-        try:
-            self._strategy.all_reduce_array(flat)
-        except OutOfStepError:
-            raise _out_of_step() from None
-        count, numbers, squares = flat[-3:].tolist()
-        if numbers**2 != squares * self._strategy.seat.size:  # only equal numbers give equality
-            raise _out_of_step()
-        return flat[:-3].reshape(sums.shape), int(count)
+        flat = sum_in_layer(np.append(sums, count), number, self._strategy, _out_of_step)
+        return flat[:-1].reshape(sums.shape), int(flat[-1])
 
 
 class _ThroughStatistics(torch.autograd.Function):

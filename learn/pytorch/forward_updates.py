@@ -17,7 +17,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from learn.errors import ArgumentError, OutOfStepError
+from learn.errors import ArgumentError
+from learn.pytorch.layer_sum import sum_in_layer
 from learn.pytorch.strategies import Strategy
 
 _STOCK = {
@@ -163,15 +164,7 @@ class ForwardUpdates:
         return output
 
     def _summed(self, values: np.ndarray, number: int) -> np.ndarray:
-        """Adds the values over the workers, and checks that all of them are in the same layer."""
-        flat = np.append(values, (number, number**2))
-        try:
-            self._strategy.all_reduce_array(flat)
-        except OutOfStepError:
-            raise _out_of_step() from None
-        if flat[-2] ** 2 != flat[-1] * self._strategy.seat.size:  # only equal numbers give equality
-            raise _out_of_step()
-        return flat[:-2]
+        return sum_in_layer(values, number, self._strategy, _out_of_step)
 
 
 def _tables(models: Sequence[nn.Module]) -> list[torch.Tensor]:
