@@ -22,17 +22,17 @@ from benchmarks.figures import Figures, Measure
 from benchmarks.options import Options, parser
 from benchmarks.targets import ORCA, throughput
 from benchmarks.turns import alternate
-from learn.batches import TableFeed
-from learn.channel import LocalChannel
-from learn.columns import Selection, Slot
+from learn.data.batches import TableFeed
+from learn.data.columns import Selection, Slot
+from learn.distributed.channel import LocalChannel
+from learn.distributed.worker_info import Seat
 from learn.pytorch import loop
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategies import Strategy
-from learn.seat import Seat
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
+from learn.pytorch.strategy import Strategy
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
 
 HAS_GPU = torch.cuda.is_available()
 INPUTS = 256

@@ -21,7 +21,9 @@ class StockMetric(Metric):
     """One that each framework implements itself."""
 
     def get_pytorch_metric(self) -> Any:
-        from learn.pytorch.metrics import Accumulator  # only now, since torch is optional
+        from learn.pytorch.metrics.collection import (
+            Accumulator,  # only now, since torch is optional
+        )
 
         return Accumulator(self)
 

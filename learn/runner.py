@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from learn.batches import Feed
-from learn.channel import Channel, LocalChannel
-from learn.columns import Appetite, Batch
-from learn.marker import Attempt
-from learn.outputs import Output as Output
-from learn.seat import Seat
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
+from learn.data.batches import Feed
+from learn.data.columns import Appetite, Batch
+from learn.distributed.channel import Channel, LocalChannel
+from learn.distributed.worker_info import Seat
+from learn.prediction.outputs import Output as Output
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
 
 
 class Runner(Protocol):

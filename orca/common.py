@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from ray_context import versions
-from ray_context.card import Card
+from ray_context.environment import versions
 from ray_context.errors import ContextError
 from ray_context.settings import Console, parse_mode
 from ray_context.sizing import machine_cores
+from ray_context.summary_table import Card
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -45,9 +45,9 @@ def init_orca_context(
     if parse_mode(cluster_mode, runtime) == "local" and cores in (None, "*"):
         cores = machine_cores()
     earlier = _context_class()._active
-    from ray_context import spark_jvm  # it loads Spark, which `import orca` must not
+    from ray_context.spark import jvm  # it loads Spark, which `import orca` must not
 
-    spark_jvm.forget_if_ended()
+    jvm.forget_if_ended()
     context = _context_class()._ensure(
         runtime, cores, num_nodes, cluster_mode=cluster_mode, memory=memory, **kwargs
     )

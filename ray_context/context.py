@@ -14,24 +14,17 @@ import ray
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from ray_context import (
-    autopsy,
-    liveness,
-    modes,
-    overview,
-    ray_on_spark,
-    ray_runtime,
-    spark,
-    spark_on_ray,
-    termination,
-    versions,
-)
+from ray_context import modes, overview
+from ray_context.environment import versions
 from ray_context.errors import ContextError
 from ray_context.modes.submitted import is_submitted
-from ray_context.pool import GroupPool
-from ray_context.ray_runtime import Connection
+from ray_context.runtime import liveness, local_ray, ray_on_spark, spark_on_ray, termination
+from ray_context.runtime.local_ray import Connection
 from ray_context.settings import DEFAULT_CORES, Settings
 from ray_context.sizing import WorkerShape, shape_workers, with_gpus
+from ray_context.spark import session as spark
+from ray_context.workers import exit_reason
+from ray_context.workers.pool import GroupPool
 
 _LOCK = threading.RLock()
 _T = TypeVar("_T")
@@ -145,7 +138,7 @@ class RayContext:
                 self._connection = self._ray_life.enter_context(self._connect())
                 try:
                     if self._joins_ray:
-                        ray_runtime.check_other_nodes()
+                        local_ray.check_other_nodes()
                 except BaseException:
                     self._stop_ray()
                     raise
@@ -187,7 +180,7 @@ class RayContext:
         if not gpus:
             return shape
         self.init()
-        return with_gpus(shape, gpus, ray_runtime.node_resources())
+        return with_gpus(shape, gpus, local_ray.node_resources())
 
     @property
     def initialized(self) -> bool:
@@ -200,7 +193,7 @@ class RayContext:
         if not self._joins_ray:
             return self._on_executors() is None
         self.init()
-        return ray_runtime.is_one_machine()
+        return local_ray.is_one_machine()
 
     @property
     def num_ray_nodes(self) -> int:
@@ -253,7 +246,7 @@ class RayContext:
         """Before rows or workers are placed: lost nodes are given up, and replaced if possible."""
         with _LOCK:
             self.init()
-            autopsy.await_verdicts()
+            exit_reason.await_verdicts()
             if self._nodes is not None:
                 workers = 1 if shape is None else shape.fewest or shape.workers
                 on_each = max(1, self.ray_node_cpu_cores // (shape.cores if shape else 1))
@@ -365,7 +358,7 @@ class RayContext:
         sc, settings = spark.live_context(), self._settings.spark
         if sc is not None:
             here = str(sc.master).startswith("local") or (
-                spark_on_ray.is_raydp(sc) and ray_runtime.is_one_machine()
+                spark_on_ray.is_raydp(sc) and local_ray.is_one_machine()
             )
             return spark.joined(sc, settings.python, on_this_machine=here)
         if self.runtime == "ray":
@@ -384,21 +377,21 @@ class RayContext:
     def _connect(self) -> AbstractContextManager[Connection]:
         settings, paths = self._settings.ray, self._settings.libraries
         if ray.is_initialized():
-            return ray_runtime.adopted(paths)
+            return local_ray.adopted(paths)
         if settings.address is not None:
-            return ray_runtime.connected(settings.address, settings, paths)
+            return local_ray.connected(settings.address, settings, paths)
         if layout := self._on_executors():
             self._nodes = ray_on_spark.Nodes(
                 self._spark_session().sparkContext, layout, self._settings
             )
             return self._nodes.running()
-        return ray_runtime.started(self.ray_node_cpu_cores, settings, paths)
+        return local_ray.started(self.ray_node_cpu_cores, settings, paths)
 
     def _node_cpus(self) -> list[int]:
         if not self._joins_ray:
             return [self.ray_node_cpu_cores] * self.num_ray_nodes
         self.init()
-        return ray_runtime.node_cpus()
+        return local_ray.node_cpus()
 
     def _activate(self) -> None:
         with _LOCK:

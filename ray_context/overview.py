@@ -9,8 +9,9 @@ import pyspark
 import ray
 from py4j.protocol import Py4JError
 
-from ray_context import liveness, ray_runtime, spark, spark_on_ray
-from ray_context.card import Card, counted
+from ray_context.runtime import liveness, local_ray, spark_on_ray
+from ray_context.spark import session
+from ray_context.summary_table import Card, counted
 
 if TYPE_CHECKING:
     from ray_context.context import RayContext
@@ -21,7 +22,7 @@ _TITLE = "Orca context"
 def card_of(context: RayContext) -> Card:
     if context is not type(context)._active:
         return Card(_TITLE, {"state": "stopped"})
-    sc, has_ray = spark.live_context(), ray.is_initialized()
+    sc, has_ray = session.live_context(), ray.is_initialized()
     rows = {"runtime": context.runtime, "Spark": "not started", "Ray": "not started"}
     if liveness.is_lost():
         has_ray, rows["Ray"] = False, "died; call init_orca_context again"
@@ -36,7 +37,7 @@ def card_of(context: RayContext) -> Card:
         with suppress(AttributeError):  # Ray has no public way to ask
             host = ray._private.worker.get_dashboard_url()
             links["Ray dashboard"] = host and f"http://{host}"
-    if cores := ray_runtime.node_cpus() if has_ray else _planned_cores(context):
+    if cores := local_ray.node_cpus() if has_ray else _planned_cores(context):
         rows |= {"nodes": str(len(cores)), "cores": str(sum(cores))}
     workers = sum(len(lease.group.places) for lease in list(context._groups._leases))
     rows["running"] = counted(workers if has_ray else 0, "worker")
@@ -45,9 +46,9 @@ def card_of(context: RayContext) -> Card:
 
 def _planned_cores(context: RayContext) -> list[int]:
     """Of each node that Ray is to have, where that is known already."""
-    settings, layout, sc = context._settings, context._layout, spark.live_context()
+    settings, layout, sc = context._settings, context._layout, session.live_context()
     if layout is not None:
         return [layout.cores] * layout.nodes
-    if settings.ray.address or settings.is_for_a_cluster or (sc and not spark.is_local(sc)):
+    if settings.ray.address or settings.is_for_a_cluster or (sc and not session.is_local(sc)):
         return []
     return [settings.node_cores or context._local_cores]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ray_context import libraries, versions
+from ray_context.environment import libraries, versions
 from ray_context.errors import ContextError
 from ray_context.keywords import refuse_unknown
 from ray_context.sizing import positive, size_in_bytes

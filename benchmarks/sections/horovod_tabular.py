@@ -18,7 +18,7 @@ from benchmarks.models import OPTIMIZER, make_model
 from benchmarks.options import Options
 from benchmarks.turns import alternate
 from benchmarks.workloads import TABULAR, WORKERS
-from ray_context.horovod_rendezvous import rank_variables, serving
+from ray_context.horovod.rendezvous import rank_variables, serving
 
 PEER = "hand-written Horovod"
 _LOOPBACK = "127.0.0.1"

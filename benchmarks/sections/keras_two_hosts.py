@@ -21,15 +21,15 @@ from benchmarks.figures import Figures, Measure
 from benchmarks.options import Options
 from benchmarks.targets import throughput
 from benchmarks.workloads import HIDDEN, TABULAR, WORKERS
-from learn.batches import TableFeed
-from learn.channel import LocalChannel
+from learn.data.batches import TableFeed
+from learn.distributed.channel import LocalChannel
 from learn.distributed.handshake import listen
+from learn.distributed.worker_info import Seat
 from learn.machine import keep_freed_memory
-from learn.seat import Seat
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from orca.data.local import arrays_table
-from orca.data.selection import Columns
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from orca.data._convert.local import arrays_table
+from orca.data._convert.selection import Columns
 from tests.hosts.network import ROOT, two_hosts
 
 DEFAULT, TF2 = "the default backend", 'backend="tf2"'
@@ -98,13 +98,13 @@ def _feed(rows: int, batch_size: int) -> TableFeed:
 
 def _work(ip: str) -> None:
     """Runs on a host. It prints its URLs, reads its job, and prints its results, all as JSON."""
-    from learn.tf2 import strategies
+    from learn.tf2 import strategy
     from learn.tf2.loop import Options
     from learn.tf2.runner import TFRunner
     from learn.tf2.spec import KerasSpec
 
     # TensorFlow's cluster must start before the process's first op, so it comes first.
-    classes = {TF2: strategies.MultiWorker, DEFAULT: strategies.Distributed}
+    classes = {TF2: strategy.MultiWorker, DEFAULT: strategy.Distributed}
     listeners = {backend: listen(ip) for backend in classes}
     print(json.dumps({backend: url for backend, (_, url) in listeners.items()}), flush=True)
     rank, urls, secret, rows, rounds = json.loads(input())

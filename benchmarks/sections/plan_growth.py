@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.checks import check_rows
 from benchmarks.figures import Figures, Measure
 from benchmarks.options import Options
-from learn.plan import BatchPlan
+from learn.data.plan import BatchPlan
 
 WORKERS, SHARE = 1024, 32  # rows of a batch on each worker
 SMALL, LARGE = 10**8, 10**10

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.workloads import WORKERS
-from learn.marker import Marker
+from learn.state.snapshotter import Marker
 from orca.learn.pytorch.callbacks import Callback
 
 

@@ -11,8 +11,8 @@ import cloudpickle
 import numpy as np
 
 from learn.distributed.handshake import close_everywhere, connect_to_peers
+from learn.distributed.worker_info import Seat
 from learn.errors import OutOfStepError, PeerError
-from learn.seat import Seat
 
 _HEADER = struct.Struct("!qQ")  # the collective's label, and the number of bytes that follow
 _OBJECTS = -1  # the label of all_gather. An all-reduce uses label_of its array.

@@ -14,8 +14,8 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
+from learn.distributed.worker_info import Seat
 from learn.errors import PeerError
-from learn.seat import Seat
 
 _TOKEN_BYTES = 32  # the length of a challenge, and of an HMAC
 _ANSWER = struct.Struct(f"!I{_TOKEN_BYTES}s{_TOKEN_BYTES}s")  # rank, challenge, HMAC

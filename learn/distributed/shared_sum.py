@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from learn.distributed.connections import collective_error, label_of, poll_timeout
+from learn.distributed.worker_info import Seat
 from learn.errors import OutOfStepError
 from learn.machine import usable_cores
-from learn.seat import Seat
 
 SWITCH = "ORCA_SHARED_MEMORY"
 _SET_BYTES = 8 << 20  # of all the slots of a set. A larger array goes a part at a time

@@ -7,12 +7,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from learn import horovod
+from learn.distributed import horovod
+from learn.distributed.worker_info import Seat
 from learn.errors import ArgumentError
-from learn.seat import Seat
 
 TORCH, TF2, HOROVOD = BACKENDS = ("torch_distributed", "tf2", "horovod")
-_SIDES = {"torch": "learn.own_loop.torch_side", "tensorflow": "learn.own_loop.tf_side"}
+_SIDES = {"torch": "learn.own_loop.pytorch", "tensorflow": "learn.own_loop.tf2"}
 
 
 def side(framework: str) -> Any:

@@ -116,4 +116,4 @@ class _TensorCodec(Codec):
 
 
 def _torch_side() -> Any:
-    return importlib.import_module("learn.own_loop.torch_side")
+    return importlib.import_module("learn.own_loop.pytorch")

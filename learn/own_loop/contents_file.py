@@ -5,9 +5,9 @@ import json
 import zipfile
 from pathlib import PurePosixPath
 
+from learn.data.plan import ORDER_VERSION
 from learn.errors import CheckpointError, DamagedFileError
 from learn.own_loop.contents import Contents, Value
-from learn.plan import ORDER_VERSION
 
 FORMAT_VERSION = 2
 _INDEX = "orca-train.json"

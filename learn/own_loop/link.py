@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from learn.channel import Channel
+from learn.distributed.channel import Channel
 from learn.own_loop.contents import Contents
 
 

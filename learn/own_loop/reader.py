@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from learn import checks
-from learn.ahead import one_ahead
-from learn.batches import Share, TableFeed
-from learn.channel import Channel, Pace, Progress
+from learn.data import column_checks
+from learn.data.batches import Share, TableFeed
+from learn.data.plan import BatchPlan, Window
+from learn.data.prefetch import one_ahead
+from learn.data.table_stats import Survey
+from learn.distributed.channel import Channel, Pace, Progress
+from learn.distributed.worker_info import Seat
 from learn.errors import ArgumentError, DataError
-from learn.own_loop.deal import Deal
-from learn.own_loop.forms import Form, Gather
+from learn.own_loop.batch_forms import Form, Gather
+from learn.own_loop.epoch_batches import Deal
 from learn.own_loop.link import leave_if_asked
 from learn.own_loop.position import Batching, Mark, Position
 from learn.own_loop.waits import Waits
-from learn.plan import BatchPlan, Window
-from learn.seat import Seat
-from learn.survey import Survey
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,8 @@ class Source:
         """Refuses columns that cannot become tensors."""
         for name in names:
             kind = self.schema.field(name).type
-            checks.check_type(name, kind, str(kind), takes_text=True)
-            checks.check_survey(name, self.survey.columns[name], allow_nan=allow_nan)
+            column_checks.check_type(name, kind, str(kind), takes_text=True)
+            column_checks.check_survey(name, self.survey.columns[name], allow_nan=allow_nan)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from learn.distributed.worker_info import Seat
 from learn.errors import ArgumentError
 from learn.own_loop.contents import Contents
 from learn.own_loop.epoch_counter import EpochCounter
 from learn.own_loop.link import Link, Reported, leave_if_asked
 from learn.own_loop.position import Position
 from learn.own_loop.reader import Reader, Source
-from learn.seat import Seat
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from learn.errors import ArgumentError
-from learn.pytorch import compiled, tensors
-from learn.pytorch.objective import Objective
+from learn.pytorch.adapters import compiled
+from learn.pytorch.data import tensors
+from learn.pytorch.losses.objective import Objective
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from learn.batches import BatchSource
-from learn.channel import Pace, Progress
-from learn.plan import derive_seed
-from learn.pytorch import devices
+from learn.data.batches import BatchSource
+from learn.data.plan import derive_seed
+from learn.distributed.channel import Pace, Progress
 from learn.pytorch.callbacks import Hooks
-from learn.pytorch.meters import Stats, Timers
+from learn.pytorch.data import devices
+from learn.pytorch.metrics.meters import Stats, Timers
 from learn.pytorch.seeding import seeded
 from learn.pytorch.validation import Validation
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from learn.batches import Share
-from learn.channel import Progress
+from learn.data.batches import Share
+from learn.data.plan import derive_seed
+from learn.distributed.channel import Progress
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError
-from learn.plan import derive_seed
-from learn.pytorch.meters import Meter
-from learn.pytorch.objective import Step
-from learn.pytorch.rows import Weighted
+from learn.pytorch.data.rows import Weighted
+from learn.pytorch.losses.objective import Step
+from learn.pytorch.metrics.meters import Meter
 
 if TYPE_CHECKING:
     from learn.pytorch.loop import Loop

@@ -11,42 +11,35 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from learn.batches import Feed
-from learn.channel import Channel, File
-from learn.columns import Appetite, Batch
 from learn.creators import takes_exactly
+from learn.data.batches import Feed
+from learn.data.columns import Appetite, Batch
+from learn.distributed.channel import Channel, File
 from learn.errors import ArgumentError
 from learn.finite import FiniteCheck
-from learn.marker import Attempt
-from learn.pytorch import (
-    checkpoint,
-    closures,
-    compiled,
-    devices,
-    layers,
-    lockstep,
-    precision,
-    rows,
-    state,
-    tensors,
-)
-from learn.pytorch.batch_norm import BatchNormSync
+from learn.pytorch.adapters import compiled
+from learn.pytorch.adapters.operator import overrides
 from learn.pytorch.callbacks import Hooks
-from learn.pytorch.changes import ChangeTracker
-from learn.pytorch.forward_updates import ForwardUpdates, keeping_tables
+from learn.pytorch.data import devices, rows, tensors
+from learn.pytorch.data.sources import Loader, open_sources
+from learn.pytorch.distributed import layers, replicas
+from learn.pytorch.distributed.batch_norm import BatchNormSync
+from learn.pytorch.distributed.forward_updates import ForwardUpdates, keeping_tables
 from learn.pytorch.loop import Loop, Options
-from learn.pytorch.meters import Stats, Timers
-from learn.pytorch.metrics import load_stock
-from learn.pytorch.objective import Objective, Scores, Step, as_stock_module
-from learn.pytorch.operator import overrides
-from learn.pytorch.schedule import Schedule, length_of
+from learn.pytorch.losses.objective import Objective, Scores, Step, as_stock_module
+from learn.pytorch.metrics.collection import load_stock
+from learn.pytorch.metrics.meters import Stats, Timers
+from learn.pytorch.optim import closures, precision
+from learn.pytorch.optim.schedule import Schedule, length_of
+from learn.pytorch.saving import checkpoint, state_dicts
+from learn.pytorch.saving.changes import ChangeTracker
 from learn.pytorch.seeding import seeded
-from learn.pytorch.sources import Loader, open_sources
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategies import Strategy
+from learn.pytorch.strategy import Strategy
 from learn.pytorch.training import Training
 from learn.runner import Output
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
 
 
 class TorchRunner:
@@ -106,8 +99,8 @@ class TorchRunner:
         self._restore(snapshot)
         layers.seed_lazy_layers(self.models, self._seed)
         if snapshot.state is None:  # a creator may draw from a generator that is not seeded
-            lockstep.share(self._parameters(), strategy)
-            lockstep.share_buffers(self._bare_models, strategy)
+            replicas.share(self._parameters(), strategy)
+            replicas.share_buffers(self._bare_models, strategy)
 
         floats = (p.dtype for p in self._parameters() if p.is_floating_point())
         self._floats = next(floats, torch.get_default_dtype())
@@ -246,7 +239,7 @@ class TorchRunner:
             global_step=self.global_step,
             history=self._history,
             metadata=self._metadata,
-            state=state.capture(self._singles(), self._changes, **self._parts()),
+            state=state_dicts.capture(self._singles(), self._changes, **self._parts()),
         )
 
     def close(self) -> None:
@@ -323,7 +316,7 @@ class TorchRunner:
 
     def _parts(self) -> dict[str, list[Any]]:
         objects = (self._bare_models, self.optimizers, self.schedulers)
-        return dict(zip(state.PARTS, objects, strict=True))
+        return dict(zip(state_dicts.PARTS, objects, strict=True))
 
     def _singles(self) -> dict[str, Any]:
         singles: dict[str, Any] = {
@@ -376,4 +369,4 @@ class TorchRunner:
     def _restore(self, snapshot: Snapshot) -> None:
         self.epochs, self.global_step = snapshot.epoch, snapshot.global_step
         self._history = snapshot.history
-        state.restore(snapshot, self._singles(), self._changes, **self._parts())
+        state_dicts.restore(snapshot, self._singles(), self._changes, **self._parts())

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from learn.plan import derive_seed
+from learn.data.plan import derive_seed
 from learn.seeding import seed_python, seeded_python
 
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from learn.creators import count_arguments, create, takes_exactly, unwrapped
 from learn.errors import ArgumentError
-from learn.pytorch import compiled
-from learn.pytorch.operator import TrainingOperator
-from learn.recipe import Recipe
+from learn.pytorch.adapters import compiled
+from learn.pytorch.adapters.operator import TrainingOperator
+from learn.step_options import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)

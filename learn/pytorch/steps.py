@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from learn.batches import BatchSource, Share
 from learn.creators import create
+from learn.data.batches import BatchSource, Share
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError
-from learn.pytorch import accumulation, layers, lockstep, tensors
-from learn.pytorch.exchange import GradientExchange
-from learn.pytorch.meters import Meter
-from learn.pytorch.objective import Step
+from learn.pytorch.data import tensors
+from learn.pytorch.distributed import layers, replicas
+from learn.pytorch.distributed.exchange import GradientExchange
+from learn.pytorch.losses.objective import Step
+from learn.pytorch.metrics.meters import Meter
+from learn.pytorch.optim import accumulation
 from learn.pytorch.passes import Batches, Pass, Report
 
 if TYPE_CHECKING:
@@ -197,7 +199,7 @@ class Steps(Pass):
         # After the vote, which is where a worker that has skipped a backward pass is found out.
         is_first = runner.global_step == loop.marker.bookmark.first_step + 1
         if is_first and runner._recipe.sync_batch_norm and not self._is_operators:
-            lockstep.realign_buffers(runner._bare_models, runner._strategy)  # to refuse early
+            replicas.realign_buffers(runner._bare_models, runner._strategy)  # to refuse early
         # No snapshot holds the variables of an operator's own loop, so its epoch starts again.
         if not self._is_operators and (loop.interrupted or loop.marker.is_due()):
             loop.marker.publish(

@@ -18,26 +18,26 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from learn.batches import BatchSource, Share
+from learn.data.batches import BatchSource, Share
+from learn.data.plan import derive_seed
 from learn.errors import ArgumentError, DataError
 from learn.finite import FiniteCheck
-from learn.marker import Attempt, Marker, mark_of
-from learn.plan import derive_seed
-from learn.pytorch import lockstep
 from learn.pytorch.callbacks import MainCallback
-from learn.pytorch.codec import CODEC
-from learn.pytorch.exchange import vote
-from learn.pytorch.finite import NonFiniteWeights
+from learn.pytorch.distributed import replicas
+from learn.pytorch.distributed.exchange import vote
 from learn.pytorch.loop import Loop, Options
-from learn.pytorch.meters import Meter, Stats
-from learn.pytorch.notes import Notebook, encode_stats
+from learn.pytorch.metrics.meters import Meter, Stats
+from learn.pytorch.optim.finite import NonFiniteWeights
+from learn.pytorch.optim.schedule import length_of
 from learn.pytorch.passes import merged_reports
-from learn.pytorch.schedule import length_of
+from learn.pytorch.saving.codec import CODEC
+from learn.pytorch.saving.structure import Structure
+from learn.pytorch.saving.worker_state import Notebook, encode_stats
 from learn.pytorch.seeding import reseed, seeded
 from learn.pytorch.steps import Steps
-from learn.pytorch.structure import Structure
 from learn.pytorch.validation import Validation
-from learn.snapshot import Bookmark, Snapshot
+from learn.state.snapshot import Bookmark, Snapshot
+from learn.state.snapshotter import Attempt, Marker, mark_of
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
@@ -158,15 +158,15 @@ class Training(Loop):
         self.finite.require()  # before validation and the callbacks see the weights
         runner._updates.share_rows()
         share = (
-            lockstep.realign_buffers if runner._recipe.sync_batch_norm else lockstep.share_buffers
+            replicas.realign_buffers if runner._recipe.sync_batch_norm else replicas.share_buffers
         )
         share(runner._bare_models, runner._strategy)
         if self.interrupted:
             return None
         parameters = runner._parameters()
-        own = steps.meter, report, lockstep.checksums(parameters, runner._strategy), steps.most_rows
+        own = steps.meter, report, replicas.checksums(parameters, runner._strategy), steps.most_rows
         meters, reports, sums, most_rows = zip(*runner._strategy.gather(own), strict=True)
-        lockstep.realign(parameters, sums, runner._strategy)
+        replicas.realign(parameters, sums, runner._strategy)
         overall = Meter.merged(list(meters))
         if not overall.rows:
             is_operators = runner._overrides("train_epoch")

@@ -15,17 +15,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from learn.batches import BatchSource, Share
 from learn.creators import create
+from learn.data.batches import BatchSource, Share
 from learn.distributed.global_batch import RowOrder
 from learn.errors import DataError
 from learn.metric_memory import MetricMemory
-from learn.pytorch import devices
-from learn.pytorch.exchange import vote
-from learn.pytorch.meters import Meter, Stats
-from learn.pytorch.metrics import Scoreboard
+from learn.pytorch.data import devices
+from learn.pytorch.data.sources import opaque_source
+from learn.pytorch.distributed.exchange import vote
+from learn.pytorch.metrics.collection import Scoreboard
+from learn.pytorch.metrics.meters import Meter, Stats
 from learn.pytorch.passes import Batches, Pass, merged_reports
-from learn.pytorch.sources import opaque_source
 
 if TYPE_CHECKING:
     from learn.pytorch.loop import Loop

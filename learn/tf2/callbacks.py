@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from learn.channel import Channel, File
+from learn.distributed.channel import Channel, File
 from learn.errors import ArgumentError
-from learn.tf2.library import is_stock, keras_of, library_of
+from learn.tf2.adapters.library import is_stock, keras_of, library_of
 
 # The stock callbacks that write files, and the attribute that says where.
 _PATHS = {"ModelCheckpoint": "filepath", "CSVLogger": "filename", "TensorBoard": "log_dir"}

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from learn.batches import BatchSource, Share
-from learn.channel import Pace, Progress
+from learn.data.batches import BatchSource, Share
+from learn.data.plan import derive_seed
+from learn.distributed.channel import Pace, Progress
 from learn.errors import DataError
-from learn.plan import derive_seed
 from learn.seeding import seeded_python
 from learn.tf2.callbacks import Callbacks
-from learn.tf2.scores import Logs
+from learn.tf2.metrics.collection import Logs
 from learn.tf2.steps import Kind
 
 if TYPE_CHECKING:

@@ -11,28 +11,31 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from learn.batches import BatchSource, CreatorFeed, Feed
-from learn.channel import Channel, Pace, Progress
-from learn.columns import Batch
+from learn.data.batches import BatchSource, CreatorFeed, Feed
+from learn.data.columns import Batch
+from learn.data.plan import derive_seed
+from learn.distributed.channel import Channel, Pace, Progress
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
-from learn.marker import Attempt
-from learn.outputs import Array, Output, Ragged, map_arrays
-from learn.plan import derive_seed
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint, devices, lockstep, recipes, state
+from learn.prediction.outputs import Array, Output, Ragged, map_arrays
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
+from learn.tf2.adapters.library import is_compiled
+from learn.tf2.adapters.sandbox import Sandbox
 from learn.tf2.callbacks import Callbacks
-from learn.tf2.feeding import Feeder
-from learn.tf2.library import is_compiled
+from learn.tf2.data import devices
+from learn.tf2.data.model_inputs import Feeder
+from learn.tf2.data.sources import open_source
+from learn.tf2.distributed import replicas
 from learn.tf2.loop import Loop, Options
-from learn.tf2.sandbox import Sandbox
-from learn.tf2.scores import Logs
+from learn.tf2.metrics.collection import Logs
+from learn.tf2.optim import precision
+from learn.tf2.saving import checkpoint, model_state
 from learn.tf2.seeding import seeded
-from learn.tf2.sources import open_source
 from learn.tf2.spec import KerasSpec
 from learn.tf2.steps import Kind, Steps
-from learn.tf2.strategies import Strategy
+from learn.tf2.strategy import Strategy
 from learn.tf2.training import Training
 
 
@@ -54,20 +57,20 @@ class TFRunner:
         spec, sandbox = sealed.open(), Sandbox(has_gpu=self.seat.has_gpu)
         threads = {"inter_op_parallelism": 1, "intra_op_parallelism": self.seat.threads or 0}
         self.config = spec.config | threads
-        recipes.set_policy(spec.recipe, sandbox)
+        precision.set_policy(spec.recipe, sandbox)
         with seeded(self.seed), sandbox.entered(), strategy.communicating():
             self.model = spec.build_model(self.config)
-        recipes.apply(spec.recipe, self.model)
+        precision.apply(spec.recipe, self.model)
         self.steps = Steps(self.model, strategy, sandbox, self.seed, spec.recipe)
         self.feeder = Feeder(self.model, self.steps)  # first, while the model is as declared
         self.appetite = self.feeder.appetite
         saved = checkpoint.state_of(snapshot)
-        self.origin = saved.origin or state.origin_of(self.model)
+        self.origin = saved.origin or model_state.origin_of(self.model)
         with strategy.communicating(), devices.placement(has_gpu=self.seat.has_gpu):
-            state.restore(self.model, self.steps, saved)
+            model_state.restore(self.model, self.steps, saved)
             if snapshot.state is None:  # a creator may draw from a generator that is not seeded
-                lockstep.share_vocabularies(self.model, strategy)
-                lockstep.share_variables(self.model, strategy)
+                replicas.share_vocabularies(self.model, strategy)
+                replicas.share_variables(self.model, strategy)
 
     def fit(
         self, train: Feed, validation: Feed | None, options: Options, attempt: Attempt | None = None
@@ -112,7 +115,7 @@ class TFRunner:
             epoch=self.epoch,
             global_step=self.global_step,
             history=self._history,
-            state=checkpoint.pack(state.capture(self.model, self.steps, self.origin)),
+            state=checkpoint.pack(model_state.capture(self.model, self.steps, self.origin)),
         )
 
     def build(self, sample_input: Any) -> None:
@@ -131,14 +134,14 @@ class TFRunner:
         self.steps.prepare(kind, data, self.global_step)
         if kind not in self._prepared:  # tracing may have created weights, and layers
             self._prepared.add(kind)
-            lockstep.check_model(self.model, self.seat.size)
+            replicas.check_model(self.model, self.seat.size)
             self.steps.batch_norm.check()
-            lockstep.share_variables(self.model, self.strategy)
+            replicas.share_variables(self.model, self.strategy)
         self.steps.noise.reseed(seed, derive_seed(self.seed, self.global_step))
 
     def check_weights(self) -> None:
         """Raises if the workers' weights have come apart. All ranks must call it together."""
-        lockstep.check_weights(self.model, self.strategy, self.steps.batch_norm.statistics())
+        replicas.check_weights(self.model, self.strategy, self.steps.batch_norm.statistics())
 
     def end_epoch(self, logs: Logs) -> None:
         self.epoch += 1
@@ -149,7 +152,7 @@ class TFRunner:
         self.epoch, self.global_step = snapshot.epoch, snapshot.global_step
         self._history, saved = snapshot.history, checkpoint.state_of(snapshot)
         self.origin = saved.origin or self.origin
-        state.restore(self.model, self.steps, saved)
+        model_state.restore(self.model, self.steps, saved)
 
     def _check(self, call: str) -> None:
         if not is_compiled(self.model):
@@ -157,7 +160,7 @@ class TFRunner:
                 f"{call} needs a compiled model. Call model.compile() in model_creator, or pass "
                 "compile_args_creator= to from_keras."
             )
-        lockstep.check_model(self.model, self.seat.size)
+        replicas.check_model(self.model, self.seat.size)
 
     def _open(
         self, feed: Feed, options: Options, steps: int | None, *, training: bool = False

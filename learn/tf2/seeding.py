@@ -9,10 +9,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from learn.plan import derive_seed
+from learn.data.plan import derive_seed
 from learn.seeding import seeded_python
-from learn.tf2.library import is_keras_2, keras_of, layers_of
-from learn.tf2.patching import replaced
+from learn.tf2.adapters.library import is_keras_2, keras_of, layers_of
+from learn.tf2.adapters.patching import replaced
 
 
 @contextmanager

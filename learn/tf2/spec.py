@@ -8,10 +8,10 @@ from typing import Any
 
 from learn.creators import count_arguments, create
 from learn.errors import ArgumentError
-from learn.recipe import Recipe
-from learn.shipping import Parcel
-from learn.tf2.library import KERAS_2, KERAS_3, is_compiled, library_of
-from learn.tf2.saving import SavedModel
+from learn.serialization import Parcel
+from learn.step_options import Recipe
+from learn.tf2.adapters.library import KERAS_2, KERAS_3, is_compiled, library_of
+from learn.tf2.saving.keras_files import SavedModel
 
 
 def registered_objects() -> dict[str, dict[str, Any]]:

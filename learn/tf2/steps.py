@@ -10,27 +10,34 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from learn.data.plan import derive_seed
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, InputError
-from learn.plan import derive_seed
-from learn.recipe import Recipe
-from learn.tf2 import layouts, recognition
-from learn.tf2.accumulation import Parts
-from learn.tf2.added_losses import global_added_losses
-from learn.tf2.batch_norm import SyncBatchNorm
-from learn.tf2.changes import ChangeTracker
-from learn.tf2.exchange import Exchange
-from learn.tf2.global_batch import GlobalBatch
-from learn.tf2.global_loss import on_global_batch
-from learn.tf2.library import is_keras_2, keras_of, overrides, trainable_as_compiled, weights_of
-from learn.tf2.matching import without_labels
-from learn.tf2.objective import global_losses
-from learn.tf2.patching import keeping
-from learn.tf2.sandbox import Sandbox
-from learn.tf2.scores import Logs, Scores
+from learn.step_options import Recipe
+from learn.tf2.adapters.library import (
+    is_keras_2,
+    keras_of,
+    overrides,
+    trainable_as_compiled,
+    weights_of,
+)
+from learn.tf2.adapters.patching import keeping
+from learn.tf2.adapters.sandbox import Sandbox
+from learn.tf2.data import layouts
+from learn.tf2.data.matching import without_labels
+from learn.tf2.data.slicing import sliced
+from learn.tf2.distributed.batch_norm import SyncBatchNorm
+from learn.tf2.distributed.exchange import Exchange
+from learn.tf2.distributed.global_batch import GlobalBatch
+from learn.tf2.losses import recognition
+from learn.tf2.losses.added_losses import global_added_losses
+from learn.tf2.losses.global_loss import on_global_batch
+from learn.tf2.losses.objective import global_losses
+from learn.tf2.metrics.collection import Logs, Scores
+from learn.tf2.optim.accumulation import Parts
+from learn.tf2.saving.changes import ChangeTracker
 from learn.tf2.seeding import LayerNoise, seeded
-from learn.tf2.slicing import sliced
-from learn.tf2.strategies import Strategy
+from learn.tf2.strategy import Strategy
 
 Kind = Literal["train", "test", "predict", "forward"]
 

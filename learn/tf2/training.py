@@ -23,20 +23,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from learn.batches import BatchSource, Share
+from learn.data.batches import BatchSource, Share
+from learn.data.plan import derive_seed
 from learn.errors import ArgumentError
 from learn.finite import FiniteCheck
-from learn.marker import Attempt, Marker, mark_of
-from learn.plan import derive_seed
 from learn.seeding import seed_python, seeded_python
-from learn.snapshot import Bookmark, Notes
-from learn.tf2 import lockstep
-from learn.tf2.codec import CODEC
-from learn.tf2.finite import NonFiniteWeights
+from learn.state.snapshot import Bookmark, Notes
+from learn.state.snapshotter import Attempt, Marker, mark_of
+from learn.tf2.data.sources import reads_on, skip_passes
+from learn.tf2.distributed import replicas
 from learn.tf2.loop import Loop, Options, Tally
-from learn.tf2.notes import Notebook
-from learn.tf2.scores import Logs
-from learn.tf2.sources import reads_on, skip_passes
+from learn.tf2.metrics.collection import Logs
+from learn.tf2.optim.finite import NonFiniteWeights
+from learn.tf2.saving.codec import CODEC
+from learn.tf2.saving.worker_state import Notebook
 from learn.tf2.steps import Kind
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class Training(Loop):
                 stacklevel=1,
             )
         runner.check_weights()
-        lockstep.share_variables(model, runner.strategy)
+        replicas.share_variables(model, runner.strategy)
         marker.conclude(interrupted=self._interrupted)
         if history and (bests := [getattr(c, "best", None) for c in self._callbacks.checkpoints]):
             history[-1][BESTS] = bests
@@ -147,7 +147,7 @@ class Training(Loop):
         # First, since tf_keras counts the variables of a step's own metrics among the weights.
         logs, stats = self._results(tally, "training data")
         runner.check_weights()
-        lockstep.share_variables(model, runner.strategy)
+        replicas.share_variables(model, runner.strategy)
         if validation is not None and self._options.validates_after(epoch):
             logs |= {f"val_{name}": value for name, value in self._validate(validation).items()}
             if self._interrupted:

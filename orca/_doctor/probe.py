@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from orca._doctor.findings import Finding, Status
-from ray_context import versions
+from ray_context.environment import versions
 from ray_context.errors import ContextError
 
 _SECONDS = 60

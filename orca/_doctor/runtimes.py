@@ -9,7 +9,7 @@ from orca._doctor import probe
 from orca._doctor.findings import Finding, Status
 from orca._doctor.python import required
 from orca._horovod_install.target import installed_version
-from ray_context import versions
+from ray_context.environment import versions
 from ray_context.errors import ContextError
 
 _CONNECT_VARIABLES = ("SPARK_REMOTE", "SPARK_CONNECT_MODE_ENABLED")

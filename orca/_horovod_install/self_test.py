@@ -11,7 +11,7 @@ from pathlib import Path
 from orca._horovod_install.errors import InstallError
 from orca._horovod_install.processes import POLL_SECONDS, failure, started
 from ray_context.errors import ContextError
-from ray_context.horovod_rendezvous import rank_variables, serving
+from ray_context.horovod.rendezvous import rank_variables, serving
 
 _SIZE = 2
 _LOOPBACK = "127.0.0.1"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from learn.pytorch.operator import TrainingOperator
+from learn.pytorch.adapters.operator import TrainingOperator
 from orca._ported.keywords import renamed, with_batch_size
 from orca.learn import _arguments as arguments
 from orca.learn.pytorch.estimator import Estimator

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from learn.creators import create
-from learn.pytorch import callbacks, tensors
+from learn.pytorch import callbacks
+from learn.pytorch.data import tensors
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner

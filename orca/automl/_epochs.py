@@ -14,12 +14,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
 from orca.automl._pattern import Pattern
 from orca.automl._workers import Quarters, TrialCrew
 from orca.learn._recovery.checkpoint_file import ResumePoint
-from ray_context.call import GRACE_SECONDS
 from ray_context.errors import WorkerError
+from ray_context.workers.call import GRACE_SECONDS
 
 _LOOK_SECONDS = 0.5
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from learn.batches import BatchSource, Feed
-from learn.channel import Pace, Progress
+from learn.data.batches import BatchSource, Feed
+from learn.distributed.channel import Pace, Progress
 from learn.errors import ArgumentError, DataError
-from learn.shipping import Parcel
-from learn.tf2.logits import outputs_logits
+from learn.serialization import Parcel
 from learn.tf2.loop import Options
+from learn.tf2.metrics.collection import Logs
+from learn.tf2.metrics.logits import outputs_logits
 from learn.tf2.runner import TFRunner
-from learn.tf2.scores import Logs
 from orca.automl._goal import SCORE, Goal
 from orca.automl._metrics import Scorer
 from orca.learn.tf2 import Estimator

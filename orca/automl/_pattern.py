@@ -9,12 +9,12 @@ from typing import Any
 
 from learn.errors import ArgumentError
 from learn.runner import Blueprint
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from orca.learn._crew import Crew, CrewSettings
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from orca.learn._converted_data import Supply
 from orca.learn._estimator import BaseEstimator
-from orca.learn._last_fit import inputs_in
-from orca.learn._supply import Supply
+from orca.learn._recovery.last_fit import inputs_in
+from orca.learn._workers import Crew, CrewSettings
 
 _LEFT_OUT = (
     *("_crew", "_spec", "_model_dir", "_runs"),

@@ -12,10 +12,10 @@ from ray.tune import PlacementGroupFactory
 
 from learn.errors import ArgumentError
 from orca.learn import _arguments as arguments
-from orca.learn._crew import patience_for_cores
+from orca.learn._workers import patience_for_cores
 from ray_context.context import RayContext
 from ray_context.errors import ResourceError
-from ray_context.ray_runtime import node_resources
+from ray_context.runtime.local_ray import node_resources
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from ray.tune import schedulers, search
 
 from learn.errors import ArgumentError
 from learn.seeding import seeded_python
-from orca.automl._ledger import Ledger
 from orca.automl._trainable import Offer
+from orca.automl._trial_results import Ledger
 from orca.automl._watch import Watch
 from orca.data import storage
 from orca.data.storage import Location
-from ray_context import termination
+from ray_context.runtime import termination
 
 _TALKATIVE = ("ray.tune", "ray.train", "ray.air", "optuna", "hyperopt")
 _NEW_OUTPUT = "RAY_AIR_NEW_OUTPUT"  # which prints a banner at any verbosity

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from ray.actor import ActorHandle
 
-from learn.batches import CreatorFeed, TableFeed
-from learn.columns import Selection
+from learn.data.batches import CreatorFeed, TableFeed
+from learn.data.columns import Selection
 from learn.errors import DataError
-from orca.data.blocks import Blocks
-from orca.data.inputs import Batching, Creator, Rowset
-from orca.learn._supply import Supply
+from orca.data._blocks.blocks import Blocks
+from orca.data._convert.inputs import Batching, Creator, Rowset
+from orca.learn._converted_data import Supply
 
 
 class RowsLostError(DataError):

@@ -10,7 +10,7 @@ from torch import nn
 
 from learn.errors import ArgumentError, DataError
 from learn.metrics import Accuracy
-from learn.pytorch import tensors
+from learn.pytorch.data import tensors
 from orca.automl._goal import SCORE, Goal
 from orca.automl._metrics import Scorer
 from orca.automl.pytorch_utils import LR_NAME

@@ -8,13 +8,13 @@ from typing import Any
 
 import ray
 
-from learn.shipping import Parcel
-from orca.automl._depot import Depot
+from learn.serialization import Parcel
 from orca.automl._goal import Goal
 from orca.automl._pattern import Pattern
 from orca.automl._resources import Demand
 from orca.automl._sharing import shared
 from orca.automl._trial import DATA, JOB, Job, Site, Trial
+from orca.automl._trial_store import Depot
 from orca.learn._estimator import BaseEstimator
 from ray_context.context import RayContext
 

@@ -18,17 +18,17 @@ from ray import tune
 from ray.tune.result import RESULT_DUPLICATE
 
 from learn.errors import NonFiniteError
-from learn.snapshot import Snapshot
-from orca.automl._depot import Depot
+from learn.state.snapshot import Snapshot
 from orca.automl._driver_disk import driver_disk
 from orca.automl._epochs import Epochs, StuckError
 from orca.automl._goal import FAILURE, Goal
 from orca.automl._pattern import Pattern
 from orca.automl._sharing import RowsLostError
+from orca.automl._trial_store import Depot
 from orca.automl._workers import Quarters
 from orca.learn._recovery.checkpoint_file import ResumePoint, pack, unpack
 from ray_context.errors import WorkerError
-from ray_context.messages import Raised
+from ray_context.workers.messages import Raised
 
 JOB, DATA = "job", "data"  # in the depot
 STATE_FILE, MODEL_FILE = "trial.ckpt", "model.ckpt"

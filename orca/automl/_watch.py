@@ -17,11 +17,11 @@ from ray import tune
 from ray.tune.experiment import Trial
 
 from orca.automl._goal import FAILURE
-from orca.automl._ledger import Ledger
 from orca.automl._trainable import Offer
 from orca.automl._trial import snapshot_in
-from ray_context.group import START_SECONDS
-from ray_context.heartbeat import Heartbeat, address_of
+from orca.automl._trial_results import Ledger
+from ray_context.workers.group import START_SECONDS
+from ray_context.workers.heartbeat import Heartbeat, address_of
 
 # A trial's process shows life every few seconds, except while an import holds the interpreter.
 LEAST_SILENCE_SECONDS = 120.0

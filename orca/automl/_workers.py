@@ -12,13 +12,13 @@ import ray
 from ray.tune import PlacementGroupFactory
 
 from learn.errors import ArgumentError
-from orca.learn._crew import Crew
-from ray_context import autopsy
-from ray_context.call import OnMessage
-from ray_context.group import START_SECONDS, WorkerGroup
-from ray_context.pool import Lease
+from orca.learn._workers import Crew
 from ray_context.sizing import WorkerShape
-from ray_context.worker import LOOPBACK, Place, Worker
+from ray_context.workers import exit_reason
+from ray_context.workers.call import OnMessage
+from ray_context.workers.group import START_SECONDS, WorkerGroup
+from ray_context.workers.pool import Lease
+from ray_context.workers.worker import LOOPBACK, Place, Worker
 
 
 class Quarters:
@@ -76,7 +76,7 @@ class TrialCrew(Crew):
         return self._quarters.drop_lost()
 
     def await_nodes(self, shape: WorkerShape) -> None:
-        autopsy.await_verdicts()
+        exit_reason.await_verdicts()
 
     def _lease(self, shape: WorkerShape) -> AbstractContextManager[Lease]:
         return nullcontext(Lease(self._quarters.group(), None))

@@ -16,23 +16,23 @@ import pandas as pd
 from ray.tune import progress_reporter
 from ray.tune.schedulers import FIFOScheduler
 
-from learn.columns import Transform
+from learn.data.columns import Transform
 from learn.errors import ArgumentError
-from learn.shipping import Parcel
+from learn.serialization import Parcel
 from orca.automl import _algorithms
 from orca.automl._goal import SCORE, Goal
-from orca.automl._ledger import Best, Ledger
 from orca.automl._pattern import Pattern
 from orca.automl._resources import Demand
 from orca.automl._search import Search, copy_folder, staging
 from orca.automl._trainable import Offer
 from orca.automl._trial import with_batch_size
+from orca.automl._trial_results import Best, Ledger
 from orca.data import storage
 from orca.learn import _arguments as arguments
-from orca.learn._outputs import check_folder
-from orca.learn._progress import Display
-from orca.learn._screens import Status
-from ray_context.card import counted
+from orca.learn._output_folder import check_folder
+from orca.learn._reporting.progress import Display
+from orca.learn._reporting.screens import Status
+from ray_context.summary_table import counted
 
 if TYPE_CHECKING:
     from orca.automl._keras import KerasKit

@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import Any
 
+from orca.data._blocks.blocks import Blocks
+from orca.data._convert.inputs import to_blocks
 from orca.data._shards.images import read_images
-from orca.data.blocks import Blocks
-from orca.data.inputs import to_blocks
 from orca.data.shard import SharedValue, SparkXShards, XShards
 
 __all__ = [
@@ -21,5 +21,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "spark_df_to_ray_dataset":  # its module loads Ray
-        return getattr(import_module("orca.data.ray_datasets"), name)
+        return getattr(import_module("orca.data._convert.ray_datasets"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

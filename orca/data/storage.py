@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from learn.errors import CheckpointError, DamagedFileError
-from orca.data._stores import address_for_spark, replacing, store_of
-from orca.data._stores.location import Location
-from orca.data._stores.store import DAMAGED, Content, Entry, Store
+from orca.data._storage import address_for_spark, replacing, store_of
+from orca.data._storage.location import Location
+from orca.data._storage.store import DAMAGED, Content, Entry, Store
 
 _CHECK = "Check the path."
 _WRITABLE = "Give the path of a file in a writable folder with enough space."

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from learn.errors import ArgumentError
-from learn.recipe import Recipe
+from learn.step_options import Recipe
 from orca.common import OrcaContext
 
 

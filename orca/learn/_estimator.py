@@ -13,35 +13,40 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pandas as pd
 
-from learn.columns import Selection
+from learn.data.columns import Selection
 from learn.errors import ArgumentError, CheckpointError
-from learn.outputs import Output
-from learn.recipe import Recipe
+from learn.prediction.outputs import Output
 from learn.runner import Blueprint
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from orca.data import inputs, predictions, spark_names, spark_predict, storage, transfer
-from orca.data.blocks import Blocks
-from orca.data.scoring import Scoring
-from orca.data.selection import Columns
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from learn.step_options import Recipe
+from orca._predict import output_columns, spark
+from orca._predict.scoring import Scoring
+from orca.data import storage
+from orca.data._blocks import transfer
+from orca.data._blocks.blocks import Blocks
+from orca.data._convert import inputs, spark_names
+from orca.data._convert.selection import Columns
 from orca.learn import _arguments as arguments
-from orca.learn import _history, _last_fit, _summary
-from orca.learn._crew import Crew, CrewSettings
-from orca.learn._file_writer import FileWriter
+from orca.learn._converted_data import Supply
 from orca.learn._fit_request import FitRequest
-from orca.learn._model_description import (
-    Describer,
-    ModelDescription,
-)
-from orca.learn._outputs import check_folder
-from orca.learn._progress import Display, Listeners
+from orca.learn._output_folder import check_folder
+from orca.learn._recovery import last_fit
 from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
 from orca.learn._recovery.digest import digest
 from orca.learn._recovery.job import Job
+from orca.learn._recovery.model_description import (
+    Describer,
+    ModelDescription,
+)
 from orca.learn._recovery.retries import run_with_retries
 from orca.learn._recovery.runs import RunTracker
 from orca.learn._recovery.state_store import StateStore
-from orca.learn._supply import Supply
+from orca.learn._reporting import history as _history
+from orca.learn._reporting import summary
+from orca.learn._reporting.file_writer import FileWriter
+from orca.learn._reporting.progress import Display, Listeners
+from orca.learn._workers import Crew, CrewSettings
 from ray_context.sizing import WorkerShape
 
 if TYPE_CHECKING:
@@ -100,7 +105,7 @@ class BaseEstimator:
         self._load_conflict: str | None = None  # why fit must not train on from a loaded file
         self._log_level = arguments.count("log_level", log_level, least=0)
         self._last_output: Output | None = None
-        self._prober = spark_predict.Prober()
+        self._prober = spark.Prober()
 
     @property
     def num_workers(self) -> int:
@@ -137,7 +142,7 @@ class BaseEstimator:
             raise ArgumentError(
                 "plot_history needs matplotlib. Run: pip install 'orca-estimator[notebook]'"
             )
-        from orca.learn._curves import draw  # only now, since matplotlib is optional
+        from orca.learn._reporting.plots import draw  # only now, since matplotlib is optional
 
         return draw(table, panels)
 
@@ -155,10 +160,10 @@ class BaseEstimator:
         self._crew.dismiss()
 
     def __repr__(self) -> str:
-        return str(_summary.card_of(self, in_full=False))
+        return str(summary.card_of(self, in_full=False))
 
     def _repr_html_(self) -> str:
-        return _summary.card_of(self, in_full=True).html()
+        return summary.card_of(self, in_full=True).html()
 
     def __enter__(self) -> Self:
         return self
@@ -236,7 +241,7 @@ class BaseEstimator:
             with crew.starting(shape, train, validation):
                 feeds = train.feed(display), validation.feed(display) if validation else None
             if not store.has_begun:  # only now, since a run's identity includes its rows
-                metadata = _last_fit.record(train.selection) | self._fit_metadata(request)
+                metadata = last_fit.record(train.selection) | self._fit_metadata(request)
                 store.begin(*self._resume_point(train, validation, request), metadata)
             attempt = store.attempt(train.order([self.seed, request.steps_per_epoch]))
             earlier = [list(map(self._decode_stats, ranks)) for ranks in store.results]
@@ -321,7 +326,7 @@ class BaseEstimator:
         bar: bool | None,
     ) -> Any:
         size, parcel = arguments.count("batch_size", batch_size), Parcel.of(options)
-        names = predictions.output_names(output_cols)
+        names = output_columns.output_names(output_cols)
         if isinstance(data, Blocks):
             raise ArgumentError("predict takes the DataFrame itself, to add its columns to it.")
         rows = inputs.Rowset(data, self._with_last_fit(columns, labelled=False), labelled=False)
@@ -337,14 +342,14 @@ class BaseEstimator:
                 output = (
                     run_with_retries(self._crew, run, display.restart) if blocks.num_rows else None
                 )
-            return predictions.beside(data, self._or_last(output, names), names)
+            return output_columns.beside(data, self._or_last(output, names), names)
 
         transfer.check_session(data)
         spark_names.arrow_types(data.schema)  # of the columns that are carried through
         scoring, used = self._scoring(rows, parcel, size), rows.selection.names
         probed = self._prober.sample(data, used, scoring)
         sample = self._or_last(probed, names)
-        return spark_predict.with_predictions(data, used, scoring.expecting(probed), sample, names)
+        return spark.with_predictions(data, used, scoring.expecting(probed), sample, names)
 
     def _predict_scattered(
         self, rows: inputs.Rowset, scoring: Scoring, names: list[str] | None
@@ -368,8 +373,8 @@ class BaseEstimator:
 
     def _or_last(self, output: Output | None, names: list[str] | None) -> Output:
         if output is None:
-            return predictions.without_rows(self._last_output, names)
-        self._last_output = predictions.without_rows(output, None)
+            return output_columns.without_rows(self._last_output, names)
+        self._last_output = output_columns.without_rows(output, None)
         return output
 
     def _describe(self, data: Any, columns: Columns) -> inputs.Rowset | inputs.Creator:
@@ -380,11 +385,11 @@ class BaseEstimator:
 
     def _with_last_fit(self, columns: Columns, *, labelled: bool) -> Columns:
         metadata = self._crew.snapshot.metadata
-        return _last_fit.with_last_columns(self._suited(columns), metadata, labelled=labelled)
+        return last_fit.with_last_columns(self._suited(columns), metadata, labelled=labelled)
 
     def _transform(self, given: Any, data: Any) -> Any:
         with self._crew.lock:
-            return _last_fit.checked_transform(given, data, self._crew.snapshot.metadata)
+            return last_fit.checked_transform(given, data, self._crew.snapshot.metadata)
 
     def _suited(self, columns: Columns) -> Columns:
         """Says which kinds of column the framework takes."""
@@ -418,7 +423,7 @@ class BaseEstimator:
         """
         crew = self._crew
         with crew.lock:
-            own, loaded = map(_last_fit.inputs_in, (crew.snapshot.metadata, snapshot.metadata))
+            own, loaded = map(last_fit.inputs_in, (crew.snapshot.metadata, snapshot.metadata))
             seed = snapshot.seed if self._given_seed is None else self._given_seed
             snapshot = replace(
                 snapshot, seed=seed, metadata={**snapshot.metadata, **(loaded or own)}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orca.data.selection import Columns
+from orca.data._convert.selection import Columns
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from learn.batches import TableFeed
+from learn.data.batches import TableFeed
 from learn.distributed.handshake import listen
+from learn.distributed.worker_info import Seat
 from learn.machine import keep_freed_memory
-from learn.outputs import Output
-from learn.predict import predict_tables
-from learn.probe import find_row_shapes
+from learn.prediction.output_shapes import find_row_shapes
+from learn.prediction.outputs import Output
+from learn.prediction.tables import predict_tables
 from learn.runner import Blueprint
-from learn.seat import Seat
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from ray_context.worker import Worker
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from ray_context.workers.worker import Worker
 
 
 @dataclass(frozen=True)

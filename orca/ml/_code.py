@@ -13,9 +13,9 @@ from typing import Any
 import cloudpickle
 
 from learn.errors import CheckpointError
-from learn.shipping import Parcel
+from learn.serialization import Parcel
 from orca.data import storage
-from orca.data._stores.location import Location
+from orca.data._storage.location import Location
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 

@@ -14,8 +14,9 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import DataFrame, functions
 
 from learn.errors import ArgumentError
-from orca.data import inputs, spark_names, transfer
-from orca.data.selection import checked_name
+from orca.data._blocks import transfer
+from orca.data._convert import inputs, spark_names
+from orca.data._convert.selection import checked_name
 from orca.learn import _arguments as arguments
 from orca.ml._code import Code
 from orca.ml._model import BaseModel

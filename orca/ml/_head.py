@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from learn.errors import ArgumentError
-from learn.outputs import Output, Ragged
+from learn.prediction.outputs import Output, Ragged
 from learn.runner import Runner
-from orca.data.scoring import Scoring
+from orca._predict.scoring import Scoring
 
 OUTPUT_TYPES = (
     "auto",

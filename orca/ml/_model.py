@@ -13,14 +13,17 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import DataFrame
 
 from learn.errors import ArgumentError
-from learn.outputs import without_rows
+from learn.prediction.outputs import without_rows
 from learn.runner import Blueprint
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from orca.data import inputs, spark_names, spark_predict, transfer
-from orca.data.scoring import Scoring
-from orca.data.selection import Columns
-from orca.learn import _history, _last_fit
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from orca._predict import spark
+from orca._predict.scoring import Scoring
+from orca.data._blocks import transfer
+from orca.data._convert import inputs, spark_names
+from orca.data._convert.selection import Columns
+from orca.learn._recovery import last_fit
+from orca.learn._reporting import history as _history
 from orca.ml._code import Code
 from orca.ml._head import Arrays, Head, HeadedScoring, are_scores, by_suffix
 from orca.ml._params import StageParams
@@ -106,7 +109,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
             return dataset
         scoring = HeadedScoring(**vars(self._scoring(rows)), head=head)
         scoring = scoring.expecting(dict(self._fitted.sample))
-        return spark_predict.with_predictions(dataset, rows.selection.names, scoring, sample, None)
+        return spark.with_predictions(dataset, rows.selection.names, scoring, sample, None)
 
     def _learn_outputs(self, dataset: DataFrame, seed: int, by_loss: str) -> None:
         """From one row and the untrained model, so that what cannot work fails before training.
@@ -115,7 +118,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         """
         rows = self._rows(dataset)
         self._fitted = _Fitted(snapshot=Snapshot(seed=seed))
-        output = spark_predict.probe(dataset, rows.selection.names, self._scoring(rows))
+        output = spark.probe(dataset, rows.selection.names, self._scoring(rows))
         if output is None:  # fit will say that there are no rows
             return
         sample = {suffix: array[:0] for suffix, array in by_suffix(output).items()}
@@ -135,7 +138,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         )
         # This refuses the fit's own columns in another order.
         metadata = self._fitted.snapshot.metadata
-        columns = _last_fit.with_last_columns(columns, metadata, labelled=False)
+        columns = last_fit.with_last_columns(columns, metadata, labelled=False)
         return inputs.Rowset(dataset, columns, labelled=False)
 
     def _scoring(self, rows: inputs.Rowset) -> Scoring:

@@ -12,8 +12,8 @@ from pyspark.ml.param import Param, Params, shared
 from pyspark.sql import DataFrame
 
 from learn.errors import ArgumentError
-from orca.data import spark_names
-from orca.data.selection import checked_name
+from orca.data._convert import spark_names
+from orca.data._convert.selection import checked_name
 from orca.learn import _arguments as arguments
 from orca.ml._head import OUTPUT_TYPES
 

@@ -9,16 +9,16 @@ from orca.learn.pytorch import Estimator, _calls  # isort: skip (first: it names
 
 from torch import nn
 
-from learn.pytorch import checkpoint
+from learn.distributed.worker_info import Seat
 from learn.pytorch.callbacks import Callback, Hooks
 from learn.pytorch.loop import Options
-from learn.pytorch.objective import Objective
+from learn.pytorch.losses.objective import Objective
+from learn.pytorch.saving import checkpoint
 from learn.pytorch.seeding import seeded
 from learn.pytorch.spec import TorchSpec
-from learn.recipe import Recipe
-from learn.seat import Seat
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from learn.step_options import Recipe
 from orca.learn.pytorch._building import blueprint_of, module_of
 from orca.ml._estimator import BaseStage
 from orca.ml._model import BaseModel, Predicting

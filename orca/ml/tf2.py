@@ -7,14 +7,14 @@ from typing import Any, cast
 
 from orca.learn.tf2 import Estimator  # isort: skip (first: it names a missing extra)
 
-from learn.recipe import Recipe
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint
-from learn.tf2.library import is_stock, is_stock_loss, loss_name
-from learn.tf2.logits import last_activation
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from learn.step_options import Recipe
+from learn.tf2.adapters.library import is_stock, is_stock_loss, loss_name
 from learn.tf2.loop import Options
+from learn.tf2.metrics.logits import last_activation
 from learn.tf2.runner import TFRunner
+from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec
 from orca.learn.tf2._building import blueprint_of
 from orca.ml._estimator import BaseStage

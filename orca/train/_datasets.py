@@ -7,9 +7,9 @@ from typing import Any
 
 from learn.errors import ArgumentError, DataError
 from learn.own_loop.reader import Source
-from orca.data import inputs
-from orca.data.blocks import Blocks
-from orca.data.selection import Columns
+from orca.data._blocks.blocks import Blocks
+from orca.data._convert import inputs
+from orca.data._convert.selection import Columns
 from orca.learn import _arguments as arguments
 
 

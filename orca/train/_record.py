@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from learn.channel import Progress
+from learn.distributed.channel import Progress
 from learn.errors import CheckpointError
 from learn.own_loop.contents import Contents
 from learn.own_loop.link import Reported
-from orca.learn._progress import Display
-from orca.learn._screens import Status
+from orca.learn._reporting.progress import Display
+from orca.learn._reporting.screens import Status
 from orca.train import _identity
 from orca.train._checkpoint import Checkpoint
 from orca.train._saving import CheckpointWriter

@@ -16,18 +16,18 @@ from learn.errors import ArgumentError
 from learn.own_loop.backends import BACKENDS, HOROVOD, TF2, TORCH
 from learn.own_loop.contents import Contents
 from learn.own_loop.session import Job
-from learn.shipping import Parcel
+from learn.serialization import Parcel
 from orca.learn import _arguments as arguments
-from orca.learn._crew import CrewSettings
 from orca.learn._recovery.digest import digest
 from orca.learn._recovery.retries import run_with_retries
+from orca.learn._workers import CrewSettings
 from orca.train import _identity
 from orca.train._checkpoint import contents_of
 from orca.train._datasets import Datasets
 from orca.train._record import Bar, Record, Report, Result
 from orca.train._saving import CheckpointWriter
-from orca.train._team import Team
 from orca.train._worker import Loop
+from orca.train._workers import Team
 from ray_context.errors import ContextError
 from ray_context.sizing import WorkerShape
 

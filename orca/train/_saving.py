@@ -11,7 +11,7 @@ from learn.errors import CheckpointError, DamagedFileError
 from learn.own_loop import contents_file
 from learn.own_loop.contents import Contents
 from orca.data import storage
-from orca.learn._outputs import check_folder
+from orca.learn._output_folder import check_folder
 
 # After a write that was slow to fail, reports without a checkpoint leave the store alone for this
 # many times as long. Otherwise a store that hangs would hold the driver up at every report.

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from learn.distributed.worker_info import Seat
 from learn.errors import ArgumentError
 from learn.own_loop import backends
-from learn.own_loop.forms import ByName, Form, ForModel
+from learn.own_loop.batch_forms import ByName, Form, ForModel
 from learn.own_loop.reader import Reader, Reading
-from learn.seat import Seat
-from orca.data.selection import Columns, checked_name
+from orca.data._convert.selection import Columns, checked_name
 from orca.learn import _arguments as arguments
 
 if TYPE_CHECKING:
-    from learn.own_loop.torch_side import Loader
+    from learn.own_loop.pytorch import Loader
 
 Transform = Callable[[dict[str, Any]], Any]
 

@@ -11,12 +11,12 @@ from typing import Any
 from learn.errors import ArgumentError, PeerError
 from learn.own_loop import backends, pickling
 from learn.own_loop.session import Job, Session
-from learn.shipping import Parcel
+from learn.serialization import Parcel
 from orca.learn._in_worker import seat_of
 from orca.train._inside import inside
 from ray_context.errors import NodeLostError
-from ray_context.messages import Raised
-from ray_context.worker import Worker
+from ray_context.workers.messages import Raised
+from ray_context.workers.worker import Worker
 
 Loop = Callable[[], Any]
 

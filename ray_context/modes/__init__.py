@@ -12,10 +12,10 @@ from ray_context.settings import Settings
 
 _MODULES = {
     "standalone": "standalone",
-    "yarn-client": "yarn",
-    "yarn-cluster": "yarn",
-    "k8s-client": "kubernetes",
-    "k8s-cluster": "kubernetes",
+    "yarn-client": "yarn.session",
+    "yarn-cluster": "yarn.session",
+    "k8s-client": "kubernetes.session",
+    "k8s-cluster": "kubernetes.session",
 }
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ray_context import memory
-from ray_context.memory import MIB, NodeMemory
+from ray_context.runtime import memory
+from ray_context.runtime.memory import MIB, NodeMemory
 from ray_context.settings import DEFAULT_CORES, Settings
 from ray_context.sizing import positive
 

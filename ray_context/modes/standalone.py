@@ -11,10 +11,12 @@ from urllib.parse import urlsplit
 
 from pyspark.sql import SparkSession
 
-from ray_context import memory, spark, versions
+from ray_context.environment import versions
 from ray_context.errors import ContextError
 from ray_context.modes import common
+from ray_context.runtime import memory
 from ray_context.settings import Settings
+from ray_context.spark import session
 
 _CONNECT_SECONDS = 10.0
 _REMEDY = "Pass the master='spark://host:port' that the master's web page shows."
@@ -33,8 +35,8 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
         master = f"local-cluster[{executors},{cores},{memory.executor_heap(conf) // memory.MIB}]"
         env = {"SPARK_SCALA_VERSION": _scala_version()}
     conf["spark.master"] = master
-    return spark.started(
-        spark.build, conf, settings.spark, env=env, seconds=settings.cluster.start_timeout
+    return session.started(
+        session.build, conf, settings.spark, env=env, seconds=settings.cluster.start_timeout
     )
 
 

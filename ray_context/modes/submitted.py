@@ -13,10 +13,13 @@ from functools import partial
 
 from pyspark.sql import SparkSession
 
-from ray_context import libraries, spark
+from ray_context.environment import libraries
 from ray_context.errors import ContextError
-from ray_context.modes import common, kubernetes, yarn_queue
+from ray_context.modes import common
+from ray_context.modes.kubernetes import session as kubernetes
+from ray_context.modes.yarn import queue_wait
 from ray_context.settings import Settings
+from ray_context.spark import session
 
 _KEPT_FROM_THE_COMMAND = ("spark.master", "spark.submit.deployMode")
 # spark-submit has acted on these before the program starts. Each has the separator of its entries.
@@ -45,7 +48,7 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
             f"cluster_mode={settings.mode!r} is for programs that spark-submit starts, unlike this "
             'one. Run it with spark-submit, or name the cluster: cluster_mode="yarn-client".'
         )
-    given = spark.jvm_conf()
+    given = session.jvm_conf()
     _check_nothing_is_dropped(given, settings)
     fixed = {*_KEPT_FROM_THE_COMMAND, *_READ_AT_LAUNCH}
     own = {k: v for k, v in settings.spark.conf.items() if k not in fixed}
@@ -65,7 +68,7 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
             del conf["spark.executor.memoryOverhead"]  # it has to follow the command's sizes
     master = conf.get("spark.master", "local")
     if master.partition("[")[0] == "local":
-        conf = {**spark.ON_LOOPBACK, **conf}
+        conf = {**session.ON_LOOPBACK, **conf}
     if master.startswith("spark:") and is_named:
         cores = int(conf["spark.executor.instances"]) * int(conf["spark.executor.cores"])
         conf.setdefault("spark.cores.max", str(cores))
@@ -79,8 +82,10 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
     if master.startswith("k8s:"):
         return kubernetes.submitted(conf, rest, settings)
     if master == "yarn" and conf.get("spark.submit.deployMode") != "cluster":
-        return spark.started(partial(yarn_queue.build, settings.cluster.start_timeout), conf, rest)
-    return spark.started(spark.build, conf, rest)
+        return session.started(
+            partial(queue_wait.build, settings.cluster.start_timeout), conf, rest
+        )
+    return session.started(session.build, conf, rest)
 
 
 def _check_nothing_is_dropped(given: Mapping[str, str], settings: Settings) -> None:

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
 from orca.automl._goal import Goal
-from orca.automl._ledger import Ledger
+from orca.automl._trial_results import Ledger
 from orca.errors import DataError
 
 

@@ -10,7 +10,7 @@ import ray
 
 from orca.data import to_blocks
 from orca.errors import WorkerError
-from ray_context import heartbeat
+from ray_context.workers import heartbeat
 from tests.automl import reference
 from tests.automl.test_search import fit
 from tests.automl.torch_models import search, weights_of

@@ -15,7 +15,7 @@ from orca.automl import hp
 from orca.automl.pytorch_utils import LR_NAME
 from orca.data import XShards
 from orca.errors import ArgumentError, DataError, ResourceError, WorkerError
-from orca.learn import _crew
+from orca.learn import _workers
 from orca.learn.pytorch import Estimator
 from tests.automl import reference
 from tests.automl.reference import COLUMNS, TRAIN, VALIDATION, WHOLE
@@ -102,7 +102,7 @@ def test_cores_that_something_else_holds_are_an_error(monkeypatch):
     OrcaContext.get_ray_context()
     held = ray.util.placement_group([{"CPU": 1}])
     assert held.wait(30)
-    monkeypatch.setattr(_crew, "_LOCAL_WAIT_SECONDS", 1)
+    monkeypatch.setattr(_workers, "_LOCAL_WAIT_SECONDS", 1)
     try:
         with pytest.raises(ResourceError, match="only 1 of 2 CPU free"):
             fit(search(workers_per_trial=2), [0.1])

@@ -1,7 +1,8 @@
 import pytest
 
-from orca.data import limits, to_blocks
-from orca.data.keeper import Keeper
+from orca.data import to_blocks
+from orca.data._blocks.owner import Keeper
+from orca.data._convert import limits
 from orca.errors import DataError
 from tests.cluster import store
 from tests.cluster.test_torch_estimator import make

@@ -13,7 +13,7 @@ from torch import nn
 
 from orca import OrcaContext
 from orca.data import XShards, spark_df_to_ray_dataset, to_blocks
-from orca.data.shard_tasks import _beside
+from orca.data._convert.shard_tasks import _beside
 from orca.data.tf.data import Dataset
 from orca.errors import ArgumentError, DataError
 from orca.learn.pytorch import Estimator

@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from orca.data import broadcasts, to_blocks
+from orca._predict import broadcasts
+from orca.data import to_blocks
 from orca.errors import ArgumentError, DataError
 from orca.learn.pytorch import Estimator
 from tests.cluster import store

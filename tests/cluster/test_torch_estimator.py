@@ -297,6 +297,6 @@ def test_a_module_that_only_the_driver_has_is_named(tmp_path, monkeypatch):
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_wrong_arguments_are_refused_before_any_worker_starts(monkeypatch, arguments, message):
-    monkeypatch.setattr("ray_context.pool.GroupPool.lease", None)
+    monkeypatch.setattr("ray_context.workers.pool.GroupPool.lease", None)
     with pytest.raises(ArgumentError, match=message):
         make(**arguments).fit((X, Y))

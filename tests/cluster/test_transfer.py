@@ -10,10 +10,10 @@ from pyspark.errors import PythonException
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
-from learn.survey import Survey
-from orca.data import spark_names
-from orca.data.blocks import BLOCK_BYTES
-from orca.data.transfer import spark_to_blocks
+from learn.data.table_stats import Survey
+from orca.data._blocks.blocks import BLOCK_BYTES
+from orca.data._blocks.transfer import spark_to_blocks
+from orca.data._convert import spark_names
 from orca.errors import DataError
 from orca.ray import RayContext
 from tests.cluster import store

@@ -12,7 +12,7 @@ import ray
 import torch
 
 from orca.errors import ResourceError, WorkerError, WorkerLostError
-from orca.learn import _crew
+from orca.learn import _workers
 from orca.learn.pytorch.callbacks import Callback
 from orca.ray import RayContext
 from tests.cluster import store
@@ -132,7 +132,7 @@ def test_workers_are_not_reused_once_a_module_of_theirs_is_edited(spark, tmp_pat
 
 
 def test_cores_that_something_else_holds_end_in_an_error(monkeypatch):
-    monkeypatch.setattr(_crew, "_LOCAL_WAIT_SECONDS", 1)
+    monkeypatch.setattr(_workers, "_LOCAL_WAIT_SECONDS", 1)
     RayContext.get()._groups.drop_idle()
     holder = ray.util.placement_group([{"CPU": 2}])
     assert holder.wait(60)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from orca.errors import ArgumentError, DataError
-from orca.learn._crew import Crew
-from ray_context.pool import GroupPool
+from orca.learn._workers import Crew
+from ray_context.workers.pool import GroupPool
 from tests.conformance.reference import assert_close, descend, in_order
 
 WEIGHTS = np.array([[0.1], [0.2], [0.3]])

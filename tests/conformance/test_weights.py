@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from learn.plan import BatchPlan
+from learn.data.plan import BatchPlan
 from tests.conformance import reference
 from tests.conformance.reference import FEATURES, assert_close, descend, frame, in_order, problem
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from learn.snapshot import Bookmark, Snapshot
+from learn.state.snapshot import Bookmark, Snapshot
 from orca.data import storage
-from orca.data._stores.local import LocalStore
+from orca.data._storage.local import LocalStore
 from orca.errors import CheckpointError
 from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
 from orca.learn._recovery.checkpoint_folder import CheckpointFolder

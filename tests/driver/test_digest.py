@@ -20,7 +20,7 @@ import argparse, functools, logging, random, sys, threading
 import numpy as np
 import torch
 from torch import nn
-from learn.shipping import Parcel
+from learn.serialization import Parcel
 from orca.learn._recovery.digest import digest
 
 LOG, LOCK, NAMES = logging.getLogger("job"), threading.Lock, {"a", "b", "c", "d"}

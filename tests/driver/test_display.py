@@ -9,14 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from learn.channel import Progress
+from learn.distributed.channel import Progress
 from learn.own_loop.link import Reported
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
 from orca.automl import auto_estimator, hp
-from orca.learn import _progress
-from orca.learn._course import Course
-from orca.learn._progress import Display
-from orca.learn._screens import Status
+from orca.learn._reporting import progress
+from orca.learn._reporting.estimate import Course
+from orca.learn._reporting.progress import Display
+from orca.learn._reporting.screens import Status
 from orca.train._record import Bar, Record
 
 
@@ -68,7 +68,7 @@ class Recording:
 @pytest.fixture
 def screen(monkeypatch):
     recording = Recording()
-    monkeypatch.setattr(_progress, "screen_for", lambda bar: recording)
+    monkeypatch.setattr(progress, "screen_for", lambda bar: recording)
     return recording
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from learn.channel import File
+from learn.distributed.channel import File
 from orca.errors import CheckpointError
-from orca.learn._file_writer import FileWriter
+from orca.learn._reporting.file_writer import FileWriter
 
 
 def test_files_that_cannot_be_written_wait_in_order_and_hold_up_no_other(tmp_path, caplog):

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
 
-from learn.columns import Appetite, Rows
-from orca.data import predictions
-from orca.data.inputs import Rowset, describe
-from orca.data.selection import Columns
+from learn.data.columns import Appetite, Rows
+from orca._predict import output_columns
+from orca.data._convert.inputs import Rowset, describe
+from orca.data._convert.selection import Columns
 from orca.errors import ArgumentError, DataError
 
 FRAME = pd.DataFrame({"age": [1, 2], "Salary": [0.5, 1.5], "name": ["a", "b"], 7: [True, False]})
@@ -106,11 +106,11 @@ def test_unusable_data(data, message):
 
 def test_outputs_become_columns():
     a, b, wide = np.zeros(2), np.ones(2), np.ones((2, 3))
-    assert predictions.as_columns([a, b], None)["prediction"].tolist() == [[0, 1], [0, 1]]
-    assert list(predictions.as_columns([a, wide], None)) == ["prediction_0", "prediction_1"]
-    assert predictions.as_columns({"p": a, "q": b}, ["q", "p"])["q"] is b
-    assert predictions.as_columns({"p": a, "q": b}, ["r", "s"])["s"] is b
+    assert output_columns.as_columns([a, b], None)["prediction"].tolist() == [[0, 1], [0, 1]]
+    assert list(output_columns.as_columns([a, wide], None)) == ["prediction_0", "prediction_1"]
+    assert output_columns.as_columns({"p": a, "q": b}, ["q", "p"])["q"] is b
+    assert output_columns.as_columns({"p": a, "q": b}, ["r", "s"])["s"] is b
     with pytest.raises(ArgumentError, match=r"1 name\(s\), and the model 2 output"):
-        predictions.as_columns([a, b], ["p"])
+        output_columns.as_columns([a, b], ["p"])
     with pytest.raises(ArgumentError, match="column 'salary' already"):
-        predictions.beside(FRAME, a, ["salary"])
+        output_columns.beside(FRAME, a, ["salary"])

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orca.learn import _summary
-from orca.learn._mlflow import _Record
-from orca.learn._redaction import redacted
+from orca.learn._reporting import summary
+from orca.learn._reporting.mlflow import _Record
+from orca.learn._reporting.redaction import redacted
 
 SECRET = "hunter2"
 
@@ -142,7 +142,7 @@ def test_a_config_that_contains_itself_is_masked():
 
 def test_the_summary_shows_no_secret():
     config = {"lr": 0.1, "db": {"token": SECRET}, "c": Client(SECRET)}
-    assert _summary._config(config) == "lr=0.1, db={'token': '***'}, c=Client('***')"
+    assert summary._config(config) == "lr=0.1, db={'token': '***'}, c=Client('***')"
 
 
 @pytest.mark.slow

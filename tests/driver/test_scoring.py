@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from orca.data import ray_datasets, scoring, spark_predict
+from orca._predict import scoring, spark
+from orca.data._convert import ray_datasets
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -15,8 +16,8 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 @pytest.mark.parametrize(
     ("module", "assigned", "use_gpu", "expected"),
     [
-        (spark_predict, None, False, ""),
-        (spark_predict, "1", True, "1"),
+        (spark, None, False, ""),
+        (spark, "1", True, "1"),
         (ray_datasets, None, False, ""),
         (ray_datasets, None, True, None),
     ],
@@ -30,9 +31,9 @@ def test_the_variable_is_set_only_for_the_model(
         monkeypatch.delenv(VARIABLE)
     resources = {"gpu": SimpleNamespace(addresses=[assigned])} if assigned else {}
     task = SimpleNamespace(resources=lambda: resources, cpus=lambda: 1)
-    monkeypatch.setattr(spark_predict.TaskContext, "get", lambda: task)
+    monkeypatch.setattr(spark.TaskContext, "get", lambda: task)
     monkeypatch.setattr(scoring, "_LATEST", scoring._Latest())
-    monkeypatch.setattr(scoring.edited, "any_edited", lambda since: False)
+    monkeypatch.setattr(scoring.stale_modules, "any_edited", lambda since: False)
     seen = []
 
     def look(*args, **kwargs):

@@ -16,8 +16,8 @@ from torch import nn
 from orca import OrcaContext
 from orca.errors import ArgumentError
 from orca.learn.pytorch import Estimator
-from ray_context.card import Card
 from ray_context.context import RayContext
+from ray_context.summary_table import Card
 
 MARKUP = '<script>alert("&")</script>'
 HISTORY = (

@@ -75,7 +75,9 @@ class Host:
         return self.processes("--executor-id")
 
     def traces_of_ray(self):
-        processes = self.processes("ray::", "/ray/", "ray.scripts", "ray_context.supervisor")
+        processes = self.processes(
+            "ray::", "/ray/", "ray.scripts", "ray_context.runtime.supervisor"
+        )
         files = [*self.root.glob("tmp/orca-*"), *self.root.glob("dev/shm/*")]
         return [*(" ".join(p.cmdline()) for p in running(processes)), *files]
 

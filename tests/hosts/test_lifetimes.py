@@ -13,8 +13,8 @@ from pyspark.sql import SparkSession
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import to_blocks
 from orca.errors import ContextError, ResourceError
-from ray_context import spark as spark_module
-from ray_context.launch import Launch
+from ray_context.runtime.launch import Launch
+from ray_context.spark import session as spark_module
 from tests.cluster.store import eventually, table_of
 from tests.hosts import programs
 from tests.hosts.conftest import CONF, SMALL

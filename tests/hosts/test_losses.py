@@ -16,7 +16,7 @@ from orca.data import to_blocks
 from orca.errors import DataError
 from orca.learn._recovery import state_store
 from orca.learn.pytorch.callbacks import Callback
-from ray_context import executors
+from ray_context.spark import executors
 from tests.cluster.store import eventually
 from tests.conformance.reference import assert_close, descend, frame, in_order
 from tests.conformance.test_recovery import IN_ORDER, WEIGHTS, X, Y, assert_undisturbed

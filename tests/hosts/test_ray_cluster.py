@@ -10,8 +10,8 @@ import pytest
 from ray._raylet import AuthenticationTokenLoader
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from ray_context import executors
-from ray_context.launch import Launch
+from ray_context.runtime.launch import Launch
+from ray_context.spark import executors
 from tests.cluster.store import eventually
 from tests.hosts.conftest import CONF, free_port
 from tests.hosts.network import DRIVER_IP

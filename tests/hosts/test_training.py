@@ -16,8 +16,8 @@ from pyspark import BarrierTaskContext
 from ray.experimental import get_object_locations
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from learn.pieces import Pieces
-from learn.plan import BatchPlan
+from learn.data.block_reader import Pieces
+from learn.data.plan import BatchPlan
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import to_blocks
 from tests.conformance import reference

@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from ray_context import versions
+from ray_context.environment import versions
 
 IP = "127.0.0.1"
 # The JVM is process 1, with a host name and a /dev/shm of its own.

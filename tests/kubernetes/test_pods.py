@@ -11,9 +11,10 @@ import pytest
 import ray
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from ray_context import executors, versions
+from ray_context.environment import versions
 from ray_context.errors import ContextError, ResourceError
-from ray_context.modes import kubernetes_api
+from ray_context.modes.kubernetes import api
+from ray_context.spark import executors
 from tests.kubernetes import job, nodes
 from tests.kubernetes.api_server import NAMESPACE, TOKEN
 
@@ -123,7 +124,7 @@ def test_a_wrong_account_or_address_makes_nothing(serve):
             (f"http://127.0.0.1:{closed.getsockname()[1]}", {}, "refused.*kubectl cluster-info"),
         ]:
             given = {**ACCOUNT, "spark.master": f"k8s://{url}", **conf}
-            with kubernetes_api.pods(given) as pods, pytest.raises(ContextError, match=message):
+            with api.pods(given) as pods, pytest.raises(ContextError, match=message):
                 pods.named("any")
 
 

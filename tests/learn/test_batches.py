@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from learn import batches, columns
-from learn.batches import TableFeed, TableSource
-from learn.channel import LocalChannel
-from learn.columns import Appetite, Selection, Slot
-from learn.plan import BatchPlan
-from learn.seat import Seat
-from learn.shipping import Parcel
+from learn.data import batches, columns
+from learn.data.batches import TableFeed, TableSource
+from learn.data.columns import Appetite, Selection, Slot
+from learn.data.plan import BatchPlan
+from learn.distributed.channel import LocalChannel
+from learn.distributed.worker_info import Seat
+from learn.serialization import Parcel
 
 ROWS = 301
 A, B = np.random.default_rng(0).normal(size=(2, ROWS))

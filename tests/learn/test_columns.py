@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from learn.columns import Appetite, Rows, Selection, Slot
-from learn.decode import SparseRows, decode
+from learn.data.columns import Appetite, Rows, Selection, Slot
+from learn.data.decode import SparseRows, decode
+from learn.data.whole_numbers import first_rounded
 from learn.errors import DataError
-from learn.whole_numbers import first_rounded
 
 VECTOR = pa.struct(
     [

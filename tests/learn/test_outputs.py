@@ -5,9 +5,10 @@ import pandas as pd
 import pytest
 from pyspark.sql.pandas.types import to_arrow_type
 
-from learn import outputs
 from learn.errors import DataError
-from orca.data import predictions, ray_datasets, shard_tasks, spark_predict
+from learn.prediction import outputs
+from orca._predict import output_columns, spark
+from orca.data._convert import ray_datasets, shard_tasks
 
 
 def listed(array):
@@ -51,20 +52,23 @@ CELLS = [
 def test_a_nested_output_is_one_struct_column():
     names, frame = ["score", "rest"], pd.DataFrame({"id": [0, 1]})
     assert shard_tasks._beside(frame, nested(), names)["rest"].tolist() == CELLS
-    assert predictions.beside(frame, nested(), names)["rest"][0]["tokens"].shape == (3, 2)
-    assert listed(predictions.beside(np.ones(2), nested(), None)[1]["tokens"]) == [[[1, 1]] * 3, []]
+    assert output_columns.beside(frame, nested(), names)["rest"][0]["tokens"].shape == (3, 2)
+    assert listed(output_columns.beside(np.ones(2), nested(), None)[1]["tokens"]) == [
+        [[1, 1]] * 3,
+        [],
+    ]
 
-    column = predictions.as_columns(nested(), names)["rest"]
+    column = output_columns.as_columns(nested(), names)["rest"]
     assert ray_datasets._to_arrow(column).to_pylist() == CELLS
-    kind = spark_predict._spark_type(column, as_array=False)
+    kind = spark._spark_type(column, as_array=False)
     expected = "struct<tokens:array<array<double>>,pair:struct<_1:double,_2:vector>>"
     assert kind.simpleString() == expected
-    cells = spark_predict._to_arrow(column, to_arrow_type(kind)).to_pylist()
+    cells = spark._to_arrow(column, to_arrow_type(kind)).to_pylist()
     assert [cell["tokens"] for cell in cells] == [cell["tokens"] for cell in CELLS]
     assert [cell["pair"]["_2"]["values"] for cell in cells] == [[1, 0], [0, 1]]
 
 
 def test_rows_with_two_variable_axes_reach_spark():
     attention = outputs.concatenate([np.ones((1, 2, 2)), np.zeros((1, 1, 1))])
-    kind = to_arrow_type(spark_predict._spark_type(attention, as_array=False))
-    assert spark_predict._to_arrow(attention, kind).to_pylist() == listed(attention)
+    kind = to_arrow_type(spark._spark_type(attention, as_array=False))
+    assert spark._to_arrow(attention, kind).to_pylist() == listed(attention)

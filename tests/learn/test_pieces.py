@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from learn import plan as plan_module
-from learn.channel import LocalChannel
-from learn.pieces import Pieces
-from learn.plan import BatchPlan
+from learn.data import plan as plan_module
+from learn.data.block_reader import Pieces
+from learn.data.plan import BatchPlan
+from learn.distributed.channel import LocalChannel
 
 
 class EveryOtherBlockIsFar:

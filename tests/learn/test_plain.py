@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from learn.plain import Codec
-from learn.recall import Recall
+from learn.state.callback_state import Recall
 
 CODEC = Codec()
 

@@ -5,8 +5,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from learn import plan as plan_module
-from learn.plan import CHUNK_BYTES, ORDER_VERSION, BatchPlan
+from learn.data import plan as plan_module
+from learn.data.plan import CHUNK_BYTES, ORDER_VERSION, BatchPlan
 
 plans = st.builds(
     BatchPlan,

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from learn.row_hash import unordered_hash
+from learn.data.row_hash import unordered_hash
 from tests.learn.test_survey import SCHEMA, rows
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from learn.creators import create
 from learn.errors import ArgumentError
-from learn.shipping import Parcel
+from learn.serialization import Parcel
 
 
 def test_a_parcel_is_a_copy_of_that_moment():

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from learn import checks
+from learn.data import column_checks
+from learn.data.table_stats import Survey
 from learn.errors import DataError
-from learn.survey import Survey
 from tests.learn.test_columns import VECTOR, vector
 
 SCHEMA = pa.schema(
@@ -74,7 +74,7 @@ def test_row_width_is_that_of_the_values():
 def test_faults_inside_arrays_and_vectors_are_found(values, message):
     column = Survey.of(pa.table({"x": values})).columns["x"]
     with pytest.raises(DataError, match=f"'x' has .*{message}"):
-        checks.check_survey("x", column, allow_nan=False)
+        column_checks.check_survey("x", column, allow_nan=False)
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()])

@@ -1,7 +1,7 @@
 """The attempts that a driver could make from what an undisturbed call of fit has sent."""
 
-from learn.marker import Attempt
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
 from orca.learn._recovery.checkpoint_file import ResumePoint, pack, unpack
 
 EVERY_STEP = Attempt(snapshot_seconds=0)

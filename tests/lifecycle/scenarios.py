@@ -21,10 +21,11 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from orca.data.transfer import spark_to_blocks
+from orca.data._blocks.transfer import spark_to_blocks
 from orca.errors import ContextError, ResourceError
 from orca.ray import RayContext
-from ray_context import spark_on_ray, versions
+from ray_context.environment import versions
+from ray_context.runtime import spark_on_ray
 from ray_context.sizing import WorkerShape
 from tests.cluster import store
 from tests.lifecycle.exposure import folders_of_raylets, is_private

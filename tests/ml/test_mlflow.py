@@ -10,7 +10,7 @@ import torch
 
 from orca.errors import ArgumentError, WorkerError
 from orca.learn import pytorch, tf2
-from orca.learn._mlflow import _Record
+from orca.learn._reporting.mlflow import _Record
 from orca.learn.pytorch.callbacks import Callback, MLflowCallback
 from orca.learn.tf2.callbacks import MLflowCallback as KerasMLflowCallback
 from tests.conformance.reference import assert_close, problem

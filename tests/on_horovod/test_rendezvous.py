@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orca.errors import ContextError
-from ray_context.horovod_rendezvous import check_host_name, rank_variables, serving
+from ray_context.horovod.rendezvous import check_host_name, rank_variables, serving
 
 NAMES = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from orca import init_orca_context
-from orca.data._stores.local import LocalStore
+from orca.data._storage.local import LocalStore
 from orca.learn._recovery import state_store
 from tests.conformance.kits import KITS
 from tests.conformance.test_recovery import IN_ORDER, WEIGHTS, X, Y

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from learn import plan
+from learn.data import plan
 from orca import OrcaContext, init_orca_context
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback

@@ -16,7 +16,7 @@ from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import XShards, to_blocks
 from orca.errors import ContextError
 from orca.learn.pytorch import Estimator
-from ray_context import spark
+from ray_context.spark import session as spark
 
 SECRET = f"{secrets.token_hex(8)} \\ó#="
 CONF = {"spark.hadoop.fs.azure.account.key.a": SECRET, "plain.key": SECRET}

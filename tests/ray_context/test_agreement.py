@@ -3,14 +3,14 @@ import warnings
 import pytest
 
 from orca.errors import ContextError
-from ray_context import agreement
+from ray_context.environment import comparison
 
 OWN = {"Python": "3.11.7", "ray": "2.61.0", "numpy": "2.3.0", "torch": "2.13.0+cu130"}
 
 
 def check(**changes):
     other = {name: version for name, version in (OWN | changes).items() if version is not None}
-    agreement.check({"node a": OWN, "node b": other}, OWN)
+    comparison.check({"node a": OWN, "node b": other}, OWN)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 import pytest
 
 from orca.errors import ResourceError
-from ray_context import executors, memory
 from ray_context.modes import common
+from ray_context.runtime import memory
 from ray_context.settings import Settings
+from ray_context.spark import executors
 
 MIB = 1 << 20
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ray_context import edited
+from ray_context.workers import stale_modules
 
 
 @pytest.mark.parametrize(
@@ -13,5 +13,5 @@ def test_code_that_tensorflow_generates_is_not_an_edit(tmp_path, monkeypatch, na
     path = tmp_path / f"{name}.py"
     path.touch()
     modules = {name: SimpleNamespace(__file__=str(path))}
-    monkeypatch.setattr(edited, "sys", SimpleNamespace(modules=modules))
-    assert edited.any_edited(time.time() - 60) is counts
+    monkeypatch.setattr(stale_modules, "sys", SimpleNamespace(modules=modules))
+    assert stale_modules.any_edited(time.time() - 60) is counts

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ray_context.gpus import GpuClaims
+from ray_context.runtime.gpus import GpuClaims
 
 FOUR = {str(index): f"GPU-{index}" for index in range(4)}
 OTHER_FOUR = {str(index): f"GPU-other-{index}" for index in range(4)}

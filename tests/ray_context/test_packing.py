@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from ray_context import packing, packing_environment
+from ray_context.environment import archives, python_archive
+from ray_context.environment.archives import Bundle, Link
 from ray_context.errors import ContextError
-from ray_context.packing import Bundle, Link
 
 PACK = f"""
 import sys
-sys.path.append({str(Path(packing.__file__).parents[1])!r})
+sys.path.append({str(Path(archives.__file__).parents[1])!r})
 from ray_context import packing_editables, packing_environment
 for bundle in packing_environment.bundle(), packing_editables.bundle():
     print(bundle.name)
@@ -100,7 +100,7 @@ def test_links_are_kept_inside_followed_outside_and_never_loop(tmp_path):
     for name, target in links.items():
         (root / name).symlink_to(target)
     (outside / "again").symlink_to(outside)
-    assert packing.tree(root) == {
+    assert archives.tree(root) == {
         "folder/file": root / "folder" / "file",
         "in": Link("folder"),
         "out/file": root / "out" / "file",
@@ -112,7 +112,7 @@ def test_a_file_keeps_its_time_and_whether_it_runs(tmp_path):
     program.chmod(0o700)
     os.utime(text, (0, 1234))
     with (tmp_path / "out.tar").open("wb") as file:
-        Bundle("kind", "title", packing.tree(tmp_path / "in")).write(file)
+        Bundle("kind", "title", archives.tree(tmp_path / "in")).write(file)
     with tarfile.open(tmp_path / "out.tar") as archive:
         assert {entry.name: entry.mode for entry in archive} == {"program": 0o755, "text": 0o644}
         assert archive.getmember("text").mtime == 1234
@@ -122,4 +122,4 @@ def test_a_bare_interpreter_has_nothing_to_ship(monkeypatch, tmp_path):
     for name in ("prefix", "base_prefix"):
         monkeypatch.setattr(sys, name, str(tmp_path))
     with pytest.raises(ContextError, match=r"neither a venv nor a conda.*penv_archive="):
-        packing_environment.bundle()
+        python_archive.bundle()

@@ -4,8 +4,8 @@ import shlex
 import stat
 from pathlib import Path
 
-from ray_context import spark_properties
-from ray_context.modes import yarn_hadoop
+from ray_context.modes.yarn import hadoop
+from ray_context.spark import properties
 
 KEY = "spark.driver.extraJavaOptions"
 
@@ -13,7 +13,7 @@ KEY = "spark.driver.extraJavaOptions"
 def test_the_file_is_private_and_has_the_defaults_before_the_jobs_own(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_CONF_DIR", str(tmp_path))
     (tmp_path / "spark-defaults.conf").write_text("spark.a  theirs")
-    path = spark_properties.write(tmp_path, {"spark.a": "c:\\ó #\n"}, "unused")
+    path = properties.write(tmp_path, {"spark.a": "c:\\ó #\n"}, "unused")
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert path.read_text("utf-8").splitlines() == [
         *("spark.a  theirs", ""),
@@ -26,7 +26,7 @@ def test_the_users_own_submit_arguments_and_properties_file_are_kept(tmp_path, m
     others = ["--conf", "spark.b=two words", "--jars", "a.jar", "pyspark-shell"]
     words = [*others[:2], "--properties-file", str(tmp_path / "my file"), *others[2:]]
     monkeypatch.setenv("PYSPARK_SUBMIT_ARGS", shlex.join(words))
-    env = spark_properties.environment(tmp_path, {"spark.c": "secret"}, "unused")
+    env = properties.environment(tmp_path, {"spark.c": "secret"}, "unused")
     option, path, *rest = shlex.split(env["PYSPARK_SUBMIT_ARGS"])
     assert (option, rest) == ("--properties-file", others)
     assert Path(path).read_text().splitlines() == ["spark.a theirs", "", "spark.c=secret"]
@@ -36,5 +36,5 @@ def test_the_helper_gets_the_drivers_properties_and_none_of_its_ports(tmp_path, 
     monkeypatch.setenv("SPARK_CONF_DIR", str(tmp_path))
     options = '-Xms2g -Dkrb="a b" \\\n  -Dcom.sun.management.jmxremote.port=9 -javaagent:x -Dz=1'
     (tmp_path / "spark-defaults.conf").write_text(f"# {KEY} -Dno\n{KEY} {options}\n")
-    assert yarn_hadoop._properties_in(KEY, {}, "") == '-Dorca.client=1 -Dkrb="a b" -Dz=1'
-    assert yarn_hadoop._properties_in(KEY, {KEY: "-Xmx9g -Da"}, "") == "-Dorca.client=1 -Da"
+    assert hadoop._properties_in(KEY, {}, "") == '-Dorca.client=1 -Dkrb="a b" -Dz=1'
+    assert hadoop._properties_in(KEY, {KEY: "-Xmx9g -Da"}, "") == "-Dorca.client=1 -Da"

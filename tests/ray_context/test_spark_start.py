@@ -3,9 +3,10 @@
 import pytest
 
 from orca.errors import ContextError
-from ray_context import libraries, spark
+from ray_context.environment import libraries
 from ray_context.modes import submitted
 from ray_context.settings import Settings
+from ray_context.spark import session
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,7 @@ from ray_context.settings import Settings
     ],
 )
 def test_where_authentication_is_turned_on(master, conf, is_on):
-    added = spark.authentication({"spark.master": master, **conf})
+    added = session.authentication({"spark.master": master, **conf})
     assert added.get("spark.authenticate") == ("true" if is_on else None)
 
 
@@ -29,10 +30,10 @@ def test_where_authentication_is_turned_on(master, conf, is_on):
 def submit(monkeypatch):
     """Returns the settings of the session that these arguments start under this command."""
     monkeypatch.setenv("PYSPARK_GATEWAY_PORT", "0")
-    monkeypatch.setattr(spark, "started", lambda start, conf, settings: conf)
+    monkeypatch.setattr(session, "started", lambda start, conf, settings: conf)
 
     def run(command, **arguments):
-        monkeypatch.setattr(spark, "jvm_conf", lambda: command)
+        monkeypatch.setattr(session, "jvm_conf", lambda: command)
         arguments["cluster_mode"] = "spark-submit"
         return submitted.started(Settings.parse("spark", None, None, arguments))
 
@@ -42,7 +43,7 @@ def submit(monkeypatch):
 def test_conf_fills_in_what_the_command_leaves_out(submit):
     command = {"spark.master": "local[1]", "spark.driver.memory": "1g"}
     conf = submit(command, conf={"spark.driver.memory": "1g", "spark.sql.ansi.enabled": True})
-    assert conf == {**command, "spark.sql.ansi.enabled": "true", **spark.ON_LOOPBACK}
+    assert conf == {**command, "spark.sql.ansi.enabled": "true", **session.ON_LOOPBACK}
 
 
 @pytest.mark.parametrize("on_command", [None, "1g"])

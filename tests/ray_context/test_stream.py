@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from orca.data import keeper, stream
+from orca.data._blocks import owner, stream
 
 
 def batches(*values):
@@ -64,6 +64,6 @@ def test_a_failure_to_store_is_kept_for_the_driver(kind):
 
 
 def test_batches_are_gathered_up_to_a_block(monkeypatch):
-    monkeypatch.setattr(keeper, "BLOCK_BYTES", 16)
-    tables = keeper.gather(batches(1, 2, 3, 4, 5))
+    monkeypatch.setattr(owner, "BLOCK_BYTES", 16)
+    tables = owner.gather(batches(1, 2, 3, 4, 5))
     assert [table["id"].to_pylist() for table in tables] == [[1, 2], [3, 4], [5]]

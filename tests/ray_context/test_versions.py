@@ -5,7 +5,7 @@ import pytest
 import ray
 
 from orca import init_orca_context
-from ray_context import versions
+from ray_context.environment import versions
 from ray_context.errors import ContextError
 
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from ray_context.errors import ContextError, ResourceError
-from ray_context.modes import yarn, yarn_containers
+from ray_context.modes.yarn import containers, session
 from ray_context.settings import Settings
 
 
@@ -18,7 +18,7 @@ def configured(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HADOOP_CONF_DIR", str(tmp_path))
     monkeypatch.delenv("YARN_CONF_DIR", raising=False)
-    monkeypatch.setattr(yarn.spark, "jvm", lambda: None)  # another test's
+    monkeypatch.setattr(session.spark, "jvm", lambda: None)  # another test's
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("It started a process."))
     for name in ("yarn-site.xml", "env.rar", "two words.zip"):
         (tmp_path / name).touch()
@@ -42,7 +42,7 @@ def configured(tmp_path, monkeypatch):
     ],
 )
 def test_bad_arguments(arguments, message):
-    with pytest.raises(ContextError, match=message), yarn.started(settings(**arguments)):
+    with pytest.raises(ContextError, match=message), session.started(settings(**arguments)):
         pass
 
 
@@ -50,7 +50,7 @@ def test_bad_arguments(arguments, message):
 def test_no_configuration(monkeypatch):
     monkeypatch.delenv("HADOOP_CONF_DIR")
     with pytest.raises(ContextError, match="Set HADOOP_CONF_DIR, or pass hadoop_conf="):
-        yarn.started(settings()).__enter__()
+        session.started(settings()).__enter__()
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,6 @@ def test_containers_larger_than_yarns_largest(mode, key, value, message):
     largest = {"memory": "1g", "memoryOverhead": "3g", "cores": "4"}
     conf = {f"spark.{role}.{k}": v for role in ("driver", "executor") for k, v in largest.items()}
     conf["spark.submit.deployMode"] = mode
-    yarn_containers.check_fit(conf, 4096, 4)
+    containers.check_fit(conf, 4096, 4)
     with pytest.raises(ResourceError, match=message):
-        yarn_containers.check_fit({**conf, key: value}, 4096, 4)
+        containers.check_fit({**conf, key: value}, 4096, 4)

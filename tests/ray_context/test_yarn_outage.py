@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from orca.errors import ContextError
-from ray_context.modes import yarn_cluster
-from ray_context.modes.yarn_application import Report
+from ray_context.modes.yarn import cluster_mode
+from ray_context.modes.yarn.application import Report
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def follow(monkeypatch):
     """Follows an application whose states are scripted by the second. "DOWN" is no answer."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(yarn_cluster, "time", clock)
+    monkeypatch.setattr(cluster_mode, "time", clock)
 
     def run(states):
         def report():
@@ -24,7 +24,7 @@ def follow(monkeypatch):
             return state and Report("application_1", state, "SUCCEEDED", "default", "", "")
 
         store = SimpleNamespace(read=lambda name, start: b"")
-        return yarn_cluster.follow(SimpleNamespace(report=report), store, 30)
+        return cluster_mode.follow(SimpleNamespace(report=report), store, 30)
 
     return run
 

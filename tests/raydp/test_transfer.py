@@ -3,7 +3,7 @@
 import ray
 
 from orca.ray import RayContext
-from ray_context import spark_on_ray
+from ray_context.runtime import spark_on_ray
 from tests.cluster.test_transfer import *  # noqa: F403
 
 

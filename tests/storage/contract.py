@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from orca.data import file, storage
-from orca.data._stores import store_of
-from orca.data._stores.store import PIECE_BYTES
+from orca.data._storage import store_of
+from orca.data._storage.store import PIECE_BYTES
 from orca.errors import CheckpointError
 
 # Beside each name that could be read as a pattern or an escape lies the one that it would become.

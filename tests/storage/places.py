@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from orca.data._stores import jvm
+from orca.data._storage import jvm
 
 BUCKET = "models"
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-secret"}

@@ -9,7 +9,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from orca.data import storage
-from orca.data._stores.other import FsspecStore
+from orca.data._storage.other import FsspecStore
 
 KEY = {"type": "service_account", "client_email": "trainer@example.com", "private_key": "made up"}
 

@@ -16,7 +16,7 @@ def test_the_three_schemes_are_one_store(s3):
 
 @pytest.mark.parametrize("part", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_an_upload_that_loses_a_part_publishes_nothing(s3, part, monkeypatch):
-    monkeypatch.setattr("orca.data._stores.s3._QUEUED_BYTES", 20 << 20)  # a wait after part 2
+    monkeypatch.setattr("orca.data._storage.s3._QUEUED_BYTES", 20 << 20)  # a wait after part 2
     place, content = s3.place("s3", f"part-{part}"), random.Random(0).randbytes(21 << 20)
     storage.write(f"{place.url}/m.pt", b"old")
     s3.denies = lambda environ: f"partNumber={part}" in environ["QUERY_STRING"]

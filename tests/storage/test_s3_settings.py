@@ -3,8 +3,8 @@
 import pytest
 
 from orca.data import file, storage
-from orca.data._stores import jvm
-from orca.data._stores.s3_settings import S3Settings
+from orca.data._storage import jvm
+from orca.data._storage.s3_settings import S3Settings
 from orca.errors import ArgumentError
 from tests.storage.places import BUCKET
 

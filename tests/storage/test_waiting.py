@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from orca.data._stores.waiting import within
+from orca.data._storage.waiting import within
 
 
 def test_the_wait_for_a_step_lasts_while_it_makes_progress():

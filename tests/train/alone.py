@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from learn.batches import TableFeed
-from learn.channel import LocalChannel
+from learn.data.batches import TableFeed
+from learn.data.table_stats import Survey
+from learn.distributed.channel import LocalChannel
+from learn.distributed.worker_info import Seat
 from learn.own_loop.link import Reported
 from learn.own_loop.reader import Source
 from learn.own_loop.session import Job, Session
-from learn.seat import Seat
-from learn.survey import Survey
 from orca import train
 from orca.train._inside import inside
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from learn.distributed.worker_info import Seat
 from learn.own_loop import backends
 from learn.own_loop.contents import Contents
 from learn.own_loop.link import Reported
-from learn.seat import Seat
 from orca import train
 from orca.errors import ArgumentError, CheckpointError, ContextError
 from orca.train._record import Bar, Record

@@ -11,18 +11,18 @@ from unittest import mock
 import pytest
 import torch
 
+from learn.distributed.worker_info import Seat
 from learn.errors import DamagedFileError
 from learn.own_loop.session import Session
-from learn.seat import Seat
 from orca import train
 from orca.data import storage
-from orca.data._stores import replacing
+from orca.data._storage import replacing
 from orca.errors import CheckpointError, DataError, InputError, WorkerLostError
-from orca.learn import _outputs
+from orca.learn import _output_folder
 from orca.train import Checkpoint, _saving
 from orca.train._datasets import Datasets
 from orca.train._inside import inside
-from orca.train._team import Team
+from orca.train._workers import Team
 from tests.train import alone
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -290,7 +290,7 @@ def test_a_restart_continues_only_on_the_same_rows(made_again):
 
 
 def test_a_path_on_the_drivers_container_is_refused_before_training(path, monkeypatch):
-    monkeypatch.setattr(_outputs, "_driver_is_on_the_cluster", lambda: True)
+    monkeypatch.setattr(_output_folder, "_driver_is_on_the_cluster", lambda: True)
     with pytest.raises(InputError, match="driver's container"):
         run(checkpoint_path=path, callbacks=[crash])
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from learn import plan
+from learn.data import plan
 from learn.own_loop.link import Stopped
 from orca import train
 from orca.errors import ArgumentError, DataError

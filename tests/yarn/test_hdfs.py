@@ -8,7 +8,7 @@ import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import file, storage
-from orca.data._stores import jvm
+from orca.data._storage import jvm
 from orca.errors import CheckpointError
 from tests.storage.contract import *  # noqa: F403
 from tests.storage.estimators import *  # noqa: F403

@@ -14,7 +14,7 @@ from orca.data import storage
 from orca.data._shards import rows
 from orca.data._shards.contents import Holds
 from orca.data._shards.stage import Stage
-from orca.data._stores.task_access import TaskAccess
+from orca.data._storage.task_access import TaskAccess
 from orca.data.shard import SparkXShards
 
 _DEFAULT_TYPE = ".jpg"

@@ -15,7 +15,7 @@ from pyspark.sql.types import IntegralType, UserDefinedType
 
 from learn.errors import ArgumentError
 from orca.common import OrcaContext
-from orca.data import spark_names
+from orca.data._convert import spark_names
 from orca.data._shards import forms, zones
 from orca.data._shards.stage import Stage, collect
 from orca.data.shard import SparkXShards

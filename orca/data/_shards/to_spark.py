@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import StructField, StructType
 
-from learn.arrow_types import is_list
+from learn.data.arrow_types import is_list
 from learn.errors import DataError
 from orca.data._shards import zones
 from orca.data._shards.frames import Frames

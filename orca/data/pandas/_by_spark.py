@@ -17,7 +17,8 @@ from pyspark.sql import functions as F
 
 from learn.errors import ArgumentError, DataError
 from orca.common import OrcaContext
-from orca.data import spark_names, storage
+from orca.data import storage
+from orca.data._convert import spark_names
 from orca.data._shards.spark_frames import from_spark_df
 from orca.data.pandas._csv import Csv
 from orca.data.pandas._dtypes import cast

@@ -15,7 +15,7 @@ import pandas as pd
 
 from learn.errors import ArgumentError, CheckpointError, DataError
 from orca.data import storage
-from orca.data._stores.location import Location
+from orca.data._storage.location import Location
 
 _HIVES_NULL = "__HIVE_DEFAULT_PARTITION__"
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from learn.errors import DataError, InputError
 from orca.common import OrcaContext
-from orca.data._stores.task_access import TaskAccess
+from orca.data._storage.task_access import TaskAccess
 from orca.data.pandas._files import File, check_is_here
 from orca.data.pandas._format import Limit, Piece
 from orca.data.pandas._parquet import Parquet

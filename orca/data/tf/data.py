@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from learn.errors import ArgumentError, DataError
-from orca.data.selection import Columns
+from orca.data._convert.selection import Columns
 from orca.data.shard import SparkXShards
 
 __all__ = ["Dataset"]

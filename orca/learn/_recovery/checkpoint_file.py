@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from learn.data.plan import ORDER_VERSION
 from learn.errors import CheckpointError, DamagedFileError
-from learn.plan import ORDER_VERSION
-from learn.snapshot import Bookmark, Snapshot
+from learn.state.snapshot import Bookmark, Snapshot
 from orca.learn._recovery.identity import RunIdentity
 
 FORMAT_VERSION = 2

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
+from orca.learn._converted_data import Supply
 from orca.learn._fit_request import FitRequest
-from orca.learn._model_description import ModelDescription
 from orca.learn._recovery.identity import RunIdentity
-from orca.learn._supply import Supply
+from orca.learn._recovery.model_description import ModelDescription
 
 
 @dataclass(frozen=True)

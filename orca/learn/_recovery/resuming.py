@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 from learn.errors import CheckpointError, DamagedFileError
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
 from orca.data import storage
 from orca.learn._recovery.checkpoint_file import ResumePoint, identity_in
 from orca.learn._recovery.checkpoint_folder import CheckpointFile, CheckpointFolder

@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from orca.learn._crew import CrewSettings
-from ray_context import termination
+from orca.learn._workers import CrewSettings
 from ray_context.errors import NodeLostError, ResourceError, StoreFullError, WorkerLostError
+from ray_context.runtime import termination
 from ray_context.sizing import WorkerShape
 
 T = TypeVar("T")

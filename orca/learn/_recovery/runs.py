@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from dataclasses import replace
 
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
 from orca.data.storage import Location
 from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
 from orca.learn._recovery.checkpoint_folder import CheckpointFolder

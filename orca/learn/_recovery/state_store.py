@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from learn.marker import Attempt
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
 from orca.learn._recovery.checkpoint_file import ResumePoint
 
 SNAPSHOT_SECONDS = 5.0

@@ -7,7 +7,7 @@ if not (find_spec("torch") and find_spec("torchmetrics")):
         "orca.learn.pytorch needs torch and torchmetrics. Install orca-estimator[torch]."
     )
 
-from learn.pytorch.operator import TrainingOperator
+from learn.pytorch.adapters.operator import TrainingOperator
 from orca._ported.paths import old_names
 from orca.learn.pytorch.estimator import Estimator
 

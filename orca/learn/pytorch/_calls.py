@@ -5,13 +5,13 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from learn.columns import Selection
 from learn.creators import count_arguments
+from learn.data.columns import Selection
 from learn.errors import ArgumentError
+from learn.pytorch.adapters.operator import TrainingOperator, overrides
 from learn.pytorch.callbacks import Hooks, MainCallback
-from learn.pytorch.operator import TrainingOperator, overrides
 from learn.pytorch.spec import TorchSpec
-from learn.shipping import Parcel
+from learn.serialization import Parcel
 from orca._ported.torch_callbacks import translated
 from orca.learn.pytorch.callbacks.tqdm import TqdmCallback
 

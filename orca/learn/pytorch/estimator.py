@@ -11,32 +11,32 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from learn.columns import Selection, Transform
-from learn.pytorch import checkpoint, description
+from learn.data.columns import Selection, Transform
+from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback
 from learn.pytorch.loop import Options
-from learn.pytorch.meters import Stats
-from learn.pytorch.metrics import by_name
-from learn.pytorch.notes import decode_stats
-from learn.pytorch.operator import TrainingOperator
+from learn.pytorch.metrics.collection import by_name
+from learn.pytorch.metrics.meters import Stats
+from learn.pytorch.saving import checkpoint, description
+from learn.pytorch.saving.state_dicts import parts_of
+from learn.pytorch.saving.worker_state import decode_stats
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.state import parts_of
 from learn.runner import Blueprint
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
 from orca._ported import left_out
 from orca._ported.keywords import renamed
 from orca._ported.paths import old_names
 from orca.data import storage
-from orca.data.selection import Columns
+from orca.data._convert.selection import Columns
 from orca.learn import _arguments as arguments
-from orca.learn import _loaded_settings
 from orca.learn._estimator import BaseEstimator
 from orca.learn._fit_request import FitRequest
-from orca.learn._last_fit import OMITTED, Omitted, inputs_in
-from orca.learn._mlflow import call_record
-from orca.learn._model_description import Describer
+from orca.learn._recovery import loaded_settings
 from orca.learn._recovery.checkpoint_file import StateFormat
+from orca.learn._recovery.last_fit import OMITTED, Omitted, inputs_in
+from orca.learn._recovery.model_description import Describer
+from orca.learn._reporting.mlflow import call_record
 from orca.learn.pytorch import _calls
 from orca.learn.pytorch._building import blueprint_of, module_of
 from orca.learn.pytorch.callbacks._reporter import Run, listening
@@ -425,7 +425,7 @@ class Estimator(BaseEstimator):
         if runner.schedulers and description.lacks_scheduler(own):
             new: Any = self._crew.blueprint.build_alone(Snapshot(seed=0), predict_only=False)
             own = description.settings_as_sized(new, runner)
-        self._load_conflict = _loaded_settings.conflict(
+        self._load_conflict = loaded_settings.conflict(
             source,
             recorded or description.optimizer_settings(runner, is_trained=True),
             own,

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from learn import metrics
-from learn.pytorch.metrics import Accumulator
+from learn.pytorch.metrics.collection import Accumulator
 
 __all__ = [
     "AUROC",

@@ -3,7 +3,7 @@
 from functools import partial
 
 from learn.runner import Blueprint
-from learn.tf2 import strategies
+from learn.tf2 import strategy
 from learn.tf2.runner import TFRunner
 from learn.tf2.spec import KerasSpec
 from orca._horovod_install.installed import require_horovod
@@ -17,14 +17,17 @@ def blueprint_of(spec: KerasSpec, backend: str) -> Blueprint:
     left_out.refuse_backend(backend)
     made = partial(Blueprint, runner=TFRunner, spec=spec.sealed())
     if arguments.choice("backend", backend, _BACKENDS) in ("ray", "spark"):
-        return made(strategy=strategies.Distributed, lone_strategy=strategies.Strategy)
+        return made(strategy=strategy.Distributed, lone_strategy=strategy.Strategy)
     if backend == "tf2":
         return made(
-            strategy=strategies.MultiWorker,
-            lone_strategy=strategies.Strategy,
-            is_spent=strategies.is_spent,
+            strategy=strategy.MultiWorker,
+            lone_strategy=strategy.Strategy,
+            is_spent=strategy.is_spent,
         )
     require_horovod("tensorflow")
-    from learn.tf2.horovod import Horovod, LoneHorovod  # only now, since Horovod is optional
+    from learn.tf2.distributed.horovod import (  # only now, since Horovod is optional
+        Horovod,
+        LoneHorovod,
+    )
 
     return made(strategy=Horovod, lone_strategy=LoneHorovod, uses_horovod=True)

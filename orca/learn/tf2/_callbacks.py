@@ -7,7 +7,7 @@ from typing import Any
 from learn.errors import ArgumentError
 from learn.tf2 import callbacks
 from orca.data import storage
-from orca.learn._outputs import check_folder
+from orca.learn._output_folder import check_folder
 from orca.learn.tf2.callbacks import MLflowCallback
 
 

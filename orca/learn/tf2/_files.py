@@ -10,7 +10,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from learn.errors import ArgumentError, CheckpointError
-from learn.tf2.saving import HDF5_SUFFIXES, Files
+from learn.tf2.saving.keras_files import HDF5_SUFFIXES, Files
 from orca.data import storage
 from orca.data.storage import Location
 from orca.learn._estimator import LAST

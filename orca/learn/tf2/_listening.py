@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from learn.channel import Notice
-from learn.snapshot import Snapshot
+from learn.distributed.channel import Notice
+from learn.state.snapshot import Snapshot
 from orca.learn._estimator import BaseEstimator
-from orca.learn._mlflow import MLflowLogger
-from orca.learn._progress import Display, Listeners
+from orca.learn._reporting.mlflow import MLflowLogger
+from orca.learn._reporting.progress import Display, Listeners
 
 _EPOCHS = "epochs"
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import Any, cast
 
 from learn.runner import Blueprint
-from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint as checkpoints
-from learn.tf2 import description, saving
+from learn.state.snapshot import Snapshot
 from learn.tf2.runner import TFRunner
+from learn.tf2.saving import checkpoint as checkpoints
+from learn.tf2.saving import description, keras_files
 from learn.tf2.spec import KerasSpec, registered_objects
 from orca.data import storage
 from orca.learn import _arguments as arguments
-from orca.learn import _loaded_settings
 from orca.learn._estimator import BaseEstimator
+from orca.learn._recovery import loaded_settings
 from orca.learn.tf2 import _files
 
 Path = str | os.PathLike[str]
@@ -42,14 +42,16 @@ class SavingEstimator(BaseEstimator):
         path, snapshot = storage.resolve(filepath), self._snapshot()
         suffix = _files.model_suffix(path, save_format)
         kept = snapshot if include_optimizer else checkpoints.weights_of(snapshot)
-        files = saving.model_files(
+        files = keras_files.model_files(
             self._runner(kept).model,
             suffix,
             include_optimizer=arguments.flag("include_optimizer", include_optimizer),
             signatures=signatures,
             options=options,
         )
-        _files.write(path, saving.with_record(files, checkpoints.record(kept)), overwrite=overwrite)
+        _files.write(
+            path, keras_files.with_record(files, checkpoints.record(kept)), overwrite=overwrite
+        )
 
     def load(
         self,
@@ -67,7 +69,7 @@ class SavingEstimator(BaseEstimator):
                 SavedModel.
         """
         path = storage.resolve(filepath)
-        saved = saving.SavedModel(
+        saved = keras_files.SavedModel(
             source=path.shown,
             files=_files.read(path),
             custom_objects=custom_objects,
@@ -97,8 +99,8 @@ class SavingEstimator(BaseEstimator):
         path, snapshot = storage.resolve(filepath), self._snapshot()
         is_h5 = _files.model_suffix(path, save_format) == ".h5"
         name = f"{path.name}.h5" if is_h5 and path.suffix != ".h5" else path.name
-        files = saving.weight_files(self._runner(snapshot).model, name, options=options)
-        files = saving.with_record(files, checkpoints.record(snapshot))
+        files = keras_files.weight_files(self._runner(snapshot).model, name, options=options)
+        files = keras_files.with_record(files, checkpoints.record(snapshot))
         _files.write(path, files, overwrite=overwrite, as_latest=not is_h5)
 
     def load_weights(
@@ -133,8 +135,8 @@ class SavingEstimator(BaseEstimator):
         runner = self._runner(base)
         if sample_input is not None and not runner.model.built:
             runner.build(sample_input)
-        with saving.reading(source):
-            saving.load_weights(
+        with keras_files.reading(source):
+            keras_files.load_weights(
                 runner.model, files, by_name=by_name, skip_mismatch=skip_mismatch, options=options
             )
         loaded = runner.snapshot()
@@ -185,7 +187,7 @@ class SavingEstimator(BaseEstimator):
             return
         # Of an optimizer's settings, a file replaces only the rate. `load` replaces the creator.
         own = {} if blueprint else self._runner(Snapshot(seed=self.seed)).origin
-        self._load_conflict = _loaded_settings.conflict(
+        self._load_conflict = loaded_settings.conflict(
             source,
             _rates(state.origin),
             _rates(own),
@@ -197,9 +199,9 @@ class SavingEstimator(BaseEstimator):
     def _runner(self, snapshot: Snapshot) -> TFRunner:
         return cast(TFRunner, self._crew.blueprint.build_alone(snapshot, predict_only=False))
 
-    def _recorded(self, files: saving.Files, source: str) -> Snapshot | None:
-        with saving.reading(source):
-            record = saving.record_of(files)
+    def _recorded(self, files: keras_files.Files, source: str) -> Snapshot | None:
+        with keras_files.reading(source):
+            record = keras_files.record_of(files)
         if record is None:
             return None
         return checkpoints.from_file(record, source, self.seed, trusted=False)

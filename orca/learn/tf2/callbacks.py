@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from learn.tf2.library import is_keras_2
-from orca.learn._mlflow import MLflowLogger
+from learn.tf2.adapters.library import is_keras_2
+from orca.learn._reporting.mlflow import MLflowLogger
 
 __all__ = ["MLflowCallback"]
 

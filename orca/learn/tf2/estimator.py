@@ -10,24 +10,24 @@ from functools import partial
 from numbers import Real
 from typing import Any, ClassVar
 
-from learn.columns import Selection, Transform
+from learn.data.columns import Selection, Transform
 from learn.errors import ArgumentError
-from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint as checkpoints
-from learn.tf2 import description
+from learn.state.snapshot import Snapshot
 from learn.tf2.loop import Options
-from learn.tf2.notes import CODEC
+from learn.tf2.saving import checkpoint as checkpoints
+from learn.tf2.saving import description
+from learn.tf2.saving.worker_state import CODEC
 from learn.tf2.spec import KerasSpec
 from learn.tf2.training import BESTS
 from orca._ported.paths import old_names
-from orca.data.selection import Columns
+from orca.data._convert.selection import Columns
 from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitRequest
-from orca.learn._last_fit import OMITTED, Omitted
-from orca.learn._mlflow import call_record
-from orca.learn._model_description import Describer
-from orca.learn._progress import Display, Listeners
 from orca.learn._recovery.checkpoint_file import StateFormat
+from orca.learn._recovery.last_fit import OMITTED, Omitted
+from orca.learn._recovery.model_description import Describer
+from orca.learn._reporting.mlflow import call_record
+from orca.learn._reporting.progress import Display, Listeners
 from orca.learn.tf2 import _callbacks
 from orca.learn.tf2._building import blueprint_of
 from orca.learn.tf2._listening import EpochDisplay, listening

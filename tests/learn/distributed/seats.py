@@ -1,7 +1,7 @@
 import secrets
 
 from learn.distributed.handshake import listen
-from learn.seat import Seat
+from learn.distributed.worker_info import Seat
 
 
 def seats_on(nodes, timeout=100):

@@ -12,8 +12,8 @@ import pytest
 
 from learn.distributed import shared_sum
 from learn.distributed.shared_sum import SharedSum
+from learn.distributed.worker_info import Seat
 from learn.errors import PeerError
-from learn.seat import Seat
 
 SIZE = 3
 

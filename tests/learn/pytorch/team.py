@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 import cloudpickle
 import numpy as np
 
-from learn.batches import CreatorFeed, TableFeed
-from learn.channel import LocalChannel
-from learn.pytorch import checkpoint
+from learn.data.batches import CreatorFeed, TableFeed
+from learn.distributed.channel import LocalChannel
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.loop import Options
-from learn.pytorch.metrics import by_name
+from learn.pytorch.metrics.collection import by_name
 from learn.pytorch.runner import TorchRunner
+from learn.pytorch.saving import checkpoint
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategies import Distributed
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from orca.data.local import arrays_table
-from orca.data.selection import Columns
+from learn.pytorch.strategy import Distributed
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from orca.data._convert.local import arrays_table
+from orca.data._convert.selection import Columns
 from tests.learn.distributed.seats import seats_on
 
 SIZE = 3

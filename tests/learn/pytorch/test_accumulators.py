@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score, precision_score, recall_score
 
 from learn import metrics
 from learn.errors import ArgumentError, DataError
-from learn.pytorch.metrics import Scoreboard
+from learn.pytorch.metrics.collection import Scoreboard
 from orca.learn.pytorch import pytorch_metrics
 
 SCORERS = {"F1Score": f1_score, "Precision": precision_score, "Recall": recall_score}

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from learn.plan import BatchPlan
-from learn.recipe import Recipe
+from learn.data.plan import BatchPlan
+from learn.step_options import Recipe
 from tests.learn.pytorch.test_exchange import assert_matches
 
 WIDTH, CLASSES = 4, 3

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import Callback, MainCallback
-from learn.recipe import Recipe
+from learn.step_options import Recipe
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, plain_loop
 

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from learn.channel import LocalChannel
+from learn.distributed.channel import LocalChannel
+from learn.distributed.worker_info import Seat
 from learn.errors import CheckpointError
-from learn.pytorch import checkpoint
 from learn.pytorch.runner import TorchRunner
+from learn.pytorch.saving import checkpoint
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategies import Strategy
-from learn.seat import Seat
-from learn.snapshot import Snapshot
+from learn.pytorch.strategy import Strategy
+from learn.state.snapshot import Snapshot
 
 SPEC = TorchSpec(model=partial(nn.Linear, 2, 1), optimizer=torch.optim.Adam)
 

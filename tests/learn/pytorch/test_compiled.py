@@ -9,15 +9,15 @@ import torch
 from torch import nn, optim
 
 from learn.errors import ArgumentError
-from learn.pytorch import checkpoint, description
 from learn.pytorch.callbacks import Hooks
-from learn.pytorch.codec import dumps
 from learn.pytorch.loop import Options
-from learn.pytorch.objective import Step
+from learn.pytorch.losses.objective import Step
+from learn.pytorch.saving import checkpoint, description
+from learn.pytorch.saving.codec import dumps
+from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.state import parts_of
-from learn.recipe import Recipe
-from learn.shipping import Parcel
+from learn.serialization import Parcel
+from learn.step_options import Recipe
 from orca.learn._recovery.digest import digest
 from orca.learn.pytorch._building import blueprint_of, module_of
 from orca.learn.pytorch.callbacks import EarlyStopping
@@ -101,7 +101,7 @@ def test_files_go_between_a_compiled_model_and_the_plain_one(make):
 def test_an_older_file_with_the_wrappers_in_its_keys_opens(make, reader, monkeypatch):
     with monkeypatch.context() as older:
         older.setattr(
-            "learn.pytorch.changes._layers_of", lambda m, p: dict(m.named_modules(None, p))
+            "learn.pytorch.saving.changes._layers_of", lambda m, p: dict(m.named_modules(None, p))
         )
         runner = trained(make, 1)
         snapshot = runner.snapshot()

@@ -10,19 +10,19 @@ import pytest
 import torch
 from torch import nn
 
-from learn.channel import File
+from learn.distributed.channel import File
+from learn.distributed.worker_info import Seat
 from learn.errors import NonFiniteError
-from learn.marker import Attempt
+from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback, Hooks
 from learn.pytorch.loop import Options
-from learn.pytorch.operator import TrainingOperator
 from learn.pytorch.runner import TorchRunner
+from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.state import parts_of
-from learn.pytorch.strategies import Strategy
-from learn.recipe import Recipe
-from learn.seat import Seat
-from learn.snapshot import Snapshot
+from learn.pytorch.strategy import Strategy
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
+from learn.step_options import Recipe
 from tests.learn.pytorch.team import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
 

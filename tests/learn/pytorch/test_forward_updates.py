@@ -11,7 +11,7 @@ from learn.errors import ArgumentError
 from learn.pytorch.callbacks import Callback, Hooks, MainCallback
 from learn.pytorch.loop import Options
 from learn.pytorch.spec import TorchSpec
-from learn.recipe import Recipe
+from learn.step_options import Recipe
 from tests.learn.pytorch.team import feed, regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, plain_loop, plain_step
 from tests.learn.pytorch.test_restoring import build

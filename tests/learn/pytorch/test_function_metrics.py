@@ -11,7 +11,7 @@ from torch import nn
 from learn import metric_memory
 from learn.errors import ArgumentError, DataError
 from learn.metric_memory import MetricMemory
-from learn.pytorch.metrics import Scoreboard
+from learn.pytorch.metrics.collection import Scoreboard
 
 GUESS, TRUTH = np.random.default_rng(0).normal(size=(2, 41)).astype("f4")
 

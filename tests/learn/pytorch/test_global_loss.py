@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import MainCallback
-from learn.pytorch.objective import Objective
-from learn.recipe import Recipe
-from learn.shipping import Parcel
+from learn.pytorch.losses.objective import Objective
+from learn.serialization import Parcel
+from learn.step_options import Recipe
 from tests.learn.pytorch.team import feed, regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, mlp, plain_loop
 

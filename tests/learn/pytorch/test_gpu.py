@@ -8,16 +8,16 @@ import pytest
 import torch
 from torch import nn
 
-from learn.pytorch import checkpoint
+from learn.distributed.worker_info import Seat
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.loop import Options
-from learn.pytorch.metrics import by_name
+from learn.pytorch.metrics.collection import by_name
 from learn.pytorch.runner import TorchRunner
+from learn.pytorch.saving import checkpoint
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategies import Distributed, Strategy
-from learn.recipe import Recipe
-from learn.seat import Seat
-from learn.snapshot import Snapshot
+from learn.pytorch.strategy import Distributed, Strategy
+from learn.state.snapshot import Snapshot
+from learn.step_options import Recipe
 from orca.learn.metrics import MAE
 from tests.learn.pytorch.team import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP

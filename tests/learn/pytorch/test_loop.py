@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from learn.channel import File
+from learn.distributed.channel import File
 from learn.errors import ArgumentError
-from learn.pytorch import checkpoint
 from learn.pytorch.callbacks import Callback, Hooks, MainCallback
-from learn.snapshot import Snapshot
+from learn.pytorch.saving import checkpoint
+from learn.state.snapshot import Snapshot
 from orca.learn.metrics import MAE
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, mlp, plain_loop

@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 from torch import nn
 
 from learn.errors import ArgumentError, DataError
-from learn.pytorch.metrics import by_name
+from learn.pytorch.metrics.collection import by_name
 from orca.learn import metrics as m
 
 RANDOM = np.random.default_rng(0)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from learn.errors import ArgumentError, DataError
-from learn.pytorch.objective import Objective, Step
+from learn.pytorch.losses.objective import Objective, Step
 
 OUT = torch.tensor([[0.2], [0.7], [0.9]])
 Y = torch.tensor([0, 1, 1])

@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from learn.digests import batch_digest
+from learn.data.batch_digests import batch_digest
 from learn.errors import DataError
-from learn.marker import Attempt
+from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback
-from learn.pytorch.operator import TrainingOperator
-from learn.pytorch.sources import _to_numpy
-from learn.snapshot import Snapshot
+from learn.pytorch.data.sources import _to_numpy
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, mlp, plain_loop
 from tests.learn.pytorch.test_loop import SPEC

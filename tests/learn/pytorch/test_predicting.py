@@ -6,19 +6,19 @@ import pytest
 import torch
 from torch import nn
 
-from learn import outputs
-from learn.channel import LocalChannel
-from learn.columns import Selection, Slot
+from learn.data.columns import Selection, Slot
+from learn.distributed.channel import LocalChannel
+from learn.distributed.worker_info import Seat
 from learn.errors import DataError
-from learn.predict import predict_tables
-from learn.probe import find_row_shapes
+from learn.prediction import outputs
+from learn.prediction.output_shapes import find_row_shapes
+from learn.prediction.tables import predict_tables
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.loop import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategies import Strategy
-from learn.seat import Seat
-from learn.snapshot import Snapshot
+from learn.pytorch.strategy import Strategy
+from learn.state.snapshot import Snapshot
 
 SENTENCES = [[6.0], [1.0, 2, 3, 4, 5], [7.0, 8, 9, 1], [2.0, 3], [4.0], [5.0, 6]]
 

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from learn.errors import ArgumentError
-from learn.pytorch import devices
-from learn.recipe import Recipe
+from learn.pytorch.data import devices
+from learn.step_options import Recipe
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback, MainCallback
 from tests.learn.pytorch.team import regression

@@ -12,16 +12,16 @@ from torch import nn, optim
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler, swa_utils
 
+from learn.distributed.worker_info import Seat
 from learn.errors import ArgumentError
-from learn.marker import Attempt
-from learn.pytorch import checkpoint, description, state
 from learn.pytorch.callbacks import Callback, Hooks, MainCallback
 from learn.pytorch.loop import Options
 from learn.pytorch.runner import TorchRunner
+from learn.pytorch.saving import checkpoint, description, state_dicts
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategies import Strategy
-from learn.seat import Seat
-from learn.snapshot import Snapshot
+from learn.pytorch.strategy import Strategy
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
 from tests.learn.pytorch.team import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
 
@@ -351,7 +351,7 @@ def test_a_load_keeps_the_creators_choices_that_training_did_not_change():
 
 def test_a_model_for_predicting_has_what_training_changed():
     trained = fit(build(NET), (X, Y), 1, [At(1, RESTORED["non-persistent buffer"])])
-    state.restore(checkpoint.weights_of(trained.snapshot()), {}, models=[model := Net()])
+    state_dicts.restore(checkpoint.weights_of(trained.snapshot()), {}, models=[model := Net()])
     assert model.mask.tolist() == [0, 0, 1, 1]
 
 

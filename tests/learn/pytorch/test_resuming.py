@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from learn.errors import CheckpointError
-from learn.pytorch import checkpoint
 from learn.pytorch.callbacks import Callback, MainCallback
-from learn.snapshot import Snapshot
+from learn.pytorch.saving import checkpoint
+from learn.state.snapshot import Snapshot
 from orca.learn.pytorch import Estimator
 from tests.learn.pytorch.team import regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless

@@ -9,13 +9,13 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import WeightedRandomSampler
 
-from learn import plan
-from learn.batches import TableSource
-from learn.channel import LocalChannel
-from learn.columns import Appetite, Batch
+from learn.data import plan
+from learn.data.batches import TableSource
+from learn.data.columns import Appetite, Batch
+from learn.distributed.channel import LocalChannel
+from learn.distributed.worker_info import Seat
 from learn.errors import DataError
-from learn.pytorch.rows import for_predicting
-from learn.seat import Seat
+from learn.pytorch.data.rows import for_predicting
 from tests.learn.pytorch.team import feed
 from tests.learn.pytorch.test_operator import DATA, X, Y, alone, assert_weights, spec
 

@@ -18,13 +18,13 @@ from torch.optim.lr_scheduler import (
 from torch.utils.data import DataLoader, TensorDataset
 
 from learn.errors import ArgumentError
-from learn.marker import Attempt
+from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback, Hooks, MainCallback
 from learn.pytorch.loop import Options
-from learn.pytorch.operator import TrainingOperator
 from learn.pytorch.spec import TorchSpec
-from learn.recipe import Recipe
-from learn.snapshot import Snapshot
+from learn.state.snapshot import Snapshot
+from learn.state.snapshotter import Attempt
+from learn.step_options import Recipe
 from tests.learn.pytorch.team import feed, regression
 from tests.learn.pytorch.test_restoring import (
     assert_all_ways_end_as,

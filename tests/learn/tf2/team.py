@@ -10,17 +10,18 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from learn.batches import CreatorFeed, TableFeed
-from learn.channel import LocalChannel
-from learn.seat import Seat
-from learn.shipping import Parcel
-from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint, strategies
+from learn.data.batches import CreatorFeed, TableFeed
+from learn.distributed.channel import LocalChannel
+from learn.distributed.worker_info import Seat
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from learn.tf2 import strategy as strategies
 from learn.tf2.loop import Options
 from learn.tf2.runner import TFRunner
+from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec
-from orca.data import local
-from orca.data.selection import Columns
+from orca.data._convert import local
+from orca.data._convert.selection import Columns
 from tests.learn.distributed.seats import seats_on
 
 SIZE = 3

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from learn.tf2.loop import Options
-from learn.tf2.strategies import MultiWorker
+from learn.tf2.strategy import MultiWorker
 from tests.learn.tf2.team import LIBRARIES, Team, alone, assert_identical, creator, feed
 
 WIDTH = 4

@@ -10,8 +10,8 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError, PeerError
-from learn.tf2 import strategies
-from learn.tf2.library import keras_of
+from learn.tf2 import strategy as strategies
+from learn.tf2.adapters.library import keras_of
 from learn.tf2.loop import Options
 from tests.learn.tf2.team import (
     Team,

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from learn.tf2.sandbox import Sandbox
+from learn.tf2.adapters.sandbox import Sandbox
 
 GPU = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
 

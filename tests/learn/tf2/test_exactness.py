@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from learn.tf2.library import weights_of
+from learn.tf2.adapters.library import weights_of
 from learn.tf2.loop import Options
 from tests.learn.tf2.team import (
     alone,

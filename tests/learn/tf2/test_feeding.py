@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from learn.batches import TableSource
+from learn.data.batches import TableSource
 from learn.errors import ArgumentError, DataError
 from learn.tf2.loop import Options
 from tests.learn.tf2.team import alone, creator, feed, mlp, on

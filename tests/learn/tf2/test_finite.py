@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from learn.channel import File
+from learn.distributed.channel import File
 from learn.errors import NonFiniteError
-from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint
+from learn.state.snapshot import Snapshot
 from learn.tf2.loop import Options
+from learn.tf2.saving import checkpoint
 from tests.learn.tf2.team import alone, assert_close, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP
 
@@ -41,7 +41,9 @@ def steps_in(error):
 
 
 def test_only_finite_snapshots_and_files_are_sent(keras, monkeypatch, tmp_path):
-    monkeypatch.setattr("learn.channel._PROGRESS_SECONDS", 0)  # sends the files after each step
+    monkeypatch.setattr(
+        "learn.distributed.channel._PROGRESS_SECONDS", 0
+    )  # sends the files after each step
     runner, expected = alone(creator(line, keras)), plain_weights(keras)
     saves = keras.callbacks.ModelCheckpoint("/m/a.weights.h5", save_weights_only=True, save_freq=1)
     with pytest.raises(NonFiniteError, match=r"kernel.* held NaN or infinity") as raised:

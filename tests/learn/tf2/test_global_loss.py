@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from learn.distributed import global_batch
 from learn.errors import ArgumentError
-from learn.recipe import Recipe
-from learn.tf2 import recognition
+from learn.step_options import Recipe
+from learn.tf2.data.sources import open_source
 from learn.tf2.loop import Options
-from learn.tf2.sources import open_source
+from learn.tf2.losses import recognition
 from learn.tf2.spec import KerasSpec
 from tests.learn.tf2.team import (
     alone,

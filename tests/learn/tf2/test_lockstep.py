@@ -5,8 +5,9 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError
-from learn.tf2 import checkpoint, lockstep
+from learn.tf2.distributed import replicas
 from learn.tf2.loop import Options
+from learn.tf2.saving import checkpoint
 from tests.learn.tf2.ranker import ITEMS, LABELS, ranker, trained_scores
 from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
 
@@ -29,9 +30,9 @@ REFUSED = {
 @pytest.mark.parametrize("setting", REFUSED)
 def test_a_setting_is_refused_on_several_workers_only(keras, setting):
     model = REFUSED[setting](keras)
-    lockstep.check_model(model, workers=1)
+    replicas.check_model(model, workers=1)
     with pytest.raises(ArgumentError, match=f"{setting}.*or use one worker"):
-        lockstep.check_model(model, workers=2)
+        replicas.check_model(model, workers=2)
 
 
 @pytest.mark.parametrize("keras", ["keras"], indirect=True)
@@ -41,9 +42,9 @@ def test_a_loss_of_the_whole_batch_is_refused_for_a_step_of_the_model_s_own(kera
         made.compile("sgd", loss)
         return made
 
-    lockstep.check_model(model(keras.losses.Dice(axis=1)), workers=2)
+    replicas.check_model(model(keras.losses.Dice(axis=1)), workers=2)
     with pytest.raises(ArgumentError, match="Dice is computed over the whole batch"):
-        lockstep.check_model(model(keras.losses.Dice()), workers=2)
+        replicas.check_model(model(keras.losses.Dice()), workers=2)
 
 
 def test_a_fit_of_the_model_s_own_is_refused(keras):
@@ -52,7 +53,7 @@ def test_a_fit_of_the_model_s_own_is_refused(keras):
             pass
 
     with pytest.raises(ArgumentError, match=r"overrides fit\(\)"):
-        lockstep.check_model(Net(), workers=1)
+        replicas.check_model(Net(), workers=1)
 
 
 def test_an_uncompiled_model_is_named(keras):

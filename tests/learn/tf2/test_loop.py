@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from learn.channel import File, Progress
+from learn.distributed.channel import File, Progress
 from learn.errors import ArgumentError
-from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint
+from learn.state.snapshot import Snapshot
 from learn.tf2.loop import Options
+from learn.tf2.saving import checkpoint
 from tests.learn.tf2.team import (
     alone,
     assert_close,

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import DataError
-from learn.predict import predict_tables
+from learn.prediction.tables import predict_tables
 from learn.tf2.loop import Options
 from tests.learn.tf2.team import alone, assert_close, assert_identical, creator, feed, on
 from tests.learn.tf2.test_feeding import first_batch

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from learn.errors import ArgumentError
-from learn.recipe import Recipe
-from learn.tf2 import checkpoint, optimizers
+from learn.step_options import Recipe
 from learn.tf2.loop import Options
+from learn.tf2.saving import checkpoint, optimizers
 from learn.tf2.spec import KerasSpec
 from tests.learn.tf2.team import alone, assert_close, assert_identical, creator, feed, mlp, on
 from tests.learn.tf2.team import regression as problem

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError
-from learn.snapshot import Snapshot
-from learn.tf2 import checkpoint
+from learn.state.snapshot import Snapshot
 from learn.tf2.loop import Options
+from learn.tf2.saving import checkpoint
 from orca.learn.tf2 import Estimator
 from tests.learn.tf2.team import alone, assert_close, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP, attempts

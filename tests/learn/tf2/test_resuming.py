@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from learn.channel import File
-from learn.tf2 import checkpoint
+from learn.distributed.channel import File
 from learn.tf2.loop import Options
+from learn.tf2.saving import checkpoint
 from orca.learn.tf2 import Estimator
 from tests.learn.tf2.team import Result, alone, assert_close, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless

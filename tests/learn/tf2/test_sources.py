@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError, DataError
-from learn.tf2.sources import open_source
+from learn.tf2.data.sources import open_source
 from tests.learn.tf2.team import alone, feed
 
 IDS = np.arange(10, dtype="f4")[:, None]

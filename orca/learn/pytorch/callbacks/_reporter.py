@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from learn.channel import Notice
+from learn.distributed.channel import Notice
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import Hooks
 from orca._ported.torch_callbacks import Callback
@@ -20,7 +20,7 @@ from orca._ported.torch_callbacks import Callback
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
     from orca.learn._estimator import BaseEstimator
-    from orca.learn._progress import Listeners
+    from orca.learn._reporting.progress import Listeners
 
 Listener = Callable[[Any], None]
 

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from learn.errors import ArgumentError
-from learn.pytorch import compiled
+from learn.pytorch.adapters import compiled
 from learn.pytorch.runner import TorchRunner
 from orca.learn import _arguments as arguments
 from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars

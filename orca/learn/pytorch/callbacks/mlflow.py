@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from learn.pytorch.runner import TorchRunner
-from orca.learn._mlflow import MLflowLogger
+from orca.learn._reporting.mlflow import MLflowLogger
 from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
 
 __all__ = ["MLflowCallback"]

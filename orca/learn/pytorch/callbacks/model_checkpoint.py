@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from learn.errors import ArgumentError, CheckpointError
-from learn.pytorch import checkpoint
 from learn.pytorch.runner import TorchRunner
+from learn.pytorch.saving import checkpoint
 from orca.data import storage
 from orca.learn import _arguments as arguments
 from orca.learn._estimator import LAST
-from orca.learn._outputs import check_folder
+from orca.learn._output_folder import check_folder
 from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
 
 __all__ = ["ModelCheckpoint"]

@@ -11,7 +11,7 @@ from learn.pytorch.runner import TorchRunner
 from orca.data import storage
 from orca.data.file import put_local_file_to_remote
 from orca.learn import _arguments as arguments
-from orca.learn._outputs import check_folder
+from orca.learn._output_folder import check_folder
 from orca.learn.pytorch.callbacks import _reporter
 from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run
 

@@ -9,7 +9,7 @@ import torch
 
 from learn.pytorch.runner import TorchRunner
 from orca.learn import _arguments as arguments
-from orca.learn._redaction import redacted
+from orca.learn._reporting.redaction import redacted
 from orca.learn.pytorch.callbacks import _reporter
 from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run
 

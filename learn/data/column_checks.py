@@ -1,0 +1,144 @@
+"""Refuses columns that cannot become tensors, by type on the driver and by value wherever found."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from learn.data import arrow_types as types
+from learn.data.decode import Value, decode
+from learn.data.table_stats import ColumnSurvey, Survey
+from learn.errors import DataError
+
+_CAST = "Cast it to a number, an array or a vector first, or convert it with transform=."
+
+
+def check_type(name: str, kind: pa.DataType, shown: str, *, takes_text: bool) -> None:
+    """`shown` is the type as the user's own library spells it."""
+    if pa.types.is_map(kind) and types.is_text(kind.key_type) and types.is_list(kind.item_type):
+        kind = kind.item_type
+    element = types.element_type(kind)
+    if types.is_vector(kind) or types.is_number(element):
+        return
+    if pa.types.is_null(element):
+        raise DataError(f"Column {name!r} holds only nulls. Fill it or leave it out.")
+    if not types.is_text(element):
+        raise DataError(f"Column {name!r} has the type {shown}, which a model cannot take. {_CAST}")
+    if not takes_text:
+        raise _text_error(name, f" of type {shown}")
+
+
+def check_survey(
+    name: str, survey: ColumnSurvey, *, allow_nan: bool, allow_ragged: bool = False
+) -> None:
+    if survey.nulls:
+        raise _null_error(name, survey.nulls)
+    for shortest, longest in survey.lengths.values():
+        if shortest != longest and not allow_ragged:
+            raise ragged_error(name, shortest, longest)
+    if survey.nans and not allow_nan:
+        raise _nan_error(name, survey.nans)
+
+
+def checked(
+    name: str, value: Any, rows: int, *, allow_nan: bool, takes_text: bool, takes_ragged: bool
+) -> Value:
+    """The same rules, for what `transform=` returned."""
+    if isinstance(value, Mapping):
+        rules = {"allow_nan": allow_nan, "takes_text": takes_text, "takes_ragged": takes_ragged}
+        return {key: checked(f"{name}.{key}", each, rows, **rules) for key, each in value.items()}
+    array = _lists(name, value, allow_nan) if takes_ragged else None
+    array = _regular(name, value) if array is None else array
+    if array.shape[:1] != (rows,):
+        raise DataError(
+            f"transform= returned the shape {array.shape} for column {name!r}, from a batch of "
+            f"{rows} rows. It must return every row, on the first axis."
+        )
+    if array.dtype.kind in "OSU":
+        if not takes_text:
+            raise _text_error(name, " after transform=")
+        return array.astype(object, copy=False)
+    if array.dtype.kind not in "biuf":
+        raise DataError(f"Column {name!r} has the type {array.dtype} after transform=. {_CAST}")
+    if (
+        not allow_nan
+        and array.dtype.kind == "f"
+        and (nans := np.count_nonzero(~np.isfinite(array)))
+    ):
+        raise _nan_error(name, int(nans))
+    return array
+
+
+def _lists(name: str, value: Any, allow_nan: bool) -> np.ndarray | None:
+    """Decodes rows that are lists, of any lengths, as a column is. Returns None for other rows."""
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return None
+    cells = _nested_lists(value.to_list() if hasattr(value, "to_list") else value)  # a RaggedTensor
+    if not isinstance(cells, list) or not all(isinstance(cell, list) for cell in cells):
+        return None
+    try:
+        column = pa.array(cells)
+    except (pa.ArrowException, OverflowError) as error:
+        raise DataError(f"Column {name!r} has mixed values after transform=: {error}.") from None
+    survey = Survey.of(pa.table({name: column}), digest=False).columns[name]
+    check_survey(name, survey, allow_nan=allow_nan, allow_ragged=True)
+    return np.asarray(decode(column))
+
+
+def _nested_lists(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.tolist()
+    is_sequence = isinstance(value, list | tuple | np.ndarray)
+    return [_nested_lists(member) for member in value] if is_sequence else value
+
+
+def _regular(name: str, value: Any) -> np.ndarray:
+    """An array that has the type object only if it holds text."""
+    if not isinstance(value, list | tuple) and (value := np.asarray(value)).dtype != object:
+        return value
+    cells = value.tolist() if isinstance(value, np.ndarray) else value
+    try:
+        array = np.array(cells, object)
+        leaves = array.ravel().tolist()
+    except ValueError:  # arrays that agree on their first axis only
+        leaves = [row for cell in cells for row in cell]
+    if nulls := sum(leaf is None for leaf in leaves):
+        raise _null_error(name, nulls)
+    if lengths := [len(leaf) for leaf in leaves if isinstance(leaf, list | tuple | np.ndarray)]:
+        raise ragged_error(name, min(lengths), max(lengths))
+    if all(isinstance(leaf, str | bytes) for leaf in leaves):
+        return array
+    numbers = np.array(array.tolist())
+    if numbers.dtype.kind not in "biuf":
+        found = " and ".join(sorted({type(leaf).__name__ for leaf in leaves}))
+        raise DataError(f"Column {name!r} holds {found} values after transform=. {_CAST}")
+    return numbers
+
+
+def ragged_error(name: str, shortest: int, longest: int) -> DataError:
+    return DataError(
+        f"Column {name!r} has rows of different lengths, from {shortest} to {longest}. Give them "
+        "one length first, or pad them in transform=."
+    )
+
+
+def _null_error(name: str, count: int) -> DataError:
+    return DataError(
+        f"Column {name!r} has {count:,} null value(s). Drop or fill them first (dropna, fillna), "
+        "or replace them in transform=."
+    )
+
+
+def _nan_error(name: str, count: int) -> DataError:
+    return DataError(
+        f"Column {name!r} has {count:,} NaN or infinite value(s). Drop or replace them first, "
+        "or pass allow_nan=True if the model expects them."
+    )
+
+
+def _text_error(name: str, detail: str) -> DataError:
+    return DataError(
+        f"Column {name!r} holds text{detail}, where numbers are needed. Index or encode it first "
+        "(StringIndexer, HashingTF), or convert it with transform=."
+    )

@@ -1,0 +1,133 @@
+"""torch's process group, model and tensors, for a user's own loop."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from learn.distributed.worker_info import Seat
+from learn.own_loop.reader import Reader, Reading
+from learn.pytorch.data import tensors
+from learn.pytorch.data.devices import copied_ahead, device_of, moved
+from learn.pytorch.strategy import join_group
+
+
+def join(seat: Seat) -> None:
+    host, _, port = seat.urls[0].rpartition(":")
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
+    if seat.threads is not None:
+        torch.set_num_threads(seat.threads)
+    device(seat)
+    join_group(seat)
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    gc.collect()  # the sockets close with the last model that holds the group
+
+
+def device(seat: Seat) -> torch.device:
+    return device_of(seat)
+
+
+def distributed(model: nn.Module, seat: Seat, options: dict[str, Any]) -> nn.Module:
+    """Also on one worker, so that `.module` and the state's keys do not depend on their number."""
+    if isinstance(model, DistributedDataParallel):
+        return model
+    return DistributedDataParallel(model.to(device(seat)), **options)
+
+
+def broadcast(model: nn.Module, seat: Seat, hvd: ModuleType) -> nn.Module:
+    hvd.broadcast_parameters(model.to(device(seat)).state_dict(), root_rank=0)
+    return model
+
+
+def is_from_a_peer(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError)
+
+
+def pack_tensor(tensor: torch.Tensor) -> bytes:
+    buffer = io.BytesIO()
+    # A copy, since a view would be saved with all of its storage.
+    torch.save(tensor.detach().to("cpu", copy=True), buffer)
+    return buffer.getvalue()
+
+
+def unpack_tensor(content: bytes) -> torch.Tensor:
+    return torch.load(io.BytesIO(content), weights_only=True)
+
+
+class Loader:
+    """Batches of tensors. Each pass over it is the next epoch.
+
+    It is neither a DataLoader nor a Dataset, which libraries would share out a second time.
+    """
+
+    batch_sampler = None  # Lightning reads this from a validation loader that has a `sampler`.
+
+    def __init__(
+        self,
+        reader: Reader,
+        reading: Reading,
+        *,
+        epoch: int | None,
+        first_step: int | None,
+        device: torch.device | str,
+    ) -> None:
+        self._reader, self._epoch, self._first_step = reader, epoch, first_step
+        self._device = torch.device(device)
+        convert = partial(_tensor, pinned=self._device.type == "cuda")
+        self._reading = reading.then(partial(tensors.mapped, convert))
+        if self._device.type == "cuda":
+            stream = torch.cuda.Stream(self._device)
+            deliver = partial(copied_ahead, device=self._device, stream=stream)
+            self._reading = replace(self._reading, deliver=deliver)
+        self._steps = reader.steps(reading.batch_size, reading.drop_last)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Any]:
+        first_step, self._first_step = self._first_step, None
+        batches = self._reader.read(self._reading, self._epoch, first_step)
+        if self._device.type in ("cpu", "cuda"):
+            yield from batches
+        else:
+            yield from (moved(batch, self._device) for batch in batches)
+
+    def skip(self, batches: int) -> Loader:
+        """Sets `first_step` for the next pass, for a trainer that learns it only as it resumes."""
+        self._reader.check_first_step(batches)
+        self._first_step = batches
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the order of the next pass. Hugging Face's and Lightning's trainers call it."""
+        self._epoch = None
+        self._reader.position.set_epoch(epoch)
+
+    @property
+    def sampler(self) -> Loader:
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+
+def _tensor(leaf: Any, *, pinned: bool) -> Any:
+    if isinstance(leaf, np.ndarray):
+        if leaf.dtype.kind not in "biufc":
+            return leaf.tolist()  # text, as tokenizers take it
+        leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+    return leaf.pin_memory() if pinned and torch.is_tensor(leaf) else leaf

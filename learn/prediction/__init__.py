@@ -1,0 +1,1 @@
+"""Runs a model over rows, and holds its outputs as NumPy arrays."""

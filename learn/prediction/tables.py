@@ -1,0 +1,110 @@
+"""Runs a model over tables, the same way in a Ray worker, a Spark task and the driver."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from learn.data import column_checks
+from learn.data.columns import Appetite, Batch, Rows, Selection
+from learn.data.table_stats import Survey
+from learn.errors import DataError
+from learn.prediction import outputs
+from learn.prediction.outputs import Array, Output, Ragged, RowShape
+from learn.runner import Runner
+
+Predict = Callable[[Batch, int], Output]
+
+
+def predict_tables(
+    runner: Runner,
+    tables: Iterable[pa.Table],
+    selection: Selection,
+    batch_size: int,
+    options: Any,
+    shapes: tuple[RowShape, ...] = (),
+) -> Iterator[Output]:
+    """Yields an output for each table, none of which is empty, before the next is read.
+
+    `shapes` has a row's shape in each of the model's outputs, if a probe has found them. Where one
+    has a variable length, only rows of equal length share a batch. No row is then padded to the
+    length of another, so each gets the outputs of its own tokens, whatever the batch size.
+    """
+    is_by_length = batch_size > 1 and any(None in shape for shape in shapes)
+    with runner.predicting(options) as predict:
+        seen = Survey()
+        for table in tables:
+            seen = check_table(table, selection, runner.appetite, seen)
+            rows = Rows([table], len(table), selection, runner.appetite)
+            groups = _by_length(rows, len(table)) if is_by_length else [np.arange(len(table))]
+            parts = [g[i : i + batch_size] for g in groups for i in range(0, len(g), batch_size)]
+            output = outputs.concatenate(
+                [_in_shapes(predict_batch(predict, rows.batch(p), len(p)), shapes) for p in parts]
+            )
+            if len(groups) > 1:
+                order = np.argsort(np.concatenate(groups))
+                output = outputs.with_arrays(output, [a[order] for a in outputs.arrays_of(output)])
+            yield output
+
+
+def check_table(table: pa.Table, selection: Selection, appetite: Appetite, seen: Survey) -> Survey:
+    """Checks the values of a table together with those `seen` before, and returns their survey."""
+    if selection.transform is None:
+        seen += Survey.of(table.select(selection.names), digest=False)
+        allow_ragged = selection.allow_ragged or appetite.takes_ragged
+        for name, column in seen.columns.items():
+            column_checks.check_survey(
+                name, column, allow_nan=selection.allow_nan, allow_ragged=allow_ragged
+            )
+    return seen
+
+
+def predict_batch(predict: Predict, batch: Batch, rows: int) -> Output:
+    try:
+        output = predict(batch, rows)
+    except Exception as error:
+        if all(feature.size for feature in outputs.arrays_of(batch.features)):  # type: ignore[union-attr]
+            raise
+        raise DataError(
+            f"The model fails on a batch of empty sequences: {error!r}. Filter those rows out, or "
+            "have transform= pad every batch to at least one token."
+        ) from error
+    for array in outputs.arrays_of(output):
+        if array.shape[:1] != (rows,):
+            raise DataError(
+                f"The model returned the shape {array.shape} for a batch of {rows} rows. Every "
+                "output needs one entry for each row, on its first axis."
+            )
+    return output
+
+
+def _by_length(rows: Rows, count: int) -> list[np.ndarray]:
+    """Groups the rows' positions by the shapes that their features have in a batch of their own."""
+
+    def length(feature: Any) -> Any:
+        if feature.dtype != object:
+            return feature.shape
+        # The model itself splits or pads these, so only flat arrays have a length to go by.
+        cells = feature.ravel()
+        return tuple(c.shape if np.ndim(c) == 1 else repr(c) for c in cells)
+
+    groups = defaultdict(list)
+    for position in range(count):
+        features = outputs.arrays_of(rows.batch(np.array([position])).features)
+        groups[tuple(map(length, features))].append(position)
+    return [np.array(positions) for positions in groups.values()]
+
+
+def _in_shapes(output: Output, shapes: tuple[RowShape, ...]) -> Output:
+    def shaped(array: Array, shape: RowShape) -> Array:
+        array = outputs.with_unit_axes(array, shape)
+        if None in shape and isinstance(array, np.ndarray) and array.ndim == len(shape) + 1:
+            return Ragged.of(array, outputs.common_shape([shape, array.shape[1:]]), array.dtype)
+        return array
+
+    arrays = outputs.arrays_of(output)
+    if len(arrays) != len(shapes):
+        return output
+    return outputs.with_arrays(output, map(shaped, arrays, shapes))

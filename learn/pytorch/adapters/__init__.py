@@ -1,0 +1,1 @@
+"""Fits a TrainingOperator and a compiled model into the training loop."""

@@ -1,0 +1,1 @@
+"""Keeps the workers' gradients, weights and layer statistics equal."""

@@ -1,0 +1,1 @@
+"""Computes metrics and statistics over the rows of all workers."""

@@ -1,0 +1,330 @@
+"""Computes metrics over all workers' rows, by merging their states or by joining the rows."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import itertools
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from learn import metrics
+from learn.creators import unwrapped
+from learn.errors import ArgumentError, DataError
+from learn.metric_memory import MetricMemory, check_metric_memory
+from learn.pytorch.data import tensors
+from learn.pytorch.losses import labels
+from learn.pytorch.losses.objective import Scores
+from learn.pytorch.metrics import function_metric, kept_rows
+from learn.pytorch.metrics.kept_rows import JoinedRows, KeptShare
+
+if TYPE_CHECKING:
+    import torchmetrics
+
+_CUT_AT_A_HALF = (metrics.Accuracy, metrics.BinaryAccuracy, metrics.AveragedMetric)
+_TAKE_LOGARITHMS = (
+    metrics.BinaryCrossEntropy,
+    metrics.CategoricalCrossEntropy,
+    metrics.SparseCategoricalCrossEntropy,
+    metrics.KLDivergence,
+)
+
+
+def load_stock() -> Any:
+    """On first use: torchmetrics is a third of a worker's start, with what it imports."""
+    return importlib.import_module("learn.pytorch.metrics.stock")
+
+
+def _is_torchmetrics(thing: Any, kind: str = "Metric") -> bool:
+    return isinstance(thing, getattr(sys.modules.get("torchmetrics"), kind, ()))
+
+
+def by_name(given: Any) -> dict[str, Any]:
+    """Checks what `metrics=` was given: one metric, or a list or a dict of them."""
+    if isinstance(given, Mapping) or _is_torchmetrics(given, "MetricCollection"):
+        pairs = [(str(name), metric) for name, metric in given.items()]
+    else:
+        pairs = [(None, m) for m in ([] if given is None else tensors.spread(given))]  # type: ignore[misc]
+    named: dict[str, Any] = {}
+    for name, metric in pairs:
+        if isinstance(metric, type):
+            raise ArgumentError(f"metrics= takes objects: write {metric.__name__}().")
+        if not (isinstance(metric, metrics.Metric) or callable(metric)):
+            raise ArgumentError(
+                f"{metric!r} is not a metric. Use one from orca.learn.metrics, a torchmetrics "
+                "object or a function of (predictions, labels)."
+            )
+        name = name or _name(metric)
+        if name.lower() in ("loss", "val_loss", "num_samples", *(known.lower() for known in named)):
+            raise ArgumentError(
+                f"Two results would be called {name!r}. Name the metrics yourself, with "
+                "metrics={'first': ..., 'second': ...}."
+            )
+        named[name] = metric
+    return named
+
+
+def _name(metric: Any) -> str:
+    if isinstance(metric, metrics.Metric):
+        return metric.get_name()
+    return getattr(unwrapped(metric), "__name__", type(metric).__name__)
+
+
+class Scoreboard:
+    """The metrics of one pass over the data."""
+
+    def __init__(
+        self,
+        named: dict[str, Any],
+        scores: Scores | None,
+        ignored_label: int | None,
+        *,
+        memory: MetricMemory | None = None,
+        interleaved: bool = False,
+    ) -> None:
+        """With `interleaved`, the rows of each step were dealt to the workers in turn."""
+        self._tallies = {
+            name: _tally(name, metric, scores, ignored_label, interleaved)
+            for name, metric in named.items()
+        }
+        self._memory = memory or MetricMemory(1, None)
+
+    def update(
+        self, output: Any, target: Any, rows: int, only: str | None = None, step: int = 0
+    ) -> None:
+        pair = None  # One copy serves all the metrics that keep rows.
+        for name in self._tallies if only is None else [only]:
+            tally = self._tallies[name]
+            if not isinstance(tally, _KeepsRows):
+                tally.update(output, target, rows)
+                continue
+            if pair is None:
+                pair, nbytes = kept_rows.copied((output, target))
+                self._memory.add(name, nbytes, rows)
+            tally.keep(pair, rows, step)
+
+    def check_memory(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Raises if the workers' rows are too large to be gathered. All ranks must call it."""
+        if names := [n for n, tally in self._tallies.items() if isinstance(tally, _KeepsRows)]:
+            check_metric_memory(names[0], sum(gather(self._memory.kept_bytes)))
+
+    def state(self) -> dict[str, Any]:
+        return {name: tally.state for name, tally in self._tallies.items()}
+
+    def compute(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """From every worker's `state()`."""
+        results = {}
+        for name, tally in self._tallies.items():
+            present = [state[name] for state in states if state[name] is not None]
+            results[name] = tally.compute(present) if present else torch.tensor(torch.nan)
+        return results
+
+
+class Accumulator:
+    """A stock metric on its own, outside any loop."""
+
+    def __init__(self, metric: metrics.StockMetric) -> None:
+        self.metric, self._board = metric, Scoreboard({"": metric}, None, None)
+
+    def __call__(self, preds: Any, targets: Any, threshold: float | None = None) -> None:
+        """Adds a batch. `threshold` is where `BinaryAccuracy` cuts this batch's scores."""
+        if threshold is not None:
+            preds = load_stock().cut_at(self.metric, threshold, preds, targets)
+        self._board.update(preds, targets, len(targets))
+
+    def compute(self) -> Any:
+        return self._board.compute([self._board.state()])[""]
+
+
+def _tally(
+    name: str, metric: Any, scores: Scores | None, ignored_label: int | None, interleaved: bool
+) -> _Tally:
+    if isinstance(metric, metrics.StockMetric):
+        return _Stock(metric, scores, ignored_label)
+    is_own_kind = isinstance(metric, metrics.Metric)
+    if is_own_kind:
+        metric = metric.get_pytorch_metric()
+    if all(getattr(type(metric), n, None) is vars(Accumulator)[n] for n in ("__call__", "compute")):
+        return _Stock(metric.metric, scores, ignored_label)
+    if _is_torchmetrics(metric):
+        return _Torchmetric(metric, scores)
+    kind = _Replayed if is_own_kind or hasattr(metric, "compute") else _Function
+    return kind(name, metric, interleaved)
+
+
+class _Tally:
+    state: Any = None  # stays None on a worker that gets no rows
+
+    def update(self, output: Any, target: Any, rows: int) -> None:
+        raise NotImplementedError
+
+    def compute(self, states: list[Any]) -> Any:
+        """By default, states are torchmetrics objects."""
+        for parts in zip(*(state.modules() for state in states), strict=True):
+            if _is_torchmetrics(parts[0]):
+                _merge_into_first(parts)
+        return states[0].compute()
+
+
+class _Stock(_Tally):
+    def __init__(
+        self, metric: metrics.StockMetric, scores: Scores | None, ignored_label: int | None
+    ) -> None:
+        from_logits = getattr(metric, "from_logits", None)
+        logits = scores in ("logits", "class logits") if from_logits is None else from_logits
+        self._metric = metric
+        self._stock = load_stock()
+        self._reading = self._stock.Reading(logits, scores == "class logits", ignored_label)
+        self._scores, self._is_told = scores, from_logits is not None
+
+    def update(self, output: Any, target: Any, rows: int) -> None:
+        name = self._metric.get_name()
+        if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
+            raise DataError(
+                f"{name} takes one output tensor and one label tensor. For a model with several, "
+                "write the metric as a function of (predictions, labels) that picks them."
+            )
+        make, arguments = self._stock.prepare(self._metric, self._reading, output, target)
+        if self._is_ambiguous(output, target):
+            kind = type(self._metric).__name__
+            raise DataError(
+                f"{name} needs to know whether the model's outputs are logits: values lie outside "
+                f"[0, 1], and the loss does not tell. Use {kind}(from_logits=True) for logits, "
+                f"which are cut at 0, or {kind}(from_logits=False) to cut at 0.5."
+            )
+        if arguments[0].numel():
+            self.state = make() if self.state is None else self.state
+            self.state.update(*arguments)
+
+    def _is_ambiguous(self, output: torch.Tensor, target: torch.Tensor) -> bool:
+        """Whether outputs that cannot be probabilities would be read as such, by a guess."""
+        if self._is_told or not output.is_floating_point():
+            return False
+        is_cut = isinstance(self._metric, _CUT_AT_A_HALF) and output.numel() == target.numel()
+        if self._scores is not None:
+            # A regression on labels of -1 and 1 has its boundary at 0, and not at 0.5.
+            return is_cut and self._scores == "values" and bool((target < 0).any())
+        return (is_cut or isinstance(self._metric, _TAKE_LOGARITHMS)) and _leaves_unit_range(output)
+
+
+class _Torchmetric(_Tally):
+    """Feeds a torchmetrics object, with logits turned into probabilities first.
+
+    Left alone, torchmetrics takes a batch for logits if any of its values lies outside [0, 1], so
+    its result depends on the batches. Where the loss does not tell what the outputs are, that rule
+    is applied to all the rows together: one copy of the metric is fed for each reading, until a
+    value outside [0, 1] settles it. The state maps "whether they are logits" to its copy.
+    """
+
+    def __init__(self, metric: torchmetrics.Metric, scores: Scores | None) -> None:
+        self._metric = copy.deepcopy(metric)
+        self._metric.reset()
+        self._scores = scores
+        self._families = " ".join(
+            kind.__name__
+            for part in metric.modules()
+            for kind in type(part).__mro__
+            if kind.__module__.startswith("torchmetrics.classification")
+        )
+
+    def update(self, output: Any, target: Any, rows: int) -> None:
+        readings = {False}
+        if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
+            if not output.ndim or (output.ndim == 1 < len(output) and target.shape == (1,)):
+                output = output[None]  # The model's own squeeze() took the batch axis.
+            if labels.same_but_for_ones(output, target):
+                if output.ndim == 2 and output.shape[1] == 1:
+                    output = output[:, 0]
+                target = target.reshape(output.shape)
+            if self._families:
+                target = labels.whole(target, type(self._metric).__name__)
+                readings = self._readings(output, target)
+        kept = self.state or {are_logits: copy.deepcopy(self._metric) for are_logits in readings}
+        self.state = {are_logits: kept[are_logits] for are_logits in readings & kept.keys()}
+        for are_logits, metric in self.state.items():
+            metric.update(self._as_probabilities(output) if are_logits else output, target)
+
+    def compute(self, states: list[Any]) -> Any:
+        are_logits = any(False not in state for state in states)
+        return super().compute([state[are_logits] for state in states])
+
+    def _readings(self, output: torch.Tensor, target: torch.Tensor) -> set[bool]:
+        """Returns the possible answers to whether these outputs are logits."""
+        is_multiclass = "Multiclass" in self._families
+        if not output.is_floating_point() or (is_multiclass and output.ndim == target.ndim):
+            return {False}  # They are predicted classes.
+        if self._scores in ("logits", "class logits"):
+            return {True}
+        if self._scores is None or is_multiclass:
+            return {True} if _leaves_unit_range(output) else {False, True}
+        if _leaves_unit_range(output):
+            raise DataError(
+                f"{type(self._metric).__name__} would take outputs outside [0, 1] for logits, but "
+                "this loss trains them to equal the labels. Use the metric of orca.learn.metrics "
+                "instead, or train with nn.BCEWithLogitsLoss."
+            )
+        return {False}
+
+    def _as_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        is_multiclass = "Multiclass" in self._families
+        return logits.double().softmax(1) if is_multiclass else logits.double().sigmoid()
+
+
+class _KeepsRows(_Tally):
+    """For a metric with no state that can be merged. Its state is the worker's shares."""
+
+    def __init__(self, name: str, metric: Any, interleaved: bool) -> None:
+        self._name, self._metric, self._interleaved = name, metric, interleaved
+
+    def keep(self, pair: tuple[Any, Any], rows: int, step: int) -> None:
+        self.state = self.state or []
+        last_step, repeats = self.state[-1].step if self.state else (None, 0)
+        self.state.append(KeptShare((step, repeats + 1 if step == last_step else 0), rows, pair))
+
+
+class _Function(_KeepsRows):
+    """Calls a plain function with all rows."""
+
+    def compute(self, states: list[Any]) -> Any:
+        rows = JoinedRows(states, interleaved=self._interleaved)
+        return function_metric.compute(self._name, self._metric, rows)
+
+
+class _Replayed(_KeepsRows):
+    """Shows one object with `__call__` and `compute` every global batch, in order."""
+
+    def compute(self, states: list[Any]) -> Any:
+        metric = copy.deepcopy(self._metric)
+        trial = labels.Suited(lambda output, target: copy.deepcopy(self._metric)(output, target))
+        shares = sorted(itertools.chain(*states), key=lambda share: share.step)
+        for _, of_step in itertools.groupby(shares, lambda share: share.step):
+            step = list(of_step)
+            batch = JoinedRows([step], interleaved=self._interleaved)
+            # Shares that cannot be joined without padding or loss are shown one by one.
+            is_whole = not (batch.is_ragged or batch.has_gaps)
+            pairs = [(batch.output, batch.target)] if is_whole else [share.pair for share in step]
+            for output, target in pairs:
+                metric(output, *trial([output], [target])[1])
+        return metric.compute()
+
+
+def _merge_into_first(parts: tuple[torchmetrics.Metric, ...]) -> None:
+    """As `Metric.sync` would, which hangs when workers hold lists of different lengths."""
+    first = parts[0]
+    first.distributed_available_fn = lambda: False
+    reductions: dict[str, Any] = first._reductions if len(parts) > 1 else {}
+    for name, reduce in reductions.items():
+        states = [getattr(part, name) for part in parts]
+        if isinstance(states[0], list):
+            setattr(first, name, [item for state in states for item in state])
+        else:
+            setattr(
+                first, name, torch.stack(states) if reduce is None else reduce(torch.stack(states))
+            )
+
+
+def _leaves_unit_range(output: torch.Tensor) -> bool:
+    return bool(((output < 0) | (output > 1)).any())

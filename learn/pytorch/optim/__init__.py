@@ -1,0 +1,1 @@
+"""The parts of an optimizer step: accumulation, precision, clipping and learning rate schedules."""

@@ -1,0 +1,1 @@
+"""Saves and restores what training has changed in a torch model."""

@@ -1,0 +1,153 @@
+"""Describes a torch model and its optimizers in a form in which two runs can be compared."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from learn.pytorch.adapters.compiled import uncompile
+from learn.pytorch.loop import Options
+from learn.pytorch.runner import TorchRunner
+from learn.pytorch.saving.state_dicts import parts_of
+from learn.pytorch.spec import TorchSpec
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+
+# These choose how a step is computed, or list what it is computed on.
+_NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# torch's schedulers keep some of their arguments under these names.
+_DERIVED_ARGUMENTS = ("max_lrs", "min_lrs", "total_size", "step_ratio", "schedule_phases")
+_SCHEDULER_STATE = (
+    *("optimizer", "base_lrs", "last_lr", "last_epoch", "step_count"),
+    *("is_initial", "get_lr_called_within_step"),
+)
+# This stands for the schedulers of a creator that waits for a fit to count the steps.
+_PUT_OFF = "one that is sized by config['steps_per_epoch'] or config['total_steps']"
+
+
+def opened(spec: Parcel[TorchSpec]) -> TorchSpec:
+    return spec.open()
+
+
+def code(spec: TorchSpec, options: Options) -> dict[str, Any]:
+    """Returns the user's code that decides a fit's result, by name. It may change `spec`."""
+    # A compiled module holds the compiler's settings, which name this machine's paths and cores.
+    model = uncompile(spec.model) if isinstance(spec.model, nn.Module) else spec.model
+    # The settings of a run say "epoch" for the default too, which may step by batch.
+    is_by_epoch = spec.scheduler_step == "epoch" and spec.scheduler_creator is not None
+    return ({"scheduler_step_freq": "epoch"} if is_by_epoch else {}) | {
+        "the model's code": (model, spec.operator),
+        "the loss's code": (spec.loss, options.hooks.main),
+        "the optimizer's code": (spec.optimizer, spec.scheduler_creator),
+        "the metrics": spec.metrics,
+    }
+
+
+def callbacks(options: Options) -> list[Any]:
+    return options.hooks.callbacks
+
+
+def drawn_places(model: Any) -> set[int]:
+    """Returns the places of a ready module's parameters that are as their layers drew them.
+
+    Unless the program seeds torch, they differ in every process, while the job stays the same.
+    torch counts the writes to each tensor. A layer writes once, and loading or training adds more.
+    """
+    own = _own_parameters([model]) if isinstance(model, nn.Module) else []
+    return {place for place, parameter in enumerate(own) if parameter._version == 1}
+
+
+def state(snapshot: Snapshot) -> dict[str, Any]:
+    return parts_of(snapshot)
+
+
+def parameters(runner: TorchRunner) -> list[torch.Tensor]:
+    """Returns the models' parameters, and then their buffers."""
+    buffers = nn.ModuleList(runner.models).buffers()
+    return _own_parameters(runner.models) + [b for b in buffers if not nn.parameter.is_lazy(b)]
+
+
+def _own_parameters(models: list[nn.Module]) -> list[torch.Tensor]:
+    """Lazy parameters are left out, since they have no shape yet."""
+    return [p for p in nn.ModuleList(models).parameters() if not nn.parameter.is_lazy(p)]
+
+
+def optimizer_settings(runner: TorchRunner, *, is_trained: bool = False) -> dict[str, Any]:
+    """Returns the settings that the optimizers and schedulers were created with, by name.
+
+    With `is_trained`, a rate is left out if a scheduler has changed it and kept no first value.
+    """
+    found: dict[str, Any] = {
+        "the optimizer": [type(optimizer).__name__ for optimizer in runner.optimizers],
+        "the scheduler": [type(scheduler).__name__ for scheduler in runner.schedulers],
+    }
+    if runner._schedule.is_put_off:
+        found["the scheduler"] = _PUT_OFF
+    for number, optimizer in enumerate(runner.optimizers):
+        owner = _numbered("optimizer", number)
+        for place, group in enumerate(optimizer.param_groups):
+            settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+            if "initial_lr" in settings:
+                settings["lr"] = settings.pop("initial_lr")
+            elif is_trained and runner.schedulers:
+                settings.pop("lr", None)
+            if "max_momentum" in settings:  # the scheduler cycles these
+                settings.pop("momentum", None)
+                settings.pop("betas", None)
+            where = f" in parameter group {place}" if place else ""
+            found |= {f"{owner}'s {key}{where}": value for key, value in settings.items()}
+    for number, scheduler in enumerate(runner.schedulers):
+        found |= dict(_scheduler_settings(_numbered("scheduler", number), scheduler, is_trained))
+    return {name: _plain(value) for name, value in found.items()}
+
+
+def lacks_scheduler(settings: Mapping[str, Any] | None) -> bool:
+    """Returns whether `optimizer_settings` gave these before the schedulers could be made."""
+    return settings is not None and settings.get("the scheduler") == _PUT_OFF
+
+
+def settings_as_sized(new: TorchRunner, loaded: TorchRunner) -> dict[str, Any]:
+    """Returns a new runner's `optimizer_settings`, for the counts of steps of a loaded one."""
+    new._schedule.size(loaded._schedule.counts)
+    return optimizer_settings(new)
+
+
+def has_ended_schedule(runner: TorchRunner) -> bool:
+    """Returns whether the schedulers have brought every learning rate down to zero."""
+    groups = [group for optimizer in runner.optimizers for group in optimizer.param_groups]
+    has_stepped = any(getattr(scheduler, "last_epoch", 0) > 0 for scheduler in runner.schedulers)
+    return has_stepped and all(
+        "initial_lr" in group and group["lr"] <= 1e-12 * group["initial_lr"] for group in groups
+    )
+
+
+def _scheduler_settings(owner: str, scheduler: Any, is_trained: bool) -> Iterator[tuple[str, Any]]:
+    """Yields the scheduler's attributes. Of a trained one, only those that steps leave alone."""
+    arguments = (*inspect.signature(type(scheduler)).parameters, *_DERIVED_ARGUMENTS)
+    for attribute, value in vars(scheduler).items():
+        name = attribute.removeprefix("_")
+        if name == "schedulers":
+            for place, inner in enumerate(value):
+                yield from _scheduler_settings(f"{owner}'s schedulers[{place}]", inner, is_trained)
+        elif name not in _SCHEDULER_STATE and (name in arguments or not is_trained):
+            yield f"{owner}'s {name}", value
+
+
+def _numbered(noun: str, number: int) -> str:
+    return f"{noun} {number}" if number else f"the {noun}"
+
+
+def _plain(value: Any) -> Any:
+    """Returns the value in JSON's types. Any other object is represented by its class."""
+    if isinstance(value, bool | int | str | None):
+        return value
+    if isinstance(value, Real):
+        return float(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else type(value).__name__

@@ -1,0 +1,137 @@
+"""Captures the state of a torch runner's models, optimizers and schedulers, and restores it."""
+
+import io
+from collections.abc import Mapping
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from torch import nn
+
+from learn.errors import CheckpointError
+from learn.pytorch.adapters import compiled
+from learn.pytorch.data import devices
+from learn.pytorch.saving.changes import ChangeTracker, split
+from learn.pytorch.saving.codec import dumps
+from learn.state.snapshot import Snapshot
+
+PARTS = ("models", "optimizers", "schedulers")
+CHANGES = ("model_changes", "training_changes")  # see learn.pytorch.saving.changes.split
+SINGLES = ("operator", "scaler", "schedule", *CHANGES)  # each is saved only if it has a state
+
+
+def parts_of(snapshot: Snapshot) -> dict[str, Any]:
+    # Our own bytes. What came from a file has been through `read`.
+    return torch.load(io.BytesIO(snapshot.state or b""), map_location="cpu", weights_only=False)
+
+
+def capture(singles: Mapping[str, Any], tracker: ChangeTracker, **parts: list[Any]) -> bytes:
+    states = {part: list(map(_state_of, objects)) for part, objects in parts.items() if objects}
+    states |= {name: s for name, x in singles.items() if (s := x.state_dict()) is not None}
+    changes = zip(CHANGES, split(tracker.capture()), strict=True)
+    return dumps(states | {name: values for name, values in changes if values})
+
+
+def restore(
+    snapshot: Snapshot,
+    singles: Mapping[str, Any],
+    tracker: ChangeTracker | None = None,
+    **parts: list[Any],
+) -> None:
+    """Parts that either side lacks are left alone, so weights can be loaded on their own.
+
+    `tracker` may be left out for models that come straight from their creator.
+    """
+    if snapshot.state is None:
+        return
+    saved = parts_of(snapshot)
+    if "schedule" in singles:  # first, since it may make the schedulers, which set the rates
+        counted = saved.pop("schedule", None)
+        singles["schedule"].restore(counted, has_schedulers=bool(saved.get("schedulers")))
+    if "layout" in saved:
+        _restore_layout(saved["layout"], parts["models"], parts.get("optimizers", []))
+    else:
+        _restore_changes(saved, tracker or ChangeTracker(parts["models"]))
+    for part, objects in parts.items():
+        if not (objects and saved.get(part)):
+            continue
+        try:
+            if len(objects) != len(saved[part]):
+                raise ValueError(f"it has {len(saved[part])}, and this one makes {len(objects)}")
+            for target, state in zip(objects, saved[part], strict=True):
+                _load(target, state)
+                _check_same_kind(target)
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            remedy = (
+                "Build the estimator with the model that was saved."
+                if part == "models"
+                else "To take the weights alone, use load_weights."
+            )
+            raise CheckpointError(
+                f"The saved {part} do not fit this estimator's: {error}\n{remedy}"
+            ) from None
+    for name in singles.keys() & saved.keys():
+        device = next(nn.ModuleList(parts["models"]).parameters(), torch.empty(0)).device
+        state = saved[name] if device.type == "cpu" else devices.moved(saved[name], device)
+        singles[name].load_state_dict(state)
+
+
+def _restore_changes(saved: Mapping[str, Any], tracker: ChangeTracker) -> None:
+    """Comes before the state dicts, whose buffers and parameter groups it prepares."""
+    try:
+        tracker.restore({k: v for name in CHANGES for k, v in saved.get(name, {}).items()})
+    except (RuntimeError, ValueError, KeyError, TypeError, UnpicklingError) as error:
+        raise CheckpointError(
+            f"What training changed in the saved model does not fit this one: {error!r}\n"
+            "Build the estimator with the model that was saved."
+        ) from None
+
+
+def _restore_layout(saved: Mapping[str, Any], models: list[Any], optimizers: list[Any]) -> None:
+    """A resume checkpoint of format 1 has only the frozen parameters and the added groups."""
+    parameters = list(nn.ModuleList(models).parameters())
+    for parameter, is_trained in zip(parameters, saved["trained"], strict=False):
+        parameter.requires_grad = is_trained
+    for optimizer, groups in zip(optimizers, saved["groups"], strict=False):
+        for added in groups[len(optimizer.param_groups) :]:
+            optimizer.add_param_group({"params": [parameters[n] for n in added if n is not None]})
+
+
+def _state_of(source: Any) -> Any:
+    return compiled.state_dict(source) if isinstance(source, nn.Module) else source.state_dict()
+
+
+def _load(target: Any, state: Any) -> None:
+    """An optimizer keeps its groups, which a callback may hold."""
+    if isinstance(target, nn.Module):
+        compiled.load_state_dict(target, state)
+        return
+    groups = getattr(target, "param_groups", None)
+    target.load_state_dict(state)
+    if isinstance(target, torch.optim.Optimizer) and groups is not None:
+        for group, loaded in zip(groups, list(map(dict, target.param_groups)), strict=True):
+            group.clear()
+            group.update(loaded)
+        vars(target)["param_groups"] = groups
+        if state.keys() == {"state", "param_groups"}:  # a subclass may have a form of its own
+            _keep_scalar_types(target, state)
+
+
+def _keep_scalar_types(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+    """Loading casts scalars such as NAdam's mu_product to their parameter's type. Undoes that."""
+    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        for parameter, number in zip(group["params"], saved["params"], strict=True):
+            for name, value in state["state"].get(number, {}).items():
+                if torch.is_tensor(value) and not value.ndim and name != "step" and parameter.ndim:
+                    loaded = optimizer.state[parameter]
+                    loaded[name] = value.to(loaded[name].device, copy=True)
+
+
+def _check_same_kind(target: Any) -> None:
+    """An optimizer loads another kind's state without complaint, and fails in its next step."""
+    if isinstance(target, torch.optim.Optimizer):
+        # Loading adds "differentiable" to the defaults, also of optimizers that do not use it.
+        settings = target.defaults.keys() - {"differentiable"}
+        for group in target.param_groups:
+            if missing := sorted(settings - group.keys()):
+                raise ValueError(f"{type(target).__name__} finds no setting for {missing}")

@@ -1,0 +1,1 @@
+"""The training state that a worker saves and restores, whatever its framework."""

@@ -1,0 +1,1 @@
+"""Turns blocks and tf.data data sets into the batches that a Keras model takes."""

@@ -1,0 +1,134 @@
+"""The strategies of `backend="horovod"`. Importing this module imports Horovod."""
+
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import horovod._keras as hvd_keras
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from learn.distributed import horovod
+from learn.distributed.worker_info import Seat
+from learn.errors import ArgumentError, PeerError
+from learn.tf2.adapters.patching import replaced
+from learn.tf2.strategy import Connected, Strategy
+
+# Horovod's ops raise UnknownError for everything, so only the text tells.
+_PEER_HAS_GONE = re.compile(r"Horovod has been shut down|gloo/transport/")
+_WIDENED = {tf.bfloat16: tf.float32}  # Horovod has no kernels for it
+_TAPE_SIGNATURE = inspect.signature(hvd.DistributedGradientTape)
+
+
+class _ForPortedCreators(Strategy):
+    """Takes out what code that was written for Horovod adds, since the runner does it itself."""
+
+    @contextmanager
+    def communicating(self) -> Iterator[None]:
+        # Every DistributedOptimizer for Keras is made by this one function, however it was
+        # imported. Unwrapping afterwards is too late: compile() has bound the wrapper by then.
+        with (
+            replaced(hvd_keras, "create_distributed_optimizer", _plain_optimizer),
+            replaced(hvd, "DistributedGradientTape", _plain_tape),
+        ):
+            yield
+
+    def adopt(self, callbacks: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(callback for callback in callbacks if not _is_redundant(callback))
+
+
+class LoneHorovod(_ForPortedCreators):
+    """One process on its own, in which `hvd` works."""
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        horovod.start_alone(hvd)
+
+
+class Horovod(_ForPortedCreators, Connected):
+    """Horovod's collectives, which it matches by name. Its own names vary from trace to trace."""
+
+    title = "Horovod"
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        horovod.join(hvd, seat)
+
+    def sum(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        if self.seat.size == 1:  # where the step may be compiled by XLA
+            return tensor
+        summed = self.in_order(lambda: hvd.allreduce(_widened(tensor), op=hvd.Sum, **_named(key)))
+        return tf.cast(summed, tensor.dtype)
+
+    def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        if self.seat.size == 1:
+            return tensor
+        return tf.cast(hvd.allgather(_widened(tensor), **_named(key)), tensor.dtype)
+
+    @contextmanager
+    def communicating(self) -> Iterator[None]:
+        try:
+            with super().communicating():
+                yield
+        except tf.errors.OpError as error:
+            if not _PEER_HAS_GONE.search(error.message):
+                raise
+            raise PeerError(
+                f"Another worker did not take part in a collective: {error.message}"
+            ) from None
+
+    def close(self) -> None:
+        super().close()
+        hvd.shutdown()
+
+
+def _named(key: str) -> dict[str, Any]:
+    return {"name": f"orca.{key}", "ignore_name_scope": True}
+
+
+def _widened(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, _WIDENED.get(tensor.dtype, tensor.dtype))
+
+
+def _plain_optimizer(*, optimizer: Any, **options: Any) -> Any:
+    horovod.check_options(hvd, "DistributedOptimizer", options)
+    # Without this method, PartialDistributedOptimizer would silently share its local layers too.
+    vars(optimizer)["register_local_var"] = _refuse_local_variable
+    return optimizer
+
+
+def _refuse_local_variable(_: Any) -> None:
+    raise ArgumentError(
+        "An estimator cannot honour local_layers or register_local_var: all the workers train one "
+        "model. HorovodRayRunner runs your own loop with any option."
+    )
+
+
+@tf.autograph.experimental.do_not_convert
+def _plain_tape(*args: Any, **kwargs: Any) -> tf.GradientTape:
+    options = _TAPE_SIGNATURE.bind(*args, **kwargs).arguments
+    horovod.check_options(hvd, "DistributedGradientTape", options)
+    return options["gradtape"]
+
+
+def _is_redundant(callback: Any) -> bool:
+    """True for Horovod's callbacks that do what the runner does anyway. Refuses its others."""
+    name = type(callback).__name__
+    if not type(callback).__module__.startswith("horovod."):
+        return False
+    if name == "MetricAverageCallback":
+        return True
+    if name != "BroadcastGlobalVariablesCallback":
+        raise ArgumentError(
+            f"An estimator cannot run Horovod's {name}, which does not work with this Keras. Use "
+            "Keras's own callbacks, or give the optimizer a learning rate schedule."
+        )
+    if callback.root_rank != 0 or callback._local_vars:
+        option = "local_variables" if callback._local_vars else f"root_rank={callback.root_rank}"
+        raise ArgumentError(
+            f"An estimator cannot honour {name}({option}): every worker starts from all of rank "
+            "0's variables. Leave the callback out."
+        )
+    return True

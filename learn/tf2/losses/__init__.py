@@ -1,0 +1,1 @@
+"""Makes the workers' losses add up to the loss of the global batch."""

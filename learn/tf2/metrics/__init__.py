@@ -1,0 +1,1 @@
+"""Computes Keras's metrics over the rows of all workers."""

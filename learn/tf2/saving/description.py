@@ -1,0 +1,76 @@
+"""Describes a Keras model and its optimizers in a form in which two runs can be compared."""
+
+from typing import Any
+
+import numpy as np
+
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from learn.tf2.adapters.library import weights_of
+from learn.tf2.loop import Options
+from learn.tf2.runner import TFRunner
+from learn.tf2.saving.checkpoint import state_of
+from learn.tf2.saving.model_state import State
+from learn.tf2.saving.optimizers import optimizers_of
+from learn.tf2.spec import KerasSpec
+
+
+def opened(spec: Parcel[Parcel[KerasSpec]]) -> KerasSpec:
+    return spec.open().open()
+
+
+def code(spec: KerasSpec, options: Options) -> dict[str, Any]:
+    """Returns the user's code that decides a fit's result, by name."""
+    return {"the code of the model and its loss": (spec.model_creator, spec.compile_args_creator)}
+
+
+def callbacks(options: Options) -> list[Any]:
+    return list(options.callbacks)
+
+
+def state(snapshot: Snapshot) -> State:
+    return state_of(snapshot)
+
+
+def parameters(runner: TFRunner) -> list[np.ndarray]:
+    """Returns the model's weights. A subclassed model has none until it is called."""
+    return [np.asarray(weight.numpy()) for weight in weights_of(runner.model)]
+
+
+def optimizer_settings(runner: TFRunner) -> dict[str, Any]:
+    """Returns the settings that the optimizers were created with, by name."""
+    optimizers = optimizers_of(runner.model)
+    found: dict[str, Any] = {"the optimizer": [type(each).__name__ for each in optimizers]}
+    for number, optimizer in enumerate(optimizers):
+        owner = f"optimizer {number}" if number else "the optimizer"
+        try:
+            config = optimizer.get_config()
+        except NotImplementedError:  # a schedule of the user's own need not have a config
+            continue
+        found |= {f"{owner}'s {key}": value for key, value in _without_names(config).items()}
+    return found
+
+
+def has_ended_schedule(runner: TFRunner) -> bool:
+    """Returns whether every optimizer has trained, and now has a learning rate of zero."""
+    optimizers = optimizers_of(runner.model)
+    return bool(optimizers) and all(map(_has_ended, optimizers))
+
+
+def _has_ended(optimizer: Any) -> bool:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # under loss scaling
+    # Keras 3 gives the current rate, and tf_keras keeps the one of the step before.
+    schedule, steps = getattr(optimizer, "_learning_rate", None), optimizer.iterations
+    if not callable(schedule):
+        schedule = optimizer.learning_rate
+    rate = schedule(steps) if callable(schedule) else schedule
+    return bool(steps.numpy() > 0 and rate.numpy() <= 0)
+
+
+def _without_names(config: dict[str, Any]) -> dict[str, Any]:
+    """Keras numbers its objects' names in the order in which a process creates them."""
+    return {
+        key: _without_names(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "name"
+    }

@@ -1,0 +1,199 @@
+"""Keras's own saved models and weights, held in memory so that the driver alone touches paths."""
+
+import builtins
+import importlib
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from learn.errors import ArgumentError, CheckpointError
+from learn.tf2.adapters.library import KERAS_2, KERAS_3, is_compiled, is_keras_2, weights_of
+from learn.tf2.saving import containers
+
+# By what follows the saved path: "" for a single file, "/a/b" in a folder, ".index" for a prefix.
+Files = dict[str, bytes]
+
+HDF5_SUFFIXES = (".h5", ".hdf5")
+_SAVED_MODEL = "/saved_model.pb"
+
+
+def model_files(model: Any, suffix: str, *, include_optimizer: bool, **saved_model: Any) -> Files:
+    """`suffix` is ".keras", ".h5", or "" for a folder. `saved_model` is for tf_keras's folder."""
+    arguments = {name: value for name, value in saved_model.items() if value is not None}
+    if arguments and (suffix or not is_keras_2(model)):
+        raise ArgumentError(
+            f"{next(iter(arguments))}= is for the SavedModel folder of a tf_keras model. To serve "
+            "a Keras 3 model, call get_model().export(path)."
+        )
+    if suffix == ".h5" or (not suffix and is_keras_2(model)):
+        arguments["include_optimizer"] = include_optimizer
+    elif not suffix:
+        arguments["zipped"] = False
+    with _scratch(suffix) as path:
+        try:
+            model.save(str(path), **arguments)
+        except Exception as error:
+            raise CheckpointError(
+                f"Keras cannot save this model: {error}\nsave_checkpoint() works with any model."
+            ) from error
+        return _collected(path)
+
+
+def weight_files(model: Any, name: str, **options: Any) -> Files:
+    """Keras 3 has one format. In tf_keras the name decides, and may be a checkpoint's prefix."""
+    if not is_keras_2(model):
+        suffix, options = ".weights.h5", {}
+    else:
+        suffix = next((s for s in (".weights.h5", *HDF5_SUFFIXES) if name.endswith(s)), "")
+    with _scratch(suffix) as path:
+        try:
+            model.save_weights(str(path), **{k: v for k, v in options.items() if v is not None})
+        except ValueError as error:
+            raise CheckpointError(f"Keras cannot save this model's weights: {error}") from None
+        return _collected(path)
+
+
+def load_weights(model: Any, files: Files, **options: Any) -> None:
+    if not weights_of(model):  # TensorFlow would put the restoring off, and it would be lost
+        raise CheckpointError(
+            "The model has no weights until it is called. Pass sample_input= to load_weights."
+        )
+    content, suffix = files.get("", b""), ""
+    if containers.is_zip(content):
+        suffix = ".keras"
+    elif content:
+        suffix = ".h5" if containers.has_layers_by_name(content) else ".weights.h5"
+    optimizer = None if is_keras_2(model) else getattr(model, "optimizer", None)
+    if optimizer is not None and model.built and not optimizer.built:
+        optimizer.build(model.trainable_variables)  # or Keras 3 would pass over the file's
+    with _scratch(suffix, files) as path:
+        status = model.load_weights(str(path), **{k: v for k, v in options.items() if v})
+        if status is not None:  # a TensorFlow checkpoint, which matches what it can in silence
+            status.expect_partial().assert_nontrivial_match()
+
+
+def with_record(files: Files, record: bytes) -> Files:
+    if "" in files:
+        return {"": containers.with_record(files[""], record)}
+    return files | {_record_name(files): record}
+
+
+def record_of(files: Files) -> bytes | None:
+    return containers.record_of(files[""]) if "" in files else files.get(_record_name(files))
+
+
+def _record_name(files: Files) -> str:
+    return f"{'.' if '.index' in files else '/'}{containers.RECORD}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedModel:
+    """A whole model in any of Keras's formats, which each process loads for itself."""
+
+    source: str
+    files: Files = field(repr=False)
+    custom_objects: Mapping[str, Any] | None = None
+    compile: bool = True
+    options: Any = None
+    trusted: bool = False
+
+    def load(self) -> Any:
+        with reading(self.source):
+            suffix, version, config = self._description()
+            library = KERAS_2 if version.startswith("2.") else KERAS_3
+            keras = importlib.import_module(library)
+            known = {**keras.utils.get_custom_objects(), **(self.custom_objects or {})}
+            if not self.trusted and (code := _code_in(config, known)):
+                raise CheckpointError(
+                    f"{self.source} holds {code}, and loading it runs code that the file chooses. "
+                    "Pass trusted=True if you trust its source, or name your own classes and "
+                    "functions in custom_objects=."
+                )
+            options = {} if self.options is None else {"options": self.options}
+            with _scratch(suffix, self.files) as path:
+                model = keras.models.load_model(
+                    str(path), known, self.compile, safe_mode=not self.trusted, **options
+                )
+            if (library, suffix) == (KERAS_3, ".h5") and is_compiled(model):
+                # Its loader leaves the optimizer built for no weights, and unable to train.
+                with keras.utils.custom_object_scope(known):
+                    model.compile_from_config(model.get_compile_config())
+        return model
+
+    def _description(self) -> tuple[str, str, Any]:
+        if _SAVED_MODEL in self.files:
+            return "", "2.", {"class_name": "SavedModel"}
+        if "" not in self.files:
+            version = json.loads(self.files["/metadata.json"])["keras_version"]
+            return "", version, json.loads(self.files["/config.json"])
+        content = self.files[""]
+        suffix = ".keras" if containers.is_zip(content) else ".h5"
+        return suffix, *containers.description_of(content)
+
+
+def _code_in(config: Any, known: Mapping[str, Any]) -> str | None:
+    """Looked for here too, since tf_keras's safe mode skips HDF5 and imports any module."""
+    if isinstance(config, dict):
+        kind, module = config.get("class_name"), config.get("module")
+        if kind == "SavedModel":
+            return "a TensorFlow program"
+        if kind == "__lambda__" or config.get("function_type") in ("lambda", "function"):
+            return "a Python function"
+        name = config.get("config") if kind == "function" else config.get("registered_name") or kind
+        is_foreign = isinstance(module, str) and module.partition(".")[0] not in (KERAS_3, KERAS_2)
+        is_stock_function = (module, kind) == ("builtins", "function") and not hasattr(
+            builtins, str(name)
+        )
+        if is_foreign and not is_stock_function and name not in known:
+            return f"a reference to {module}.{name}"
+    members = config.values() if isinstance(config, dict) else config
+    if not isinstance(config, dict | list):
+        return None
+    return next(filter(None, (_code_in(member, known) for member in members)), None)
+
+
+@contextmanager
+def reading(source: str) -> Iterator[None]:
+    """Keras, h5py and zipfile each have their own errors for a bad file."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{source} is damaged, is another kind of file, or does not fit this model: "
+            f"{type(error).__name__}: {error}"
+        ) from None
+
+
+@contextmanager
+def _scratch(suffix: str, files: Files | None = None) -> Iterator[Path]:
+    """A path for Keras to use, where it may be as talkative as it likes about formats."""
+    with tempfile.TemporaryDirectory(prefix="orca-") as folder, warnings.catch_warnings():
+        path = Path(folder, f"model{suffix}")
+        for ending, content in (files or {}).items():
+            (file := Path(f"{path}{ending}")).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        warnings.filterwarnings("ignore", "You are saving your model as an HDF5")
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        disabled = logging.root.manager.disable
+        logging.disable(max(disabled, logging.WARNING))
+        try:
+            yield path
+        finally:
+            logging.disable(disabled)
+
+
+def _collected(path: Path) -> Files:
+    written = (file for file in path.parent.rglob("*") if file.is_file())
+    return {
+        str(file).removeprefix(str(path)): file.read_bytes()
+        for file in written
+        if str(file).startswith(str(path))
+    }

@@ -1,0 +1,93 @@
+"""Broadcasts a model's weights for predict, and removes the copies that nothing can use any more.
+
+Only the JVM knows whether a lazy DataFrame, or one derived from it, still needs a broadcast. Once
+its garbage collector finds that none does, Spark's cleaner drops the broadcast's blocks from the
+driver and the executors. PySpark also keeps a file of each broadcast on the driver until the
+application ends, so that is deleted here.
+"""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import pickle
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+from pyspark import Broadcast, SparkContext
+
+from orca._predict.scoring import Scoring
+
+# Garbage is collected whenever this much has been broadcast. Spark itself does so twice an hour.
+_COLLECT_AFTER_BYTES = 64 << 20
+
+
+class _Digest:
+    """A file to pickle into, which keeps only the content's hash and size."""
+
+    def __init__(self) -> None:
+        self.hash, self.size = hashlib.sha256(), 0
+
+    def write(self, content: bytes) -> None:
+        self.hash.update(content)
+        self.size += memoryview(content).nbytes
+
+
+class _Broadcasts:
+    """The broadcasts that predict has made in one SparkContext."""
+
+    def __init__(self, context: SparkContext) -> None:
+        self.context = context
+        self._java: Any = context._jvm.java  # type: ignore[union-attr]
+        # Each live estimator's latest broadcast and its digest, by the id of its blueprint.
+        self._latest: dict[int, tuple[bytes, Broadcast[Scoring]]] = {}
+        self._references: dict[str, Any] = {}  # a Java WeakReference to each, by its file
+        self._uncollected_bytes = 0
+
+    def share(self, scoring: Scoring) -> Broadcast[Scoring]:
+        content, owner = _Digest(), id(scoring.blueprint)
+        pickle.dump(scoring, content, pickle.HIGHEST_PROTOCOL)
+        digest = content.hash.digest()
+        if owner not in self._latest:
+            weakref.finalize(scoring.blueprint, self._latest.pop, owner, None)
+        elif self._latest[owner][0] == digest:
+            return self._latest[owner][1]
+        self._latest.pop(owner, None)
+
+        self._uncollected_bytes += content.size
+        is_due = self._uncollected_bytes >= _COLLECT_AFTER_BYTES
+        if is_due:
+            # Py4J's handles are in cycles. Another thread releases them during the broadcast.
+            gc.collect()
+        broadcast = self.context.broadcast(scoring)
+        if is_due:
+            self._java.lang.System.gc()
+            self._uncollected_bytes = 0
+            self._delete_unused_files()
+        references = self._java.lang.ref
+        self._references[broadcast._path] = references.WeakReference(
+            broadcast._jbroadcast, references.ReferenceQueue()
+        )
+        self._latest[owner] = digest, broadcast
+        return broadcast
+
+    def _delete_unused_files(self) -> None:
+        for path, reference in list(self._references.items()):
+            if reference.isEnqueued():  # get() would make a handle, which keeps the object alive
+                Path(path).unlink(missing_ok=True)
+                del self._references[path]
+
+
+_LOCK = threading.Lock()
+_current: _Broadcasts | None = None
+
+
+def share(context: SparkContext, scoring: Scoring) -> Broadcast[Scoring]:
+    """Broadcasts `scoring`, unless the same estimator's last call broadcast an equal one."""
+    global _current
+    with _LOCK:
+        if _current is None or _current.context is not context:
+            _current = _Broadcasts(context)
+        return _current.share(scoring)

@@ -1,0 +1,129 @@
+"""Predicts in a process that is no worker of the estimator's: a task of Spark's or of Ray's."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import psutil
+import pyarrow as pa
+
+from learn.data.columns import Selection
+from learn.distributed.worker_info import Seat
+from learn.prediction.output_shapes import find_row_shapes
+from learn.prediction.outputs import Output, RowShape, row_shapes
+from learn.prediction.tables import predict_tables
+from learn.runner import Blueprint, Runner
+from learn.serialization import Parcel
+from learn.state.snapshot import Snapshot
+from ray_context.workers import stale_modules
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """All that a process needs to predict."""
+
+    blueprint: Blueprint
+    snapshot: Snapshot
+    selection: Parcel[Selection]
+    options: Parcel[Any]
+    batch_size: int
+    use_gpu: bool = False
+    shapes: tuple[RowShape, ...] = ()  # of a row in each output, once they are known
+
+    def outputs(self, runner: Runner, tables: Iterator[pa.Table]) -> Iterator[Output]:
+        selection, options = self.selection.open(), self.options.open()
+        return predict_tables(runner, tables, selection, self.batch_size, options, self.shapes)
+
+    def probe(self, row: pa.Table) -> Output:
+        """The model's output for one row, computed on the driver so that errors are raised here.
+
+        An output whose length follows that of the input is a Ragged.
+        """
+        runner = self.blueprint.build_alone(self.snapshot, predict_only=True)
+        selection, options = self.selection.open(), self.options.open()
+        shapes = find_row_shapes(runner, row, selection, self.batch_size, options)
+        [output] = replace(self, shapes=shapes).outputs(runner, iter([row]))
+        return output
+
+    def expecting(self, sample: Output | None) -> Self:
+        """Returns a copy whose outputs have the axes that a probe's output has."""
+        return self if sample is None else replace(self, shapes=row_shapes(sample))
+
+
+def _script_folder() -> str:
+    return os.path.dirname(os.path.abspath(sys.argv[0])) if sys.argv[0] else ""
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Made on the driver for one call of predict, and sent to its tasks."""
+
+    fetch: Callable[[], Scoring]  # called once in each process
+    # Returns what the task may use, and the model's CUDA_VISIBLE_DEVICES (None leaves it alone).
+    seat: Callable[[Scoring], tuple[Seat, str | None]]
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    script_folder: str = field(default_factory=_script_folder)
+
+    def outputs(self, tables: Iterator[pa.Table]) -> Iterator[Output]:
+        scoring, runner, gpus = _LATEST.built_for(self)
+        with _visible_gpus(gpus):
+            outputs = scoring.outputs(runner, tables)
+        while True:
+            with _visible_gpus(gpus):  # not across the yield, from which a task may never return
+                output = next(outputs, None)
+            if output is None:
+                return
+            yield output
+
+
+@contextmanager
+def _visible_gpus(addresses: str | None) -> Iterator[None]:
+    """Sets CUDA_VISIBLE_DEVICES and then restores it, because the process goes on to other work."""
+    if addresses is None:
+        yield
+        return
+    before = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = addresses
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = before
+
+
+class _Latest:
+    """In a task's process, which outlives the call: the runner of the latest predict."""
+
+    def __init__(self) -> None:
+        self._built: dict[str, tuple[Scoring, Runner, str | None]] = {}
+        self._imported_since = psutil.Process().create_time()
+
+    def built_for(self, scorer: Scorer) -> tuple[Scoring, Runner, str | None]:
+        if scorer.key not in self._built:
+            self._built.clear()
+            if scorer.script_folder not in sys.path:  # as in Ray's workers
+                sys.path.append(scorer.script_folder)
+            if stale_modules.any_edited(self._imported_since):
+                self._imported_since = time.time()
+                stale_modules.forget_users_modules()
+            scoring = scorer.fetch()
+            seat, gpus = scorer.seat(scoring)
+            with _visible_gpus(gpus):
+                scoring.blueprint.initialize()
+                runner = scoring.blueprint.build_alone(
+                    scoring.snapshot, predict_only=True, threads=seat.threads, has_gpu=seat.has_gpu
+                )
+            self._built[scorer.key] = scoring, runner, gpus
+        return self._built[scorer.key]
+
+
+_LATEST = _Latest()

@@ -1,0 +1,65 @@
+"""What an estimator remembers of its last fit, so that later calls give the model the same inputs.
+
+It is kept in `Snapshot.metadata`, and so goes into saved files and comes back with `load`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from enum import Enum
+from typing import Any
+
+from learn.data.columns import Selection
+from learn.errors import ArgumentError
+from orca.data._convert.selection import Columns, as_argument
+
+
+class Omitted(Enum):
+    """The default of `transform=`, which differs from an explicit `transform=None`."""
+
+    OMITTED = "omitted"
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+OMITTED = Omitted.OMITTED
+
+
+def record(selection: Selection | None) -> dict[str, Any]:
+    """Returns the metadata of a fit on these columns. A data creator has no selection."""
+    if selection is None:
+        return {}
+    transform = selection.transform
+    name = None if transform is None else getattr(transform, "__name__", type(transform).__name__)
+    return {
+        "feature_cols": as_argument(selection.features),
+        "label_cols": as_argument(selection.labels),
+        "transform": name,
+    }
+
+
+def inputs_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the part of the metadata that `record` made."""
+    return {
+        key: metadata[key] for key in ("feature_cols", "label_cols", "transform") if key in metadata
+    }
+
+
+def checked_transform(transform: Any, data: Any, metadata: Mapping[str, Any]) -> Any:
+    """Returns the call's transform, and refuses to leave out one that the model was fitted with."""
+    if transform is not OMITTED:
+        return transform
+    if (name := metadata.get("transform")) and not callable(data):
+        raise ArgumentError(
+            f"This model was fitted with transform={name}, and this call has no transform. Pass "
+            "the same function again, or pass transform=None if the data needs none."
+        )
+    return None
+
+
+def with_last_columns(columns: Columns, metadata: Mapping[str, Any], *, labelled: bool) -> Columns:
+    return replace(
+        columns,
+        last_feature_cols=metadata.get("feature_cols"),
+        last_label_cols=metadata.get("label_cols") if labelled else None,
+    )

@@ -1,0 +1,1 @@
+"""Shows and records what happens during a call: progress, history, plots and MLflow."""

@@ -1,0 +1,1 @@
+"""Checks the Python environment, and packs it for other nodes."""

@@ -1,0 +1,1 @@
+"""Runs Horovod on a group of workers."""

@@ -1,0 +1,1 @@
+"""Starts Spark with its executors in Kubernetes pods."""

@@ -1,0 +1,1 @@
+"""Starts Spark on YARN, with the driver on this machine or in a container."""

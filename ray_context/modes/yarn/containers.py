@@ -1,0 +1,47 @@
+"""The sizes of the containers that Spark will ask YARN for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ray_context.errors import ResourceError
+from ray_context.modes import common
+from ray_context.runtime import memory
+from ray_context.runtime.memory import MIB, NodeMemory
+from ray_context.settings import Settings
+from ray_context.sizing import positive
+
+_ARGUMENTS = {
+    "executor": ("memory= or extra_executor_memory_for_ray=", "cores="),
+    "driver": ('driver_memory= or conf={"spark.driver.memoryOverhead": ...}', "driver_cores="),
+}
+
+
+def driver_overhead(conf: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """Room in the driver's container for the script and Ray's head, each as large as a worker."""
+    heap = memory.spark_size(conf, "spark.driver.memory") or 0
+    head = NodeMemory.of(heap, 2, total=None, store=common.node_memory(conf, settings).store)
+    return {"spark.driver.memoryOverhead": f"{(memory.jvm_overhead(heap) + head.total) // MIB}m"}
+
+
+def check_fit(conf: Mapping[str, str], most_mib: int, most_cores: int) -> None:
+    """Spark would find too much memory only after the uploads, and too many cores not at all."""
+    is_client = conf["spark.submit.deployMode"] == "client"
+    for role in ("executor",) if is_client else ("executor", "driver"):
+        heap, overhead = (
+            (memory.spark_size(conf, f"spark.{role}.{name}") or 0) // MIB
+            for name in ("memory", "memoryOverhead")
+        )
+        cores = positive(f"spark.{role}.cores", conf[f"spark.{role}.cores"])
+        for_memory, for_cores = _ARGUMENTS[role]
+        if heap + overhead > most_mib:
+            raise ResourceError(
+                f"The {role}'s container needs {heap + overhead} MiB ({heap} for Spark's heap, "
+                f"{overhead} beside it, most of that for Ray), and YARN's largest has {most_mib} "
+                f"(yarn.scheduler.maximum-allocation-mb). Lower {for_memory}."
+            )
+        if cores > most_cores:
+            raise ResourceError(
+                f"The {role}'s container needs {cores} cores, and YARN's largest has {most_cores} "
+                f"(yarn.scheduler.maximum-allocation-vcores). Lower {for_cores}."
+            )

@@ -1,0 +1,1 @@
+"""Starts, joins and stops Spark, and runs code on its executors."""
