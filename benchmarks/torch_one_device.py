@@ -25,13 +25,13 @@ from benchmarks.turns import alternate
 from learn.data.batches import TableFeed
 from learn.data.columns import Selection, Slot
 from learn.distributed.channel import LocalChannel
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.pytorch import loop
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 
 HAS_GPU = torch.cuda.is_available()
@@ -95,14 +95,16 @@ def _ours(task: Task) -> Figures:
         refs=(pa.table({"x": x, "y": task.y[:, 0]}),),
         block_rows=(len(x),),
         row_bytes=4 * (INPUTS + 1),
-        selection=Parcel.of(Selection(features=(Slot(("x",)),), labels=(Slot(("y",)),))),
+        selection=Serialized.of(Selection(features=(Slot(("x",)),), labels=(Slot(("y",)),))),
         batch_size=task.batch_size,
         shuffle=True,
     )
     spec = TorchSpec(
         model=_make_model, optimizer=torch.optim.Adam, loss=nn.MSELoss, config={"width": task.width}
     )
-    runner = TorchRunner(spec, Strategy(Seat(has_gpu=HAS_GPU)), LocalChannel(), Snapshot(seed=0))
+    runner = TorchRunner(
+        spec, Strategy(WorkerInfo(has_gpu=HAS_GPU)), LocalChannel(), Snapshot(seed=0)
+    )
     epochs = runner.fit(feed, None, loop.Options(hooks=Hooks(None), epochs=task.epochs))
     history = [stats.overall for stats in epochs]
     figures = Figures().add(THROUGHPUT, ORCA, *(stats["rows_per_second"] for stats in history))

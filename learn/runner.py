@@ -6,22 +6,24 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from learn.data.batches import Feed
-from learn.data.columns import Appetite, Batch
+from learn.data.columns import Batch, InputSignature
 from learn.distributed.channel import Channel, LocalChannel
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.prediction.outputs import Output as Output
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
+from learn.state.snapshotter import ResumePoint
 
 
 class Runner(Protocol):
     """Owns the model and its optimizer. `options` are the framework's own arguments of the call."""
 
     @property
-    def appetite(self) -> Appetite: ...
+    def input_signature(self) -> InputSignature: ...
 
-    def fit(self, train: Feed, validation: Feed | None, options: Any, attempt: Attempt) -> Any:
+    def fit(
+        self, train: Feed, validation: Feed | None, options: Any, resume_point: ResumePoint
+    ) -> Any:
         """Gives a list, with an item for each epoch that this attempt finishes.
 
         Rank 0 sends a Snapshot through the channel after every epoch, and now and then within one.
@@ -39,30 +41,30 @@ class Runner(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class RunnerFactory:
     """How to build a runner in any process."""
 
     # Called as runner(spec, strategy, channel, snapshot, predict_only=...).
     runner: Callable[..., Runner]
-    spec: Parcel[Any]  # the user's creators and settings
-    # The class that joins a group, called with a Seat. Its `title` names the backend to the user.
+    spec: Serialized[Any]  # the user's creators and settings
+    # The class that joins a group. It takes a WorkerInfo, and its `title` names the backend.
     strategy: Any
-    lone_strategy: Callable[[Seat], Any]
+    lone_strategy: Callable[[WorkerInfo], Any]
     # Asked in a worker that is to be used again: whether it can no longer reach its peers.
     is_spent: Callable[[], bool] | None = None
     # Whether the workers need Horovod's rendezvous, and creators may ask `hvd` for their number.
     uses_horovod: bool = False
-    hook: Parcel[Callable[[], object]] | None = None
+    hook: Serialized[Callable[[], object]] | None = None
 
     def initialize(self) -> None:
         """In a worker or a task, before anything is built. Never on the driver."""
         if self.hook is not None:
             self.hook.open()()
 
-    def build(self, seat: Seat, channel: Channel, snapshot: Snapshot) -> Runner:
+    def build(self, worker_info: WorkerInfo, channel: Channel, snapshot: Snapshot) -> Runner:
         # Opened first: an import that fails must not leave the peers waiting at the rendezvous.
         spec = self.spec.open()
-        strategy = self.strategy(seat)
+        strategy = self.strategy(worker_info)
         try:
             return self.runner(spec, strategy, channel, snapshot, predict_only=False)
         except BaseException:
@@ -77,7 +79,7 @@ class Blueprint:
         threads: int | None = None,
         has_gpu: bool = False,
     ) -> Runner:
-        strategy = self.lone_strategy(Seat(threads=threads, has_gpu=has_gpu))
+        strategy = self.lone_strategy(WorkerInfo(threads=threads, has_gpu=has_gpu))
         return self.runner(
             self.spec.open(), strategy, LocalChannel(), snapshot, predict_only=predict_only
         )

@@ -22,17 +22,17 @@ _DRIVER_ONLY = ("SparkSession", "SparkContext", "SQLContext", "DataFrame", "RDD"
 
 
 @dataclass(frozen=True)
-class Parcel(Generic[T]):
+class Serialized(Generic[T]):
     """A copy taken now, and opened where an error can be reported."""
 
     content: bytes = field(repr=False)
 
     @staticmethod
-    def of(value: T) -> Parcel[T]:
+    def of(value: T) -> Serialized[T]:
         try:
             buffer = io.BytesIO()
             _Pickler(buffer).dump(value)
-            return Parcel(buffer.getvalue())
+            return Serialized(buffer.getvalue())
         except Exception as error:
             raise ArgumentError(_explain(value, error)) from None
 

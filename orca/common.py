@@ -12,7 +12,7 @@ from ray_context.environment import versions
 from ray_context.errors import ContextError
 from ray_context.settings import Console, parse_mode
 from ray_context.sizing import machine_cores
-from ray_context.summary_table import Card
+from ray_context.summary_table import SummaryTable
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -69,12 +69,12 @@ def stop_orca_context() -> None:
         context._close()
 
 
-def _card() -> Card:
+def _card() -> SummaryTable:
     if "ray_context.context" in sys.modules and (context := _context_class()._active):
-        from ray_context.overview import card_of
+        from ray_context.overview import table_of
 
-        return card_of(context)
-    return Card("Orca context", {"state": "none is active"})
+        return table_of(context)
+    return SummaryTable("Orca context", {"state": "none is active"})
 
 
 def _context_class() -> type[RayContext]:

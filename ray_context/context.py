@@ -75,10 +75,10 @@ class RayContext:
         self._activate()
 
     def __repr__(self) -> str:
-        return str(overview.card_of(self))
+        return str(overview.table_of(self))
 
     def _repr_html_(self) -> str:
-        return overview.card_of(self).html()
+        return overview.table_of(self).html()
 
     @classmethod
     def get(cls, initialize: bool = True) -> RayContext:

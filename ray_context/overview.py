@@ -11,7 +11,7 @@ from py4j.protocol import Py4JError
 
 from ray_context.runtime import liveness, local_ray, spark_on_ray
 from ray_context.spark import session
-from ray_context.summary_table import Card, counted
+from ray_context.summary_table import SummaryTable, counted
 
 if TYPE_CHECKING:
     from ray_context.context import RayContext
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 _TITLE = "Orca context"
 
 
-def card_of(context: RayContext) -> Card:
+def table_of(context: RayContext) -> SummaryTable:
     if context is not type(context)._active:
-        return Card(_TITLE, {"state": "stopped"})
+        return SummaryTable(_TITLE, {"state": "stopped"})
     sc, has_ray = session.live_context(), ray.is_initialized()
     rows = {"runtime": context.runtime, "Spark": "not started", "Ray": "not started"}
     if liveness.is_lost():
@@ -41,7 +41,7 @@ def card_of(context: RayContext) -> Card:
         rows |= {"nodes": str(len(cores)), "cores": str(sum(cores))}
     workers = sum(len(lease.group.places) for lease in list(context._groups._leases))
     rows["running"] = counted(workers if has_ray else 0, "worker")
-    return Card(_TITLE, rows, {name: address for name, address in links.items() if address})
+    return SummaryTable(_TITLE, rows, {name: address for name, address in links.items() if address})
 
 
 def _planned_cores(context: RayContext) -> list[int]:

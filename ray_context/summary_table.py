@@ -13,7 +13,7 @@ _LEFT = 'style="text-align: left"'
 
 
 @dataclass(frozen=True)
-class Card:
+class SummaryTable:
     title: str
     rows: Mapping[str, str]
     links: Mapping[str, str] = field(default_factory=dict)  # rows that are addresses of pages

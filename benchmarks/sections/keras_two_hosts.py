@@ -24,9 +24,9 @@ from benchmarks.workloads import HIDDEN, TABULAR, WORKERS
 from learn.data.batches import TableFeed
 from learn.distributed.channel import LocalChannel
 from learn.distributed.handshake import listen
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.machine import keep_freed_memory
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca.data._convert.local import arrays_table
 from orca.data._convert.selection import Columns
@@ -90,7 +90,7 @@ def _feed(rows: int, batch_size: int) -> TableFeed:
         refs=(table,),
         block_rows=(rows,),
         row_bytes=table.nbytes // rows,
-        selection=Parcel.of(selection),
+        selection=Serialized.of(selection),
         batch_size=batch_size,
         shuffle=True,
     )
@@ -109,10 +109,12 @@ def _work(ip: str) -> None:
     print(json.dumps({backend: url for backend, (_, url) in listeners.items()}), flush=True)
     rank, urls, secret, rows, rounds = json.loads(input())
     keep_freed_memory()
-    seat = Seat(rank=rank, size=WORKERS, threads=1, secret=bytes.fromhex(secret), timeout=120)
+    worker_info = WorkerInfo(
+        rank=rank, size=WORKERS, threads=1, secret=bytes.fromhex(secret), timeout=120
+    )
     joined = {
         backend: classes[backend](
-            replace(seat, urls=tuple(own[backend] for own in urls), listener=listener)
+            replace(worker_info, urls=tuple(own[backend] for own in urls), listener=listener)
         )
         for backend, (listener, _) in listeners.items()
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.workloads import WORKERS
-from learn.state.snapshotter import Marker
+from learn.state.snapshotter import Snapshotter
 from orca.learn.pytorch.callbacks import Callback
 
 
@@ -41,7 +41,10 @@ class Cost(Callback):
 
             return call
 
-        Marker.is_due, Marker.publish = timed(Marker.is_due), timed(Marker.publish)
+        Snapshotter.is_due, Snapshotter.publish = (
+            timed(Snapshotter.is_due),
+            timed(Snapshotter.publish),
+        )
 
     def after_train_epoch(self, runner) -> None:
         runner.epoch_stats["snapshot_seconds"] = self.total()

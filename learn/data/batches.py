@@ -10,12 +10,12 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from learn.data.block_reader import Dealer, Pieces
-from learn.data.columns import Appetite, Batch, Rows, Selection
+from learn.data.columns import Batch, InputSignature, Rows, Selection
 from learn.data.plan import BatchPlan, Window
 from learn.data.prefetch import begun, one_ahead
 from learn.distributed.channel import Channel
-from learn.distributed.worker_info import Seat
-from learn.serialization import Parcel
+from learn.distributed.worker_info import WorkerInfo
+from learn.serialization import Serialized
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -31,7 +31,7 @@ class TableFeed:
     refs: tuple[Any, ...]
     block_rows: tuple[int, ...]
     row_bytes: int
-    selection: Parcel[Selection]
+    selection: Serialized[Selection]
     batch_size: int
     shuffle: bool = False
     drop_last: bool = False
@@ -45,7 +45,7 @@ class TableFeed:
 class CreatorFeed:
     """A function that makes the framework's own kind of data set on each worker."""
 
-    creator: Parcel[Callable[..., Any]]
+    creator: Serialized[Callable[..., Any]]
     batch_size: int
     shuffle: bool | None = None  # None: as the data set says
     one_at_a_time: bool = False  # on each machine, for creators that download
@@ -61,10 +61,10 @@ class Share(Generic[T_co]):
     rows: int
 
 
-def own_rows(rows: int, seat: Seat) -> tuple[slice, int]:
+def own_rows(rows: int, worker_info: WorkerInfo) -> tuple[slice, int]:
     """Returns a worker's slice of a whole global batch, and the `rows` of its Share."""
-    count = len(range(seat.rank, rows, seat.size))
-    return slice(seat.rank, None, seat.size) if count else slice(1), count
+    count = len(range(worker_info.rank, rows, worker_info.size))
+    return slice(worker_info.rank, None, worker_info.size) if count else slice(1), count
 
 
 class BatchSource(Protocol[T_co]):
@@ -91,23 +91,26 @@ class TableSource:
     def __init__(
         self,
         feed: TableFeed,
-        appetite: Appetite,
+        input_signature: InputSignature,
         channel: Channel,
-        seat: Seat,
+        worker_info: WorkerInfo,
         seed: int,
         whole_batches: bool = False,
     ) -> None:
         """With `whole_batches`, a share is the whole global batch, to be cut by `own_rows`."""
         self.selection = feed.selection.open()
-        self._pieces, self._appetite = feed.pieces(channel, self.selection.names), appetite
+        self._pieces, self._input_signature = (
+            feed.pieces(channel, self.selection.names),
+            input_signature,
+        )
         self._plan = BatchPlan(
             rows=sum(feed.block_rows),
             batch_size=feed.batch_size,
             shuffle=feed.shuffle,
             drop_last=feed.drop_last,
             seed=seed,
-            rank=0 if whole_batches else seat.rank,
-            workers=1 if whole_batches else seat.size,
+            rank=0 if whole_batches else worker_info.rank,
+            workers=1 if whole_batches else worker_info.size,
             row_bytes=feed.row_bytes,
         )
         self._kept: Rows | None = None
@@ -162,4 +165,4 @@ class TableSource:
 
     def _decode(self, numbers: np.ndarray, again: BatchPlan | None = None) -> Rows:
         tables = self._pieces.tables(numbers, again)
-        return Rows(tables, len(numbers), self.selection, self._appetite)
+        return Rows(tables, len(numbers), self.selection, self._input_signature)

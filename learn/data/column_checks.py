@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from learn.data import arrow_types as types
 from learn.data.decode import Value, decode
-from learn.data.table_stats import ColumnSurvey, Survey
+from learn.data.table_stats import ColumnStats, TableStats
 from learn.errors import DataError
 
 _CAST = "Cast it to a number, an array or a vector first, or convert it with transform=."
@@ -30,7 +30,7 @@ def check_type(name: str, kind: pa.DataType, shown: str, *, takes_text: bool) ->
 
 
 def check_survey(
-    name: str, survey: ColumnSurvey, *, allow_nan: bool, allow_ragged: bool = False
+    name: str, survey: ColumnStats, *, allow_nan: bool, allow_ragged: bool = False
 ) -> None:
     if survey.nulls:
         raise _null_error(name, survey.nulls)
@@ -81,7 +81,7 @@ def _lists(name: str, value: Any, allow_nan: bool) -> np.ndarray | None:
         column = pa.array(cells)
     except (pa.ArrowException, OverflowError) as error:
         raise DataError(f"Column {name!r} has mixed values after transform=: {error}.") from None
-    survey = Survey.of(pa.table({name: column}), digest=False).columns[name]
+    survey = TableStats.of(pa.table({name: column}), digest=False).columns[name]
     check_survey(name, survey, allow_nan=allow_nan, allow_ragged=True)
     return np.asarray(decode(column))
 

@@ -51,7 +51,7 @@ class Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Appetite:
+class InputSignature:
     """What a model and its loss take."""
 
     one_input: bool = False
@@ -95,14 +95,20 @@ class Rows:
     """Tables decoded once, from which batches are gathered by position."""
 
     def __init__(
-        self, tables: Iterable[pa.Table], rows: int, selection: Selection, appetite: Appetite
+        self,
+        tables: Iterable[pa.Table],
+        rows: int,
+        selection: Selection,
+        input_signature: InputSignature,
     ) -> None:
         """There is at least one table, and they have `rows` rows in all."""
         self._selection = selection
-        self._appetite = appetite
-        self._floats = np.dtype(appetite.floats)
-        self._features = _merged(selection.features) if appetite.one_input else selection.features
-        self._labels = _merged(selection.labels) if appetite.one_label else selection.labels
+        self._input_signature = input_signature
+        self._floats = np.dtype(input_signature.floats)
+        self._features = (
+            _merged(selection.features) if input_signature.one_input else selection.features
+        )
+        self._labels = _merged(selection.labels) if input_signature.one_label else selection.labels
         stacks: dict[Slot, Stack] = {}
         apart: dict[str, list[pa.Array]] = {}
         decimals: list[str] = []
@@ -115,7 +121,7 @@ class Rows:
                 apart = {name: [] for s in self._slots() if s not in stacks for name in s.names}
                 decimals = self._decimal_features(table)
             for name in decimals:
-                seen_as = appetite.floats if selection.transform is None else "float64"
+                seen_as = input_signature.floats if selection.transform is None else "float64"
                 whole_numbers.check_decimals(name, table[name], seen_as)
             for stack in stacks.values():
                 stack.add(table)
@@ -127,8 +133,8 @@ class Rows:
         self._columns = {n: decode(pa.chunked_array(apart.pop(n)), floats) for n in list(apart)}
 
     def _held_as(self, slot: Slot) -> str:
-        narrowed_to = self._appetite.narrowed_to if slot in self._features else None
-        return narrowed_to or self._appetite.floats
+        narrowed_to = self._input_signature.narrowed_to if slot in self._features else None
+        return narrowed_to or self._input_signature.floats
 
     def _decimal_features(self, table: pa.Table) -> list[str]:
         found = {f.name for f in table.schema if pa.types.is_decimal(element_type(f.type))}
@@ -208,8 +214,8 @@ class Rows:
             )
         rules = {
             "allow_nan": self._selection.allow_nan,
-            "takes_text": self._appetite.takes_text,
-            "takes_ragged": self._appetite.takes_ragged,
+            "takes_text": self._input_signature.takes_text,
+            "takes_ragged": self._input_signature.takes_ragged,
         }
         return {
             name: column_checks.checked(name, value, rows, **rules)

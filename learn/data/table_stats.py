@@ -42,7 +42,7 @@ class _Digest:
 
 
 @dataclass(frozen=True)
-class ColumnSurvey:
+class ColumnStats:
     """The facts that decide whether a column can become a tensor."""
 
     nulls: int = 0
@@ -51,38 +51,38 @@ class ColumnSurvey:
     lengths: dict[str, tuple[int, int]] = field(default_factory=dict)
     digests: dict[str, _Digest] = field(default_factory=dict)
 
-    def __add__(self, later: ColumnSurvey) -> ColumnSurvey:
+    def __add__(self, later: ColumnStats) -> ColumnStats:
         lengths, digests = dict(self.lengths), dict(self.digests)
         for axis, (low, high) in later.lengths.items():
             known = lengths.get(axis, (low, high))
             lengths[axis] = (min(low, known[0]), max(high, known[1]))
         for stream, digest in later.digests.items():
             digests[stream] = digests.get(stream, _Digest()) + digest
-        return ColumnSurvey(self.nulls + later.nulls, self.nans + later.nans, lengths, digests)
+        return ColumnStats(self.nulls + later.nulls, self.nans + later.nans, lengths, digests)
 
 
 @dataclass(frozen=True)
-class Survey:
+class TableStats:
     """Facts about consecutive rows. `earlier + later` does not depend on where they were cut."""
 
     rows: int = 0
-    columns: dict[str, ColumnSurvey] = field(default_factory=dict)
+    columns: dict[str, ColumnStats] = field(default_factory=dict)
     unordered_hash: int = 0  # differs when a row differs, but not when only their order does
 
     @staticmethod
-    def of(table: pa.Table, *, digest: bool = True) -> Survey:
+    def of(table: pa.Table, *, digest: bool = True) -> TableStats:
         columns = {}
         for name, column in zip(table.column_names, table.columns, strict=True):
             parts = _survey(types.contiguous(column), "", digest)
-            columns[name] = sum(parts, ColumnSurvey())
-        return Survey(table.num_rows, columns, unordered_hash(table) if digest else 0)
+            columns[name] = sum(parts, ColumnStats())
+        return TableStats(table.num_rows, columns, unordered_hash(table) if digest else 0)
 
-    def __add__(self, later: Survey) -> Survey:
+    def __add__(self, later: TableStats) -> TableStats:
         columns = dict(self.columns)
         for name, column in later.columns.items():
-            columns[name] = columns.get(name, ColumnSurvey()) + column
+            columns[name] = columns.get(name, ColumnStats()) + column
         total = (self.unordered_hash + later.unordered_hash) % _MODULUS
-        return Survey(self.rows + later.rows, columns, total)
+        return TableStats(self.rows + later.rows, columns, total)
 
     def row_bytes(self, names: list[str]) -> int:
         """The mean width of a row of these columns."""
@@ -99,15 +99,15 @@ class Survey:
         return f"{total:016x}"
 
 
-def _survey(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnSurvey]:
-    def hashed(stream: str, values: np.ndarray) -> ColumnSurvey:
-        return ColumnSurvey(digests={path + stream: _Digest.of(values)} if digest else {})
+def _survey(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnStats]:
+    def hashed(stream: str, values: np.ndarray) -> ColumnStats:
+        return ColumnStats(digests={path + stream: _Digest.of(values)} if digest else {})
 
-    def lengths(sizes: np.ndarray) -> ColumnSurvey:
-        return ColumnSurvey(lengths={path: (int(sizes.min()), int(sizes.max()))})
+    def lengths(sizes: np.ndarray) -> ColumnStats:
+        return ColumnStats(lengths={path: (int(sizes.min()), int(sizes.max()))})
 
     if array.null_count:
-        yield ColumnSurvey(nulls=array.null_count)
+        yield ColumnStats(nulls=array.null_count)
         if pa.types.is_null(array.type):
             return
     if digest and not path:
@@ -115,7 +115,7 @@ def _survey(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnSurvey]:
         nulls = _Digest(words=len(array))
         if array.null_count:
             nulls = _Digest(_Digest.of(types.to_numpy(array.is_null())).value, len(array))
-        yield ColumnSurvey(digests={"nulls": nulls})
+        yield ColumnStats(digests={"nulls": nulls})
     if array.null_count:
         array = array.drop_null()
     if not len(array):
@@ -126,7 +126,7 @@ def _survey(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnSurvey]:
         yield lengths(types.vector_sizes(array))
         for part in ("indices", "values"):
             for found in _survey(array.field(part).drop_null(), f"{path}.{part}", digest):
-                yield ColumnSurvey(nans=found.nans, digests=found.digests)
+                yield ColumnStats(nans=found.nans, digests=found.digests)
     elif pa.types.is_map(kind):
         sizes, keys, items = types.map_parts(array)
         yield lengths(sizes)
@@ -151,6 +151,6 @@ def _survey(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnSurvey]:
     else:
         values = types.to_numpy(array)
         if values.dtype.kind == "f":
-            yield ColumnSurvey(nans=int(np.count_nonzero(~np.isfinite(values))))
+            yield ColumnStats(nans=int(np.count_nonzero(~np.isfinite(values))))
         if values.dtype != object:
             yield hashed("", values)

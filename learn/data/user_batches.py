@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from learn.data.batch_digests import ToNumpy, batch_digest, rows_digest
 from learn.data.batches import Share
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
 
 T = TypeVar("T")
@@ -50,14 +50,14 @@ class OpaqueSource(Generic[T]):
         self,
         batches: Callable[[int], Iterable[T]],
         batch_format: BatchFormat[T],
-        seat: Seat,
+        worker_info: WorkerInfo,
         gather: Callable[[Any], list[Any]],
         *,
         is_split: bool = False,
     ) -> None:
         """`batches` returns an epoch's iterable. `is_split` says that the user has split it."""
-        self._batches, self._format, self._seat = batches, batch_format, seat
-        self._gather, self._is_alone = gather, seat.size == 1
+        self._batches, self._format, self._worker_info = batches, batch_format, worker_info
+        self._gather, self._is_alone = gather, worker_info.size == 1
         self.in_lockstep = True
         self._is_same = False if is_split else None  # None until the first batches are compared
         self._cut: Callable[[T], Share[T]] | None = None
@@ -130,7 +130,7 @@ class OpaqueSource(Generic[T]):
 
     def _dealt(self, shares: Iterator[Share[T]]) -> Iterator[Share[T]]:
         """Reads a batch for each worker in each step. A worker that gets none has a filler."""
-        rank, size = (0, 1) if self._cut else (self._seat.rank, self._seat.size)
+        rank, size = (0, 1) if self._cut else (self._worker_info.rank, self._worker_info.size)
         while True:
             own, count = None, 0
             for count, share in enumerate(itertools.islice(shares, size), 1):

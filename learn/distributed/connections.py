@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 
 from learn.distributed.handshake import close_everywhere, connect_to_peers
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import OutOfStepError, PeerError
 
 _HEADER = struct.Struct("!qQ")  # the collective's label, and the number of bytes that follow
@@ -25,9 +25,9 @@ class Connections:
     another server may use the ports of `seat.urls`.
     """
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
-        self._sockets = connect_to_peers(seat)
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        self.worker_info = worker_info
+        self._sockets = connect_to_peers(worker_info)
         self._is_closed = False
         for connection in self._sockets.values():
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -38,7 +38,7 @@ class Connections:
         """Returns a copy of every worker's value, by rank."""
         own = np.frombuffer(cloudpickle.dumps(value), np.uint8)
         pickles = self.exchange(dict.fromkeys(self._sockets, own), _OBJECTS)
-        return [cloudpickle.loads(pickles.get(rank, own)) for rank in range(self.seat.size)]
+        return [cloudpickle.loads(pickles.get(rank, own)) for rank in range(self.worker_info.size)]
 
     def exchange(self, messages: Mapping[int, np.ndarray], label: int) -> dict[int, np.ndarray]:
         """Sends a flat array to each of some ranks, and returns the bytes that each sends back.
@@ -76,10 +76,12 @@ class Connections:
                     del unfinished[descriptor]
             if not unfinished:
                 return
-            ready = [descriptor for descriptor, _ in poll.poll(poll_timeout(self.seat))]
+            ready = [descriptor for descriptor, _ in poll.poll(poll_timeout(self.worker_info))]
             if not ready:
                 ranks = [transfer.rank for transfer in unfinished.values()]
-                raise collective_error(f"rank {ranks} was silent for {self.seat.timeout:g} s")
+                raise collective_error(
+                    f"rank {ranks} was silent for {self.worker_info.timeout:g} s"
+                )
 
 
 class _Transfer:
@@ -131,6 +133,6 @@ def collective_error(cause: str, kind: type[PeerError] = PeerError) -> PeerError
     return kind(f"Another worker did not take part in a collective: {cause}.")
 
 
-def poll_timeout(seat: Seat) -> float:
+def poll_timeout(worker_info: WorkerInfo) -> float:
     """Returns the seat's timeout in milliseconds, of which poll() takes a 32-bit number."""
-    return min(seat.timeout * 1000, 2**31 - 1)
+    return min(worker_info.timeout * 1000, 2**31 - 1)

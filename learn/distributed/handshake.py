@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import PeerError
 
 _TOKEN_BYTES = 32  # the length of a challenge, and of an HMAC
@@ -23,29 +23,29 @@ _LONGEST_WAIT = 2e6  # seconds; poll() takes a 32-bit number of milliseconds
 
 
 def listen(ip: str) -> tuple[socket.socket, str]:
-    """Opens a socket for `Seat.listener` on a free port of one address, and returns its URL too."""
+    """Opens a listening socket on a free port of one address, and returns it with its URL."""
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     listener = socket.create_server((ip, 0), family=family, backlog=socket.SOMAXCONN)
     return listener, f"{ip}:{listener.getsockname()[1]}"
 
 
-def connect_to_peers(seat: Seat) -> dict[int, socket.socket]:
+def connect_to_peers(worker_info: WorkerInfo) -> dict[int, socket.socket]:
     """Returns a socket for each other rank, and closes the listener. All ranks must call it."""
-    if seat.size > 1 and not seat.secret:
+    if worker_info.size > 1 and not worker_info.secret:
         raise ValueError("A group of several workers needs a secret.")
-    deadline = time.monotonic() + min(seat.timeout, _LONGEST_WAIT)
+    deadline = time.monotonic() + min(worker_info.timeout, _LONGEST_WAIT)
     peers: dict[int, socket.socket] = {}
     try:
-        for rank in range(seat.rank):
-            peers[rank] = _connect(seat, rank, deadline)
-        if seat.rank < seat.size - 1:
-            _accept_higher_ranks(seat, peers, deadline)
+        for rank in range(worker_info.rank):
+            peers[rank] = _connect(worker_info, rank, deadline)
+        if worker_info.rank < worker_info.size - 1:
+            _accept_higher_ranks(worker_info, peers, deadline)
     except BaseException:
         _close_all(peers.values())
         raise
     finally:
-        if seat.listener is not None:
-            close_everywhere(seat.listener)
+        if worker_info.listener is not None:
+            close_everywhere(worker_info.listener)
     return peers
 
 
@@ -61,33 +61,38 @@ def _close_all(connections: Iterable[socket.socket]) -> None:
         connection.close()
 
 
-def _connect(seat: Seat, rank: int, deadline: float) -> socket.socket:
-    host, _, port = seat.urls[rank].rpartition(":")
+def _connect(worker_info: WorkerInfo, rank: int, deadline: float) -> socket.socket:
+    host, _, port = worker_info.urls[rank].rpartition(":")
     try:
         with ExitStack() as stack:
             connection = socket.create_connection((host, int(port)), _seconds_left(deadline))
             stack.callback(connection.close)
             theirs, ours = _read_token(connection, deadline), secrets.token_bytes(_TOKEN_BYTES)
-            caller_proof, listener_proof = _proofs(seat.secret, seat.rank, rank, theirs + ours)
-            connection.sendall(_ANSWER.pack(seat.rank, ours, caller_proof))
+            caller_proof, listener_proof = _proofs(
+                worker_info.secret, worker_info.rank, rank, theirs + ours
+            )
+            connection.sendall(_ANSWER.pack(worker_info.rank, ours, caller_proof))
             if not hmac.compare_digest(_read_token(connection, deadline), listener_proof):
                 raise ConnectionError("it does not know the group's secret")
             stack.pop_all()
             return connection
     except OSError as error:
         raise PeerError(
-            f"The worker of rank {seat.rank} could not connect to rank {rank} at "
-            f"{seat.urls[rank]}: {error}. If that worker is alive, check that the nodes can reach "
+            f"The worker of rank {worker_info.rank} could not connect to rank {rank} at "
+            f"{worker_info.urls[rank]}: {error}. If that worker is alive, "
+            "check that the nodes can reach "
             "each other on all TCP ports."
         ) from None
 
 
-def _accept_higher_ranks(seat: Seat, peers: dict[int, socket.socket], deadline: float) -> None:
+def _accept_higher_ranks(
+    worker_info: WorkerInfo, peers: dict[int, socket.socket], deadline: float
+) -> None:
     """Adds them to `peers`. Callers are served side by side, so a silent one delays no other."""
-    listener = seat.listener
+    listener = worker_info.listener
     assert listener is not None
     listener.setblocking(False)
-    missing = set(range(seat.rank + 1, seat.size))
+    missing = set(range(worker_info.rank + 1, worker_info.size))
     # For each caller that has not finished: the challenge that it got, and its answer so far.
     callers: dict[socket.socket, tuple[bytes, bytearray]] = {}
     with selectors.PollSelector() as selector, ExitStack() as stack:
@@ -96,8 +101,10 @@ def _accept_higher_ranks(seat: Seat, peers: dict[int, socket.socket], deadline: 
         while missing:
             if time.monotonic() > deadline:
                 raise PeerError(
-                    f"The workers of rank {sorted(missing)} did not connect to rank {seat.rank} "
-                    f"at {seat.urls[seat.rank]} in {seat.timeout:g} s. If they are alive, check "
+                    f"The workers of rank {sorted(missing)} did not connect to rank "
+                    f"{worker_info.rank} "
+                    f"at {worker_info.urls[worker_info.rank]} in {worker_info.timeout:g} s. "
+                    "If they are alive, check "
                     "that the nodes can reach each other on all TCP ports."
                 )
             for key, _ in selector.select(_seconds_left(deadline)):
@@ -115,7 +122,7 @@ def _accept_higher_ranks(seat: Seat, peers: dict[int, socket.socket], deadline: 
                     answer += _read_some(caller, _ANSWER.size - len(answer))
                     if len(answer) < _ANSWER.size:
                         continue
-                    rank = _admit(seat, caller, challenge, answer)
+                    rank = _admit(worker_info, caller, challenge, answer)
                 selector.unregister(caller)
                 del callers[caller]
                 if rank in missing:
@@ -125,10 +132,14 @@ def _accept_higher_ranks(seat: Seat, peers: dict[int, socket.socket], deadline: 
                     caller.close()
 
 
-def _admit(seat: Seat, caller: socket.socket, challenge: bytes, answer: bytearray) -> int | None:
+def _admit(
+    worker_info: WorkerInfo, caller: socket.socket, challenge: bytes, answer: bytearray
+) -> int | None:
     """Returns the caller's rank and sends it our proof, or returns None if its own is wrong."""
     rank, theirs, proof = _ANSWER.unpack(answer)
-    caller_proof, listener_proof = _proofs(seat.secret, rank, seat.rank, challenge + theirs)
+    caller_proof, listener_proof = _proofs(
+        worker_info.secret, rank, worker_info.rank, challenge + theirs
+    )
     if not hmac.compare_digest(proof, caller_proof):
         return None
     caller.sendall(listener_proof)

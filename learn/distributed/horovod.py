@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
 
 _ALONE = {
@@ -24,15 +24,16 @@ _REMEDIES = {
 }
 
 
-def join(hvd: ModuleType, seat: Seat) -> None:
+def join(hvd: ModuleType, worker_info: WorkerInfo) -> None:
     """Meets the peers at the rendezvous that the driver has put in the environment."""
     hvd.shutdown()  # init() does nothing if imported code has called it, or an earlier runner
     hvd.init()
     # With no variables, Horovod silently makes each process rank 0 of 1.
-    if (hvd.rank(), hvd.size()) != (seat.rank, seat.size):
+    if (hvd.rank(), hvd.size()) != (worker_info.rank, worker_info.size):
         raise RuntimeError(
-            f"Horovod made this worker rank {hvd.rank()} of {hvd.size()}, not {seat.rank} of "
-            f"{seat.size}. Code in a worker must leave the HOROVOD_* rank variables alone."
+            f"Horovod made this worker rank {hvd.rank()} of {hvd.size()}, not "
+            f"{worker_info.rank} of "
+            f"{worker_info.size}. Code in a worker must leave the HOROVOD_* rank variables alone."
         )
 
 

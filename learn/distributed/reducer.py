@@ -24,11 +24,11 @@ class Reducer:
     """
 
     def __init__(self, connections: Connections) -> None:
-        self._connections, self._rank = connections, connections.seat.rank
+        self._connections, self._rank = connections, connections.worker_info.rank
         self._life, self._is_closed = ExitStack(), False
         self._width = _LENGTH_BYTES  # of a row in all_gather, the same on every worker
         self._shared, self._leaders = SharedSum.join(
-            connections.seat, connections.all_gather, self._life
+            connections.worker_info, connections.all_gather, self._life
         )
 
     def all_reduce(self, array: np.ndarray) -> None:
@@ -60,7 +60,7 @@ class Reducer:
         own = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         own = len(own).to_bytes(_LENGTH_BYTES) + own
         while True:  # The rows are as wide as the last call needed, and else it is done again.
-            rows = np.zeros((self._connections.seat.size, self._width), np.uint8)
+            rows = np.zeros((self._connections.worker_info.size, self._width), np.uint8)
             rows[self._rank, : len(own)] = np.frombuffer(own, np.uint8)[: self._width]
             self.all_reduce(rows)
             longest = max(int.from_bytes(row[:_LENGTH_BYTES].data) for row in rows)

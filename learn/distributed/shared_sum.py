@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from learn.distributed.connections import collective_error, label_of, poll_timeout
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import OutOfStepError
 from learn.machine import usable_cores
 
@@ -56,13 +56,18 @@ class SharedSum:
     """Collectives among the workers of one node, on flat and contiguous arrays."""
 
     def __init__(
-        self, seat: Seat, ranks: list[int], memory: int, inboxes: list[int], outboxes: list[int]
+        self,
+        worker_info: WorkerInfo,
+        ranks: list[int],
+        memory: int,
+        inboxes: list[int],
+        outboxes: list[int],
     ) -> None:
-        self._place, self._seat = ranks.index(seat.rank), seat
+        self._place, self._worker_info = ranks.index(worker_info.rank), worker_info
         self._outboxes, self._inboxes = outboxes, {inbox: select.poll() for inbox in inboxes}
         for inbox, waiting in self._inboxes.items():
             waiting.register(inbox, select.POLLIN)
-        has_own_cores = len(ranks) * (seat.threads or 1) <= usable_cores()
+        has_own_cores = len(ranks) * (worker_info.threads or 1) <= usable_cores()
         self._spin_seconds = _SPIN_SECONDS if has_own_cores else 0.0
         self._capacity = _capacity(len(ranks))
         slots = np.frombuffer(mmap.mmap(memory, 0), np.uint8)
@@ -71,15 +76,15 @@ class SharedSum:
 
     @staticmethod
     def join(
-        seat: Seat, gather: Callable[[Any], list[Any]], life: ExitStack
+        worker_info: WorkerInfo, gather: Callable[[Any], list[Any]], life: ExitStack
     ) -> tuple[SharedSum | None, list[int]]:
         """Returns this node's SharedSum, and each node's first rank. Closing `life` leaves it.
 
         If a worker cannot take part, its node gets None, and each of its workers counts as a node.
         """
-        nodes = gather(_node(seat))
-        ranks = [rank for rank, node in enumerate(nodes) if node == nodes[seat.rank]]
-        peers = [rank for rank in ranks if rank != seat.rank]
+        nodes = gather(_node(worker_info))
+        ranks = [rank for rank, node in enumerate(nodes) if node == nodes[worker_info.rank]]
+        peers = [rank for rank in ranks if rank != worker_info.rank]
         with ExitStack() as kept, ExitStack() as lent:
             offer, joined, inboxes = None, None, []
             with suppress(OSError):
@@ -87,7 +92,9 @@ class SharedSum:
                     # Not memfd_create, which conda's Python lacks.
                     file = lent.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))
                     memory, doors = file.fileno(), {}
-                    if seat.rank == ranks[0]:  # now: a page that cannot be had later is a crash
+                    if (
+                        worker_info.rank == ranks[0]
+                    ):  # now: a page that cannot be had later is a crash
                         os.posix_fallocate(memory, 0, 2 * len(ranks) * _capacity(len(ranks)))
                     for peer in peers:
                         inbox, door = os.pipe()
@@ -97,13 +104,15 @@ class SharedSum:
             offers = gather(offer)
             with suppress(OSError):
                 if all(offers[rank] is not None for rank in ranks):
-                    outboxes = [offers[p][1][seat.rank].open(os.O_WRONLY, kept) for p in peers]
+                    outboxes = [
+                        offers[p][1][worker_info.rank].open(os.O_WRONLY, kept) for p in peers
+                    ]
                     memory = offers[ranks[0]][0].open(os.O_RDWR, lent)
-                    joined = SharedSum(seat, ranks, memory, inboxes, outboxes)
+                    joined = SharedSum(worker_info, ranks, memory, inboxes, outboxes)
             outcomes = zip(nodes, gather(joined is not None), strict=True)
             apart = {node for node, has_joined in outcomes if not has_joined}
             leaders = [r for r, node in enumerate(nodes) if node in apart or nodes.index(node) == r]
-            if nodes[seat.rank] in apart:
+            if nodes[worker_info.rank] in apart:
                 return None, leaders
             life.push(kept.pop_all())
             return joined, leaders
@@ -152,8 +161,8 @@ class SharedSum:
         for inbox, waiting in self._inboxes.items():
             while time.perf_counter() < until and not waiting.poll(0):
                 os.sched_yield()
-            if not waiting.poll(poll_timeout(self._seat)):
-                raise collective_error(f"it was silent for {self._seat.timeout:g} s")
+            if not waiting.poll(poll_timeout(self._worker_info)):
+                raise collective_error(f"it was silent for {self._worker_info.timeout:g} s")
             if not (theirs := os.read(inbox, _NOTE_BYTES)):
                 raise collective_error("it has left")
             if theirs != note:
@@ -176,12 +185,12 @@ def _capacity(workers: int) -> int:
     return _SET_BYTES // workers // mmap.PAGESIZE * mmap.PAGESIZE
 
 
-def _node(seat: Seat) -> object:
+def _node(worker_info: WorkerInfo) -> object:
     """Equal for workers that have one address, and see each other's processes."""
     try:
-        return seat.urls[seat.rank].rpartition(":")[0], _identity("/proc/self/ns/pid")
+        return worker_info.urls[worker_info.rank].rpartition(":")[0], _identity("/proc/self/ns/pid")
     except OSError:
-        return seat.rank
+        return worker_info.rank
 
 
 def _identity(path: str) -> tuple[str, int, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class WorkerInfo:
     rank: int = 0
     size: int = 1
     local_rank: int = 0

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from learn.data.columns import Appetite, Rows, Selection, Slot
+from learn.data.columns import InputSignature, Rows, Selection, Slot
 from learn.data.decode import Value, decode, gather
 from learn.errors import DataError
 
@@ -56,13 +56,13 @@ class ForModel:
 
     def decode(self, table: pa.Table) -> Gather:
         selection = self.selection
-        appetite = Appetite(
+        input_signature = InputSignature(
             one_input=_is_flat(selection.features),
             one_label=_is_flat(selection.labels),
             takes_text=True,
             floats=self.floats,
         )
-        rows = Rows([table], len(table), selection, appetite)
+        rows = Rows([table], len(table), selection, input_signature)
 
         def gather_batch(positions: np.ndarray) -> Any:
             batch = rows.batch(positions)

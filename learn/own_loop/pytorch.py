@@ -17,20 +17,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.own_loop.reader import Reader, Reading
 from learn.pytorch.data import tensors
 from learn.pytorch.data.devices import copied_ahead, device_of, moved
 from learn.pytorch.strategy import join_group
 
 
-def join(seat: Seat) -> None:
-    host, _, port = seat.urls[0].rpartition(":")
+def join(worker_info: WorkerInfo) -> None:
+    host, _, port = worker_info.urls[0].rpartition(":")
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=port)
-    if seat.threads is not None:
-        torch.set_num_threads(seat.threads)
-    device(seat)
-    join_group(seat)
+    if worker_info.threads is not None:
+        torch.set_num_threads(worker_info.threads)
+    device(worker_info)
+    join_group(worker_info)
 
 
 def leave() -> None:
@@ -39,19 +39,19 @@ def leave() -> None:
     gc.collect()  # the sockets close with the last model that holds the group
 
 
-def device(seat: Seat) -> torch.device:
-    return device_of(seat)
+def device(worker_info: WorkerInfo) -> torch.device:
+    return device_of(worker_info)
 
 
-def distributed(model: nn.Module, seat: Seat, options: dict[str, Any]) -> nn.Module:
+def distributed(model: nn.Module, worker_info: WorkerInfo, options: dict[str, Any]) -> nn.Module:
     """Also on one worker, so that `.module` and the state's keys do not depend on their number."""
     if isinstance(model, DistributedDataParallel):
         return model
-    return DistributedDataParallel(model.to(device(seat)), **options)
+    return DistributedDataParallel(model.to(device(worker_info)), **options)
 
 
-def broadcast(model: nn.Module, seat: Seat, hvd: ModuleType) -> nn.Module:
-    hvd.broadcast_parameters(model.to(device(seat)).state_dict(), root_rank=0)
+def broadcast(model: nn.Module, worker_info: WorkerInfo, hvd: ModuleType) -> nn.Module:
+    hvd.broadcast_parameters(model.to(device(worker_info)).state_dict(), root_rank=0)
     return model
 
 

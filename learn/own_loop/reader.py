@@ -15,9 +15,9 @@ from learn.data import column_checks
 from learn.data.batches import Share, TableFeed
 from learn.data.plan import BatchPlan, Window
 from learn.data.prefetch import one_ahead
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 from learn.distributed.channel import Channel, Pace, Progress
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError, DataError
 from learn.own_loop.batch_forms import Form, Gather
 from learn.own_loop.epoch_batches import Deal
@@ -33,7 +33,7 @@ class Source:
     name: str
     feed: TableFeed
     schema: pa.Schema
-    survey: Survey
+    survey: TableStats
     replicated: bool = False
 
     def check(self, names: list[str], *, allow_nan: bool) -> None:
@@ -71,7 +71,7 @@ class Reader:
         self,
         source: Source,
         channel: Channel,
-        seat: Seat,
+        worker_info: WorkerInfo,
         position: Position,
         *,
         seed: int,
@@ -79,7 +79,9 @@ class Reader:
     ) -> None:
         self.source, self.position, self.waits = source, position, Waits()
         self._channel, self._seed, self._pace = channel, seed, Pace()
-        self._rank, self._workers = (0, 1) if source.replicated else (seat.rank, seat.size)
+        self._rank, self._workers = (
+            (0, 1) if source.replicated else (worker_info.rank, worker_info.size)
+        )
         self._workers_before = None if source.replicated else workers_before
         self._tables: _Tables | None = None
 

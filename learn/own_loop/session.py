@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
 from learn.own_loop.contents import Contents
 from learn.own_loop.epoch_counter import EpochCounter
@@ -23,8 +23,10 @@ class Job:
 
 
 class Session:
-    def __init__(self, job: Job, seat: Seat, link: Link, start: Contents | None) -> None:
-        self.backend, self.seat = job.backend, seat
+    def __init__(
+        self, job: Job, worker_info: WorkerInfo, link: Link, start: Contents | None
+    ) -> None:
+        self.backend, self.worker_info = job.backend, worker_info
         self._seed, self._link, self._start = job.seed, link, start
         self._start_is_unread = start is not None
         before = start or Contents()
@@ -34,8 +36,10 @@ class Session:
             source.name: Reader(
                 source,
                 link,
-                seat,
-                Position(source.name, before.mark(source.name), peers, is_saved=seat.rank == 0),
+                worker_info,
+                Position(
+                    source.name, before.mark(source.name), peers, is_saved=worker_info.rank == 0
+                ),
                 seed=job.seed,
                 workers_before=before.workers,
             )
@@ -48,7 +52,7 @@ class Session:
 
     def check_start_was_read(self) -> None:
         """Only rank 0 must read the checkpoint, since it may broadcast the state to the others."""
-        if self._start_is_unread and self.seat.rank == 0:
+        if self._start_is_unread and self.worker_info.rank == 0:
             raise ArgumentError(
                 "The loop was started from a checkpoint and has not read it, so its model has "
                 "missed the training that came before. Call train.get_checkpoint() at the start "
@@ -61,12 +65,14 @@ class Session:
         if not isinstance(metrics, Mapping):
             raise ArgumentError(f"report takes a dict, such as {{'loss': 0.1}}, not {metrics!r}.")
         plain = {name: _plain(name, value) for name, value in metrics.items()}
-        if checkpoint is None or self.seat.rank:
+        if checkpoint is None or self.worker_info.rank:
             self._link.send(Reported(plain, checkpoint_ignored=checkpoint is not None))
             return
         self.check_start_was_read()
         marks = {name: reader.position.save() for name, reader in self.readers.items()}
-        contents = replace(checkpoint().with_marks(marks), seed=self._seed, workers=self.seat.size)
+        contents = replace(
+            checkpoint().with_marks(marks), seed=self._seed, workers=self.worker_info.size
+        )
         if not any(reader.position.has_chosen_epoch for reader in self.readers.values()):
             self._epoch_counter.check(contents)
         self._link.send(Reported(plain, contents))

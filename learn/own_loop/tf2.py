@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
 from learn.own_loop.batch_forms import map_leaves
 from learn.own_loop.reader import Reader, Reading
@@ -17,14 +17,14 @@ from learn.tf2 import strategy as strategies
 is_from_a_peer = strategies.is_from_a_peer
 
 
-def device(seat: Seat) -> str:
-    return "/GPU:0" if seat.has_gpu else "/CPU:0"
+def device(worker_info: WorkerInfo) -> str:
+    return "/GPU:0" if worker_info.has_gpu else "/CPU:0"
 
 
-def mirrored(model: Any, seat: Seat) -> Any:
+def mirrored(model: Any, worker_info: WorkerInfo) -> Any:
     """Variables are mirrored when they are made, so all that is left is to check."""
     strategy = model.distribute_strategy or tf.distribute.get_strategy()
-    if strategy.num_replicas_in_sync < seat.size:
+    if strategy.num_replicas_in_sync < worker_info.size:
         raise ArgumentError(
             "The model was made outside a strategy, so each worker would train a model of its "
             "own. Make and compile it in `with tf.distribute.MultiWorkerMirroredStrategy()"
@@ -33,7 +33,7 @@ def mirrored(model: Any, seat: Seat) -> Any:
     return model
 
 
-def broadcast(model: Any, seat: Seat, hvd: ModuleType) -> Any:
+def broadcast(model: Any, worker_info: WorkerInfo, hvd: ModuleType) -> Any:
     if not model.built:
         raise ArgumentError(
             "The model has no weights to send to the other workers yet. Give it an Input, or "

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from learn.data.columns import Batch, Rows, Selection
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 from learn.prediction import outputs
 from learn.prediction.outputs import Output, RowShape
 from learn.prediction.tables import check_table, predict_batch
@@ -33,7 +33,9 @@ def find_row_shapes(
     for table in _resized_tables(row, with_short_row=batch_size > 1):
         # Whatever fails on a made-up row only shows that this column's length is fixed.
         with suppress(Exception):
-            check_table(pa.concat_tables([row, table]), selection, runner.appetite, Survey())
+            check_table(
+                pa.concat_tables([row, table]), selection, runner.input_signature, TableStats()
+            )
             batches.append((_batch(runner, table, selection), len(table)))
     if not batches:
         return ()
@@ -50,7 +52,7 @@ def find_row_shapes(
 
 
 def _batch(runner: Runner, table: pa.Table, selection: Selection) -> Batch:
-    return Rows([table], len(table), selection, runner.appetite).batch(np.arange(len(table)))
+    return Rows([table], len(table), selection, runner.input_signature).batch(np.arange(len(table)))
 
 
 def _resized_tables(row: pa.Table, *, with_short_row: bool) -> Iterator[pa.Table]:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from learn.data import column_checks
-from learn.data.columns import Appetite, Batch, Rows, Selection
-from learn.data.table_stats import Survey
+from learn.data.columns import Batch, InputSignature, Rows, Selection
+from learn.data.table_stats import TableStats
 from learn.errors import DataError
 from learn.prediction import outputs
 from learn.prediction.outputs import Array, Output, Ragged, RowShape
@@ -34,10 +34,10 @@ def predict_tables(
     """
     is_by_length = batch_size > 1 and any(None in shape for shape in shapes)
     with runner.predicting(options) as predict:
-        seen = Survey()
+        seen = TableStats()
         for table in tables:
-            seen = check_table(table, selection, runner.appetite, seen)
-            rows = Rows([table], len(table), selection, runner.appetite)
+            seen = check_table(table, selection, runner.input_signature, seen)
+            rows = Rows([table], len(table), selection, runner.input_signature)
             groups = _by_length(rows, len(table)) if is_by_length else [np.arange(len(table))]
             parts = [g[i : i + batch_size] for g in groups for i in range(0, len(g), batch_size)]
             output = outputs.concatenate(
@@ -49,11 +49,13 @@ def predict_tables(
             yield output
 
 
-def check_table(table: pa.Table, selection: Selection, appetite: Appetite, seen: Survey) -> Survey:
+def check_table(
+    table: pa.Table, selection: Selection, input_signature: InputSignature, seen: TableStats
+) -> TableStats:
     """Checks the values of a table together with those `seen` before, and returns their survey."""
     if selection.transform is None:
-        seen += Survey.of(table.select(selection.names), digest=False)
-        allow_ragged = selection.allow_ragged or appetite.takes_ragged
+        seen += TableStats.of(table.select(selection.names), digest=False)
+        allow_ragged = selection.allow_ragged or input_signature.takes_ragged
         for name, column in seen.columns.items():
             column_checks.check_survey(
                 name, column, allow_nan=selection.allow_nan, allow_ragged=allow_ragged

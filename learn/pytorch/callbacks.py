@@ -132,7 +132,7 @@ def _forward(runner: TorchRunner, features: list[Any]) -> Any:
             "With several models, pass a MainCallback or a training_operator_cls that says how "
             "to use them."
         )
-    if len(features) == 1 and not runner.appetite.one_input:
+    if len(features) == 1 and not runner.input_signature.one_input:
         features = list(tensors.spread(features[0]))
     try:
         return runner.model(*features)

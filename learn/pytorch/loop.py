@@ -64,7 +64,7 @@ class Loop:
 
     def _for_driver(self, stats: Stats) -> Stats:
         """It may have no GPU, and so could not read what hooks have left on one."""
-        on_gpu = self.runner._seat.has_gpu
+        on_gpu = self.runner._worker_info.has_gpu
         return Stats(*devices.moved((stats.overall, stats.own), "cpu")) if on_gpu else stats
 
     def _add_profile(self, stats: Stats) -> None:

@@ -72,7 +72,7 @@ class Pass(Iterator[Any]):
 
     def _begin_step(self, share: Share[Any]) -> Any:
         batch, weights = share.batch if isinstance(share.batch, Weighted) else (share.batch, None)
-        seed = self._seed + self._runner.batch_idx * self._runner._recipe.accumulate_steps
+        seed = self._seed + self._runner.batch_idx * self._runner._step_options.accumulate_steps
         self._runner._begin_step(Step(share.rows, weights, self._order, seed))
         return batch
 

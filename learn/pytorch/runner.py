@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from learn.creators import takes_exactly
 from learn.data.batches import Feed
-from learn.data.columns import Appetite, Batch
+from learn.data.columns import Batch, InputSignature
 from learn.distributed.channel import Channel, File
 from learn.errors import ArgumentError
 from learn.finite import FiniteCheck
@@ -39,7 +39,7 @@ from learn.pytorch.strategy import Strategy
 from learn.pytorch.training import Training
 from learn.runner import Output
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
+from learn.state.snapshotter import ResumePoint
 
 
 class TorchRunner:
@@ -66,26 +66,32 @@ class TorchRunner:
         *,
         predict_only: bool = False,
     ) -> None:
-        self._strategy, self._channel, self._seat = strategy, channel, strategy.seat
+        self._strategy, self._channel, self._worker_info = strategy, channel, strategy.worker_info
         self._seed, self._history, self._metrics = snapshot.seed, snapshot.history, spec.metrics
         if spec.metrics and not predict_only:
             load_stock()  # now, while the driver still allows the time for a start
         self._metadata = snapshot.metadata
-        self._recipe, self._scheduler_step = spec.recipe, spec.scheduler_step
+        self._step_options, self._scheduler_step = spec.step_options, spec.scheduler_step
         self._use_tqdm = bool(spec.use_tqdm)
         self._step, self._hooks, self._timers = Step(0, None), Hooks(None), Timers()
-        self._batch_norm = BatchNormSync(strategy, lambda: self._step, spec.recipe.sync_batch_norm)
-        self._updates = ForwardUpdates(strategy, spec.recipe.sync_batch_norm)
+        self._batch_norm = BatchNormSync(
+            strategy, lambda: self._step, spec.step_options.sync_batch_norm
+        )
+        self._updates = ForwardUpdates(strategy, spec.step_options.sync_batch_norm)
         self._found_defaults = (
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
             torch.are_deterministic_algorithms_enabled(),
         )
         self._pocket: dict[Any, Any] = {}
-        self.rank, self.size, self.config = self._seat.rank, self._seat.size, spec.config
+        self.rank, self.size, self.config = (
+            self._worker_info.rank,
+            self._worker_info.size,
+            spec.config,
+        )
         self.device = strategy.device
         self.scaler = torch.amp.GradScaler(
-            self.device.type, enabled=spec.recipe.precision == "fp16"
+            self.device.type, enabled=spec.step_options.precision == "fp16"
         )
         self.epochs = self.num_epochs = snapshot.epoch
         self.global_step = snapshot.global_step
@@ -104,7 +110,7 @@ class TorchRunner:
 
         floats = (p.dtype for p in self._parameters() if p.is_floating_point())
         self._floats = next(floats, torch.get_default_dtype())
-        self.appetite = Appetite(
+        self.input_signature = InputSignature(
             one_input=takes_exactly(compiled.inner(self.model).forward, 1),
             one_label=isinstance(self.criterion, Objective) and self.criterion.takes_one_label,
             floats="float64" if self._floats == torch.float64 else "float32",
@@ -121,7 +127,9 @@ class TorchRunner:
         self.optimizers = [] if models_only else spec.build_optimizers(self.models)
         for optimizer in self.optimizers:
             self._strategy.adopt(optimizer)
-            if self._seat.has_gpu and optimizer.state:  # a ready one, whose state is on the CPU
+            if (
+                self._worker_info.has_gpu and optimizer.state
+            ):  # a ready one, whose state is on the CPU
                 optimizer.load_state_dict(optimizer.state_dict())
         self._schedule = Schedule(spec, self.optimizers, self._creating)
         self.schedulers = self._schedule.schedulers
@@ -130,13 +138,13 @@ class TorchRunner:
         self.operator = None if spec.operator is None else spec.operator(self)
         if self.operator is not None:
             self.operator.setup(self.config)
-        precision.apply(spec.recipe, self.models, self._all_optimizers())
+        precision.apply(spec.step_options, self.models, self._all_optimizers())
         for optimizer in self._all_optimizers():
             if closures.needs_closure(type(optimizer).step):
                 closures.make_loss_global(optimizer, self._strategy, lambda: self._step)
 
     def _placed(self, thing: Any) -> Any:
-        return devices.moved(thing, self.device) if self._seat.has_gpu else thing
+        return devices.moved(thing, self.device) if self._worker_info.has_gpu else thing
 
     @property
     def model(self) -> Any:
@@ -187,16 +195,20 @@ class TorchRunner:
             self._channel.send(File(os.fspath(filepath), checkpoint.to_file(snapshot)))
 
     def fit(
-        self, train: Feed, validation: Feed | None, options: Options, attempt: Attempt | None = None
+        self,
+        train: Feed,
+        validation: Feed | None,
+        options: Options,
+        resume_point: ResumePoint | None = None,
     ) -> list[Stats]:
-        attempt = attempt or Attempt()
-        self._metadata = attempt.metadata
-        self._batch_size = train.batch_size // self._recipe.accumulate_steps
+        resume_point = resume_point or ResumePoint()
+        self._metadata = resume_point.metadata
+        self._batch_size = train.batch_size // self._step_options.accumulate_steps
         with self._updates.installed(self.models), self._reading(train, validation, options):
             assert self.train_loader is not None
             checked = None if self.val_loader is None else self.val_loader.source
             self._schedule.begin(length_of(options, self.train_loader.source.steps))
-            training = Training(self, options, attempt)
+            training = Training(self, options, resume_point)
             self._finite = training.finite
             with training.finite.explaining_errors():
                 return training.fit(self.train_loader.source, checked)
@@ -359,7 +371,7 @@ class TorchRunner:
         for optimizer in searching:  # last, since they leave the gradients of other weights
             known_loss = self.loss if len(self.optimizers) == 1 else None
             closures.step_with_closure(
-                optimizer, known_loss, self._pass.evaluate_again, self._recipe.clip_grad_norm
+                optimizer, known_loss, self._pass.evaluate_again, self._step_options.clip_grad_norm
             )
 
     def _record(self, stats: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from learn.creators import count_arguments, create, takes_exactly, unwrapped
 from learn.errors import ArgumentError
 from learn.pytorch.adapters import compiled
 from learn.pytorch.adapters.operator import TrainingOperator
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class TorchSpec:
     config: dict[str, Any] = field(default_factory=dict)
     operator: type[TrainingOperator] | None = None
     scheduler_step: str | None = None  # "epoch", "batch" or "manual". None: as each one needs
-    recipe: Recipe = field(default_factory=Recipe)
+    step_options: StepOptions = field(default_factory=StepOptions)
     use_tqdm: bool | None = None
     compilers: compiled.Compilers = ()  # of a ready model
 

@@ -95,7 +95,7 @@ class Steps(Pass):
         """The stock work of a step, on `runner.batch`."""
         runner, main, timers = self._runner, self._hooks.main, self.loop.timers
         self._batch = runner.batch
-        if runner._recipe.accumulate_steps > 1:
+        if runner._step_options.accumulate_steps > 1:
             accumulation.accumulate(runner, main, self._exchange, timers)
             runner._apply_gradients()
             return
@@ -113,7 +113,7 @@ class Steps(Pass):
         runner, main = self._runner, self._hooks.main
         first = runner.output, runner.target, runner.loss  # which the step goes on to report
         runner.batch = self._batch  # a hook may have replaced it by a changed one
-        if runner._recipe.accumulate_steps > 1:
+        if runner._step_options.accumulate_steps > 1:
             accumulation.accumulate(runner, main, self._exchange, self.loop.timers)
         else:
             main.on_train_forward(runner)
@@ -197,12 +197,12 @@ class Steps(Pass):
         loop.interrupted |= self._exchange.stop_agreed
         ends = self._votes and loop.agree_to_end(leaves)
         # After the vote, which is where a worker that has skipped a backward pass is found out.
-        is_first = runner.global_step == loop.marker.bookmark.first_step + 1
-        if is_first and runner._recipe.sync_batch_norm and not self._is_operators:
+        is_first = runner.global_step == loop.snapshotter.position.first_step + 1
+        if is_first and runner._step_options.sync_batch_norm and not self._is_operators:
             replicas.realign_buffers(runner._bare_models, runner._strategy)  # to refuse early
         # No snapshot holds the variables of an operator's own loop, so its epoch starts again.
-        if not self._is_operators and (loop.interrupted or loop.marker.is_due()):
-            loop.marker.publish(
+        if not self._is_operators and (loop.interrupted or loop.snapshotter.is_due()):
+            loop.snapshotter.publish(
                 partial(loop.notebook.midway, self.meter),
                 stop=bool(runner.stop),
                 step=self.meter.steps,

@@ -32,12 +32,12 @@ from learn.pytorch.optim.schedule import length_of
 from learn.pytorch.passes import merged_reports
 from learn.pytorch.saving.codec import CODEC
 from learn.pytorch.saving.structure import Structure
-from learn.pytorch.saving.worker_state import Notebook, encode_stats
+from learn.pytorch.saving.worker_state import WorkerState, encode_stats
 from learn.pytorch.seeding import reseed, seeded
 from learn.pytorch.steps import Steps
 from learn.pytorch.validation import Validation
-from learn.state.snapshot import Bookmark, Snapshot
-from learn.state.snapshotter import Attempt, Marker, mark_of
+from learn.state.snapshot import FitPosition, Snapshot
+from learn.state.snapshotter import ResumePoint, Snapshotter, position_of
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
@@ -46,19 +46,19 @@ if TYPE_CHECKING:
 class Training(Loop):
     """One attempt at a call of fit."""
 
-    def __init__(self, runner: TorchRunner, options: Options, attempt: Attempt) -> None:
+    def __init__(self, runner: TorchRunner, options: Options, resume_point: ResumePoint) -> None:
         super().__init__(runner, options)
         self._hooks = options.hooks
-        begun = Bookmark(first_epoch=runner.epochs, first_step=runner.global_step)
+        begun = FitPosition(first_epoch=runner.epochs, first_step=runner.global_step)
         gather, self._non_finite = runner._strategy.gather, NonFiniteWeights(runner)
-        kept_step = (attempt.latest or runner).global_step
+        kept_step = (resume_point.latest or runner).global_step
         self.finite = FiniteCheck(
             self._non_finite.find, lambda: runner.global_step, gather, kept_step
         )
         self._structure = Structure(runner)
-        self.marker = Marker(
-            attempt,
-            runner._seat,
+        self.snapshotter = Snapshotter(
+            resume_point,
+            runner._worker_info,
             runner._channel,
             gather,
             runner.snapshot,
@@ -66,13 +66,13 @@ class Training(Loop):
             self.finite,
             self._structure.check,
         )
-        self.notebook = Notebook(runner, self._hooks)
+        self.notebook = WorkerState(runner, self._hooks)
         steps = options.max_steps
-        self._last_step = None if steps is None else self.marker.bookmark.first_step + steps
+        self._last_step = None if steps is None else self.snapshotter.position.first_step + steps
 
     def fit(self, train: BatchSource[Any], validation: BatchSource[Any] | None) -> list[Stats]:
-        runner, options, marker = self.runner, self.options, self.marker
-        mark, start = marker.bookmark, marker.attempt.start
+        runner, options, snapshotter = self.runner, self.options, self.snapshotter
+        mark, start = snapshotter.position, snapshotter.resume_point.start
         runner.epochs, runner.global_step, runner.stop = mark.first_epoch, mark.first_step, False
         runner.num_epochs = runner.epochs + options.epochs
         if options.max_steps is not None:
@@ -109,7 +109,7 @@ class Training(Loop):
             self.notebook.recall.refuse_missed_before("after_run")
         self._hooks.call("after_run", runner)
         if self._hooks.overrides("before_run", "after_run") or self.interrupted:
-            marker.conclude(interrupted=self.interrupted)
+            snapshotter.conclude(interrupted=self.interrupted)
         return results
 
     def is_last(self, steps: int) -> bool:
@@ -141,12 +141,14 @@ class Training(Loop):
 
     def _restore(self, snapshot: Snapshot) -> None:
         self.runner._restore(snapshot)
-        self.runner.stop = mark_of(snapshot).stopped
-        self.notebook.restore(self.marker.own_notes(snapshot), self.marker.fresh_hooks(snapshot))
+        self.runner.stop = position_of(snapshot).stopped
+        self.notebook.restore(
+            self.snapshotter.own_notes(snapshot), self.snapshotter.fresh_hooks(snapshot)
+        )
 
     def _epoch(self, train: BatchSource[Any], validation: BatchSource[Any] | None) -> Stats | None:
         """None if the driver interrupted it. Its steps are then kept, but it does not count."""
-        runner, marker = self.runner, self.marker
+        runner, snapshotter = self.runner, self.snapshotter
         with runner._mode(training=True), self.timers("train_epoch"):
             self._hooks.call("before_train_epoch", runner)
             if self._hooks.overrides("before_epoch", "before_train_epoch"):
@@ -158,7 +160,9 @@ class Training(Loop):
         self.finite.require()  # before validation and the callbacks see the weights
         runner._updates.share_rows()
         share = (
-            replicas.realign_buffers if runner._recipe.sync_batch_norm else replicas.share_buffers
+            replicas.realign_buffers
+            if runner._step_options.sync_batch_norm
+            else replicas.share_buffers
         )
         share(runner._bare_models, runner._strategy)
         if self.interrupted:
@@ -172,7 +176,7 @@ class Training(Loop):
             is_operators = runner._overrides("train_epoch")
             cause = "train_epoch trained on" if is_operators else "the data creator gave"
             raise DataError(f"The training data is empty: {cause} no batch.")
-        parts = runner._recipe.accumulate_steps
+        parts = runner._step_options.accumulate_steps
         # The first test covers the steps before a restart, which most_rows does not.
         has_lone_rows = overall.rows <= overall.steps * runner.size * parts
         if overall.steps > 1 and has_lone_rows and max(most_rows) <= parts:
@@ -181,7 +185,9 @@ class Training(Loop):
             runner._schedule.adjust("epoch", partial(self._hooks.main.on_lr_adjust, runner))
 
         totals = {"epoch": runner.epochs + 1} | overall.train_stats() | merged_reports(reports)
-        stats = Stats(totals | {"restarts": marker.restarts}, steps.meter.train_stats() | report[1])
+        stats = Stats(
+            totals | {"restarts": snapshotter.restarts}, steps.meter.train_stats() | report[1]
+        )
         checked = None if validation is None else Validation(self, validation, None).run()
         runner._updates.share_rows()
         runner.epochs += 1
@@ -189,8 +195,8 @@ class Training(Loop):
             self._conclude(stats, checked)
         runner._record(stats.overall)
         if not self.interrupted:
-            marker.record(encode_stats(stats))
-            marker.publish(self.notebook.between_epochs, stop=bool(runner.stop))
+            snapshotter.record(encode_stats(stats))
+            snapshotter.publish(self.notebook.between_epochs, stop=bool(runner.stop))
         return stats
 
     def _conclude(self, stats: Stats, checked: Stats | None) -> None:
@@ -223,21 +229,23 @@ class Training(Loop):
 
     def _open(self, source: BatchSource[Any]) -> tuple[Meter, Iterator[Share[Any]]]:
         """The epoch's tally so far, and the shares that are left."""
-        runner, marker = self.runner, self.marker
-        if (midway := marker.take_midway()) is None:
+        runner, snapshotter = self.runner, self.snapshotter
+        if (midway := snapshotter.take_midway()) is None:
             self.notebook.recall.refuse_missed(epoch_has_begun=True)
-            if (start := marker.attempt.start) is not None and start.epoch == runner.epochs:
-                self.notebook.refuse_lost_hooks(marker.own_notes(start))
+            if (
+                start := snapshotter.resume_point.start
+            ) is not None and start.epoch == runner.epochs:
+                self.notebook.refuse_lost_hooks(snapshotter.own_notes(start))
             return Meter(), source.epoch(runner.epochs)
-        steps = mark_of(midway).step
-        _, shares = marker.skip(source, runner.epochs, steps)
+        steps = position_of(midway).step
+        _, shares = snapshotter.skip(source, runner.epochs, steps)
         self._restore(midway)
         self.notebook.recall.refuse_missed()
-        self.notebook.refuse_lost_hooks(marker.own_notes(midway))
-        if marker.has_same_size(midway):
-            self.notebook.restore_random(marker.own_notes(midway))
+        self.notebook.refuse_lost_hooks(snapshotter.own_notes(midway))
+        if snapshotter.has_same_size(midway):
+            self.notebook.restore_random(snapshotter.own_notes(midway))
         else:
             reseed(derive_seed(runner._seed, runner.epochs, runner.rank, steps))
-        earlier = (CODEC.loads(notes["meter"]) for notes in marker.inherited_notes(midway))
+        earlier = (CODEC.loads(notes["meter"]) for notes in snapshotter.inherited_notes(midway))
         meters = [Meter(steps=steps, seconds=1e-9), *map(Meter.from_plain, earlier)]
         return Meter.merged(meters), shares

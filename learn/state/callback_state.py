@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from learn.errors import CheckpointError
 from learn.plain import Codec
-from learn.state.snapshot import Notes
+from learn.state.snapshot import EncodedWorkerState
 
 Hook = Literal["call", "epoch"]  # what it begins
 
@@ -24,7 +24,7 @@ _NOT_LOOKED_INTO = (
 )
 
 
-class Recall:
+class CallbackState:
     """Leaves out what has never changed, so that a resumed program's own settings count.
 
     A note's key holds whether it is a value or an object's state, its owner, and the path to it:
@@ -49,7 +49,7 @@ class Recall:
         self._missed: list[list[Any]] = []  # the paths of objects that restore did not find
         self._expected: list[str] | None = []  # what _remade was when the snapshot was taken
 
-    def capture(self) -> Notes:
+    def capture(self) -> EncodedWorkerState:
         notes = {key: content for key, content in self._look(None).items() if key in self._changed}
         extras = {_SET_BY: self._set_by, _REMADE: self._remade}
         return notes | {key: json.dumps(value).encode() for key, value in extras.items()}
@@ -61,7 +61,7 @@ class Recall:
         if hook == "epoch":
             self._remade = [path for path, x in self._objects.items() if before.get(path) is not x]
 
-    def _look(self, hook: Hook | None) -> Notes:
+    def _look(self, hook: Hook | None) -> EncodedWorkerState:
         found = self._all()
         for key, content in found.items():
             if self._digests.get(key) != (digest := zlib.crc32(content)):
@@ -71,7 +71,7 @@ class Recall:
                 self._set_by |= {key: hook} if hook else {}
         return found
 
-    def restore(self, notes: Notes, *, fresh: Iterable[Hook] = ()) -> None:
+    def restore(self, notes: EncodedWorkerState, *, fresh: Iterable[Hook] = ()) -> None:
         """What the `fresh` hooks have just set stands: it may depend on the rank or the size."""
         present, self._set_by = self._all(), json.loads(notes[_SET_BY])
         # A checkpoint of format 1 does not say which objects the hook made.
@@ -135,7 +135,7 @@ class Recall:
         except (AttributeError, LookupError, TypeError):
             return False
 
-    def _all(self) -> Notes:
+    def _all(self) -> EncodedWorkerState:
         known = [*self._saved_elsewhere(), *self._owners.values()]  # alive, so that ids are theirs
         seen, found, self._objects = set(map(id, known)), {}, {}
         for name, owner in self._owners.items():

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # What one worker holds besides the model, by name, each encoded by a learn.plain.Codec.
-Notes = dict[str, bytes]
+EncodedWorkerState = dict[str, bytes]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Bookmark:
+class FitPosition:
     """Where a call of fit stands."""
 
     first_epoch: int  # the snapshot's counters when the call began
@@ -29,7 +29,7 @@ class Bookmark:
     def workers(self) -> int:
         return len(self.notes)
 
-    def notes_of(self, rank: int) -> Notes:
+    def notes_of(self, rank: int) -> EncodedWorkerState:
         merged = {**self.notes[0], **self.notes[rank]}
         return {key: content for key, content in merged.items() if content is not None}
 
@@ -46,6 +46,6 @@ class Snapshot:
     history: tuple[dict[str, Any], ...] = ()
     # Models, optimizers and schedulers, in the framework's form. None: as the creators make them.
     state: bytes | None = field(default=None, repr=False)
-    bookmark: Bookmark | None = None  # if a call of fit can be taken up again from here
+    position: FitPosition | None = None  # if a call of fit can be taken up again from here
     # What the driver knows about the last fit, such as its columns. It holds only JSON's types.
     metadata: Mapping[str, Any] = field(default_factory=dict)

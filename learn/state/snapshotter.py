@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 from learn.data.batches import BatchSource, Share
 from learn.distributed.channel import Channel, Pace, Progress
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.finite import FiniteCheck
 from learn.state.callback_state import Hook
-from learn.state.snapshot import Bookmark, Notes, Snapshot
+from learn.state.snapshot import EncodedWorkerState, FitPosition, Snapshot
 
 T = TypeVar("T")
 
-# Notes with this prefix repeat, on rank 0, what the snapshot's state holds.
+# EncodedWorkerState with this prefix repeat, on rank 0, what the snapshot's state holds.
 UNSHARED = "unshared "
 
 _MOST_SECONDS = 30.0
@@ -28,7 +28,7 @@ _LOOK_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt:
+class ResumePoint:
     """What an earlier attempt at this call of fit has done.
 
     The runner is always built as the call found it. The hooks that began the call and the epoch
@@ -46,7 +46,7 @@ class Attempt:
         return self.midway or self.start
 
 
-class Marker:
+class Snapshotter:
     """Takes the snapshots of one fit, and sends none whose weights are not finite.
 
     All ranks must call `is_due`, `record`, `publish` and `conclude` together.
@@ -54,21 +54,21 @@ class Marker:
 
     def __init__(
         self,
-        attempt: Attempt,
-        seat: Seat,
+        resume_point: ResumePoint,
+        worker_info: WorkerInfo,
         channel: Channel,
         gather: Callable[[Any], list[Any]],
         snapshot: Callable[[], Snapshot],
-        begun: Bookmark,
+        begun: FitPosition,
         finite: FiniteCheck,
         check_restorable: Callable[[], None],
     ) -> None:
         """`check_restorable` raises if training has made a change that no snapshot can hold."""
         self._check_restorable = check_restorable
-        self.attempt, self._seat, self._channel = attempt, seat, channel
+        self.resume_point, self._worker_info, self._channel = resume_point, worker_info, channel
         self._gather, self._snapshot, self._finite = gather, snapshot, finite
-        latest, self._midway = attempt.latest, attempt.midway
-        self.bookmark = latest.bookmark if latest and latest.bookmark else begun
+        latest, self._midway = resume_point.latest, resume_point.midway
+        self.position = latest.position if latest and latest.position else begun
         self._taken = self._looked = time.monotonic()
         self._cost, self._stride, self._countdown = 0.0, 1, 1
 
@@ -77,7 +77,7 @@ class Marker:
         self._countdown -= 1
         if self._countdown:
             return False
-        now, least = time.monotonic(), self.attempt.snapshot_seconds
+        now, least = time.monotonic(), self.resume_point.snapshot_seconds
         interval = max(least, min(_MOST_SECONDS, _WORK_PER_COST * self._cost)) if least else 0
         steps = self._stride * min(_LOOK_SECONDS, interval) / max(now - self._looked, 1e-9)
         own = now - self._taken >= interval, max(1, min(2 * self._stride, int(steps)))
@@ -88,15 +88,20 @@ class Marker:
     @property
     def restarts(self) -> int:
         """In the current epoch."""
-        return self.attempt.restarts.get(len(self.bookmark.results), 0)
+        return self.resume_point.restarts.get(len(self.position.results), 0)
 
     def record(self, stats: bytes) -> None:
         """This worker's statistics of an epoch that has ended."""
-        results = (*self.bookmark.results, tuple(self._gather(stats)))
-        self.bookmark = replace(self.bookmark, results=results)
+        results = (*self.position.results, tuple(self._gather(stats)))
+        self.position = replace(self.position, results=results)
 
     def publish(
-        self, notes: Callable[[], Notes], *, stop: bool, step: int = 0, fits_any_size: bool = True
+        self,
+        notes: Callable[[], EncodedWorkerState],
+        *,
+        stop: bool,
+        step: int = 0,
+        fits_any_size: bool = True,
     ) -> None:
         began = time.monotonic()
         self._check()
@@ -107,15 +112,15 @@ class Marker:
         apart = {key: own.get(key) for key in digests | first if digests.get(key) != first.get(key)}
         # Most notes are alike everywhere, and may be as large as the model.
         others = self._gather(apart)[1:]
-        self.bookmark = replace(
-            self.bookmark,
+        self.position = replace(
+            self.position,
             step=step,
             stopped=any(stops),
             finished=False,
             fits_any_size=fits_any_size,
             notes=({k: v for k, v in own.items() if not k.startswith(UNSHARED)}, *others),
         )
-        self._send(self.bookmark)
+        self._send(self.position)
         self._finite.note_kept()
         self._taken = time.monotonic()
         self._cost = self._taken - began
@@ -123,21 +128,21 @@ class Marker:
     def conclude(self, *, interrupted: bool) -> None:
         """After the hooks that end the call, which may restore the best weights."""
         self._check()
-        is_done = self.bookmark.results and not interrupted
-        self._send(replace(self.bookmark, step=0, finished=True) if is_done else None)
+        is_done = self.position.results and not interrupted
+        self._send(replace(self.position, step=0, finished=True) if is_done else None)
 
     def _check(self) -> None:
         self._check_restorable()
         self._finite.require()
 
-    def _send(self, bookmark: Bookmark | None) -> None:
-        if self._seat.rank == 0:
-            self._channel.send(replace(self._snapshot(), bookmark=bookmark))
+    def _send(self, position: FitPosition | None) -> None:
+        if self._worker_info.rank == 0:
+            self._channel.send(replace(self._snapshot(), position=position))
 
     def take_midway(self) -> Snapshot | None:
         """Where the first epoch of this attempt is to go on from."""
         midway, self._midway = self._midway, None
-        if midway is None or self.bookmark.fits_any_size or self.has_same_size(midway):
+        if midway is None or self.position.fits_any_size or self.has_same_size(midway):
             return midway
         warnings.warn(
             f"Epoch {midway.epoch + 1} starts again, since the number of workers has changed and "
@@ -147,22 +152,27 @@ class Marker:
         return None
 
     def has_same_size(self, snapshot: Snapshot) -> bool:
-        return mark_of(snapshot).workers == self._seat.size
+        return position_of(snapshot).workers == self._worker_info.size
 
-    def own_notes(self, snapshot: Snapshot) -> Notes:
+    def own_notes(self, snapshot: Snapshot) -> EncodedWorkerState:
         """This worker's, or rank 0's if the workers are others."""
-        return mark_of(snapshot).notes_of(self._seat.rank if self.has_same_size(snapshot) else 0)
+        return position_of(snapshot).notes_of(
+            self._worker_info.rank if self.has_same_size(snapshot) else 0
+        )
 
     def fresh_hooks(self, snapshot: Snapshot) -> tuple[Hook, ...]:
         """Those that have just run, if what they set for the earlier workers may not suit these."""
         if self.has_same_size(snapshot):
             return ()
-        return ("call", "epoch") if mark_of(snapshot).step else ("call",)
+        return ("call", "epoch") if position_of(snapshot).step else ("call",)
 
-    def inherited_notes(self, snapshot: Snapshot) -> list[Notes]:
+    def inherited_notes(self, snapshot: Snapshot) -> list[EncodedWorkerState]:
         """Those of the earlier workers whose tallies this one carries on. Each has one heir."""
-        mark = mark_of(snapshot)
-        return [mark.notes_of(r) for r in range(self._seat.rank, mark.workers, self._seat.size)]
+        mark = position_of(snapshot)
+        return [
+            mark.notes_of(r)
+            for r in range(self._worker_info.rank, mark.workers, self._worker_info.size)
+        ]
 
     def skip(
         self, source: BatchSource[T], epoch: int, steps: int
@@ -184,6 +194,6 @@ class Marker:
         return share
 
 
-def mark_of(snapshot: Snapshot) -> Bookmark:
-    assert snapshot.bookmark is not None
-    return snapshot.bookmark
+def position_of(snapshot: Snapshot) -> FitPosition:
+    assert snapshot.position is not None
+    return snapshot.position

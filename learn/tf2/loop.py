@@ -86,7 +86,7 @@ class Loop:
         self._callbacks = Callbacks(
             runner.strategy.adopt(options.callbacks),
             runner.model,
-            runner.seat.rank,
+            runner.worker_info.rank,
             runner.channel,
             verbose=options.verbose,
             epochs=options.epochs.stop,
@@ -183,11 +183,11 @@ class Loop:
             epochs=self._options.epochs.stop,
             step=tally.steps,
             steps=steps,
-            rows=tally.rows * self._runner.seat.size,
+            rows=tally.rows * self._runner.worker_info.size,
             loss=shown,
         )
         self._runner.channel.send(progress)
 
     def _own_seed(self) -> int:
         runner = self._runner
-        return derive_seed(runner.seed, runner.epoch, runner.seat.rank)
+        return derive_seed(runner.seed, runner.epoch, runner.worker_info.rank)

@@ -18,9 +18,9 @@ from learn.distributed.channel import Channel, Pace, Progress
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Array, Output, Ragged, map_arrays
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
+from learn.state.snapshotter import ResumePoint
 from learn.tf2.adapters.library import is_compiled
 from learn.tf2.adapters.sandbox import Sandbox
 from learn.tf2.callbacks import Callbacks
@@ -42,38 +42,42 @@ from learn.tf2.training import Training
 class TFRunner:
     def __init__(
         self,
-        sealed: Parcel[KerasSpec],
+        sealed: Serialized[KerasSpec],
         strategy: Strategy,
         channel: Channel,
         snapshot: Snapshot,
         *,
         predict_only: bool = False,
     ) -> None:
-        self.strategy, self.channel, self.seat = strategy, channel, strategy.seat
+        self.strategy, self.channel, self.worker_info = strategy, channel, strategy.worker_info
         self.seed, self._history = snapshot.seed, snapshot.history
         self.epoch, self.global_step = snapshot.epoch, snapshot.global_step
         self._prepared: set[Kind] = set()
 
-        spec, sandbox = sealed.open(), Sandbox(has_gpu=self.seat.has_gpu)
-        threads = {"inter_op_parallelism": 1, "intra_op_parallelism": self.seat.threads or 0}
+        spec, sandbox = sealed.open(), Sandbox(has_gpu=self.worker_info.has_gpu)
+        threads = {"inter_op_parallelism": 1, "intra_op_parallelism": self.worker_info.threads or 0}
         self.config = spec.config | threads
-        precision.set_policy(spec.recipe, sandbox)
+        precision.set_policy(spec.step_options, sandbox)
         with seeded(self.seed), sandbox.entered(), strategy.communicating():
             self.model = spec.build_model(self.config)
-        precision.apply(spec.recipe, self.model)
-        self.steps = Steps(self.model, strategy, sandbox, self.seed, spec.recipe)
+        precision.apply(spec.step_options, self.model)
+        self.steps = Steps(self.model, strategy, sandbox, self.seed, spec.step_options)
         self.feeder = Feeder(self.model, self.steps)  # first, while the model is as declared
-        self.appetite = self.feeder.appetite
+        self.input_signature = self.feeder.input_signature
         saved = checkpoint.state_of(snapshot)
         self.origin = saved.origin or model_state.origin_of(self.model)
-        with strategy.communicating(), devices.placement(has_gpu=self.seat.has_gpu):
+        with strategy.communicating(), devices.placement(has_gpu=self.worker_info.has_gpu):
             model_state.restore(self.model, self.steps, saved)
             if snapshot.state is None:  # a creator may draw from a generator that is not seeded
                 replicas.share_vocabularies(self.model, strategy)
                 replicas.share_variables(self.model, strategy)
 
     def fit(
-        self, train: Feed, validation: Feed | None, options: Options, attempt: Attempt | None = None
+        self,
+        train: Feed,
+        validation: Feed | None,
+        options: Options,
+        resume_point: ResumePoint | None = None,
     ) -> list[Logs]:
         self._check("fit")
         with self.steps.global_batch.raising(), self.strategy.communicating():
@@ -81,7 +85,9 @@ class TFRunner:
             checked = None
             if validation is not None:
                 checked = self._open(validation, options, options.validation_steps)
-            return Training(self, options, source.steps, attempt or Attempt()).fit(source, checked)
+            return Training(self, options, source.steps, resume_point or ResumePoint()).fit(
+                source, checked
+            )
 
     def evaluate(self, feed: Feed, options: Options) -> Logs:
         self._check("evaluate")
@@ -92,7 +98,7 @@ class TFRunner:
     @contextmanager
     def predicting(self, options: Options) -> Iterator[Callable[[Batch, int], Output]]:
         given = self.strategy.adopt(options.callbacks)
-        callbacks = Callbacks(given, self.model, self.seat.rank, self.channel)
+        callbacks = Callbacks(given, self.model, self.worker_info.rank, self.channel)
         hooks, numbers, pace = callbacks.keras, itertools.count(), Pace()
 
         def predict(batch: Batch, rows: int) -> Output:
@@ -103,7 +109,7 @@ class TFRunner:
                 self.channel.send(Progress(step=number + 1))
             return map_arrays(_to_array, outputs)
 
-        with closing(callbacks), devices.placement(has_gpu=self.seat.has_gpu):
+        with closing(callbacks), devices.placement(has_gpu=self.worker_info.has_gpu):
             hooks.on_predict_begin()
             self.steps.drop_stale_traces()
             yield predict
@@ -134,7 +140,7 @@ class TFRunner:
         self.steps.prepare(kind, data, self.global_step)
         if kind not in self._prepared:  # tracing may have created weights, and layers
             self._prepared.add(kind)
-            replicas.check_model(self.model, self.seat.size)
+            replicas.check_model(self.model, self.worker_info.size)
             self.steps.batch_norm.check()
             replicas.share_variables(self.model, self.strategy)
         self.steps.noise.reseed(seed, derive_seed(self.seed, self.global_step))
@@ -160,7 +166,7 @@ class TFRunner:
                 f"{call} needs a compiled model. Call model.compile() in model_creator, or pass "
                 "compile_args_creator= to from_keras."
             )
-        replicas.check_model(self.model, self.seat.size)
+        replicas.check_model(self.model, self.worker_info.size)
 
     def _open(
         self, feed: Feed, options: Options, steps: int | None, *, training: bool = False

@@ -8,8 +8,8 @@ from typing import Any
 
 from learn.creators import count_arguments, create
 from learn.errors import ArgumentError
-from learn.serialization import Parcel
-from learn.step_options import Recipe
+from learn.serialization import Serialized
+from learn.step_options import StepOptions
 from learn.tf2.adapters.library import KERAS_2, KERAS_3, is_compiled, library_of
 from learn.tf2.saving.keras_files import SavedModel
 
@@ -26,7 +26,7 @@ class KerasSpec:
     model_creator: Callable[..., Any] | None = None
     compile_args_creator: Callable[..., Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
-    recipe: Recipe = field(default_factory=Recipe)
+    step_options: StepOptions = field(default_factory=StepOptions)
     saved: SavedModel | None = None  # takes the creator's place
     registered: dict[str, dict[str, Any]] = field(default_factory=registered_objects)
 
@@ -43,9 +43,9 @@ class KerasSpec:
                 )
             count_arguments(given, f"{role}=", "config")
 
-    def sealed(self) -> "Parcel[Parcel[KerasSpec]]":
+    def sealed(self) -> "Serialized[Serialized[KerasSpec]]":
         """The runner opens it: a tensor in it would start TensorFlow before its cluster."""
-        return Parcel.of(Parcel.of(self))
+        return Serialized.of(Serialized.of(self))
 
     def build_model(self, config: dict[str, Any]) -> Any:
         self._register()

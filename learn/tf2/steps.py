@@ -13,7 +13,7 @@ import tensorflow as tf
 from learn.data.plan import derive_seed
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, InputError
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from learn.tf2.adapters.library import (
     is_keras_2,
     keras_of,
@@ -60,22 +60,22 @@ class _Traced:
 
 class Steps:
     def __init__(
-        self, model: Any, strategy: Strategy, sandbox: Sandbox, seed: int, recipe: Recipe
+        self, model: Any, strategy: Strategy, sandbox: Sandbox, seed: int, step_options: StepOptions
     ) -> None:
-        parts = recipe.accumulate_steps
+        parts = step_options.accumulate_steps
         self._model, self._sandbox, self._seed = model, sandbox, seed
         self._keras, self._is_keras_2 = keras_of(model), is_keras_2(model)
         variable_type = tf.Variable if self._is_keras_2 else self._keras.Variable
         self._exchanges = {k: Exchange(strategy, k, variable_type) for k in ("train", "test")}
         self._parts = Parts(self._exchanges["train"], model, parts) if parts > 1 else None
         self._exchanges["train"] = self._parts or self._exchanges["train"]
-        self._seat = strategy.seat
+        self._worker_info = strategy.worker_info
         self._traced: dict[tuple[Any, ...], _Traced] = {}
         self.global_batch = GlobalBatch(strategy)
         self.scores, self.noise = Scores(model, strategy, self.global_batch), LayerNoise(model)
         self.changes = ChangeTracker(model)
         self.batch_norm = SyncBatchNorm(
-            model, strategy, self.global_batch, enabled=recipe.sync_batch_norm
+            model, strategy, self.global_batch, enabled=step_options.sync_batch_norm
         )
         self._gathers = recognition.needs_global_batches(model)
         # If a step combines rows, its batches and parts must not depend on the workers.
@@ -152,7 +152,7 @@ class Steps:
         trace = self._eager if self._model.run_eagerly else self._graph
         # Raw random ops take their seeds now, and each worker's must be its own. Weights that such
         # a step creates are then taken from rank 0.
-        rank = self._seat.rank if kind in self._exchanges else 0
+        rank = self._worker_info.rank if kind in self._exchanges else 0
         seed = derive_seed(self._seed, len(self.builds), rank)
         if kind == "train" and self._first_step:  # or a new trace would repeat the first draws
             seed = derive_seed(seed, self._first_step)
@@ -171,7 +171,7 @@ class Steps:
 
     def _metric_counts(self) -> tuple[int, int]:
         """Counts the metrics that a step tests, and the variables that a `compute_loss` may set."""
-        is_gathered = self._seat.size > 1 and recognition.has_own_compute_loss(self._model)
+        is_gathered = self._worker_info.size > 1 and recognition.has_own_compute_loss(self._model)
         return len(self.scores.custom), len(self.scores.variables) if is_gathered else 0
 
     def _applying(self, parts: Parts) -> Callable[..., Any]:
@@ -186,7 +186,9 @@ class Steps:
         return function.get_concrete_function(*[tf.TensorSpec(())] * 2)
 
     def _graph(self, kind: Kind, layout: layouts.Layout) -> _Traced:
-        uses_xla = self._seat.size == 1 and kind != "forward" and bool(self._model.jit_compile)
+        uses_xla = (
+            self._worker_info.size == 1 and kind != "forward" and bool(self._model.jit_compile)
+        )
         scalars = [tf.TensorSpec(())] * 2 if kind in self._exchanges else []
 
         def trace(*, with_xla: bool) -> Any:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from learn.distributed.connections import Connections
 from learn.distributed.reducer import Reducer
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError, PeerError
 
 
@@ -26,16 +26,16 @@ class Strategy:
     Sums run in the order in which they were traced, so several of one shape may share a key.
     """
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
-        if seat.threads is not None:  # a process of ours, not the user's driver
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        self.worker_info = worker_info
+        if worker_info.threads is not None:  # a process of ours, not the user's driver
             tf.get_logger().setLevel(logging.ERROR)
             with contextlib.suppress(RuntimeError):  # fixed for good by the process's first op
-                tf.config.threading.set_intra_op_parallelism_threads(seat.threads)
+                tf.config.threading.set_intra_op_parallelism_threads(worker_info.threads)
                 tf.config.threading.set_inter_op_parallelism_threads(1)
-        if seat.has_gpu and not tf.config.list_physical_devices("GPU"):
+        if worker_info.has_gpu and not tf.config.list_physical_devices("GPU"):
             raise ArgumentError(
-                f"Worker {seat.rank} was given a GPU, but its TensorFlow sees none. Install "
+                f"Worker {worker_info.rank} was given a GPU, but its TensorFlow sees none. Install "
                 "tensorflow[and-cuda] on every node, or leave use_gpu out."
             )
 
@@ -71,13 +71,15 @@ class Strategy:
 class Connected(Strategy):
     """A worker of a group. It gathers objects over connections that check the group's secret."""
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
-        self._connections = Connections(seat)
-        os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size))  # for the user's code
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        super().__init__(worker_info)
+        self._connections = Connections(worker_info)
+        os.environ.update(
+            RANK=str(worker_info.rank), WORLD_SIZE=str(worker_info.size)
+        )  # for the user's code
 
     def gather_objects(self, value: Any) -> list[Any]:
-        return [value] if self.seat.size == 1 else self._connections.all_gather(value)
+        return [value] if self.worker_info.size == 1 else self._connections.all_gather(value)
 
     def close(self) -> None:
         self._connections.close()
@@ -103,7 +105,7 @@ class Connected(Strategy):
             return tf.Variable(0.0, trainable=False)
 
     def _on_cpu(self) -> contextlib.AbstractContextManager[Any]:
-        return tf.device("CPU:0") if self.seat.has_gpu else contextlib.nullcontext()
+        return tf.device("CPU:0") if self.worker_info.has_gpu else contextlib.nullcontext()
 
 
 class Distributed(Connected):
@@ -115,8 +117,8 @@ class Distributed(Connected):
 
     title = "shared memory and TCP"
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        super().__init__(worker_info)
         self._reducer = Reducer(self._connections)
         self._peer_error: PeerError | None = None
 
@@ -149,7 +151,7 @@ class Distributed(Connected):
     def _run(
         self, collective: Callable[[np.ndarray], np.ndarray], tensor: tf.Tensor, shape: Any
     ) -> tf.Tensor:
-        if self.seat.size == 1:  # where the step may be compiled by XLA
+        if self.worker_info.size == 1:  # where the step may be compiled by XLA
             return tensor
 
         def call(own: np.ndarray) -> np.ndarray:
@@ -221,16 +223,16 @@ class MultiWorker(Connected):
 
     title = "TensorFlow's collectives"
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        super().__init__(worker_info)
         self._instances: dict[Hashable, int] = {}
-        if seat.size == 1:
+        if worker_info.size == 1:
             return
         with self.communicating():
             if _CLUSTER.handle is None:
-                task = {"type": "worker", "index": seat.rank}
+                task = {"type": "worker", "index": worker_info.rank}
                 os.environ["TF_CONFIG"] = json.dumps(
-                    {"cluster": {"worker": list(seat.urls)}, "task": task}
+                    {"cluster": {"worker": list(worker_info.urls)}, "task": task}
                 )
                 # Only to start the cluster. Keras 3 cannot train inside its scope.
                 _CLUSTER.handle = tf.distribute.MultiWorkerMirroredStrategy()
@@ -238,7 +240,7 @@ class MultiWorker(Connected):
             _CLUSTER.next_instance = max(self.gather_objects(_CLUSTER.next_instance))
 
     def sum(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        if self.seat.size == 1:
+        if self.worker_info.size == 1:
             return tensor
         instance = self._reserve((key, tuple(tensor.shape), tensor.dtype), 1)
         arguments = {"merge_op": "Add", "final_op": "Id"} | self._among_all(instance)
@@ -246,7 +248,7 @@ class MultiWorker(Connected):
             return self.in_order(partial(tf.raw_ops.CollectiveReduceV2, input=tensor, **arguments))
 
     def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        if self.seat.size == 1:
+        if self.worker_info.size == 1:
             return tensor
         first = self._reserve((key, tuple(tensor.shape[1:]), tensor.dtype), _SIZE_CLASSES)
         length = tf.shape(tensor)[:1]
@@ -264,7 +266,7 @@ class MultiWorker(Connected):
         try:
             yield
         except tf.errors.OpError as error:
-            if self.seat.size == 1:
+            if self.worker_info.size == 1:
                 raise
             # Whichever op failed, the collectives of its graph were cancelled halfway.
             _CLUSTER.is_broken = True
@@ -280,7 +282,7 @@ class MultiWorker(Connected):
 
     def _among_all(self, instance: Any) -> dict[str, Any]:
         return {
-            "group_size": self.seat.size,
+            "group_size": self.worker_info.size,
             "group_key": _GROUP,
             "instance_key": instance,
             "ordering_token": [],

@@ -28,15 +28,15 @@ from learn.data.plan import derive_seed
 from learn.errors import ArgumentError
 from learn.finite import FiniteCheck
 from learn.seeding import seed_python, seeded_python
-from learn.state.snapshot import Bookmark, Notes
-from learn.state.snapshotter import Attempt, Marker, mark_of
+from learn.state.snapshot import EncodedWorkerState, FitPosition
+from learn.state.snapshotter import ResumePoint, Snapshotter, position_of
 from learn.tf2.data.sources import reads_on, skip_passes
 from learn.tf2.distributed import replicas
 from learn.tf2.loop import Loop, Options, Tally
 from learn.tf2.metrics.collection import Logs
 from learn.tf2.optim.finite import NonFiniteWeights
 from learn.tf2.saving.codec import CODEC
-from learn.tf2.saving.worker_state import Notebook
+from learn.tf2.saving.worker_state import WorkerState
 from learn.tf2.steps import Kind
 
 if TYPE_CHECKING:
@@ -50,19 +50,19 @@ class Training(Loop):
     """One attempt at a call of fit."""
 
     def __init__(
-        self, runner: TFRunner, options: Options, steps: int | None, attempt: Attempt
+        self, runner: TFRunner, options: Options, steps: int | None, resume_point: ResumePoint
     ) -> None:
         super().__init__(runner, options, steps)
         first = max(runner.epoch, options.epochs.start)
-        begun = Bookmark(first_epoch=first, first_step=runner.global_step)
+        begun = FitPosition(first_epoch=first, first_step=runner.global_step)
         gather, self._non_finite = runner.strategy.gather_objects, NonFiniteWeights(runner.model)
-        kept_step = (attempt.latest or runner).global_step
+        kept_step = (resume_point.latest or runner).global_step
         self._finite = FiniteCheck(
             self._non_finite.find, lambda: runner.global_step, gather, kept_step
         )
-        self._marker = Marker(
-            attempt,
-            runner.seat,
+        self._snapshotter = Snapshotter(
+            resume_point,
+            runner.worker_info,
             runner.channel,
             gather,
             runner.snapshot,
@@ -71,14 +71,14 @@ class Training(Loop):
             self._check_restorable,
         )
         self._callbacks.save_only_if(self._finite.passes)
-        self._notebook = Notebook(runner, self._callbacks)
+        self._notebook = WorkerState(runner, self._callbacks)
         self._optimizer = runner.model.optimizer
         self._logs: Logs | None = None  # of the last epoch
 
     def fit(self, train: BatchSource[Any], validation: BatchSource[Any] | None) -> list[Logs]:
         """Gives each epoch's logs and statistics."""
-        runner, model, marker = self._runner, self._model, self._marker
-        mark, start = marker.bookmark, marker.attempt.start
+        runner, model, snapshotter = self._runner, self._model, self._snapshotter
+        mark, start = snapshotter.position, snapshotter.resume_point.start
         runner.epoch, runner.global_step = mark.first_epoch, mark.first_step
         epochs = self._options.epochs[start.epoch - mark.first_epoch if start else 0 :]
         model.stop_training = False
@@ -88,7 +88,7 @@ class Training(Loop):
                 runner.restore(start)
                 return []
             self._begin(train, validation)
-            for epoch in () if start and mark_of(start).stopped else epochs:
+            for epoch in () if start and position_of(start).stopped else epochs:
                 with seeded_python(self._own_seed()):
                     ended = self._epoch(epoch, train, validation)
                 history += [] if ended is None else [ended]
@@ -99,7 +99,7 @@ class Training(Loop):
             self._notebook.recall.refuse_missed_before("on_train_end")
             self._hooks.on_train_end(self._logs)  # may restore the best weights
             self._callbacks.send_files()
-        if marker.attempt.latest and runner.steps.has_random_ops:
+        if snapshotter.resume_point.latest and runner.steps.has_random_ops:
             warnings.warn(
                 "The model draws from tf.random, whose state no snapshot can hold, so its draws "
                 "after resuming were new ones, and not those of an undisturbed run. Keras 3's "
@@ -108,15 +108,15 @@ class Training(Loop):
             )
         runner.check_weights()
         replicas.share_variables(model, runner.strategy)
-        marker.conclude(interrupted=self._interrupted)
+        snapshotter.conclude(interrupted=self._interrupted)
         if history and (bests := [getattr(c, "best", None) for c in self._callbacks.checkpoints]):
             history[-1][BESTS] = bests
         return history
 
     def _begin(self, train: BatchSource[Any], validation: BatchSource[Any] | None) -> None:
-        marker, start = self._marker, self._marker.attempt.start
+        snapshotter, start = self._snapshotter, self._snapshotter.resume_point.start
         if start is not None:
-            self._notebook.restore_tables(marker.own_notes(start))
+            self._notebook.restore_tables(snapshotter.own_notes(start))
         self._hooks.on_train_begin()
         self._check_restorable()
         self._runner.steps.changes.notice()
@@ -124,18 +124,22 @@ class Training(Loop):
         self._non_finite.allow_new()
         if start is not None:
             self._runner.restore(start)
-            self._notebook.restore(notes := marker.own_notes(start), marker.fresh_hooks(start))
+            self._notebook.restore(
+                notes := snapshotter.own_notes(start), snapshotter.fresh_hooks(start)
+            )
             self._logs = CODEC.loads(notes["logs"])
-            for epoch in range(marker.bookmark.first_epoch, start.epoch) if reads_on(train) else ():
-                marker.drain(train.epoch(epoch))
-            done = self._options.epochs[: start.epoch - marker.bookmark.first_epoch]
+            for epoch in (
+                range(snapshotter.position.first_epoch, start.epoch) if reads_on(train) else ()
+            ):
+                snapshotter.drain(train.epoch(epoch))
+            done = self._options.epochs[: start.epoch - snapshotter.position.first_epoch]
             skip_passes(validation, sum(map(self._options.validates_after, done)))
 
     def _epoch(
         self, epoch: int, train: BatchSource[Any], validation: BatchSource[Any] | None
     ) -> Logs | None:
         """None if the driver interrupted it. Its steps are then kept, but it does not count."""
-        runner, model, marker = self._runner, self._model, self._marker
+        runner, model, snapshotter = self._runner, self._model, self._snapshotter
         model.reset_metrics()
         self._hooks.on_epoch_begin(epoch)
         self._check_restorable()
@@ -153,10 +157,10 @@ class Training(Loop):
             if self._interrupted:
                 return None
         self._logs = self._callbacks.end_epoch(epoch, logs)
-        ended = self._logs | stats | {"restarts": marker.restarts}
+        ended = self._logs | stats | {"restarts": snapshotter.restarts}
         runner.end_epoch(ended)
-        marker.record(CODEC.dumps_entries(ended))
-        marker.publish(self._notes_between_epochs, stop=bool(model.stop_training))
+        snapshotter.record(CODEC.dumps_entries(ended))
+        snapshotter.publish(self._notes_between_epochs, stop=bool(model.stop_training))
         return ended
 
     def _check_restorable(self) -> None:
@@ -168,7 +172,7 @@ class Training(Loop):
             )
         self._runner.steps.changes.check()
 
-    def _notes_between_epochs(self) -> Notes:
+    def _notes_between_epochs(self) -> EncodedWorkerState:
         return self._notebook.between_epochs() | {"logs": CODEC.dumps_entries(self._logs or {})}
 
     def _train_steps(self, source: BatchSource[Any], epoch: int) -> Tally:
@@ -182,8 +186,8 @@ class Training(Loop):
             ends = not self._interrupted and votes and self._agree_to_stop()
             # Other workers than these could not tell from a last step's logs which are metrics.
             is_last = source.fits_any_size and tally.steps == source.steps
-            if self._interrupted or (not is_last and self._marker.is_due()):
-                self._marker.publish(
+            if self._interrupted or (not is_last and self._snapshotter.is_due()):
+                self._snapshotter.publish(
                     partial(self._notebook.midway, tally.to_plain()),
                     stop=bool(self._model.stop_training),
                     step=tally.steps,
@@ -195,24 +199,27 @@ class Training(Loop):
 
     def _open(self, source: BatchSource[Any]) -> tuple[Tally, Iterator[Share[Any]]]:
         """The epoch's tally so far, and the shares that are left."""
-        runner, marker = self._runner, self._marker
-        if (midway := marker.take_midway()) is None:
+        runner, snapshotter = self._runner, self._snapshotter
+        if (midway := snapshotter.take_midway()) is None:
             self._notebook.recall.refuse_missed(epoch_has_begun=True)
             return Tally(), source.epoch(runner.epoch)
-        steps, seed = mark_of(midway).step, derive_seed(self._own_seed(), mark_of(midway).step)
-        last, shares = marker.skip(source, runner.epoch, steps)
+        steps, seed = (
+            position_of(midway).step,
+            derive_seed(self._own_seed(), position_of(midway).step),
+        )
+        last, shares = snapshotter.skip(source, runner.epoch, steps)
         # First, so that the step is traced with the attributes with which the epoch began.
         runner.global_step = midway.global_step
         if last is not None:
             self._prepare("train", self._data("train", last), seed)
         runner.restore(midway)
-        own, inherited = marker.own_notes(midway), marker.inherited_notes(midway)
+        own, inherited = snapshotter.own_notes(midway), snapshotter.inherited_notes(midway)
         self._notebook.restore_midway(own, inherited)
-        self._notebook.restore(own, marker.fresh_hooks(midway))
+        self._notebook.restore(own, snapshotter.fresh_hooks(midway))
         self._notebook.recall.refuse_missed()
-        self._model.stop_training = mark_of(midway).stopped
+        self._model.stop_training = position_of(midway).stopped
         earlier = [Tally.from_plain(CODEC.loads(notes["tally"])) for notes in inherited]
-        if marker.has_same_size(midway):
+        if snapshotter.has_same_size(midway):
             self._notebook.restore_random(own)
             return earlier[0], shares
         seed_python(seed)

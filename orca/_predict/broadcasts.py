@@ -47,11 +47,11 @@ class _Broadcasts:
         self._uncollected_bytes = 0
 
     def share(self, scoring: Scoring) -> Broadcast[Scoring]:
-        content, owner = _Digest(), id(scoring.blueprint)
+        content, owner = _Digest(), id(scoring.factory)
         pickle.dump(scoring, content, pickle.HIGHEST_PROTOCOL)
         digest = content.hash.digest()
         if owner not in self._latest:
-            weakref.finalize(scoring.blueprint, self._latest.pop, owner, None)
+            weakref.finalize(scoring.factory, self._latest.pop, owner, None)
         elif self._latest[owner][0] == digest:
             return self._latest[owner][1]
         self._latest.pop(owner, None)

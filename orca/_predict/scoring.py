@@ -15,12 +15,12 @@ import psutil
 import pyarrow as pa
 
 from learn.data.columns import Selection
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.prediction.output_shapes import find_row_shapes
 from learn.prediction.outputs import Output, RowShape, row_shapes
 from learn.prediction.tables import predict_tables
-from learn.runner import Blueprint, Runner
-from learn.serialization import Parcel
+from learn.runner import Runner, RunnerFactory
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from ray_context.workers import stale_modules
 
@@ -29,10 +29,10 @@ from ray_context.workers import stale_modules
 class Scoring:
     """All that a process needs to predict."""
 
-    blueprint: Blueprint
+    factory: RunnerFactory
     snapshot: Snapshot
-    selection: Parcel[Selection]
-    options: Parcel[Any]
+    selection: Serialized[Selection]
+    options: Serialized[Any]
     batch_size: int
     use_gpu: bool = False
     shapes: tuple[RowShape, ...] = ()  # of a row in each output, once they are known
@@ -46,7 +46,7 @@ class Scoring:
 
         An output whose length follows that of the input is a Ragged.
         """
-        runner = self.blueprint.build_alone(self.snapshot, predict_only=True)
+        runner = self.factory.build_alone(self.snapshot, predict_only=True)
         selection, options = self.selection.open(), self.options.open()
         shapes = find_row_shapes(runner, row, selection, self.batch_size, options)
         [output] = replace(self, shapes=shapes).outputs(runner, iter([row]))
@@ -67,7 +67,7 @@ class Scorer:
 
     fetch: Callable[[], Scoring]  # called once in each process
     # Returns what the task may use, and the model's CUDA_VISIBLE_DEVICES (None leaves it alone).
-    seat: Callable[[Scoring], tuple[Seat, str | None]]
+    worker_info: Callable[[Scoring], tuple[WorkerInfo, str | None]]
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     script_folder: str = field(default_factory=_script_folder)
 
@@ -116,11 +116,14 @@ class _Latest:
                 self._imported_since = time.time()
                 stale_modules.forget_users_modules()
             scoring = scorer.fetch()
-            seat, gpus = scorer.seat(scoring)
+            worker_info, gpus = scorer.worker_info(scoring)
             with _visible_gpus(gpus):
-                scoring.blueprint.initialize()
-                runner = scoring.blueprint.build_alone(
-                    scoring.snapshot, predict_only=True, threads=seat.threads, has_gpu=seat.has_gpu
+                scoring.factory.initialize()
+                runner = scoring.factory.build_alone(
+                    scoring.snapshot,
+                    predict_only=True,
+                    threads=worker_info.threads,
+                    has_gpu=worker_info.has_gpu,
                 )
             self._built[scorer.key] = scoring, runner, gpus
         return self._built[scorer.key]

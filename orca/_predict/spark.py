@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as sql
 from pyspark.sql.pandas.types import to_arrow_type
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
 from learn.prediction.outputs import Array, Output, Ragged, RowShape, row_shapes, without_rows
 from orca._predict import broadcasts, output_columns
@@ -26,16 +26,16 @@ from ray_context.spark.session import retry_after_dead_workers
 
 
 def scorer(sc: SparkContext, scoring: Scoring) -> Scorer:
-    return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), _seat_of_task)
+    return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), _worker_info_of_task)
 
 
-def _seat_of_task(scoring: Scoring) -> tuple[Seat, str | None]:
+def _worker_info_of_task(scoring: Scoring) -> tuple[WorkerInfo, str | None]:
     if (task := TaskContext.get()) is None:
-        return Seat(), None
+        return WorkerInfo(), None
     gpus = task.resources().get("gpu")
     # Spark hides no GPU from a task, and TensorFlow takes all the memory of each one that it sees.
     visible = gpus.addresses[0] if gpus else ""
-    return Seat(threads=task.cpus(), has_gpu=scoring.use_gpu and gpus is not None), visible
+    return WorkerInfo(threads=task.cpus(), has_gpu=scoring.use_gpu and gpus is not None), visible
 
 
 class Prober:
@@ -50,7 +50,7 @@ class Prober:
         are_numbers = all(isinstance(kind, sql.NumericType | sql.BooleanType) for kind in kinds)
         if not are_numbers or scoring.selection.open().transform is not None:
             return probe(df, names, scoring)
-        asked = kinds, scoring.blueprint, scoring.selection, scoring.options
+        asked = kinds, scoring.factory, scoring.selection, scoring.options
         if asked != self._asked or self._sample is None:
             self._sample, self._asked = probe(df, names, scoring), asked
         return self._sample

@@ -15,9 +15,9 @@ from functools import partial
 from typing import Any
 
 from learn.state.snapshot import Snapshot
-from orca.automl._pattern import Pattern
-from orca.automl._workers import Quarters, TrialCrew
-from orca.learn._recovery.checkpoint_file import ResumePoint
+from orca.automl._pattern import EstimatorSpec
+from orca.automl._workers import Quarters, TrialWorkerManager
+from orca.learn._recovery.checkpoint_file import SavedRun
 from ray_context.errors import WorkerError
 from ray_context.workers.call import GRACE_SECONDS
 
@@ -36,14 +36,14 @@ class _InTrial:
     """Mixed into the estimator: its data is described already, and it begins where it is told."""
 
     _begins: Snapshot | None
-    _crew: TrialCrew
-    _report: Callable[[ResumePoint], None]
+    _manager: TrialWorkerManager
+    _report: Callable[[SavedRun], None]
 
     def _describe(self, data: Any, *_: Any, **__: Any) -> Any:
         return data
 
-    def _resume_point(self, *_: Any) -> tuple[ResumePoint, Callable[[ResumePoint], None]]:
-        return ResumePoint(start=self._begins or self._crew.snapshot), self._report
+    def _resume_point(self, *_: Any) -> tuple[SavedRun, Callable[[SavedRun], None]]:
+        return SavedRun(start=self._begins or self._manager.snapshot), self._report
 
     def _display(self, label: str, bar: bool | None, *rest: Any, **named: Any) -> Any:
         return super()._display(label, False, *rest, **named)  # type: ignore[misc]
@@ -54,12 +54,14 @@ class Epochs:
 
     def __init__(
         self,
-        pattern: Pattern,
+        pattern: EstimatorSpec,
         config: dict[str, Any],
         quarters: Quarters,
         fit: Callable[[Any], Any],
     ) -> None:
-        self.estimator = pattern.copy(config, crew=partial(TrialCrew, quarters), mixin=_InTrial)
+        self.estimator = pattern.copy(
+            config, manager=partial(TrialWorkerManager, quarters), mixin=_InTrial
+        )
         self.estimator._report, self.estimator._log_level = self._report, logging.WARNING
         self.latest: Snapshot | None = None  # from the end of an epoch, or of the call
         self._quarters, self._fit = quarters, fit
@@ -88,7 +90,7 @@ class Epochs:
                 if self._quarters.is_stuck:
                     raise StuckError(
                         "The trial stopped making progress. If one step can take longer than "
-                        f"{self.estimator._crew.settings.timeout:g} s, pass a larger timeout=."
+                        f"{self.estimator._manager.settings.timeout:g} s, pass a larger timeout=."
                     ) from None
                 continue
             if isinstance(outcome, BaseException):
@@ -115,8 +117,8 @@ class Epochs:
         else:
             self._outcomes.put(None)
 
-    def _report(self, point: ResumePoint) -> None:
-        if point.start.bookmark is not None and not self._is_stopped:
+    def _report(self, point: SavedRun) -> None:
+        if point.start.position is not None and not self._is_stopped:
             is_new = self.latest is None or point.start.epoch > self.latest.epoch
             self.latest = point.start
             if is_new:

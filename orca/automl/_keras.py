@@ -10,7 +10,7 @@ import tensorflow as tf
 from learn.data.batches import BatchSource, Feed
 from learn.distributed.channel import Pace, Progress
 from learn.errors import ArgumentError, DataError
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.tf2.loop import Options
 from learn.tf2.metrics.collection import Logs
 from learn.tf2.metrics.logits import outputs_logits
@@ -31,8 +31,11 @@ class KerasKit:
     def scoring(self, goal: Goal) -> Estimator:
         estimator = self.plain()
         if goal.scorer is not None:
-            crew, runner = estimator._crew, partial(_ScoringRunner, Parcel.of(goal.scorer))
-            crew.blueprint = replace(crew.blueprint, runner=runner)
+            manager, runner = (
+                estimator._manager,
+                partial(_ScoringRunner, Serialized.of(goal.scorer)),
+            )
+            manager.factory = replace(manager.factory, runner=runner)
         return estimator
 
     def inputs(self, data: Any, validation_data: Any) -> tuple[Any, Any]:
@@ -42,7 +45,7 @@ class KerasKit:
 class _ScoringRunner(TFRunner):
     """Keras's metrics are sums, which a median is not. So it predicts the validation rows too."""
 
-    def __init__(self, scorer: Parcel[Scorer], *args: Any, **named: Any) -> None:
+    def __init__(self, scorer: Serialized[Scorer], *args: Any, **named: Any) -> None:
         super().__init__(*args, **named)
         self._scorer = scorer.open()
         self._scored: tuple[Feed, Options] | None = None

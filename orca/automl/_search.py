@@ -20,7 +20,7 @@ from ray.tune import schedulers, search
 from learn.errors import ArgumentError
 from learn.seeding import seeded_python
 from orca.automl._trainable import Offer
-from orca.automl._trial_results import Ledger
+from orca.automl._trial_results import TrialResults
 from orca.automl._watch import Watch
 from orca.data import storage
 from orca.data.storage import Location
@@ -39,7 +39,7 @@ class Search:
     most_at_once: int | None
     seed: int | None
 
-    def run(self, offer: Offer, ledger: Ledger, folder: Location) -> None:
+    def run(self, offer: Offer, ledger: TrialResults, folder: Location) -> None:
         """Tune's files go to `folder`, which is on this machine."""
         # There a trial may be told to start from any older checkpoint of another's.
         shares = isinstance(self.scheduler, schedulers.PopulationBasedTraining)

@@ -9,7 +9,7 @@ from learn.data.columns import Selection
 from learn.errors import DataError
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert.inputs import Batching, Creator, Rowset
-from orca.learn._converted_data import Supply
+from orca.learn._converted_data import ConvertedData
 
 
 class RowsLostError(DataError):
@@ -52,7 +52,7 @@ class SharedCreator(Creator):
         self._feed = feed
 
 
-def shared(supply: Supply) -> SharedRows | SharedCreator:
+def shared(supply: ConvertedData) -> SharedRows | SharedCreator:
     """Converts the rows, unless that is done and none has been lost since."""
     feed = supply.feed()
     if isinstance(feed, CreatorFeed):

@@ -8,13 +8,13 @@ from typing import Any
 
 import ray
 
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from orca.automl._goal import Goal
-from orca.automl._pattern import Pattern
+from orca.automl._pattern import EstimatorSpec
 from orca.automl._resources import Demand
 from orca.automl._sharing import shared
 from orca.automl._trial import DATA, JOB, Job, Site, Trial
-from orca.automl._trial_store import Depot
+from orca.automl._trial_store import TrialStore
 from orca.learn._estimator import BaseEstimator
 from ray_context.context import RayContext
 
@@ -35,7 +35,7 @@ def as_trainable(
     A trial's config is laid over the estimator's, and its `batch_size` over the argument. It
     reports each epoch's statistics. By default it has as many workers and cores as the estimator.
     """
-    shape, is_as_given = estimator._crew.shape(), workers_per_trial is None
+    shape, is_as_given = estimator._manager.shape(), workers_per_trial is None
     demand = Demand.of(
         resources_per_trial,
         shape.workers if is_as_given else workers_per_trial,
@@ -58,17 +58,17 @@ class Offer:
         demand: Demand,
         goal: Goal | None,
     ) -> None:
-        self.pattern, self.demand = Pattern.of(estimator), demand
+        self.pattern, self.demand = EstimatorSpec.of(estimator), demand
         self._supplies = self.pattern.supplies(data, arguments)
         self._is_one_set = data is not None and arguments.get("validation_data") is data
         fit = estimator.fit  # type: ignore[attr-defined]
         size = inspect.signature(fit).parameters["batch_size"].default
         own = {"batch_size": size} | arguments | {"validation_data": None}
-        job = Parcel.of(Job(pattern=self.pattern, arguments=own, goal=goal))
+        job = Serialized.of(Job(pattern=self.pattern, arguments=own, goal=goal))
 
         self._context = RayContext.get()
         self.room = demand.make_room(self._context)
-        self.depot = Depot.start()
+        self.depot = TrialStore.start()
         try:
             self.share_data()
             self.depot.share(JOB, job)

@@ -22,11 +22,11 @@ from learn.state.snapshot import Snapshot
 from orca.automl._driver_disk import driver_disk
 from orca.automl._epochs import Epochs, StuckError
 from orca.automl._goal import FAILURE, Goal
-from orca.automl._pattern import Pattern
+from orca.automl._pattern import EstimatorSpec
 from orca.automl._sharing import RowsLostError
-from orca.automl._trial_store import Depot
+from orca.automl._trial_store import TrialStore
 from orca.automl._workers import Quarters
-from orca.learn._recovery.checkpoint_file import ResumePoint, pack, unpack
+from orca.learn._recovery.checkpoint_file import SavedRun, pack, unpack
 from ray_context.errors import WorkerError
 from ray_context.workers.messages import Raised
 
@@ -39,7 +39,7 @@ _BEAT_SECONDS = 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    pattern: Pattern
+    pattern: EstimatorSpec
     arguments: dict[str, Any]  # of fit, without the data
     goal: Goal | None  # None under the user's own Tuner
 
@@ -65,7 +65,7 @@ class Trial(tune.Trainable):
         """The rest waits for the first step, where a failure is that of one trial alone."""
         libraries = self.site.worker_env.get("env_vars", {}).get("PYTHONPATH", "")
         sys.path[:0] = filter(os.path.isdir, libraries.split(os.pathsep))
-        self._depot = Depot.find(self.site.depot)
+        self._depot = TrialStore.find(self.site.depot)
         self._quarters = Quarters(self.trial_resources or self.site.placement, self.site.worker_env)
         self._opened: Job | None = None
         self._epochs: Epochs | None = None
@@ -108,7 +108,7 @@ class Trial(tune.Trainable):
         if self._epochs is None or (latest := self._epochs.latest) is None:
             return
         # A trail's order tells what the snapshot is good for, which here is the config.
-        trail = ResumePoint(order=_digest(self.config), start=latest)
+        trail = SavedRun(order=_digest(self.config), start=latest)
         Path(checkpoint_dir, STATE_FILE).write_bytes(pack(trail, self._epochs.estimator._states))
         if self._job.goal is None:
             copy = self._job.pattern.copy(self._epochs.estimator._config, latest)
@@ -164,7 +164,7 @@ def with_batch_size(config: dict[str, Any], usual: int | None) -> dict[str, Any]
     return config | ({} if size is None else {"batch_size": size})
 
 
-def snapshot_in(folder: str, pattern: Pattern) -> Snapshot:
+def snapshot_in(folder: str, pattern: EstimatorSpec) -> Snapshot:
     """Of a checkpoint on this machine."""
     file = Path(folder, STATE_FILE)
     return unpack(file.read_bytes(), str(file), pattern.kind._states).start

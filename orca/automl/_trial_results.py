@@ -43,7 +43,7 @@ class Best:
     snapshot: Snapshot
 
 
-class Ledger:
+class TrialResults:
     def __init__(self, goal: Goal) -> None:
         self.goal = goal
         self.records: dict[str, Record] = {}

@@ -17,12 +17,12 @@ from ray_context.errors import ContextError
 from ray_context.workers.group import START_SECONDS
 
 
-class Depot:
+class TrialStore:
     def __init__(self, name: str, actor: Any) -> None:
         self.name, self._actor = name, actor
 
     @staticmethod
-    def start() -> "Depot":
+    def start() -> "TrialStore":
         """It lives as long as what this gives."""
 
         class Shelves:  # defined here, so that it is pickled whole and its process imports nothing
@@ -41,12 +41,12 @@ class Depot:
         name = f"orca-trials-{secrets.token_hex(8)}"
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
         placed = ray.remote(Shelves).options(name=name, num_cpus=0, scheduling_strategy=here)
-        return Depot(name, placed.remote())
+        return TrialStore(name, placed.remote())
 
     @staticmethod
-    def find(name: str) -> "Depot":
+    def find(name: str) -> "TrialStore":
         try:
-            return Depot(name, ray.get_actor(name))
+            return TrialStore(name, ray.get_actor(name))
         except ValueError:
             raise ContextError(
                 "The data of this trainable is gone. Call as_trainable in the running context, "

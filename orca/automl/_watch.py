@@ -19,7 +19,7 @@ from ray.tune.experiment import Trial
 from orca.automl._goal import FAILURE
 from orca.automl._trainable import Offer
 from orca.automl._trial import snapshot_in
-from orca.automl._trial_results import Ledger
+from orca.automl._trial_results import TrialResults
 from ray_context.workers.group import START_SECONDS
 from ray_context.workers.heartbeat import Heartbeat, address_of
 
@@ -30,7 +30,7 @@ _LOG = logging.getLogger("orca")
 
 
 class Watch(tune.Callback):
-    def __init__(self, offer: Offer, ledger: Ledger, *, shares_checkpoints: bool) -> None:
+    def __init__(self, offer: Offer, ledger: TrialResults, *, shares_checkpoints: bool) -> None:
         """`shares_checkpoints`: whether the scheduler starts a trial from that of another."""
         self._offer, self._ledger, self._shares_checkpoints = offer, ledger, shares_checkpoints
         self._silence = max(offer.pattern.settings.timeout, LEAST_SILENCE_SECONDS)

@@ -12,7 +12,7 @@ import ray
 from ray.tune import PlacementGroupFactory
 
 from learn.errors import ArgumentError
-from orca.learn._workers import Crew
+from orca.learn._workers import WorkerManager
 from ray_context.sizing import WorkerShape
 from ray_context.workers import exit_reason
 from ray_context.workers.call import OnMessage
@@ -62,7 +62,7 @@ class Quarters:
             self._group.close()
 
 
-class TrialCrew(Crew):
+class TrialWorkerManager(WorkerManager):
     """Has no RayContext, since a trial is not the driver."""
 
     def __init__(self, quarters: Quarters, *args: Any) -> None:

@@ -18,15 +18,15 @@ from ray.tune.schedulers import FIFOScheduler
 
 from learn.data.columns import Transform
 from learn.errors import ArgumentError
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from orca.automl import _algorithms
 from orca.automl._goal import SCORE, Goal
-from orca.automl._pattern import Pattern
+from orca.automl._pattern import EstimatorSpec
 from orca.automl._resources import Demand
 from orca.automl._search import Search, copy_folder, staging
 from orca.automl._trainable import Offer
 from orca.automl._trial import with_batch_size
-from orca.automl._trial_results import Best, Ledger
+from orca.automl._trial_results import Best, TrialResults
 from orca.data import storage
 from orca.learn import _arguments as arguments
 from orca.learn._output_folder import check_folder
@@ -59,7 +59,7 @@ class AutoEstimator:
             for path in (logs_dir, remote_dir)
         )
         self._plain = kit.plain()
-        self._ledger: Ledger | None = None
+        self._ledger: TrialResults | None = None
 
     @staticmethod
     def from_torch(
@@ -190,7 +190,7 @@ class AutoEstimator:
         for target in targets:
             check_folder(target)
 
-        ledger = Ledger(goal)
+        ledger = TrialResults(goal)
         with Display("search", bar=None, log_level=logging.WARNING) as display:
             offer = Offer(self._kit.scoring(goal), data, given, self._demand, goal)
             display.follow(partial(_status, ledger, search.samples * _grid_points(search.space)))
@@ -213,8 +213,8 @@ class AutoEstimator:
         config = with_batch_size(best.config, _BATCH_SIZE)
         names = {f"val_{SCORE}": f"val_{self._searched().goal.name}"}
         history = tuple({names.get(k, k): v for k, v in e.items()} for e in best.snapshot.history)
-        snapshot = replace(best.snapshot, history=history, bookmark=None)
-        return Pattern.of(self._plain).copy(config, snapshot)
+        snapshot = replace(best.snapshot, history=history, position=None)
+        return EstimatorSpec.of(self._plain).copy(config, snapshot)
 
     def get_best_config(self) -> dict[str, Any]:
         """The best trial's values of the search space."""
@@ -224,7 +224,7 @@ class AutoEstimator:
         """A row for each trial, the best first. docs/tuning.md lists the columns."""
         return self._searched().table()
 
-    def _searched(self) -> Ledger:
+    def _searched(self) -> TrialResults:
         if self._ledger is None:
             raise ArgumentError("There has been no search yet. Call fit first.")
         return self._ledger
@@ -257,7 +257,7 @@ def _keeping_the_cell() -> Iterator[None]:
         progress_reporter.IS_NOTEBOOK = found
 
 
-def _status(ledger: Ledger, trials: int) -> Status:
+def _status(ledger: TrialResults, trials: int) -> Status:
     records, best = list(ledger.records.values()), ledger.best
     trials = max(trials, len(records))
     facts = [counted(sum(record.epochs for record in records), "epoch")]
@@ -278,7 +278,7 @@ def _space(given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
         raise ArgumentError(f"search_space must be a dict, not {given!r}.")
     space = dict(given or {})
-    Parcel.of(space)  # names what cannot be sent to a trial
+    Serialized.of(space)  # names what cannot be sent to a trial
     if isinstance(size := space.get("batch_size"), int | str | list):
         arguments.count("search_space['batch_size'], if not from hp,", size)
     return space

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from learn.errors import ArgumentError
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from orca.common import OrcaContext
 
 
@@ -42,20 +42,20 @@ def trust(trusted: Any) -> bool:
     return flag("trusted", trusted) or OrcaContext.trust_saved_code
 
 
-def recipe(
+def step_options(
     precision: Any,
     use_fp16: Any,
     accumulate_steps: Any,
     clip_grad_norm: Any,
     sync_batch_norm: Any = True,
-) -> Recipe:
+) -> StepOptions:
     if flag("use_fp16", use_fp16) and precision not in (None, "fp16"):
         raise ArgumentError(f"Pass use_fp16=True or precision={precision!r}, not both.")
     precision = "fp16" if use_fp16 else "fp32" if precision is None else precision
     is_norm = isinstance(clip_grad_norm, Real) and not isinstance(clip_grad_norm, bool)
     if clip_grad_norm is not None and not (is_norm and float(clip_grad_norm) > 0):
         raise ArgumentError(f"clip_grad_norm must be a positive number, not {clip_grad_norm!r}.")
-    return Recipe(
+    return StepOptions(
         precision=choice("precision", precision, ("fp32", "bf16", "fp16")),
         accumulate_steps=count("accumulate_steps", accumulate_steps),
         clip_grad_norm=None if clip_grad_norm is None else float(clip_grad_norm),

@@ -14,7 +14,7 @@ from orca.data._convert.selection import as_argument
 from orca.learn._reporting.progress import Display
 
 
-class Supply:
+class ConvertedData:
     def __init__(self, data: Rowset | Creator, batching: Batching, role: str | None) -> None:
         self._data, self._batching, self._role = data, batching, role
         self._feed: Feed | None = None

@@ -16,10 +16,10 @@ import pandas as pd
 from learn.data.columns import Selection
 from learn.errors import ArgumentError, CheckpointError
 from learn.prediction.outputs import Output
-from learn.runner import Blueprint
-from learn.serialization import Parcel
+from learn.runner import RunnerFactory
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from orca._predict import output_columns, spark
 from orca._predict.scoring import Scoring
 from orca.data import storage
@@ -28,11 +28,11 @@ from orca.data._blocks.blocks import Blocks
 from orca.data._convert import inputs, spark_names
 from orca.data._convert.selection import Columns
 from orca.learn import _arguments as arguments
-from orca.learn._converted_data import Supply
+from orca.learn._converted_data import ConvertedData
 from orca.learn._fit_request import FitRequest
 from orca.learn._output_folder import check_folder
 from orca.learn._recovery import last_fit
-from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
+from orca.learn._recovery.checkpoint_file import SavedRun, StateFormat
 from orca.learn._recovery.digest import digest
 from orca.learn._recovery.job import Job
 from orca.learn._recovery.model_description import (
@@ -46,7 +46,7 @@ from orca.learn._reporting import history as _history
 from orca.learn._reporting import summary
 from orca.learn._reporting.file_writer import FileWriter
 from orca.learn._reporting.progress import Display, Listeners
-from orca.learn._workers import Crew, CrewSettings
+from orca.learn._workers import WorkerManager, WorkerSettings
 from ray_context.sizing import WorkerShape
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class BaseEstimator:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        factory: RunnerFactory,
         *,
         config: dict[str, Any],
         workers_per_node: int,
@@ -77,9 +77,9 @@ class BaseEstimator:
         log_to_driver: bool,
         log_level: int,
         use_gpu: bool,
-        recipe: Recipe,
+        step_options: StepOptions,
     ) -> None:
-        settings = CrewSettings(
+        settings = WorkerSettings(
             workers_per_node=workers_per_node,
             num_workers=num_workers,
             min_workers=min_workers,
@@ -92,9 +92,9 @@ class BaseEstimator:
         first = Snapshot(
             seed=secrets.randbits(31) if self._given_seed is None else self._given_seed
         )
-        self._crew = Crew(blueprint, first, settings)
-        self._shape = self._crew.shape()  # refuses at once what can never fit
-        self._config, self._recipe = config, recipe
+        self._manager = WorkerManager(factory, first, settings)
+        self._shape = self._manager.shape()  # refuses at once what can never fit
+        self._config, self._step_options = config, step_options
         self._model_dir = None if model_dir is None else storage.resolve(model_dir)
         self._runs = (
             RunTracker(self._model_dir, self._states, settings.timeout) if self._model_dir else None
@@ -110,17 +110,17 @@ class BaseEstimator:
     @property
     def num_workers(self) -> int:
         """How many workers a call would ask for now, on all nodes together."""
-        return self._crew.shape().workers
+        return self._manager.shape().workers
 
     @property
     def seed(self) -> int:
         """Decides the first weights and the order of the rows. Drawn once if it was not given."""
-        return self._crew.snapshot.seed
+        return self._manager.snapshot.seed
 
     @property
     def remote_workers(self) -> list[Any]:
         """The runners, as handles for `.method.remote()`. They last until the workers are freed."""
-        return self._crew.remote_workers()
+        return self._manager.remote_workers()
 
     @property
     def history(self) -> pd.DataFrame:
@@ -128,7 +128,7 @@ class BaseEstimator:
 
         The columns are the numbers among the epochs' statistics, with losses and metrics first.
         """
-        return _history.frame(self._crew.snapshot.history)
+        return _history.frame(self._manager.snapshot.history)
 
     def plot_history(self, metrics: str | Sequence[str] | None = None) -> Figure:
         """Draws `history`, with a panel for each score. It needs the extra `notebook`.
@@ -157,13 +157,13 @@ class BaseEstimator:
 
     def shutdown(self, force: bool = False) -> None:
         """Ends the workers and frees their cores. The model stays, and a later call starts anew."""
-        self._crew.dismiss()
+        self._manager.dismiss()
 
     def __repr__(self) -> str:
-        return str(summary.card_of(self, in_full=False))
+        return str(summary.table_of(self, in_full=False))
 
     def _repr_html_(self) -> str:
-        return summary.card_of(self, in_full=True).html()
+        return summary.table_of(self, in_full=True).html()
 
     def __enter__(self) -> Self:
         return self
@@ -188,8 +188,8 @@ class BaseEstimator:
         if arguments.flag("resume", request.resume) and self._model_dir is None:
             raise ArgumentError("resume=True needs checkpoints. Give the estimator a model_dir=.")
         size = arguments.count("batch_size", request.batch_size)
-        options = Parcel.of(request.options)
-        with self._crew.lock:
+        options = Serialized.of(request.options)
+        with self._manager.lock:
             if self._load_conflict is not None:
                 raise ArgumentError(self._load_conflict)
             train, validation = self._supplies(request, size)
@@ -208,44 +208,46 @@ class BaseEstimator:
                     writes.callback(files.flush)
         return epochs
 
-    def _supplies(self, request: FitRequest, batch_size: int) -> tuple[Supply, Supply | None]:
+    def _supplies(
+        self, request: FitRequest, batch_size: int
+    ) -> tuple[ConvertedData, ConvertedData | None]:
         """Checks the training and the validation data, and says how each is to be batched."""
         train = self._describe(request.data, request.columns)
         is_rows, shuffle = isinstance(train, inputs.Rowset), request.shuffle
         if shuffle is None and is_rows:
             shuffle = self._config.get("shuffle")
         batching = inputs.Batching(
-            batch_size * self._recipe.accumulate_steps,
+            batch_size * self._step_options.accumulate_steps,
             shuffle=None if shuffle is None else arguments.flag("shuffle", shuffle),
             drop_last=is_rows and bool(self._config.get("drop_last")),
         )
         validation = None
         if request.validation_data is not None:
             described = self._describe(request.validation_data, request.columns)
-            validation = Supply(described, inputs.Batching(batch_size), "validation data")
-        return Supply(train, batching, "training data"), validation
+            validation = ConvertedData(described, inputs.Batching(batch_size), "validation data")
+        return ConvertedData(train, batching, "training data"), validation
 
     def _train(
         self,
-        train: Supply,
-        validation: Supply | None,
+        train: ConvertedData,
+        validation: ConvertedData | None,
         request: FitRequest,
-        options: Parcel[Any],
+        options: Serialized[Any],
         listeners: Listeners,
         files: FileWriter,
     ) -> list[Sequence[Any]]:
-        crew, store = self._crew, StateStore()
+        manager, store = self._manager, StateStore()
 
         def run(shape: WorkerShape) -> list[Sequence[Any]]:
             self._shape = shape
-            with crew.starting(shape, train, validation):
+            with manager.starting(shape, train, validation):
                 feeds = train.feed(display), validation.feed(display) if validation else None
             if not store.has_begun:  # only now, since a run's identity includes its rows
                 metadata = last_fit.record(train.selection) | self._fit_metadata(request)
                 store.begin(*self._resume_point(train, validation, request), metadata)
             attempt = store.attempt(train.order([self.seed, request.steps_per_epoch]))
             earlier = [list(map(self._decode_stats, ranks)) for ranks in store.results]
-            by_rank = crew.fit(shape, display, feeds, options, attempt, store.receive, files)
+            by_rank = manager.fit(shape, display, feeds, options, attempt, store.receive, files)
             return [*earlier, *zip(*by_rank, strict=True)]
 
         def on_restart() -> None:
@@ -254,10 +256,10 @@ class BaseEstimator:
 
         try:
             with self._display("fit", request.bar, listeners) as display:
-                epochs = run_with_retries(crew, run, on_restart)
+                epochs = run_with_retries(manager, run, on_restart)
         except BaseException as error:
             if store.latest is not None:
-                crew.adopt(store.latest)
+                manager.adopt(store.latest)
             if self._runs is not None:
                 self._runs.wait_after(error)
             if (failure := files.retry()) is not None:
@@ -267,27 +269,27 @@ class BaseEstimator:
         return epochs
 
     def _resume_point(
-        self, train: Supply, validation: Supply | None, request: FitRequest
-    ) -> tuple[ResumePoint, Callable[[ResumePoint], None]]:
+        self, train: ConvertedData, validation: ConvertedData | None, request: FitRequest
+    ) -> tuple[SavedRun, Callable[[SavedRun], None]]:
         """Returns where the call begins, and the function that saves its progress."""
-        crew = self._crew
+        manager = self._manager
         if self._runs is None:
-            return ResumePoint(start=crew.snapshot), lambda point: None
+            return SavedRun(start=manager.snapshot), lambda point: None
         job = Job(request, train, validation, self._model_description(), self._given_seed)
-        point, crew.snapshot = self._runs.begin(job, crew.snapshot, self._start_hash())
+        point, manager.snapshot = self._runs.begin(job, manager.snapshot, self._start_hash())
         return point, self._runs.save
 
     def _start_hash(self) -> str | None:
         """Returns a hash of the state that a fit would start from, or None for a new model."""
-        snapshot, (step, file_hash) = self._crew.snapshot, self._loaded or (0, None)
+        snapshot, (step, file_hash) = self._manager.snapshot, self._loaded or (0, None)
         if snapshot.global_step == step and (self._loaded is None or file_hash):
             return file_hash  # the other weights come from a seed, which may be a drawn one
         return self._model_description().hash_of(snapshot)
 
     def _model_description(self) -> ModelDescription:
-        if self._description is None or self._description.blueprint is not self._crew.blueprint:
+        if self._description is None or self._description.factory is not self._manager.factory:
             self._description = ModelDescription(
-                self._crew.blueprint, self._describer, self._drawn_places
+                self._manager.factory, self._describer, self._drawn_places
             )
         return self._description
 
@@ -303,17 +305,17 @@ class BaseEstimator:
         self, data: Any, columns: Columns, *, batch_size: int, options: Any, bar: bool | None
     ) -> list[Any]:
         batching = inputs.Batching(arguments.count("batch_size", batch_size))
-        parcel = Parcel.of(options)
+        parcel = Serialized.of(options)
 
         def run(shape: WorkerShape) -> list[Any]:
-            with self._crew.starting(shape, supply):
+            with self._manager.starting(shape, supply):
                 feed = supply.feed(display)
-            return self._crew.evaluate(shape, display, feed, parcel)
+            return self._manager.evaluate(shape, display, feed, parcel)
 
-        with self._crew.lock:
-            supply = Supply(self._describe(data, columns), batching, "data to evaluate")
+        with self._manager.lock:
+            supply = ConvertedData(self._describe(data, columns), batching, "data to evaluate")
             with self._display("evaluate", bar) as display:
-                return run_with_retries(self._crew, run, display.restart)
+                return run_with_retries(self._manager, run, display.restart)
 
     def _predict(
         self,
@@ -325,7 +327,7 @@ class BaseEstimator:
         options: Any,
         bar: bool | None,
     ) -> Any:
-        size, parcel = arguments.count("batch_size", batch_size), Parcel.of(options)
+        size, parcel = arguments.count("batch_size", batch_size), Serialized.of(options)
         names = output_columns.output_names(output_cols)
         if isinstance(data, Blocks):
             raise ArgumentError("predict takes the DataFrame itself, to add its columns to it.")
@@ -336,11 +338,13 @@ class BaseEstimator:
             feed, blocks = rows.feed(inputs.Batching(size), None)
 
             def run(shape: WorkerShape) -> Output:
-                return self._crew.predict(shape, display, feed, parcel)
+                return self._manager.predict(shape, display, feed, parcel)
 
-            with self._crew.lock, self._display("predict", bar) as display:
+            with self._manager.lock, self._display("predict", bar) as display:
                 output = (
-                    run_with_retries(self._crew, run, display.restart) if blocks.num_rows else None
+                    run_with_retries(self._manager, run, display.restart)
+                    if blocks.num_rows
+                    else None
                 )
             return output_columns.beside(data, self._or_last(output, names), names)
 
@@ -361,14 +365,14 @@ class BaseEstimator:
         sample = self._or_last(probed, names)
         return rows.scattered.with_predictions(scoring.expecting(probed), sample, names)
 
-    def _scoring(self, rows: inputs.Rowset, options: Parcel[Any], batch_size: int) -> Scoring:
+    def _scoring(self, rows: inputs.Rowset, options: Serialized[Any], batch_size: int) -> Scoring:
         return Scoring(
-            blueprint=self._crew.blueprint,
+            factory=self._manager.factory,
             snapshot=self._weights_of(self._snapshot()),
             selection=rows.parcel,
             options=options,
             batch_size=batch_size,
-            use_gpu=self._crew.settings.use_gpu,
+            use_gpu=self._manager.settings.use_gpu,
         )
 
     def _or_last(self, output: Output | None, names: list[str] | None) -> Output:
@@ -384,12 +388,12 @@ class BaseEstimator:
         return described
 
     def _with_last_fit(self, columns: Columns, *, labelled: bool) -> Columns:
-        metadata = self._crew.snapshot.metadata
+        metadata = self._manager.snapshot.metadata
         return last_fit.with_last_columns(self._suited(columns), metadata, labelled=labelled)
 
     def _transform(self, given: Any, data: Any) -> Any:
-        with self._crew.lock:
-            return last_fit.checked_transform(given, data, self._crew.snapshot.metadata)
+        with self._manager.lock:
+            return last_fit.checked_transform(given, data, self._manager.snapshot.metadata)
 
     def _suited(self, columns: Columns) -> Columns:
         """Says which kinds of column the framework takes."""
@@ -405,15 +409,15 @@ class BaseEstimator:
 
     def _snapshot(self) -> Snapshot:
         """With its state. Before any call, the creators run here, so that no worker must start."""
-        crew = self._crew
-        if crew.snapshot.state is None:
-            first = crew.blueprint.build_alone(crew.snapshot, predict_only=False).snapshot()
+        manager = self._manager
+        if manager.snapshot.state is None:
+            first = manager.factory.build_alone(manager.snapshot, predict_only=False).snapshot()
             # A learning rate of `rate * hvd.size()` is wrong here, and must not reach the workers.
-            crew.snapshot = self._weights_of(first) if crew.blueprint.uses_horovod else first
-        return crew.snapshot
+            manager.snapshot = self._weights_of(first) if manager.factory.uses_horovod else first
+        return manager.snapshot
 
     def _restore(
-        self, snapshot: Snapshot, blueprint: Blueprint | None = None, *, partly_from: Any = None
+        self, snapshot: Snapshot, factory: RunnerFactory | None = None, *, partly_from: Any = None
     ) -> Any:
         """Makes the snapshot the estimator's state, and returns a runner that holds it.
 
@@ -421,17 +425,17 @@ class BaseEstimator:
         keeps what the estimator knows of its own. `partly_from` is the content of a file that has
         replaced only some of the estimator's weights.
         """
-        crew = self._crew
-        with crew.lock:
-            own, loaded = map(last_fit.inputs_in, (crew.snapshot.metadata, snapshot.metadata))
+        manager = self._manager
+        with manager.lock:
+            own, loaded = map(last_fit.inputs_in, (manager.snapshot.metadata, snapshot.metadata))
             seed = snapshot.seed if self._given_seed is None else self._given_seed
             snapshot = replace(
                 snapshot, seed=seed, metadata={**snapshot.metadata, **(loaded or own)}
             )
-            blueprint = blueprint or crew.blueprint
-            runner = blueprint.build_alone(snapshot, predict_only=False)
+            factory = factory or manager.factory
+            runner = factory.build_alone(snapshot, predict_only=False)
             file_hash = partly_from and digest((self._start_hash(), partly_from))
-            crew.blueprint, crew.snapshot = blueprint, snapshot
+            manager.factory, manager.snapshot = factory, snapshot
             self._loaded, self._load_conflict = (snapshot.global_step, file_hash), None
             if self._runs is not None:
                 self._runs.forget_run()
@@ -439,7 +443,7 @@ class BaseEstimator:
 
     def _rate_factor(self) -> int:
         """Returns by how much a creator's `rate * hvd.size()` is larger on the workers."""
-        return self._shape.workers if self._crew.blueprint.uses_horovod else 1
+        return self._shape.workers if self._manager.factory.uses_horovod else 1
 
     def _weights_of(self, snapshot: Snapshot) -> Snapshot:
         """Only what predicting needs."""

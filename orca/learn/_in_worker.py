@@ -1,4 +1,4 @@
-"""What a Crew runs in its workers. Apart from it, so that they do not import the driver's side."""
+"""The functions that run in the workers, kept apart so that they import no driver code."""
 
 import secrets
 from collections.abc import Callable
@@ -9,13 +9,13 @@ import numpy as np
 
 from learn.data.batches import TableFeed
 from learn.distributed.handshake import listen
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.machine import keep_freed_memory
 from learn.prediction.output_shapes import find_row_shapes
 from learn.prediction.outputs import Output
 from learn.prediction.tables import predict_tables
-from learn.runner import Blueprint
-from learn.serialization import Parcel
+from learn.runner import RunnerFactory
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from ray_context.workers.worker import Worker
 
@@ -28,9 +28,9 @@ class Contact:
     secret: bytes = field(repr=False)  # The group uses rank 0's, which is new for each build.
 
 
-def seat_of(worker: Worker) -> Seat:
+def worker_info_of(worker: Worker) -> WorkerInfo:
     place = worker.place
-    return Seat(
+    return WorkerInfo(
         rank=place.rank,
         size=place.size,
         local_rank=place.local_rank,
@@ -39,16 +39,16 @@ def seat_of(worker: Worker) -> Seat:
     )
 
 
-def ask(worker: Worker, question: Parcel[Callable[[], bool]]) -> bool:
+def ask(worker: Worker, question: Serialized[Callable[[], bool]]) -> bool:
     return question.open()()
 
 
-def prepare(worker: Worker, blueprint: Blueprint) -> Contact:
+def prepare(worker: Worker, factory: RunnerFactory) -> Contact:
     """Imports on every worker first, so that none is left waiting for one whose import fails."""
     _dismiss(worker)
     keep_freed_memory()
-    blueprint.initialize()
-    blueprint.spec.open()
+    factory.initialize()
+    factory.spec.open()
     # The worker holds the open socket until `build`, so that no other process can take its port.
     worker.hosted, url = listen(worker.place.ip)
     return Contact(url, secrets.token_bytes(32))
@@ -56,27 +56,27 @@ def prepare(worker: Worker, blueprint: Blueprint) -> Contact:
 
 def build(
     worker: Worker,
-    blueprint: Blueprint,
+    factory: RunnerFactory,
     snapshot: Snapshot,
     contacts: tuple[Contact, ...],
     timeout: float,
 ) -> Snapshot | None:
     """Gives the first weights, from rank 0, if the creators have just drawn them."""
     listener, worker.hosted = worker.hosted, None
-    seat = replace(
-        seat_of(worker),
+    worker_info = replace(
+        worker_info_of(worker),
         urls=tuple(contact.url for contact in contacts),
         listener=listener,
         secret=contacts[0].secret,
         timeout=timeout,
     )
     with listener:
-        worker.hosted = blueprint.build(seat, worker, snapshot)
-    return worker.hosted.snapshot() if snapshot.state is None and seat.rank == 0 else None
+        worker.hosted = factory.build(worker_info, worker, snapshot)
+    return worker.hosted.snapshot() if snapshot.state is None and worker_info.rank == 0 else None
 
 
 def call(
-    worker: Worker, method: str, feeds: tuple[Any, ...], options: Parcel[Any], *rest: Any
+    worker: Worker, method: str, feeds: tuple[Any, ...], options: Serialized[Any], *rest: Any
 ) -> Any:
     try:
         return getattr(worker.hosted, method)(*feeds, options.open(), *rest)
@@ -85,7 +85,7 @@ def call(
         raise
 
 
-def predict(worker: Worker, feed: TableFeed, options: Parcel[Any]) -> list[Output]:
+def predict(worker: Worker, feed: TableFeed, options: Serialized[Any]) -> list[Output]:
     """Each worker takes a run of consecutive rows, a block at a time."""
     selection, place = feed.selection.open(), worker.place
     rows = np.array_split(np.arange(sum(feed.block_rows)), place.size)[place.rank]

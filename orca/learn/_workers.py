@@ -15,13 +15,13 @@ from learn.data.batches import Feed
 from learn.distributed.channel import File, Notice, Progress
 from learn.errors import ArgumentError, InputError
 from learn.prediction.outputs import Output, concatenate
-from learn.runner import Blueprint
-from learn.serialization import Parcel
+from learn.runner import RunnerFactory
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
+from learn.state.snapshotter import ResumePoint
 from orca.learn import _arguments as arguments
 from orca.learn import _in_worker as in_worker
-from orca.learn._converted_data import Supply
+from orca.learn._converted_data import ConvertedData
 from orca.learn._reporting.file_writer import FileWriter
 from orca.learn._reporting.progress import Display
 from ray_context import background
@@ -41,7 +41,7 @@ _LOG = logging.getLogger("orca")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrewSettings:
+class WorkerSettings:
     workers_per_node: int
     num_workers: int | None
     min_workers: int | None
@@ -50,11 +50,11 @@ class CrewSettings:
     log_to_driver: bool
     use_gpu: bool = False
 
-    def checked(self) -> CrewSettings:
+    def checked(self) -> WorkerSettings:
         """For those made of a user's arguments."""
         if self.num_workers is not None and self.workers_per_node != 1:
             raise ArgumentError("Pass num_workers or workers_per_node, not both.")
-        return CrewSettings(
+        return WorkerSettings(
             workers_per_node=arguments.count("workers_per_node", self.workers_per_node),
             num_workers=arguments.optional_count("num_workers", self.num_workers),
             min_workers=arguments.optional_count("min_workers", self.min_workers),
@@ -70,9 +70,11 @@ class CrewSettings:
         )
 
 
-class Crew:
-    def __init__(self, blueprint: Blueprint, snapshot: Snapshot, settings: CrewSettings) -> None:
-        self.blueprint, self.snapshot, self.settings = blueprint, snapshot, settings
+class WorkerManager:
+    def __init__(
+        self, factory: RunnerFactory, snapshot: Snapshot, settings: WorkerSettings
+    ) -> None:
+        self.factory, self.snapshot, self.settings = factory, snapshot, settings
         # Held for the length of a call, so that a call from another thread waits its turn.
         self.lock = threading.RLock()
         self._tenant = object()  # not self, which the pool would then keep alive
@@ -90,7 +92,7 @@ class Crew:
         RayContext.get()._await_nodes(shape)
 
     @contextmanager
-    def starting(self, shape: WorkerShape, *data: Supply | None) -> Iterator[None]:
+    def starting(self, shape: WorkerShape, *data: ConvertedData | None) -> Iterator[None]:
         """Workers start, import the framework and build the model while Spark converts `data`."""
         if not any(each.converts_beside_workers() for each in filter(None, data)):
             yield
@@ -111,8 +113,8 @@ class Crew:
         shape: WorkerShape,
         display: Display,
         feeds: tuple[Feed, Feed | None],
-        options: Parcel[Any],
-        attempt: Attempt,
+        options: Serialized[Any],
+        attempt: ResumePoint,
         keep: Callable[[Snapshot], None],
         files: FileWriter,
     ) -> list[Any]:
@@ -146,15 +148,15 @@ class Crew:
             return results
 
     def adopt(self, snapshot: Snapshot) -> None:
-        self.snapshot = replace(snapshot, bookmark=None)
+        self.snapshot = replace(snapshot, position=None)
 
     def evaluate(
-        self, shape: WorkerShape, display: Display, feed: Feed, options: Parcel[Any]
+        self, shape: WorkerShape, display: Display, feed: Feed, options: Serialized[Any]
     ) -> list[Any]:
         return self._read(shape, display, in_worker.call, "evaluate", (feed,), options)
 
     def predict(
-        self, shape: WorkerShape, display: Display, feed: Feed, options: Parcel[Any]
+        self, shape: WorkerShape, display: Display, feed: Feed, options: Serialized[Any]
     ) -> Output:
         outputs = self._read(shape, display, in_worker.predict, feed, options)
         return concatenate([output for own in outputs for output in own])
@@ -197,7 +199,7 @@ class Crew:
     def _lease(self, shape: WorkerShape) -> AbstractContextManager[Lease]:
         context = RayContext.get()
         self._pools.add(context._groups)
-        return lease_workers(context, self._tenant, shape, self.blueprint.strategy)
+        return lease_workers(context, self._tenant, shape, self.factory.strategy)
 
     @contextmanager
     def _built(self, shape: WorkerShape) -> Iterator[Lease]:
@@ -219,17 +221,17 @@ class Crew:
 
     def _is_spent(self, group: WorkerGroup) -> bool:
         """Never so for new workers."""
-        is_spent = self.blueprint.is_spent
-        return is_spent is not None and any(group.run(in_worker.ask, Parcel.of(is_spent)))
+        is_spent = self.factory.is_spent
+        return is_spent is not None and any(group.run(in_worker.ask, Serialized.of(is_spent)))
 
     def _build(self, lease: Lease) -> None:
         group, settings, lease.holds = lease.group, self.settings, None
         timeout = max(settings.timeout, START_SECONDS)
         run = partial(group.run, timeout=timeout, echo=settings.log_to_driver)
-        contacts = tuple(run(in_worker.prepare, self.blueprint))
-        if self.blueprint.uses_horovod:
+        contacts = tuple(run(in_worker.prepare, self.factory))
+        if self.factory.uses_horovod:
             arrange_rendezvous(group, timeout)
-        built = run(in_worker.build, self.blueprint, self.snapshot, contacts, settings.timeout)
+        built = run(in_worker.build, self.factory, self.snapshot, contacts, settings.timeout)
         lease.holds = self.snapshot = built[0] or self.snapshot
 
 

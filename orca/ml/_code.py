@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from learn.errors import CheckpointError
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from orca.data import storage
 from orca.data._storage.location import Location
 
@@ -45,7 +45,7 @@ class Code:
         try:
             pickler.dump(parts)
         except Exception:
-            Parcel.of(parts)  # says which variable is at fault
+            Serialized.of(parts)  # says which variable is at fault
             raise
         return Code(buffer.getvalue(), PYTHON if pickler.has_bytecode else None)
 

@@ -14,8 +14,8 @@ from pyspark.sql import DataFrame
 
 from learn.errors import ArgumentError
 from learn.prediction.outputs import without_rows
-from learn.runner import Blueprint
-from learn.serialization import Parcel
+from learn.runner import RunnerFactory
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca._predict import spark
 from orca._predict.scoring import Scoring
@@ -34,8 +34,8 @@ from orca.ml._saving import Contents, Reader, Writer
 class Predicting:
     """How a framework predicts with what the user gave."""
 
-    blueprint: Blueprint
-    options: Parcel[Any]
+    factory: RunnerFactory
+    options: Serialized[Any]
     column_rules: dict[str, Any]  # for Columns
     row_by_row: bool = False
 
@@ -99,7 +99,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
             history=facts["history"],
         )
         # Here, and not in a task: a creator in a module may have been edited since.
-        model._predicting.blueprint.build_alone(model._fitted.snapshot, predict_only=True)
+        model._predicting.factory.build_alone(model._fitted.snapshot, predict_only=True)
         return model
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
@@ -143,7 +143,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
 
     def _scoring(self, rows: inputs.Rowset) -> Scoring:
         return Scoring(
-            blueprint=self._predicting.blueprint,
+            factory=self._predicting.factory,
             snapshot=self._fitted.snapshot,
             selection=rows.parcel,
             options=self._predicting.options,

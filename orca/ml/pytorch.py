@@ -9,17 +9,17 @@ from orca.learn.pytorch import Estimator, _calls  # isort: skip (first: it names
 
 from torch import nn
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.pytorch.callbacks import Callback, Hooks
 from learn.pytorch.loop import Options
 from learn.pytorch.losses.objective import Objective
 from learn.pytorch.saving import checkpoint
 from learn.pytorch.seeding import seeded
 from learn.pytorch.spec import TorchSpec
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
-from learn.step_options import Recipe
-from orca.learn.pytorch._building import blueprint_of, module_of
+from learn.step_options import StepOptions
+from orca.learn.pytorch._building import factory_of, module_of
 from orca.ml._estimator import BaseStage
 from orca.ml._model import BaseModel, Predicting
 from orca.ml._params import function, param
@@ -50,7 +50,7 @@ class TorchModel(BaseModel):
 
     def getModel(self) -> nn.Module:
         """A new module with the trained weights, in eval mode."""
-        return module_of(self._predicting.blueprint, self._fitted.snapshot)
+        return module_of(self._predicting.factory, self._fitted.snapshot)
 
     @staticmethod
     def _predicting_with(parts: dict[str, Any], backend: str) -> Predicting:
@@ -61,12 +61,12 @@ class TorchModel(BaseModel):
             scheduler_creator=parts.get("scheduler_creator"),
             config=parts["config"],
             operator=parts["training_operator_cls"],
-            recipe=Recipe(precision=parts["precision"]),
+            step_options=StepOptions(precision=parts["precision"]),
         )
         is_collated = spec.config.get("collate_fn") is not None
         return Predicting(
-            blueprint=blueprint_of(spec, backend, parts["initialization_hook"]),
-            options=Parcel.of(Options(hooks=_calls.hooks(parts["callbacks"]))),
+            factory=factory_of(spec, backend, parts["initialization_hook"]),
+            options=Serialized.of(Options(hooks=_calls.hooks(parts["callbacks"]))),
             column_rules={"takes_text": is_collated, "takes_ragged": is_collated},
             row_by_row=is_collated,  # a collate function may sort its rows
         )
@@ -132,7 +132,7 @@ class TorchEstimator(BaseStage[TorchModel]):
         parts = {
             "model": spec.model,
             "config": spec.config,
-            "precision": spec.recipe.precision,
+            "precision": spec.step_options.precision,
             "training_operator_cls": spec.operator,
             "initialization_hook": settings.get("initialization_hook"),
             "callbacks": list(filter(_has_a_say_in_predicting, given)),
@@ -143,8 +143,8 @@ class TorchEstimator(BaseStage[TorchModel]):
         return parts | {n: getattr(spec, n) for n in ("optimizer", "loss", "scheduler_creator")}
 
     def _output_type(self, estimator: Estimator) -> str:
-        blueprint = estimator._crew.blueprint
-        with seeded(estimator.seed), blueprint.lone_strategy(Seat()).creating():
+        factory = estimator._manager.factory
+        with seeded(estimator.seed), factory.lone_strategy(WorkerInfo()).creating():
             loss = estimator._spec.build_loss()
         is_known = callable(loss) and not isinstance(loss, nn.SoftMarginLoss)  # of labels -1 and 1
         return _OUTPUT_TYPES[Objective(loss).scores if is_known else None]

@@ -7,16 +7,16 @@ from typing import Any, cast
 
 from orca.learn.tf2 import Estimator  # isort: skip (first: it names a missing extra)
 
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from learn.tf2.adapters.library import is_stock, is_stock_loss, loss_name
 from learn.tf2.loop import Options
 from learn.tf2.metrics.logits import last_activation
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec
-from orca.learn.tf2._building import blueprint_of
+from orca.learn.tf2._building import factory_of
 from orca.ml._estimator import BaseStage
 from orca.ml._model import BaseModel, Predicting
 from orca.ml._params import function, param
@@ -35,7 +35,7 @@ class KerasModel(BaseModel):
 
     def getModel(self) -> Any:
         """A new, plain Keras model with the trained weights."""
-        runner = self._predicting.blueprint.build_alone(self._fitted.snapshot, predict_only=True)
+        runner = self._predicting.factory.build_alone(self._fitted.snapshot, predict_only=True)
         return cast(TFRunner, runner).model
 
     @staticmethod
@@ -43,12 +43,12 @@ class KerasModel(BaseModel):
         spec = KerasSpec(
             model_creator=parts["model_creator"],
             config=parts["config"],
-            recipe=Recipe(precision=parts["precision"]),
+            step_options=StepOptions(precision=parts["precision"]),
             registered=parts["registered"],
         )
         return Predicting(
-            blueprint=blueprint_of(spec, backend),
-            options=Parcel.of(Options(callbacks=(), verbose=0)),
+            factory=factory_of(spec, backend),
+            options=Serialized.of(Options(callbacks=(), verbose=0)),
             column_rules={"takes_text": True, "takes_names": True},
         )
 
@@ -102,7 +102,7 @@ class KerasEstimator(BaseStage[KerasModel]):
         return {
             "model_creator": spec.model_creator,
             "config": spec.config,
-            "precision": spec.recipe.precision,
+            "precision": spec.step_options.precision,
             "registered": registered,
         }
 

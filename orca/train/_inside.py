@@ -42,23 +42,23 @@ def _session(caller: str) -> Session:
 
 def world_rank() -> int:
     """This worker's number, from 0."""
-    return _session("world_rank").seat.rank
+    return _session("world_rank").worker_info.rank
 
 
 def local_rank() -> int:
     """This worker's number among those of its node."""
-    return _session("local_rank").seat.local_rank
+    return _session("local_rank").worker_info.local_rank
 
 
 def world_size() -> int:
     """The number of workers. With `min_workers`, it may be another after a restart."""
-    return _session("world_size").seat.size
+    return _session("world_size").worker_info.size
 
 
 def get_device() -> Any:
     """This worker's GPU or the CPU: a `torch.device`, or a name for `tf.device`."""
     session = _session("get_device")
-    return backends.device(session.backend, session.seat)
+    return backends.device(session.backend, session.worker_info)
 
 
 def prepare_model(model: Any, **ddp_options: Any) -> Any:
@@ -69,7 +69,7 @@ def prepare_model(model: Any, **ddp_options: Any) -> Any:
     "tf2" it checks that the model was made in a strategy's scope.
     """
     session = _session("prepare_model")
-    return backends.prepare_model(session.backend, session.seat, model, ddp_options)
+    return backends.prepare_model(session.backend, session.worker_info, model, ddp_options)
 
 
 def get_dataset_shard(name: str = "train") -> DatasetShard:
@@ -78,7 +78,7 @@ def get_dataset_shard(name: str = "train") -> DatasetShard:
     if not session.readers:
         raise ArgumentError(f"There is no data set. Pass datasets={{{name!r}: df}} to run.")
     reader = session.readers[arguments.choice("The data set's name", name, session.readers)]
-    return DatasetShard(reader, session.seat)
+    return DatasetShard(reader, session.worker_info)
 
 
 def report(

@@ -16,11 +16,11 @@ from learn.errors import ArgumentError
 from learn.own_loop.backends import BACKENDS, HOROVOD, TF2, TORCH
 from learn.own_loop.contents import Contents
 from learn.own_loop.session import Job
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from orca.learn import _arguments as arguments
 from orca.learn._recovery.digest import digest
 from orca.learn._recovery.retries import run_with_retries
-from orca.learn._workers import CrewSettings
+from orca.learn._workers import WorkerSettings
 from orca.train import _identity
 from orca.train._checkpoint import contents_of
 from orca.train._datasets import Datasets
@@ -63,7 +63,7 @@ def run(
     After a lost worker, all start `fn` again, and `get_checkpoint()` gives them the last that was
     reported. An exception of `fn` is never retried. docs/own-loop.md describes every argument.
     """
-    settings = CrewSettings(
+    settings = WorkerSettings(
         workers_per_node=workers_per_node,
         num_workers=num_workers,
         min_workers=min_workers,
@@ -74,7 +74,7 @@ def run(
     ).checked()
     _check_backend(backend)
     shows_bar = arguments.flag("progress_bar", progress_bar)
-    team, data = Team(settings, Parcel.of(_loop(fn, config))), Datasets(datasets, replicate)
+    team, data = Team(settings, Serialized.of(_loop(fn, config))), Datasets(datasets, replicate)
     start = None
     if resume_from_checkpoint is not None:
         start = contents_of("resume_from_checkpoint", resume_from_checkpoint, file_is_saved=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
 from learn.own_loop import backends
 from learn.own_loop.batch_forms import ByName, Form, ForModel
@@ -29,8 +29,8 @@ class DatasetShard:
     In an epoch, each row goes to one worker, once, and all workers get as many batches.
     """
 
-    def __init__(self, reader: Reader, seat: Seat, epoch: int | None = None) -> None:
-        self._reader, self._seat, self._epoch = reader, seat, epoch
+    def __init__(self, reader: Reader, worker_info: WorkerInfo, epoch: int | None = None) -> None:
+        self._reader, self._worker_info, self._epoch = reader, worker_info, epoch
 
     @property
     def epoch(self) -> int:
@@ -71,7 +71,7 @@ class DatasetShard:
         stop = arguments.optional_count("epochs", epochs, least=0)
         first = arguments.optional_count("start", start, least=0)
         numbers = self._reader.position.epochs(first, stop)
-        return (DatasetShard(self._reader, self._seat, n) for n in numbers)
+        return (DatasetShard(self._reader, self._worker_info, n) for n in numbers)
 
     def iter_batches(
         self,
@@ -124,7 +124,7 @@ class DatasetShard:
             self._reading(form, after, batch_size, shuffle, drop_last, prefetch),
             epoch=self._epoch,
             first_step=self._first_step(first_step),
-            device=torch_side.device(self._seat) if device is None else device,
+            device=torch_side.device(self._worker_info) if device is None else device,
         )
 
     def to_tf(

@@ -11,8 +11,8 @@ from typing import Any
 from learn.errors import ArgumentError, PeerError
 from learn.own_loop import backends, pickling
 from learn.own_loop.session import Job, Session
-from learn.serialization import Parcel
-from orca.learn._in_worker import seat_of
+from learn.serialization import Serialized
+from orca.learn._in_worker import worker_info_of
 from orca.train._inside import inside
 from ray_context.errors import NodeLostError
 from ray_context.workers.messages import Raised
@@ -35,10 +35,12 @@ class Abandoned:
     """A collective has failed for want of a peer."""
 
 
-def prepare(worker: Worker, backend: str, loop: Parcel[Loop]) -> str:
+def prepare(worker: Worker, backend: str, loop: Serialized[Loop]) -> str:
     """Imports on every worker first, so that none is left waiting for one whose import fails."""
     place = worker.place
-    backends.announce(seat_of(worker), local_size=place.local_size, node_rank=place.node_rank)
+    backends.announce(
+        worker_info_of(worker), local_size=place.local_size, node_rank=place.node_rank
+    )
     backends.load(backend)
     worker.hosted = loop.open()
     return worker.free_url()
@@ -47,15 +49,15 @@ def prepare(worker: Worker, backend: str, loop: Parcel[Loop]) -> str:
 def join(
     worker: Worker, backend: str, urls: tuple[str, ...], secret: bytes, timeout: float
 ) -> None:
-    seat = replace(seat_of(worker), urls=urls, secret=secret, timeout=timeout)
-    _blaming_peers(worker, lambda: backends.join(backend, seat))
+    worker_info = replace(worker_info_of(worker), urls=urls, secret=secret, timeout=timeout)
+    _blaming_peers(worker, lambda: backends.join(backend, worker_info))
 
 
 def train(worker: Worker, job: Job, stored: Any, timeout: float) -> bytes:
     """`stored` refers to the checkpoint to start from, if there is one."""
     link = _Link(worker, timeout)
     start = None if stored is None else worker.fetch(stored)
-    with inside(Session(job, seat_of(worker), link, start)):
+    with inside(Session(job, worker_info_of(worker), link, start)):
         try:
             value = _blaming_peers(worker, worker.hosted)
         except Exception:

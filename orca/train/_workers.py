@@ -14,8 +14,8 @@ from learn.errors import InputError
 from learn.own_loop.backends import HOROVOD
 from learn.own_loop.contents import Contents
 from learn.own_loop.session import Job
-from learn.serialization import Parcel
-from orca.learn._workers import CrewSettings, lease_workers, warn_if_short
+from learn.serialization import Serialized
+from orca.learn._workers import WorkerSettings, lease_workers, warn_if_short
 from orca.train import _worker
 from ray_context import object_store
 from ray_context.context import RayContext
@@ -32,8 +32,8 @@ _IN_STEP = "Every worker must take the same steps, and stop early only together.
 class Team:
     """A loop may leave anything behind in its process, so none is taken over or handed on."""
 
-    settings: CrewSettings
-    loop: Parcel[_worker.Loop]
+    settings: WorkerSettings
+    loop: Serialized[_worker.Loop]
 
     def shape(self) -> WorkerShape:
         return self.settings.shape()

@@ -5,13 +5,13 @@ import pytest
 
 from learn.state.snapshot import Snapshot
 from orca.automl._goal import Goal
-from orca.automl._trial_results import Ledger
+from orca.automl._trial_results import TrialResults
 from orca.errors import DataError
 
 
 def ledger_of(*reports):
     """Each report is a trial's number and a score."""
-    ledger = Ledger(Goal.of("accuracy", None, None, 1, compiled=False))
+    ledger = TrialResults(Goal.of("accuracy", None, None, 1, compiled=False))
     for number, score in reports:
         config = {"net": {"width": number}}
         ledger.enter(str(number), number, config)

@@ -1,7 +1,7 @@
 import pytest
 
 from orca.data import to_blocks
-from orca.data._blocks.owner import Keeper
+from orca.data._blocks.owner import BlockOwner
 from orca.data._convert import limits
 from orca.errors import DataError
 from tests.cluster import store
@@ -27,7 +27,7 @@ def test_too_many_blocks_are_refused(spark, monkeypatch):
     df = spark.range(3, numPartitions=3)
     with pytest.raises(DataError, match=r"more than 2 blocks.*coalesce"):
         to_blocks(df)
-    batches, keeper, counter = store.table_of(to_blocks(df.coalesce(2))), Keeper(), iter([2, 3])
+    batches, keeper, counter = store.table_of(to_blocks(df.coalesce(2))), BlockOwner(), iter([2, 3])
     assert keeper._store(["id"], batches.to_batches(), counter).survey.rows == 3
     with pytest.raises(DataError, match="more than 2 blocks"):  # as they arrive, too
         keeper._store(["id"], batches.to_batches(), counter)

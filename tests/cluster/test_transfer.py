@@ -10,7 +10,7 @@ from pyspark.errors import PythonException
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 from orca.data._blocks.blocks import BLOCK_BYTES
 from orca.data._blocks.transfer import spark_to_blocks
 from orca.data._convert import spark_names
@@ -43,7 +43,7 @@ def test_rows_keep_their_order_whatever_the_partitions(spark):
     skewed = convert(df.where("id < 3 or id > 600"))
     assert ids(skewed) == wanted
     assert skewed.num_rows == len(wanted)
-    assert skewed.fingerprint == Survey.of(pa.table({"id": wanted})).fingerprint
+    assert skewed.fingerprint == TableStats.of(pa.table({"id": wanted})).fingerprint
     assert ids(convert(df.orderBy(F.desc("id")))) == list(range(999, -1, -1))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from orca.errors import ArgumentError, DataError
-from orca.learn._workers import Crew
+from orca.learn._workers import WorkerManager
 from ray_context.workers.pool import GroupPool
 from tests.conformance.reference import assert_close, descend, in_order
 
@@ -33,7 +33,9 @@ def partitioned(spark, values, kind):
 )
 @pytest.mark.workerless
 def test_a_bad_column_is_named(kit, spark, monkeypatch, values, kind, message):
-    monkeypatch.setattr(Crew, "starting" if "map" in kind else "fit", lambda *_: pytest.fail("ran"))
+    monkeypatch.setattr(
+        WorkerManager, "starting" if "map" in kind else "fit", lambda *_: pytest.fail("ran")
+    )
     estimator = kit.linear(WEIGHTS, "mse")
     with pytest.raises(DataError, match=message):
         kit.fit(estimator, partitioned(spark, values, kind), feature_cols=["x"], label_cols=["y"])

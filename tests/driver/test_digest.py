@@ -20,7 +20,7 @@ import argparse, functools, logging, random, sys, threading
 import numpy as np
 import torch
 from torch import nn
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from orca.learn._recovery.digest import digest
 
 LOG, LOCK, NAMES = logging.getLogger("job"), threading.Lock, {"a", "b", "c", "d"}
@@ -45,7 +45,7 @@ def creator(config):
 torch.manual_seed(0)
 ready = Net()
 config = {"loss": nn.CrossEntropyLoss(torch.ones(2)), "make": functools.partial(Net), "net": ready}
-print(digest(Parcel.of((lambda config: Net(), creator, config)).open()))
+print(digest(Serialized.of((lambda config: Net(), creator, config)).open()))
 """
 
 

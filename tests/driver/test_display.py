@@ -14,7 +14,7 @@ from learn.own_loop.link import Reported
 from learn.state.snapshot import Snapshot
 from orca.automl import auto_estimator, hp
 from orca.learn._reporting import progress
-from orca.learn._reporting.estimate import Course
+from orca.learn._reporting.estimate import ProgressEstimate
 from orca.learn._reporting.progress import Display
 from orca.learn._reporting.screens import Status
 from orca.train._record import Bar, Record
@@ -73,7 +73,7 @@ def screen(monkeypatch):
 
 
 def test_speed_and_time_left_are_of_the_whole_call_and_not_of_earlier_ones():
-    course = Course("fit")
+    course = ProgressEstimate("fit")
     course.note(step(6, 1, 100.0, epochs=9))
     course.note(step(6, 5, 108.0, epochs=9))  # 2 s a step, and 35 of this call's 40 to go
     facts = ("50 rows/s", "01:10 left", "step 5/10", "loss=0.5")
@@ -83,7 +83,7 @@ def test_speed_and_time_left_are_of_the_whole_call_and_not_of_earlier_ones():
 
 
 def test_validation_holds_the_bar_and_counts_towards_the_time_left():
-    course = Course("fit")
+    course = ProgressEstimate("fit")
     course.note(step(1, 10, 0.0))
     course.note(step(None, 2, 5.0, steps=4))
     assert course.status() == Status("epoch 1/3", 1 / 3, ("validation step 2/4",))
@@ -94,7 +94,7 @@ def test_validation_holds_the_bar_and_counts_towards_the_time_left():
 
 
 def test_an_evaluation_ends_without_the_loss_of_one_rank():
-    course = Course("evaluate")
+    course = ProgressEstimate("evaluate")
     course.note(step(None, 1, 0.0))
     course.note(step(None, 4, 3.0))
     facts = ("100 rows/s", "00:06 left", "step 4/10", "loss=0.5")
@@ -103,7 +103,7 @@ def test_an_evaluation_ends_without_the_loss_of_one_rank():
 
 
 def test_a_source_without_a_length_is_taken_to_be_as_long_as_its_last_epoch():
-    course = Course("fit")
+    course = ProgressEstimate("fit")
     course.note(step(1, 3, 0.0, steps=None))
     assert course.status() == Status("epoch 1/3", None, ("step 3", "loss=0.5"))
     course.end_epoch(stats(1))
@@ -112,7 +112,7 @@ def test_a_source_without_a_length_is_taken_to_be_as_long_as_its_last_epoch():
 
 
 def test_epochs_are_numbered_as_the_call_does_also_if_one_sends_no_report():
-    course, stages = Course("fit"), []
+    course, stages = ProgressEstimate("fit"), []
     course.note(step(1, 1, 0.0, steps=None))
     for epoch in (11, 12, 13):  # Keras's history goes on, while each call counts from 1
         course.end_epoch(stats(epoch))
@@ -121,7 +121,7 @@ def test_epochs_are_numbered_as_the_call_does_also_if_one_sends_no_report():
 
 
 def test_new_workers_have_a_clock_of_their_own():
-    course = Course("fit")
+    course = ProgressEstimate("fit")
     course.note(step(1, 1, 5000.0))
     course.note(step(2, 4, 5013.0))
     course.restart()

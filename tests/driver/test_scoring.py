@@ -44,9 +44,9 @@ def test_the_variable_is_set_only_for_the_model(
             look()
             yield 1 / table
 
-    blueprint = SimpleNamespace(initialize=look, build_alone=look)
-    model = SimpleNamespace(blueprint=blueprint, snapshot=None, use_gpu=use_gpu, outputs=predict)
-    scorer = scoring.Scorer(lambda: model, module._seat_of_task, script_folder=sys.path[0])
+    factory = SimpleNamespace(initialize=look, build_alone=look)
+    model = SimpleNamespace(factory=factory, snapshot=None, use_gpu=use_gpu, outputs=predict)
+    scorer = scoring.Scorer(lambda: model, module._worker_info_of_task, script_folder=sys.path[0])
 
     assert list(scorer.outputs(iter([1, 2]))) == [1, 0.5]
     assert os.environ.get(VARIABLE) == before

@@ -17,7 +17,7 @@ from orca import OrcaContext
 from orca.errors import ArgumentError
 from orca.learn.pytorch import Estimator
 from ray_context.context import RayContext
-from ray_context.summary_table import Card
+from ray_context.summary_table import SummaryTable
 
 MARKUP = '<script>alert("&")</script>'
 HISTORY = (
@@ -59,7 +59,7 @@ def context(monkeypatch):
 def trained(context):
     matplotlib.use("agg")
     estimator = Estimator.from_torch(model=nn.Linear(1, 1))
-    estimator._crew.snapshot = replace(estimator._crew.snapshot, epoch=2, history=HISTORY)
+    estimator._manager.snapshot = replace(estimator._manager.snapshot, epoch=2, history=HISTORY)
     yield estimator
     pyplot.close("all")
 
@@ -118,7 +118,7 @@ def test_tied_parameters_count_once(context):
 
 def test_only_web_addresses_become_links():
     links = {"a": 'http://host/"><b>', "b": "javascript:alert(1)"}
-    table = Table(Card(MARKUP, {}, links).html())
+    table = Table(SummaryTable(MARKUP, {}, links).html())
     assert (table.links, table.rows, table.texts[0]) == ([links["a"]], links, MARKUP)
 
 

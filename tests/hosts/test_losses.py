@@ -53,7 +53,7 @@ def killing(monkeypatch):
 
         def receive_and_act(journal, snapshot):
             receive(journal, snapshot)
-            while pending and (snapshot.epoch, snapshot.bookmark.step) == (1, 3):
+            while pending and (snapshot.epoch, snapshot.position.step) == (1, 3):
                 pending.pop()()
 
         monkeypatch.setattr(state_store.StateStore, "receive", receive_and_act)

@@ -8,11 +8,11 @@ import pytest
 
 from learn.data import batches, columns
 from learn.data.batches import TableFeed, TableSource
-from learn.data.columns import Appetite, Selection, Slot
+from learn.data.columns import InputSignature, Selection, Slot
 from learn.data.plan import BatchPlan
 from learn.distributed.channel import LocalChannel
-from learn.distributed.worker_info import Seat
-from learn.serialization import Parcel
+from learn.distributed.worker_info import WorkerInfo
+from learn.serialization import Serialized
 
 ROWS = 301
 A, B = np.random.default_rng(0).normal(size=(2, ROWS))
@@ -33,11 +33,11 @@ def source(rank=0, **settings):
         refs=tuple(blocks),
         block_rows=tuple(map(len, blocks)),
         row_bytes=22,
-        selection=Parcel.of(selection),
+        selection=Serialized.of(selection),
         batch_size=10,
         shuffle=True,
     )
-    return TableSource(feed, Appetite(), LocalChannel(), Seat(rank=rank, size=2), 5)
+    return TableSource(feed, InputSignature(), LocalChannel(), WorkerInfo(rank=rank, size=2), 5)
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from learn.data.columns import Appetite, Rows, Selection, Slot
+from learn.data.columns import InputSignature, Rows, Selection, Slot
 from learn.data.decode import SparseRows, decode
 from learn.data.whole_numbers import first_rounded
 from learn.errors import DataError
@@ -30,11 +30,14 @@ def vector(values, sparse):
     return {"type": 0, "size": len(values), "indices": at, "values": np.asarray(values)[at]}
 
 
-def batch(columns, features=None, positions=None, appetite=None, **settings):
+def batch(columns, features=None, positions=None, input_signature=None, **settings):
     table = pa.table(columns)
     slots = features or [Slot((name,)) for name in table.column_names]
     rows = Rows(
-        [table], len(table), Selection(features=tuple(slots), **settings), appetite or Appetite()
+        [table],
+        len(table),
+        Selection(features=tuple(slots), **settings),
+        input_signature or InputSignature(),
     )
     return rows.batch(np.arange(table.num_rows) if positions is None else np.array(positions, int))
 
@@ -94,7 +97,7 @@ def test_columns_are_stacked_in_the_order_given(order, count):
     slots = [Slot((name,)) for name in order[:count]]
     expected = np.hstack([values[name] for name in order[:count]]).astype(np.float32)[::-1]
     for transform in (None, dict):
-        found = batch(columns, slots, [1, 0], Appetite(one_input=True), transform=transform)
+        found = batch(columns, slots, [1, 0], InputSignature(one_input=True), transform=transform)
         np.testing.assert_array_equal(found.features[0], expected, strict=True)
 
 
@@ -110,17 +113,19 @@ def test_stacking_refuses_an_id_that_it_would_round(transform):
     ids = np.r_[np.zeros(9_998, int), 2**25, 2**24 + 1]
     columns = {"a": np.arange(10_000.0), "b": np.ones(10_000), "id": ids}
     with pytest.raises(DataError, match=r"'id' has whole numbers that float32 .* 16777217"):
-        batch(columns, appetite=Appetite(one_input=True), transform=transform)
-    doubles = Appetite(one_input=True, floats="float64")
-    [exact] = batch(columns, appetite=doubles, transform=transform).features
+        batch(columns, input_signature=InputSignature(one_input=True), transform=transform)
+    doubles = InputSignature(one_input=True, floats="float64")
+    [exact] = batch(columns, input_signature=doubles, transform=transform).features
     np.testing.assert_array_equal(exact, np.column_stack(list(columns.values())))
 
 
 def test_a_model_in_half_precision_holds_fewer_ids():
-    appetite = Appetite(one_input=True, narrowed_to="bfloat16")
-    assert batch({"a": [0.5], "id": [256]}, appetite=appetite).features[0].tolist() == [[0.5, 256]]
+    input_signature = InputSignature(one_input=True, narrowed_to="bfloat16")
+    assert batch({"a": [0.5], "id": [256]}, input_signature=input_signature).features[
+        0
+    ].tolist() == [[0.5, 256]]
     with pytest.raises(DataError, match="bfloat16 would round, such as 257"):
-        batch({"a": [0.5], "id": [257]}, appetite=appetite)
+        batch({"a": [0.5], "id": [257]}, input_signature=input_signature)
 
 
 @given(st.data(), st.sampled_from(["float16", "float32", "float64"]))
@@ -159,7 +164,7 @@ def test_a_transform_sees_each_row_of_maps_that_are_all_empty():
 
 def test_a_nested_array_cannot_be_stacked():
     with pytest.raises(DataError, match="'image' cannot be stacked"):
-        batch({"a": [1.0], "image": [[[1.0]]]}, appetite=Appetite(one_input=True))
+        batch({"a": [1.0], "image": [[[1.0]]]}, input_signature=InputSignature(one_input=True))
 
 
 def test_sparse_vectors_stay_sparse_until_gathered():
@@ -171,7 +176,9 @@ def test_sparse_vectors_stay_sparse_until_gathered():
 
 def test_decimals_become_the_nearest_float():
     values = [Decimal("0.1"), Decimal("123456.789012345678")]
-    [found] = batch({"x": pa.array(values)}, appetite=Appetite(floats="float64")).features
+    [found] = batch(
+        {"x": pa.array(values)}, input_signature=InputSignature(floats="float64")
+    ).features
     assert found.tolist() == [float(value) for value in values]
 
 
@@ -210,7 +217,7 @@ def test_a_transform_may_change_its_batch_in_place():
         return values
 
     selection = Selection(features=(Slot(("x",)),), transform=double)
-    rows = Rows([pa.table({"x": [1.0]})], 1, selection, Appetite())
+    rows = Rows([pa.table({"x": [1.0]})], 1, selection, InputSignature())
     assert [rows.batch(np.array([0])).features[0].item() for _ in range(2)] == [2, 2]
 
 

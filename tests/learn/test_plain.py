@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from learn.plain import Codec
-from learn.state.callback_state import Recall
+from learn.state.callback_state import CallbackState
 
 CODEC = Codec()
 
@@ -43,9 +43,9 @@ class Stopper:
 
 def test_a_setting_is_the_new_programs_and_what_has_changed_is_the_old_ones():
     old, new = Stopper(3), Stopper(5)
-    recall = Recall({"only": old}, CODEC, list)
+    recall = CallbackState({"only": old}, CODEC, list)
     old.phase = new.phase = "begun"
     recall.notice("call")
     old.waited, old.phase = 2, "idle"
-    Recall({"only": new}, CODEC, list).restore(recall.capture())
+    CallbackState({"only": new}, CODEC, list).restore(recall.capture())
     assert vars(new) == {"patience": 5, "waited": 2, "phase": "idle"}

@@ -6,12 +6,12 @@ import pytest
 
 from learn.creators import create
 from learn.errors import ArgumentError
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 
 
 def test_a_parcel_is_a_copy_of_that_moment():
     values = [1]
-    parcel = Parcel.of(lambda: values)
+    parcel = Serialized.of(lambda: values)
     values.append(2)
     assert parcel.open()() == [1]
 
@@ -28,14 +28,14 @@ def test_what_cannot_be_pickled_is_named_however_it_is_reached():
 
     for value in (helper, partial(helper), {"model": Net}, Net(), Net().forward):
         with pytest.raises(ArgumentError, match="'guard', a lock"):
-            Parcel.of(value)
+            Serialized.of(value)
 
 
 def test_a_module_that_the_worker_lacks_is_named_with_the_remedy(tmp_path, monkeypatch):
     (tmp_path / "only_on_driver.py").write_text("class Net: pass\n")
     with monkeypatch.context() as driver:
         driver.syspath_prepend(tmp_path)
-        parcel = Parcel.of(__import__("only_on_driver").Net)
+        parcel = Serialized.of(__import__("only_on_driver").Net)
     del sys.modules["only_on_driver"]
     with pytest.raises(ArgumentError, match=r"'only_on_driver'.*extra_python_lib"):
         parcel.open()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from learn.data import column_checks
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 from learn.errors import DataError
 from tests.learn.test_columns import VECTOR, vector
 
@@ -32,7 +32,7 @@ rows = st.fixed_dictionaries(
 @given(st.lists(rows, min_size=1, max_size=8), st.integers(0, 8))
 def test_a_survey_does_not_depend_on_the_cuts(listed, cut):
     table = pa.Table.from_pylist(listed, SCHEMA)
-    whole, pieced = Survey.of(table), Survey.of(table[:cut]) + Survey.of(table[cut:])
+    whole, pieced = TableStats.of(table), TableStats.of(table[:cut]) + TableStats.of(table[cut:])
     assert pieced == whole
     assert pieced.fingerprint == whole.fingerprint
     assert whole.columns["n"].nulls == sum(row["n"] is None for row in listed)
@@ -50,12 +50,12 @@ def test_a_survey_does_not_depend_on_the_cuts(listed, cut):
     ],
 )
 def test_the_fingerprint_tells_order_and_structure(first, second):
-    prints = {Survey.of(pa.table({"x": values})).fingerprint for values in (first, second)}
+    prints = {TableStats.of(pa.table({"x": values})).fingerprint for values in (first, second)}
     assert len(prints) == 2
 
 
 def test_row_width_is_that_of_the_values():
-    survey = Survey.of(pa.table({"a": pa.array([1, 2], pa.float32()), "b": [[1.0, 2.0]] * 2}))
+    survey = TableStats.of(pa.table({"a": pa.array([1, 2], pa.float32()), "b": [[1.0, 2.0]] * 2}))
     assert survey.row_bytes(["a"]) == 4
     assert survey.row_bytes(["a", "b"]) == 4 + 2 * 8 + 4
 
@@ -72,7 +72,7 @@ def test_row_width_is_that_of_the_values():
     ],
 )
 def test_faults_inside_arrays_and_vectors_are_found(values, message):
-    column = Survey.of(pa.table({"x": values})).columns["x"]
+    column = TableStats.of(pa.table({"x": values})).columns["x"]
     with pytest.raises(DataError, match=f"'x' has .*{message}"):
         column_checks.check_survey("x", column, allow_nan=False)
 
@@ -81,4 +81,4 @@ def test_faults_inside_arrays_and_vectors_are_found(values, message):
 def test_text_in_a_slice_is_surveyed_as_on_its_own(kind):
     words = ["first", "", "żółć", "last"]
     sliced, own = pa.array(words, kind)[1:3], pa.array(words[1:3], kind)
-    assert Survey.of(pa.table({"x": sliced})) == Survey.of(pa.table({"x": own}))
+    assert TableStats.of(pa.table({"x": sliced})) == TableStats.of(pa.table({"x": own}))

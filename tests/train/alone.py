@@ -6,9 +6,9 @@ from dataclasses import replace
 import pyarrow as pa
 
 from learn.data.batches import TableFeed
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 from learn.distributed.channel import LocalChannel
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.own_loop.link import Reported
 from learn.own_loop.reader import Source
 from learn.own_loop.session import Job, Session
@@ -41,7 +41,7 @@ class Link(LocalChannel):
 def source(columns, replicated=False):
     table = pa.table(columns)
     blocks = [table.slice(start, 50) for start in range(0, len(table), 50)]
-    survey = Survey.of(table)
+    survey = TableStats.of(table)
     feed = TableFeed(
         refs=tuple(blocks),
         block_rows=tuple(map(len, blocks)),
@@ -72,7 +72,7 @@ def worker(
         else [replace(source(columns, replicated), name=name) for name in names]
     )
     job, link = Job(backend=backend, seed=seed, sources=sources), Link()
-    with inside(Session(job, Seat(rank=rank, size=size), link, start)):
+    with inside(Session(job, WorkerInfo(rank=rank, size=size), link, start)):
         yield link
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.own_loop import backends
 from learn.own_loop.contents import Contents
 from learn.own_loop.link import Reported
@@ -72,7 +72,7 @@ def test_the_bar_shows_the_metrics(capsys):
 def test_with_a_gpu_each_worker_is_announced_as_a_node_of_its_own():
     with mock.patch.dict(os.environ):
         backends.announce(
-            Seat(rank=3, size=4, local_rank=1, has_gpu=True), local_size=2, node_rank=1
+            WorkerInfo(rank=3, size=4, local_rank=1, has_gpu=True), local_size=2, node_rank=1
         )
         names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
         assert [os.environ[name] for name in names] == ["3", "0", "1", "3"]

@@ -16,7 +16,7 @@ from learn.own_loop.contents import Contents
 from learn.own_loop.session import Job
 from orca import train
 from orca.errors import ArgumentError, WorkerError, WorkerLostError
-from orca.learn._workers import CrewSettings
+from orca.learn._workers import WorkerSettings
 from orca.train import _worker, _workers
 from ray_context.errors import SilenceError
 from tests.train.alone import ids, shard, worker
@@ -394,7 +394,7 @@ def test_only_a_silence_after_a_return_is_not_a_loss(finished, raised, kind):
             on_message(0, _worker.Finished())
         raise raised("", 1)
 
-    team = _workers.Team(mock.Mock(CrewSettings, timeout=1, log_to_driver=False), None)
+    team = _workers.Team(mock.Mock(WorkerSettings, timeout=1, log_to_driver=False), None)
     with pytest.raises(WorkerError) as caught:
         team._run(mock.Mock(run=run), Job(backend="tf2", seed=0), None, print)
     assert type(caught.value) is kind

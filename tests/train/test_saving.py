@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DamagedFileError
 from learn.own_loop.session import Session
 from orca import train
@@ -34,7 +34,7 @@ def in_this_process(monkeypatch):
     def run(team, shape, job, start, on_message):
         link = alone.Link()
         link.send = lambda message: on_message(0, message)
-        with inside(Session(job, Seat(rank=0, size=1), link, start)):
+        with inside(Session(job, WorkerInfo(rank=0, size=1), link, start)):
             return [team.loop.open()()]
 
     monkeypatch.setattr(Team, "run", run)

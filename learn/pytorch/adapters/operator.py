@@ -97,7 +97,7 @@ class TrainingOperator:
     @property
     def use_fp16(self) -> bool:
         """Whether the precision is "fp16", whose losses go through `self.scaler`."""
-        return self._runner._recipe.precision == "fp16"
+        return self._runner._step_options.precision == "fp16"
 
     @property
     def global_step(self) -> int:

@@ -6,17 +6,18 @@ from typing import Any
 import torch
 
 from learn.data.batches import BatchSource, Share
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
 from learn.pytorch.data import tensors
 
 
-def device_of(seat: Seat) -> torch.device:
-    if not seat.has_gpu:
+def device_of(worker_info: WorkerInfo) -> torch.device:
+    if not worker_info.has_gpu:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise ArgumentError(
-            f"Worker {seat.rank} was given a GPU, but its torch {torch.__version__} cannot use "
+            f"Worker {worker_info.rank} was given a GPU, but its torch "
+            f"{torch.__version__} cannot use "
             "one. Install a CUDA build that suits the driver on every node, or leave use_gpu out."
         )
     torch.cuda.set_device(0)

@@ -12,7 +12,7 @@ from torch.utils import data
 from learn.data.batches import Share, TableSource, own_rows
 from learn.data.columns import Batch
 from learn.data.plan import derive_seed
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
 from learn.pytorch.data import tensors
 from learn.pytorch.seeding import seeded_items
@@ -33,13 +33,16 @@ class GlobalCollate:
     rows, such as a packed sequence or a graph, is instead collated from the worker's own rows.
     """
 
-    def __init__(self, collate: Callable[[Any], Any], seat: Seat) -> None:
+    def __init__(self, collate: Callable[[Any], Any], worker_info: WorkerInfo) -> None:
         # Only these two numbers, since a DataLoader may pickle this for its own workers.
-        self._collate, self._seat = collate, Seat(rank=seat.rank, size=seat.size)
-        self._can_cut = seat.size > 1
+        self._collate, self._worker_info = (
+            collate,
+            WorkerInfo(rank=worker_info.rank, size=worker_info.size),
+        )
+        self._can_cut = worker_info.size > 1
 
     def __call__(self, samples: Any) -> Any:
-        own, _ = own_rows(len(samples), self._seat)
+        own, _ = own_rows(len(samples), self._worker_info)
         if self._can_cut:
             if tensors.has_row_axis(whole := self._collate(samples), len(samples)):
                 return tensors.rows_of(whole, own, len(samples))
@@ -53,7 +56,11 @@ class TensorSource:
     def __init__(self, table: TableSource, runner: TorchRunner, whole_batches: bool) -> None:
         """`whole_batches` says that the table yields global batches, which are cut here."""
         self._table, self._floats = table, runner._floats
-        self._seat, self._seed, self._whole_batches = runner._seat, runner._seed, whole_batches
+        self._worker_info, self._seed, self._whole_batches = (
+            runner._worker_info,
+            runner._seed,
+            whole_batches,
+        )
         self._collate = runner.config.get("collate_fn")
         self.steps = table.steps
 
@@ -62,8 +69,8 @@ class TensorSource:
         if not self._whole_batches:
             yield from (Share(self._converted(share.batch), share.rows) for share in shares)
             return
-        seat, collate = self._seat, GlobalCollate(self._converted, self._seat)
-        cut = (Share(collate(s.batch), own_rows(s.rows, seat)[1]) for s in shares)
+        worker_info, collate = self._worker_info, GlobalCollate(self._converted, self._worker_info)
+        cut = (Share(collate(s.batch), own_rows(s.rows, worker_info)[1]) for s in shares)
         # A transform that draws random numbers must make the same batch on every worker.
         yield from seeded_items(cut, derive_seed(self._seed, epoch), first_step)
 

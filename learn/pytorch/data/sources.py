@@ -49,7 +49,9 @@ class Loader:
         source = self.source
         if (opaque := opaque_source(source)) is not None:  # A callback may read on one rank only.
             source = opaque.alone()
-            source = OnGpu(source, self._runner.device) if self._runner._seat.has_gpu else source
+            source = (
+                OnGpu(source, self._runner.device) if self._runner._worker_info.has_gpu else source
+            )
         for share in source.epoch(self._runner.epochs):
             if share.rows:
                 yield share.batch.batch if isinstance(share.batch, Weighted) else share.batch
@@ -77,7 +79,7 @@ def open_sources(
                 sources[1] = _from_creator(creation, runner, training=False)
         elif feed is not None:
             sources[place] = _from_table(feed, runner, training=not place)
-    if runner._seat.has_gpu:
+    if runner._worker_info.has_gpu:
         return [source and OnGpu(source, runner.device) for source in sources]
     return sources
 
@@ -92,7 +94,9 @@ def _from_table(feed: TableFeed, runner: TorchRunner, *, training: bool) -> Batc
     config = runner.config
     may_pad = feed.selection.open().transform is not None or config.get("collate_fn") is not None
     whole = may_pad and runner._needs_global_batch(training=training)
-    table = TableSource(feed, runner.appetite, runner._channel, runner._seat, runner._seed, whole)
+    table = TableSource(
+        feed, runner.input_signature, runner._channel, runner._worker_info, runner._seed, whole
+    )
     source = TensorSource(table, runner, whole)
     if not training or all(config.get(key) is None for key in ("sampler", "batch_sampler")):
         return source
@@ -121,7 +125,10 @@ class _Creation:
         runner = self._runner
         config = runner.config if self._takes_size else _WithSize(runner.config, size)
         # One seed on every worker, so that a random_split splits alike.
-        with creators.turn(self.feed.one_at_a_time, runner._seat.timeout), seeded(runner._seed):
+        with (
+            creators.turn(self.feed.one_at_a_time, runner._worker_info.timeout),
+            seeded(runner._seed),
+        ):
             made = creators.create(self._creator, config=config, batch_size=size)
         if isinstance(config, _WithSize):
             self.reads_size |= config.has_given
@@ -186,7 +193,7 @@ def _from_creator(creation: _Creation, runner: TorchRunner, *, training: bool) -
     sampler = getattr(made, "sampler", None)
     is_split = isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
     gather = runner._strategy.gather
-    return OpaqueSource(batches, batch_format, runner._seat, gather, is_split=is_split)
+    return OpaqueSource(batches, batch_format, runner._worker_info, gather, is_split=is_split)
 
 
 def _copy_of(value: Any) -> Any:
@@ -231,7 +238,7 @@ class _DatasetSource:
     ) -> None:
         """With `whole_batches`, each worker collates the global batch and then takes its rows."""
         self._loader, self.dataset = loader, loader.dataset
-        self._seat, self._whole_batches = runner._seat, whole_batches
+        self._worker_info, self._whole_batches = runner._worker_info, whole_batches
         sampler: Any = loader.sampler
         sizes = runner._strategy.gather(len(sampler if batch_size else loader))
         if len(set(sizes)) > 1:
@@ -261,7 +268,9 @@ class _DatasetSource:
         loader = data.DataLoader(
             old.dataset,
             batch_sampler=[share or filler for share in shares],
-            collate_fn=GlobalCollate(old.collate_fn, self._seat) if whole else old.collate_fn,
+            collate_fn=GlobalCollate(old.collate_fn, self._worker_info)
+            if whole
+            else old.collate_fn,
             num_workers=old.num_workers,
             pin_memory=old.pin_memory,
             timeout=old.timeout,
@@ -272,7 +281,7 @@ class _DatasetSource:
         seed = derive_seed(self._plan.seed, epoch)
         batches = seeded_items(loader, seed, first_step) if whole else loader
         for share, batch in zip(shares, batches, strict=True):
-            yield Share(batch, own_rows(len(share), self._seat)[1] if whole else len(share))
+            yield Share(batch, own_rows(len(share), self._worker_info)[1] if whole else len(share))
 
     def _indices(self, epoch: int) -> tuple[list[list[Any]], list[Any]]:
         """This worker's indices for each step, and those of a filler."""

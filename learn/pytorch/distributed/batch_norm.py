@@ -27,7 +27,7 @@ class BatchNormSync:
     def __init__(self, strategy: Strategy, step: Callable[[], Step], enabled: bool) -> None:
         """`step` gives the share that is being worked on."""
         self._strategy, self._step, self._enabled = strategy, step, enabled
-        self._is_shared = enabled and strategy.seat.size > 1
+        self._is_shared = enabled and strategy.worker_info.size > 1
         self._layers: list[_BatchNorm] = []
         self._numbers: dict[int, int] = {}  # of the layers, by the ids of their tensors
         self._syncs = False

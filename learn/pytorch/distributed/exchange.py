@@ -27,7 +27,7 @@ def vote(
     votes = np.array([stop, interrupt, leave, in_backward], np.int32)
     strategy.all_reduce_array(votes)
     *counts, passes = votes.tolist()
-    if 0 < passes < strategy.seat.size:
+    if 0 < passes < strategy.worker_info.size:
         raise InputError(
             "The workers are out of step: they did not all call backward() equally often. "
             "Whether a MainCallback or an operator calls it must not depend on the worker's rows."
@@ -55,7 +55,7 @@ class GradientExchange:
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         """Frozen parameters too, since they may be thawed at any time."""
-        if self._strategy.seat.size == 1 and not self._wary:
+        if self._strategy.worker_info.size == 1 and not self._wary:
             return
         for parameter in parameters:
             if parameter in self._watched or is_lazy(parameter):
@@ -73,7 +73,7 @@ class GradientExchange:
 
     def step_begins(self, wants_stop: bool) -> None:
         self._wants_stop, self._earlier, self.passes = wants_stop, None, 0
-        self.stop_agreed = wants_stop and self._strategy.seat.size == 1
+        self.stop_agreed = wants_stop and self._strategy.worker_info.size == 1
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -83,7 +83,7 @@ class GradientExchange:
         self._is_held = True
         yield
         self._is_held, self.passes = False, 1
-        if self._strategy.seat.size > 1:
+        if self._strategy.worker_info.size > 1:
             self._earlier = dict.fromkeys(p for p in self._watched if p.requires_grad) | earlier
             self._pass_ends()
 
@@ -102,7 +102,7 @@ class GradientExchange:
         return earlier
 
     def _pass_begins(self, _: Any) -> None:
-        if self._strategy.seat.size == 1:
+        if self._strategy.worker_info.size == 1:
             self.passes = 1
         elif self._earlier is None and not self._is_held:
             self.passes += 1
@@ -146,7 +146,7 @@ class GradientExchange:
         flat = torch.cat([*parts, torch.from_numpy(np.array(notes, np.float32)).to(self._device)])
         values, tail = flat.split_with_sizes([flat.numel() - len(notes), len(notes)])
         values.mul_(weight)
-        self._strategy.sum_(flat)
+        self._strategy.all_reduce(flat)
 
         total, stops, *flags = tail.real.tolist()
         self.stop_agreed = stops > 0

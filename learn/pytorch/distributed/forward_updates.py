@@ -72,7 +72,7 @@ class ForwardUpdates:
         names = ["embedding", "embedding_bag"] * bool(self._tables)
         names += ["instance_norm"] * bool(self._norms)
         try:
-            for name in names if self._strategy.seat.size > 1 else ():
+            for name in names if self._strategy.worker_info.size > 1 else ():
                 setattr(functional, name, self._replacements[name])
             yield
         finally:
@@ -90,7 +90,7 @@ class ForwardUpdates:
 
     def share_rows(self) -> None:
         """Gives all workers the rows that any has renormalised on its own. It is a collective."""
-        if not self._tables or self._strategy.seat.size == 1:
+        if not self._tables or self._strategy.worker_info.size == 1:
             return
         own = {}
         for number, table in enumerate(self._tables):
@@ -131,14 +131,16 @@ class ForwardUpdates:
             return output
         # Now and not after the pass, since the model may go on to use the whole table.
         own = indices.unique().numpy(force=True) if self._rows else np.zeros(0, np.int64)
-        seat = self._strategy.seat
-        counts = np.zeros(seat.size + 1)  # each worker's rows, and whether any has unshared ones
-        counts[seat.rank], counts[-1] = len(own), bool(self._unshared)
+        worker_info = self._strategy.worker_info
+        counts = np.zeros(
+            worker_info.size + 1
+        )  # each worker's rows, and whether any has unshared ones
+        counts[worker_info.rank], counts[-1] = len(own), bool(self._unshared)
         *lengths, has_unshared = self._summed(counts, number).astype(np.int64).tolist()
         if has_unshared:
             self.share_rows()
         if sum(lengths):
-            rows, start = np.zeros(sum(lengths), np.int64), sum(lengths[: seat.rank])
+            rows, start = np.zeros(sum(lengths), np.int64), sum(lengths[: worker_info.rank])
             rows[start : start + len(own)] = own
             self._strategy.all_reduce_array(rows)
             everyones = torch.from_numpy(rows).to(table.device)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from learn.distributed import horovod
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import PeerError
 from learn.pytorch.strategy import Connected, Strategy
 
@@ -30,8 +30,8 @@ class _ForPortedCreators(Strategy):
 class LoneHorovod(_ForPortedCreators):
     """One process on its own, in which `hvd` works."""
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        super().__init__(worker_info)
         horovod.start_alone(hvd)
 
 
@@ -46,18 +46,18 @@ class Horovod(_ForPortedCreators, Connected):
     checks_collectives = False
 
     def _join(self) -> None:
-        horovod.join(hvd, self.seat)
+        horovod.join(hvd, self.worker_info)
 
-    def sum_(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         with _blaming_peers(), _on_cpu(values) as staged:
             # Horovod saves a round of talk on a name that it has seen with the same shape.
             hvd.allreduce_(staged, name=f"orca.sum.{values.numel()}", op=hvd.Sum)
 
-    def broadcast_(self, tensor: torch.Tensor) -> None:
+    def broadcast(self, tensor: torch.Tensor) -> None:
         # As bytes, since Horovod lacks some types.
         with _blaming_peers(), _on_cpu(tensor.view(-1).view(torch.uint8)) as staged:
-            hvd.broadcast_(staged, 0, name="orca.broadcast")
+            hvd.broadcast(staged, 0, name="orca.broadcast")
 
     def close(self) -> None:
         super().close()

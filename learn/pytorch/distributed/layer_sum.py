@@ -17,6 +17,6 @@ def sum_in_layer(
         strategy.all_reduce_array(flat)
     except OutOfStepError:
         raise refusal() from None
-    if flat[-2] ** 2 != flat[-1] * strategy.seat.size:  # only equal numbers give equality
+    if flat[-2] ** 2 != flat[-1] * strategy.worker_info.size:  # only equal numbers give equality
         raise refusal()
     return flat[:-2]

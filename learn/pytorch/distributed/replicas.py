@@ -18,12 +18,12 @@ _ON_ONE_HOST, _ON_UNLIKE_PROCESSORS = 1e-6, 1e-4
 @torch.no_grad()
 def share(values: Iterable[torch.Tensor], strategy: Strategy) -> None:
     """Gives every worker rank 0's values."""
-    if strategy.seat.size == 1:
+    if strategy.worker_info.size == 1:
         return
     for tensor in dict.fromkeys(values):
         if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse and tensor.numel():
             shared = tensor.detach().contiguous()
-            strategy.broadcast_(shared)
+            strategy.broadcast(shared)
             tensor.copy_(shared)
 
 
@@ -33,7 +33,7 @@ def share_buffers(models: Iterable[nn.Module], strategy: Strategy) -> None:
 
 @torch.no_grad()
 def checksums(parameters: Iterable[torch.Tensor], strategy: Strategy) -> list[float]:
-    if strategy.seat.size == 1:  # there is nobody to compare them with
+    if strategy.worker_info.size == 1:  # there is nobody to compare them with
         return []
     present = (p for p in parameters if not nn.parameter.is_lazy(p))
     return [p.abs().sum(dtype=torch.float64).nan_to_num().item() for p in present]
@@ -59,7 +59,7 @@ def realign(
 
 def realign_buffers(models: Sequence[nn.Module], strategy: Strategy) -> None:
     """Gives all workers rank 0's buffers, and raises if the workers' own rows have changed one."""
-    if strategy.seat.size == 1:
+    if strategy.worker_info.size == 1:
         return
     buffers, stock, caches = {}, [], set()
     for name, layer, attribute in _buffers(models):
@@ -96,13 +96,15 @@ def _share_and_compare(
 
     One of the `caches` is left alone if its shape differs, since it has grown with the inputs.
     """
-    is_lazy, seat = nn.parameter.is_lazy, strategy.seat
+    is_lazy, worker_info = nn.parameter.is_lazy, strategy.worker_info
     own = {n: (t.shape, t.dtype) for n, t in tensors.items() if not (is_lazy(t) or t.is_sparse)}
     forms = strategy.gather(own)
     names = dict.fromkeys(name for form in forms for name in form)
     unlike = [name for name in names if len({form.get(name) for form in forms}) > 1]
     differing = [name for name in unlike if name not in caches]
-    is_one_host = len({url.rpartition(":")[0] for url in seat.urls}) == 1 and not seat.has_gpu
+    is_one_host = (
+        len({url.rpartition(":")[0] for url in worker_info.urls}) == 1 and not worker_info.has_gpu
+    )
     for tensor, name in {tensors[name]: name for name in names if name not in unlike}.items():
         before = tensor.clone()
         share([tensor], strategy)

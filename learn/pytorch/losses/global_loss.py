@@ -31,8 +31,10 @@ def gather_batch(nest: tuple[Any, ...], rows: int, order: RowOrder, strategy: St
         if not (other is None or isinstance(other, str | Number)):
             raise refusal(f"a {type(other).__name__} cannot be joined as tensors are")
     arrays = [_to_array(leaves[place]) for place in places]
-    form, seat = repr(others) + ("" if is_flat else _keys(structure)), strategy.seat
-    batch = gather_rows(arrays, rows, order, seat.rank, seat.size, strategy.gather_arrays, form)
+    form, worker_info = repr(others) + ("" if is_flat else _keys(structure)), strategy.worker_info
+    batch = gather_rows(
+        arrays, rows, order, worker_info.rank, worker_info.size, strategy.all_gather_arrays, form
+    )
     for place, joined in zip(places, batch.arrays, strict=True):
         leaves[place] = _like(leaves[place], joined, batch, rows)
     return leaves if structure is None else tree_unflatten(leaves, structure)

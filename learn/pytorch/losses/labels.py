@@ -45,7 +45,7 @@ def whole(target: torch.Tensor, reader: str) -> torch.Tensor:
     return target.long()
 
 
-class Suited:
+class LabelAdapter:
     """Calls the user's `function(*outputs, *labels)` with labels in the first form that suits it.
 
     What the function does with them cannot be known beforehand: one squeezes the output and the

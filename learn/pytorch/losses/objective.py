@@ -77,7 +77,7 @@ class Objective:
             _is_elementwise=any(forward is kind.forward for kind in _ELEMENTWISE),
             _is_by_class=any(forward is kind.forward for kind in _BY_CLASS),
             _is_stock=any(forward is kind.forward for kind in _ELEMENTWISE + _BY_CLASS + _BY_ROW),
-            _suited=labels.Suited(loss),
+            _suited=labels.LabelAdapter(loss),
             _spreads={},  # by the numbers of outputs and labels
             step=Step(0, None),
         )
@@ -129,7 +129,7 @@ class Objective:
         if step.order is None or not self.needs_global_batch:
             return self._with_arguments(output, target)
         own_weights = step.weights
-        if strategy.seat.size > 1:
+        if strategy.worker_info.size > 1:
             share = output, target, own_weights
             output, target, step.weights = gather_batch(share, step.rows, step.order, strategy)
             step.is_gathered = True

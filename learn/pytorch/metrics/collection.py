@@ -298,7 +298,9 @@ class _Replayed(_KeepsRows):
 
     def compute(self, states: list[Any]) -> Any:
         metric = copy.deepcopy(self._metric)
-        trial = labels.Suited(lambda output, target: copy.deepcopy(self._metric)(output, target))
+        trial = labels.LabelAdapter(
+            lambda output, target: copy.deepcopy(self._metric)(output, target)
+        )
         shares = sorted(itertools.chain(*states), key=lambda share: share.step)
         for _, of_step in itertools.groupby(shares, lambda share: share.step):
             step = list(of_step)

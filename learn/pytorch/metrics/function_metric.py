@@ -106,7 +106,7 @@ def _on_numpy(call: Call) -> Call:
 
 
 def _with_suited_labels(call: Call, output: Any, target: Any) -> tuple[Any, Call]:
-    suited, watch = labels.Suited(call), _NumPyWatch()
+    suited, watch = labels.LabelAdapter(call), _NumPyWatch()
     with watch:
         value, [given] = suited([output], [target])
 

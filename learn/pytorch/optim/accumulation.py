@@ -66,7 +66,7 @@ def accumulate(
 
 def _parts(runner: TorchRunner) -> list[tuple[slice, RowOrder | None]]:
     """Returns this worker's rows in each part, and how they stand among the other workers'."""
-    whole, steps = runner._step, runner._recipe.accumulate_steps
+    whole, steps = runner._step, runner._step_options.accumulate_steps
     if whole.order is not None and runner._needs_global_batch(training=True):
         counts = np.zeros(runner.size, np.int64)
         counts[runner.rank] = whole.rows

@@ -40,7 +40,7 @@ def make_loss_global(optimizer: Optimizer, strategy: Strategy, step: Callable[[]
             return args, kwargs | {"closure": functools.partial(global_loss, kwargs["closure"])}
         return None
 
-    if strategy.seat.size > 1:
+    if strategy.worker_info.size > 1:
         optimizer.register_step_pre_hook(wrap)
 
 

@@ -11,22 +11,24 @@ from torch.optim import Optimizer
 # Private, but it is where libraries register their output classes, which it then keeps.
 from torch.utils._pytree import tree_map_only
 
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def apply(recipe: Recipe, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
-    for model in models if recipe.precision in _TYPES else ():
-        cast = _Autocast(_TYPES[recipe.precision])
+def apply(
+    step_options: StepOptions, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]
+) -> None:
+    for model in models if step_options.precision in _TYPES else ():
+        cast = _Autocast(_TYPES[step_options.precision])
         if model._compiled_call_impl is not None:  # model.compile() would trace the hooks, and fail
             model._compiled_call_impl = partial(cast.call, model, model._compiled_call_impl)
             continue
         model.register_forward_pre_hook(cast.enter)
         model.register_forward_hook(cast.leave, always_call=True)
-    if recipe.clip_grad_norm is not None:
+    if step_options.clip_grad_norm is not None:
         for optimizer in optimizers:
-            optimizer.register_step_pre_hook(partial(clip, recipe.clip_grad_norm))
+            optimizer.register_step_pre_hook(partial(clip, step_options.clip_grad_norm))
 
 
 def step_scaled(scaler: torch.amp.GradScaler, optimizers: Iterable[Optimizer]) -> None:

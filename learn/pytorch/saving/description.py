@@ -13,7 +13,7 @@ from learn.pytorch.loop import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 
 # These choose how a step is computed, or list what it is computed on.
@@ -28,7 +28,7 @@ _SCHEDULER_STATE = (
 _PUT_OFF = "one that is sized by config['steps_per_epoch'] or config['total_steps']"
 
 
-def opened(spec: Parcel[TorchSpec]) -> TorchSpec:
+def opened(spec: Serialized[TorchSpec]) -> TorchSpec:
     return spec.open()
 
 

@@ -18,8 +18,8 @@ from learn.pytorch.data import devices
 from learn.pytorch.metrics.meters import Meter, Stats
 from learn.pytorch.saving.changes import Changes
 from learn.pytorch.saving.codec import CODEC
-from learn.state.callback_state import Hook, Recall
-from learn.state.snapshot import Notes
+from learn.state.callback_state import CallbackState, Hook
+from learn.state.snapshot import EncodedWorkerState
 from learn.state.snapshotter import UNSHARED
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def decode_stats(content: bytes) -> Stats:
     return Stats(**{name: CODEC.loads(part) for name, part in CODEC.loads(content).items()})
 
 
-def _decoded(notes: Notes, key: str) -> dict[Any, Any]:
+def _decoded(notes: EncodedWorkerState, key: str) -> dict[Any, Any]:
     return CODEC.loads(notes[key]) if key in notes else {}
 
 
@@ -45,7 +45,7 @@ def _digest(content: bytes | None) -> int:
     return zlib.crc32(content or b"")
 
 
-class Notebook:
+class WorkerState:
     def __init__(self, runner: TorchRunner, hooks: Hooks) -> None:
         self._runner = runner
         self._accumulates = hooks.overrides("on_iter_backward") or runner._overrides(
@@ -53,7 +53,7 @@ class Notebook:
         )
         owners = {f"{type(c).__name__} {n}": c for n, c in enumerate(hooks.callbacks)}
         owners |= {} if runner.operator is None else {"operator": runner.operator}
-        self.recall = Recall(owners, CODEC, self._in_the_snapshot, runner._pocket)
+        self.recall = CallbackState(owners, CODEC, self._in_the_snapshot, runner._pocket)
         self._lazy_layers = {x for x in self._modules() if isinstance(x, LazyModuleMixin)}
         self._first_hooks = self._count_hooks()
         self._after_before_run: Changes = {}
@@ -63,7 +63,7 @@ class Notebook:
         self.recall.notice("call")
         self._after_before_run = self._runner._changes.capture()
 
-    def between_epochs(self) -> Notes:
+    def between_epochs(self) -> EncodedWorkerState:
         runner = self._runner
         values: dict[str, Any] = {"epoch stats": runner.epoch_stats}
         if self._accumulates:
@@ -74,7 +74,7 @@ class Notebook:
             values[_OWN_CHANGES] = runner._changes.capture()
         return {key: CODEC.dumps_entries(v) for key, v in values.items()} | self.recall.capture()
 
-    def midway(self, meter: Meter) -> Notes:
+    def midway(self, meter: Meter) -> EncodedWorkerState:
         values: dict[str, Any] = {
             "meter": meter.to_plain(),
             # The loop sets the modes before each epoch, so only a snapshot within one needs them.
@@ -88,7 +88,7 @@ class Notebook:
         return {key: CODEC.dumps_entries(v) for key, v in values.items()} | self.between_epochs()
 
     @torch.no_grad()
-    def restore(self, notes: Notes, fresh: tuple[Hook, ...]) -> None:
+    def restore(self, notes: EncodedWorkerState, fresh: tuple[Hook, ...]) -> None:
         self._runner.epoch_stats = CODEC.loads(notes["epoch stats"])
         self._restore_changes(notes, is_other_size=bool(fresh))
         modes = _decoded(notes, "modes")
@@ -103,14 +103,14 @@ class Notebook:
                 buffer.copy_(CODEC.loads(own).get("buffer", buffer))
         self.recall.restore(notes, fresh=fresh)
 
-    def restore_random(self, notes: Notes) -> None:
+    def restore_random(self, notes: EncodedWorkerState) -> None:
         states = CODEC.loads(notes["random"])
         torch.set_rng_state(states["torch"])
         if "cuda" in states and self._runner.device.type == "cuda":
             torch.cuda.set_rng_state(states["cuda"])
         seeding.set_python_state(states["python"])
 
-    def refuse_lost_hooks(self, notes: Notes) -> None:
+    def refuse_lost_hooks(self, notes: EncodedWorkerState) -> None:
         """Raises if the callbacks have registered fewer hooks than they had at the snapshot."""
         if self._count_hooks() - self._first_hooks < _decoded(notes, "hooks").get("added", 0):
             raise CheckpointError(
@@ -118,7 +118,7 @@ class Notebook:
                 "during training. Register them in before_run, and switch them on by an attribute."
             )
 
-    def _restore_changes(self, notes: Notes, *, is_other_size: bool) -> None:
+    def _restore_changes(self, notes: EncodedWorkerState, *, is_other_size: bool) -> None:
         """The snapshot has given this worker rank 0's attributes, and some may be its own."""
         tracker = self._runner._changes
         if _OWN_CHANGES in notes:

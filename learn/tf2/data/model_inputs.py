@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from learn.data import whole_numbers
-from learn.data.columns import Appetite, Batch, Slot
+from learn.data.columns import Batch, InputSignature, Slot
 from learn.data.stacking import stacked
 from learn.errors import ArgumentError, DataError
 from learn.tf2.adapters.library import (
@@ -36,7 +36,7 @@ class Feeder:
         is_double = tf.float64 in (floats[:1] or [tf.as_dtype(model.dtype or "float32")])
         inputs = [] if self._inputs is None else tf.nest.flatten(self._inputs)
         halves = [t.name for t in map(_dtype, inputs) if t in (tf.float16, tf.bfloat16)]
-        self.appetite = Appetite(
+        self.input_signature = InputSignature(
             narrowed_to=min(halves, key=whole_numbers.exact_limit, default=None),
             one_input=self._is_one(self._inputs),
             one_label=self._is_one(self._outputs) and self._has_stock_steps,
@@ -96,7 +96,7 @@ class Feeder:
             classes = classes[..., 0]
         elif classes.ndim > 1 and (outputs is None or classes.ndim == _rank(outputs)):  # one-hot
             classes = classes.argmax(-1)
-        found = np.ones(classes.shape, self.appetite.floats)
+        found = np.ones(classes.shape, self.input_signature.floats)
         for number, weight in class_weight.items():
             found[np.rint(classes) == number] = weight
         for given in tf.nest.flatten(weights) if weights is not None else ():
@@ -122,7 +122,7 @@ class Feeder:
         if not self._has_stock_steps and len(values) != len(wanted):
             return _labels_as_given(values, slots)
         if len(wanted) == 1 < len(values) and not slots[0].key:  # the model declared no outputs
-            names, floats = [", ".join(slot.names) for slot in slots], self.appetite.floats
+            names, floats = [", ".join(slot.names) for slot in slots], self.input_signature.floats
             values = [
                 stacked(names, dict(zip(names, values, strict=True)), np.dtype(floats), floats)
             ]
@@ -162,7 +162,7 @@ class Feeder:
         if any(part in name.lower() for part in _LOSSES_OF_CLASS_NUMBERS):
             return tf.convert_to_tensor(label.astype(np.int64) if label.dtype == bool else label)
         if (reshaped := _arranged(given, shape, widths)) is not None:
-            return tf.convert_to_tensor(reshaped.astype(self.appetite.floats, copy=False))
+            return tf.convert_to_tensor(reshaped.astype(self.input_signature.floats, copy=False))
         if is_checked:
             hint = " For class numbers, use a sparse categorical loss." if label.ndim == 1 else ""
             raise DataError(

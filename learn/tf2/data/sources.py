@@ -46,15 +46,15 @@ def open_source(
     if not isinstance(feed, CreatorFeed):
         return _Columns(feed, runner, steps, repeats=training)
 
-    seat = runner.seat
+    worker_info = runner.worker_info
     config = runner.config | {
         "batch_size": feed.batch_size,
-        "rank": seat.rank,
-        "size": seat.size,
+        "rank": worker_info.rank,
+        "size": worker_info.size,
         "data_config": data_config or {},
     }
     # One seed on every worker, so that all shuffle and split alike.
-    with creators.turn(feed.one_at_a_time, seat.timeout), seeded(runner.seed):
+    with creators.turn(feed.one_at_a_time, worker_info.timeout), seeded(runner.seed):
         made = creators.create(feed.creator.open(), config=config, batch_size=feed.batch_size)
     if not isinstance(made, tf.data.Dataset):
         raise DataError(f"The data creator returned {made!r}, not a batched tf.data.Dataset.")
@@ -92,11 +92,16 @@ class _Columns:
     def __init__(
         self, feed: TableFeed, runner: TFRunner, steps: int | None, *, repeats: bool
     ) -> None:
-        self._feeder, self._seat, self._seed = runner.feeder, runner.seat, runner.seed
+        self._feeder, self._worker_info, self._seed = runner.feeder, runner.worker_info, runner.seed
         # A transform may pad to the longest row that it sees, so it has to see the global batch.
         self._is_whole = runner.steps.combines_rows and feed.selection.open().transform is not None
         self._table = table = TableSource(
-            feed, runner.appetite, runner.channel, runner.seat, runner.seed, self._is_whole
+            feed,
+            runner.input_signature,
+            runner.channel,
+            runner.worker_info,
+            runner.seed,
+            self._is_whole,
         )
         self.steps = table.steps if steps is None else steps if repeats else min(steps, table.steps)
 
@@ -120,7 +125,7 @@ class _Columns:
         for step in range(first_step, self._table.steps):
             with seeded_python(derive_seed(self._seed, _TRANSFORM, number, step)):
                 whole = next(shares)
-            own, rows = own_rows(whole.rows, self._seat)
+            own, rows = own_rows(whole.rows, self._worker_info)
             yield Share(whole.batch[own], rows)
 
 
@@ -139,22 +144,24 @@ class _Dataset:
         self._dataset, self._strategy, self._limit = dataset, strategy, steps
         policy = dataset.options().experimental_distribute.auto_shard_policy
         self.fits_any_size = policy != tf.data.experimental.AutoShardPolicy.OFF
-        self._is_own = not self.fits_any_size or strategy.seat.size == 1
+        self._is_own = not self.fits_any_size or strategy.worker_info.size == 1
         self.reads_on = steps is not None and repeats
         self._endless = self._repeated() if self.reads_on else None
         self._passes = 0
         self._length = max(0, int(dataset.cardinality()))  # 0 where it is not known
-        self._share_size = max(1, batch_size // strategy.seat.size)
+        self._share_size = max(1, batch_size // strategy.worker_info.size)
         batch_format = BatchFormat[Any](
             count_rows=count_rows, to_numpy=_to_numpy, find_cut=self._find_cut
         )
         self._opaque = OpaqueSource(
-            lambda _: self._batches(), batch_format, strategy.seat, strategy.gather_objects
+            lambda _: self._batches(), batch_format, strategy.worker_info, strategy.gather_objects
         )
 
     @property
     def steps(self) -> int | None:
-        batches_per_step = self._strategy.seat.size if self._opaque.deals_whole_batches else 1
+        batches_per_step = (
+            self._strategy.worker_info.size if self._opaque.deals_whole_batches else 1
+        )
         return self._limit or -(-self._length // batches_per_step) or None
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
@@ -200,8 +207,10 @@ class _Dataset:
                 yield self._own_part(batch)
 
     def _own_part(self, batch: Any) -> Share[Any]:
-        rows, seat = count_rows(batch), self._strategy.seat
-        start, stop = (-(-rows * rank // seat.size) for rank in (seat.rank, seat.rank + 1))
+        rows, worker_info = count_rows(batch), self._strategy.worker_info
+        start, stop = (
+            -(-rows * rank // worker_info.size) for rank in (worker_info.rank, worker_info.rank + 1)
+        )
         return Share(
             sliced(batch, slice(start, stop) if stop > start else slice(0, 1)), stop - start
         )

@@ -24,7 +24,7 @@ class Exchange:
     def __init__(self, strategy: Strategy, name: str, variable_type: type) -> None:
         self._strategy, self._name = strategy, name
         self._variable_types = (tf.Variable, variable_type)
-        self.is_alone = strategy.seat.size == 1
+        self.is_alone = strategy.worker_info.size == 1
         # Variables, since a step with a tf.function of its own cannot capture our graph's tensors.
         self.rows, self._wish, self._agreed = (tf.Variable(0.0, trainable=False) for _ in range(3))
         self._positions = itertools.count()
@@ -120,7 +120,7 @@ class Exchange:
         indices = self._strategy.gather(indices, self._key("indices"))
         sources = {_OWN_ROWS} if tf.executing_eagerly() else _data_behind(gradient.indices)
         if not sources:
-            values, indices = _once_each(values, indices, self._strategy.seat.size)
+            values, indices = _once_each(values, indices, self._strategy.worker_info.size)
         elif sources == {_GLOBAL_BATCH}:
             values, indices = _one_copy(values, indices, gradient.indices)
         return tf.IndexedSlices(values, indices, gradient.dense_shape)

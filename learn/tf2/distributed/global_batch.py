@@ -42,7 +42,7 @@ class GlobalBatch:
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
-        self.is_alone = strategy.seat.size == 1
+        self.is_alone = strategy.worker_info.size == 1
         self.order = RowOrder(interleaved=True)  # A graph reads it each time that it runs.
         self.is_gathered = False  # True within a block that has been given the global batch.
         self.own_rows: Any = None
@@ -160,7 +160,7 @@ class GlobalBatch:
     def _gather_arrays(
         self, refuse: Refuse, any_rows: bool, own_rows: np.ndarray, *arrays: np.ndarray
     ) -> list[Any]:
-        seat, order, count = self._strategy.seat, self.order, int(own_rows)
+        worker_info, order, count = self._strategy.worker_info, self.order, int(own_rows)
         counts: list[int] = []
 
         def gather(value: Any) -> list[Any]:
@@ -171,7 +171,9 @@ class GlobalBatch:
         if any_rows:
             order = _AnyOrder(order.interleaved, order.first_rank)
             count = len(arrays[0]) if count and arrays[0].ndim else count
-        found = gather_rows(arrays, count, order, seat.rank, seat.size, gather, refuse=refuse)
+        found = gather_rows(
+            arrays, count, order, worker_info.rank, worker_info.size, gather, refuse=refuse
+        )
         places = (
             np.arange(found.rows, dtype=np.int64)[found.own] if count else np.zeros(0, np.int64)
         )

@@ -11,7 +11,7 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 
 from learn.distributed import horovod
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError, PeerError
 from learn.tf2.adapters.patching import replaced
 from learn.tf2.strategy import Connected, Strategy
@@ -42,8 +42,8 @@ class _ForPortedCreators(Strategy):
 class LoneHorovod(_ForPortedCreators):
     """One process on its own, in which `hvd` works."""
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        super().__init__(worker_info)
         horovod.start_alone(hvd)
 
 
@@ -52,18 +52,18 @@ class Horovod(_ForPortedCreators, Connected):
 
     title = "Horovod"
 
-    def __init__(self, seat: Seat) -> None:
-        super().__init__(seat)
-        horovod.join(hvd, seat)
+    def __init__(self, worker_info: WorkerInfo) -> None:
+        super().__init__(worker_info)
+        horovod.join(hvd, worker_info)
 
     def sum(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        if self.seat.size == 1:  # where the step may be compiled by XLA
+        if self.worker_info.size == 1:  # where the step may be compiled by XLA
             return tensor
         summed = self.in_order(lambda: hvd.allreduce(_widened(tensor), op=hvd.Sum, **_named(key)))
         return tf.cast(summed, tensor.dtype)
 
     def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        if self.seat.size == 1:
+        if self.worker_info.size == 1:
             return tensor
         return tf.cast(hvd.allgather(_widened(tensor), **_named(key)), tensor.dtype)
 

@@ -65,9 +65,9 @@ def _compile_problem(model: Any) -> str | None:
 
 def share_vocabularies(model: Any, strategy: Strategy) -> None:
     """Gives every worker rank 0's."""
-    own = model_state.vocabularies_of(model) if strategy.seat.size > 1 else []
+    own = model_state.vocabularies_of(model) if strategy.worker_info.size > 1 else []
     if own and len(set(strategy.gather_objects(zlib.crc32(json.dumps(own).encode())))) > 1:
-        first = strategy.gather_objects(None if strategy.seat.rank else own)[0]
+        first = strategy.gather_objects(None if strategy.worker_info.rank else own)[0]
         model_state.set_vocabularies(model, first)
 
 
@@ -88,7 +88,7 @@ def check_weights(model: Any, strategy: Strategy, exempt: list[Any]) -> None:
     The states of metrics and of random generators are each worker's own, though tf_keras lists
     them among the weights.
     """
-    if strategy.seat.size == 1:
+    if strategy.worker_info.size == 1:
         return
     metrics = [*model.metrics, *(m for m, _ in _attributes(model, keras_of(model).metrics.Metric))]
     skipped = set(map(id, [*exempt, *(v for metric in metrics for v in metric.variables)]))
@@ -125,7 +125,7 @@ def _attributes(model: Any, kind: type) -> Iterator[tuple[Any, str]]:
 
 def _differing(variables: list[Any], strategy: Strategy) -> list[tuple[Any, np.ndarray]]:
     """Returns the variables whose bits differ between any two workers, each with rank 0's value."""
-    if strategy.seat.size == 1:
+    if strategy.worker_info.size == 1:
         return []
     digests = strategy.gather_objects([zlib.crc32(v.numpy().tobytes()) for v in variables])
     if len({len(own) for own in digests}) > 1:
@@ -136,7 +136,9 @@ def _differing(variables: list[Any], strategy: Strategy) -> list[tuple[Any, np.n
     apart = [v for v, *each in zip(variables, *digests, strict=True) if len(set(each)) > 1]
     if not apart:
         return []
-    first = strategy.gather_objects(None if strategy.seat.rank else [v.numpy() for v in apart])[0]
+    first = strategy.gather_objects(
+        None if strategy.worker_info.rank else [v.numpy() for v in apart]
+    )[0]
     return list(zip(apart, first, strict=True))
 
 

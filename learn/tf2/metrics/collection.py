@@ -31,7 +31,7 @@ class Scores:
     @property
     def custom(self) -> list[Any]:
         """The user's own metric classes, where several workers have to add them up."""
-        if self._strategy.seat.size == 1:
+        if self._strategy.worker_info.size == 1:
             return []
         return [m for m in _flattened(self._model.metrics) if overrides(type(m), "update_state")]
 

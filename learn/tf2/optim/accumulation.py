@@ -64,7 +64,7 @@ class Parts(Exchange):
         are runs of the global batch, whose full size is `step_rows`, so they do not depend on the
         workers. Otherwise each worker cuts its own share evenly.
         """
-        counts, rank = self._strategy.gather_objects(rows), self._strategy.seat.rank
+        counts, rank = self._strategy.gather_objects(rows), self._strategy.worker_info.rank
         if consecutive:
             return parts_of(counts, order, rank, step_rows // self._count, self._count)
         count = min(sum(counts), self._count)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.tf2.adapters.library import weights_of
 from learn.tf2.loop import Options
@@ -15,7 +15,7 @@ from learn.tf2.saving.optimizers import optimizers_of
 from learn.tf2.spec import KerasSpec
 
 
-def opened(spec: Parcel[Parcel[KerasSpec]]) -> KerasSpec:
+def opened(spec: Serialized[Serialized[KerasSpec]]) -> KerasSpec:
     return spec.open().open()
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from learn import seeding
-from learn.state.callback_state import Hook, Recall
-from learn.state.snapshot import Notes
+from learn.state.callback_state import CallbackState, Hook
+from learn.state.snapshot import EncodedWorkerState
 from learn.state.snapshotter import UNSHARED
 from learn.tf2.adapters.library import layers_of, weights_of
 from learn.tf2.callbacks import Callbacks
@@ -22,34 +22,34 @@ if TYPE_CHECKING:
 _OWN_CHANGES = f"{UNSHARED}changes"
 
 
-class Notebook:
+class WorkerState:
     def __init__(self, runner: TFRunner, callbacks: Callbacks) -> None:
         self._runner, self._callbacks = runner, callbacks
-        self.recall = Recall(callbacks.by_name, CODEC, self._in_the_snapshot)
+        self.recall = CallbackState(callbacks.by_name, CODEC, self._in_the_snapshot)
 
-    def between_epochs(self) -> Notes:
+    def between_epochs(self) -> EncodedWorkerState:
         values: dict[str, Any] = {"tables": self._callbacks.tables()}
-        if self._runner.seat.size > 1:
+        if self._runner.worker_info.size > 1:
             attributes, settings = self._runner.steps.changes.capture()
             values[_OWN_CHANGES] = attributes | settings
         return self.recall.capture() | {key: CODEC.dumps_entries(v) for key, v in values.items()}
 
-    def midway(self, tally: dict[str, Any]) -> Notes:
+    def midway(self, tally: dict[str, Any]) -> EncodedWorkerState:
         steps = self._runner.steps
         values = {
             "tally": tally,
             "metrics": steps.scores.capture(),
             "random": {"layers": steps.noise.capture(), "python": seeding.python_state()},
         }
-        if self._runner.seat.size > 1:
+        if self._runner.worker_info.size > 1:
             values |= {f"{UNSHARED}{n}": {"value": w.numpy()} for n, w in self._untrained()}
         return {key: CODEC.dumps_entries(v) for key, v in values.items()} | self.between_epochs()
 
-    def restore_tables(self, notes: Notes) -> None:
+    def restore_tables(self, notes: EncodedWorkerState) -> None:
         """Before the callbacks open their files."""
         self._callbacks.continue_tables(CODEC.loads(notes["tables"]))
 
-    def restore(self, notes: Notes, fresh: tuple[Hook, ...]) -> None:
+    def restore(self, notes: EncodedWorkerState, fresh: tuple[Hook, ...]) -> None:
         if _OWN_CHANGES in notes:  # the snapshot has given this worker rank 0's attributes
             self._runner.steps.changes.restore(CODEC.loads(notes[_OWN_CHANGES]))
         self.recall.restore(notes, fresh=fresh)
@@ -58,14 +58,16 @@ class Notebook:
             if getattr(callback, "monitor_op", True) is None and hasattr(callback, "min_delta"):
                 callback.min_delta = abs(callback.min_delta)
 
-    def restore_midway(self, notes: Notes, inherited: list[Notes]) -> None:
+    def restore_midway(
+        self, notes: EncodedWorkerState, inherited: list[EncodedWorkerState]
+    ) -> None:
         for number, weight in self._untrained():
             own = notes.get(f"{UNSHARED}{number}")
             if own and isinstance(value := CODEC.loads(own).get("value"), np.ndarray | np.generic):
                 weight.assign(value)
         self._runner.steps.scores.restore([CODEC.loads(own["metrics"]) for own in inherited])
 
-    def restore_random(self, notes: Notes) -> None:
+    def restore_random(self, notes: EncodedWorkerState) -> None:
         states = CODEC.loads(notes["random"])
         self._runner.steps.noise.restore(states["layers"])
         seeding.set_python_state(states["python"])

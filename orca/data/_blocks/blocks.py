@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from learn.data.block_reader import Dealer
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 
 # Half a chunk of the plan's: a window reads the whole of each block that it has rows in.
 BLOCK_BYTES = 8 << 20
@@ -26,7 +26,7 @@ class Blocks:
     schema: pa.Schema
     _refs: tuple[Any, ...]  # an ObjectRef to a pyarrow.Table for each block, in row order
     _rows: tuple[int, ...]
-    _survey: Survey
+    _survey: TableStats
     _owners: tuple[Any, ...]  # whatever must stay alive for the references to stay valid
     _dealer: Dealer | None = None
 
@@ -34,7 +34,7 @@ class Blocks:
     def _of(
         schema: pa.Schema,
         blocks: Sequence[tuple[Any, int]],
-        survey: Survey,
+        survey: TableStats,
         owners: Sequence[Any] = (),
         dealer: Dealer | None = None,
     ) -> Blocks:

@@ -30,7 +30,7 @@ def live_homes() -> list[Home]:
 
 
 @dataclass(frozen=True)
-class KeeperDealer:
+class OwnerDealer:
     """Runs in a worker. For each block: its reference, its node and the keeper there."""
 
     refs: Sequence[Any]

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 from orca.data._blocks.blocks import BLOCK_BYTES, cut
 from orca.data._blocks.stream import Batches, Endpoint, Receiver
 from orca.data._convert import limits
@@ -39,11 +39,11 @@ class Part(NamedTuple):
     packed_survey: bytes
 
     @property
-    def survey(self) -> Survey:
+    def survey(self) -> TableStats:
         return pickle.loads(zlib.decompress(self.packed_survey))
 
 
-class Keeper:
+class BlockOwner:
     """Holds no reference once it has handed it over, so the blocks go when their handle does."""
 
     def __init__(self) -> None:
@@ -102,7 +102,7 @@ class Keeper:
         """`counter` numbers the blocks of the whole conversion."""
         schema, gathered, counter = None, gather(batches), counter or count(1)
         blocks: list[tuple[Any, int]] = []
-        whole = Survey()
+        whole = TableStats()
         while True:
             with _GATHERING:
                 stored = [_put(names, each) for table in islice(gathered, 1) for each in cut(table)]
@@ -122,9 +122,9 @@ class Keeper:
         return schema
 
 
-def _put(names: Sequence[str], table: pa.Table) -> tuple[pa.Schema, Any, Survey]:
+def _put(names: Sequence[str], table: pa.Table) -> tuple[pa.Schema, Any, TableStats]:
     table = pa.Table.from_arrays(list(map(_with_offsets, table.columns)), names=list(names))
-    return table.schema, object_store.put(table), Survey.of(table)
+    return table.schema, object_store.put(table), TableStats.of(table)
 
 
 def _with_offsets(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

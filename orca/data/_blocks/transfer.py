@@ -18,12 +18,12 @@ from pyspark.sql import DataFrame
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 from learn.errors import InputError
 from orca.data._blocks import stream
 from orca.data._blocks.blocks import Blocks
-from orca.data._blocks.locations import Home, KeeperDealer, live_homes
-from orca.data._blocks.owner import Keeper, Part
+from orca.data._blocks.locations import Home, OwnerDealer, live_homes
+from orca.data._blocks.owner import BlockOwner, Part
 from orca.data._blocks.spark_cache import CachedConversions
 from orca.data._convert import limits, schemas, spark_names
 from ray_context import object_store
@@ -40,9 +40,9 @@ _LOOPBACK = "127.0.0.1"
 _RAYDP_PARTITION_BYTES = 128 << 20
 _T = TypeVar("_T")
 
-KeeperAt = Callable[[Home], Any]
+OwnerAt = Callable[[Home], Any]
 Placed = list[tuple[Home, Part]]  # in row order
-Route = Callable[[list[Home], KeeperAt], Placed]
+Route = Callable[[list[Home], OwnerAt], Placed]
 
 
 def spark_to_blocks(df: DataFrame, columns: list[str], ctx: RayContext) -> Blocks:
@@ -52,7 +52,7 @@ def spark_to_blocks(df: DataFrame, columns: list[str], ctx: RayContext) -> Block
     transfers = ctx._companion(_transfers)
     transfers.forget_lost()
 
-    def route(homes: list[Home], keeper_at: KeeperAt) -> Placed:
+    def route(homes: list[Home], keeper_at: OwnerAt) -> Placed:
         selected = spark_names.plain(df, columns)
         sc = df.sparkSession.sparkContext
 
@@ -89,12 +89,12 @@ def _convert(route: Route, schema: pa.Schema, ctx: RayContext) -> Blocks:
     blocks = [block for _, part in parts for block in part.blocks]
     limits.check_blocks(len(blocks))
     keepers = [(home.node, keeper_at(home)) for home, part in parts for _ in part.blocks]
-    dealer = KeeperDealer([ref for ref, _ in blocks], keepers) if len(homes) > 1 else None
-    survey = sum((part.survey for _, part in parts), Survey())
+    dealer = OwnerDealer([ref for ref, _ in blocks], keepers) if len(homes) > 1 else None
+    survey = sum((part.survey for _, part in parts), TableStats())
     return Blocks._of(schema, blocks, survey, [*dict(keepers).values(), ctx._connection], dealer)
 
 
-def _cast(parts: Placed, schema: pa.Schema, keeper_at: KeeperAt) -> Placed:
+def _cast(parts: Placed, schema: pa.Schema, keeper_at: OwnerAt) -> Placed:
     """One shard may hold integers where the next holds floats."""
     result, cast = [], partial(schemas.cast, schema)
     for home, part in parts:
@@ -142,7 +142,7 @@ class _Transfers:
             if home.node not in self._keepers:
                 there = NodeAffinitySchedulingStrategy(home.node, False)
                 options = {"num_cpus": 0, "max_concurrency": 16, "scheduling_strategy": there}
-                self._keepers[home.node] = ray.remote(Keeper).options(**options).remote()
+                self._keepers[home.node] = ray.remote(BlockOwner).options(**options).remote()
             return self._keepers[home.node]
 
     def forget_lost(self) -> None:
@@ -181,7 +181,7 @@ def through_sockets(
     send: Callable[[stream.Sender], list[Any]],
     names: list[str],
     homes: list[Home],
-    keeper_at: KeeperAt,
+    keeper_at: OwnerAt,
 ) -> Placed:
     """`send` runs the Spark job, and gives each stream's receiver and receipt, in order."""
     conversion = uuid.uuid4().hex
@@ -222,7 +222,7 @@ def _address_for_executors(sc: SparkContext, home: Home) -> str:
 
 
 def _through_raydp(
-    df: DataFrame, names: list[str], homes: list[Home], keeper_at: KeeperAt
+    df: DataFrame, names: list[str], homes: list[Home], keeper_at: OwnerAt
 ) -> Placed | None:
     """raydp's conversion: its executors cache each partition as Arrow, and serve it to Ray.
 

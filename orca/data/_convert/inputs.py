@@ -15,9 +15,9 @@ from learn.creators import count_arguments
 from learn.data import column_checks
 from learn.data.batches import CreatorFeed, Feed, TableFeed
 from learn.data.columns import Selection
-from learn.data.table_stats import Survey
+from learn.data.table_stats import TableStats
 from learn.errors import ArgumentError, DataError
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from orca.common import OrcaContext
 from orca.data._blocks.blocks import Blocks, cut
 from orca.data._convert import limits, local
@@ -82,7 +82,7 @@ class Rowset:
             self._check_types(arrow_schema(data, self.selection.names), dict(data.dtypes))
         elif isinstance(self._rows, pa.Table | Blocks):
             self.check_types_of(self._rows)
-        self.parcel: Parcel[Selection] = Parcel.of(self.selection)
+        self.parcel: Serialized[Selection] = Serialized.of(self.selection)
 
     def converts_beside_workers(self) -> bool:
         """Whether converting takes time, and none of Ray's CPUs, which workers may then hold."""
@@ -156,7 +156,7 @@ class Creator:
             )
         count_arguments(function, "The data creator", "config", "batch_size")
         self._feed = CreatorFeed(
-            creator=Parcel.of(function),
+            creator=Serialized.of(function),
             batch_size=1,
             one_at_a_time=OrcaContext.serialize_data_creator,
         )
@@ -254,8 +254,8 @@ def _blocks(rows: Any, names: list[str]) -> Blocks:
         return spark_to_blocks(rows, names, context)
     if not isinstance(rows, pa.Table):
         return rows.to_blocks(context)
-    blocks, survey = [], Survey()
+    blocks, survey = [], TableStats()
     for table in cut(rows):
         blocks.append((object_store.put(table), table.num_rows))
-        survey += Survey.of(table)
+        survey += TableStats.of(table)
     return Blocks._of(rows.schema, blocks, survey, [context._connection])

@@ -16,7 +16,7 @@ from ray.data import Dataset
 from ray.data.dataset import MaterializedDataset
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Output, Ragged, rows_of
 from orca._predict import output_columns
@@ -77,7 +77,7 @@ class DatasetRows:
         self._make_room()
         return transfer.to_blocks(self._route, self.selection.names, context)
 
-    def _route(self, homes: list[Home], keeper_at: transfer.KeeperAt) -> transfer.Placed:
+    def _route(self, homes: list[Home], keeper_at: transfer.OwnerAt) -> transfer.Placed:
         homes, names = [home for home in homes if home.has_cpus] or homes, self.selection.names
         placed, asked = [], deque[tuple[Home, Any]]()
 
@@ -104,7 +104,7 @@ class DatasetRows:
         self, scoring: Scoring, sample: Output, names: list[str] | None
     ) -> Dataset:
         output_columns.check_new(list(_columns(sample, names)), self._names)
-        scorer = Scorer(partial(_fetch, [ray.put(scoring)]), _seat_of_task)
+        scorer = Scorer(partial(_fetch, [ray.put(scoring)]), _worker_info_of_task)
         used = self.selection.names
 
         def predict(batch: pa.Table) -> Iterator[pa.Table]:
@@ -173,6 +173,6 @@ def _fetch(refs: list[Any]) -> Scoring:
     return ray.get(refs[0], timeout=_BLOCK_SECONDS)
 
 
-def _seat_of_task(scoring: Scoring) -> tuple[Seat, str | None]:
+def _worker_info_of_task(scoring: Scoring) -> tuple[WorkerInfo, str | None]:
     # Ray leaves every GPU visible to a task that asked for none.
-    return Seat(threads=1, has_gpu=scoring.use_gpu), None if scoring.use_gpu else ""
+    return WorkerInfo(threads=1, has_gpu=scoring.use_gpu), None if scoring.use_gpu else ""

@@ -12,7 +12,7 @@ from typing import Any
 
 from learn.data.plan import ORDER_VERSION
 from learn.errors import CheckpointError, DamagedFileError
-from learn.state.snapshot import Bookmark, Snapshot
+from learn.state.snapshot import FitPosition, Snapshot
 from orca.learn._recovery.identity import RunIdentity
 
 FORMAT_VERSION = 2
@@ -20,7 +20,7 @@ _INDEX = "orca-checkpoint.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResumePoint:
+class SavedRun:
     """The snapshots from which a call of fit can continue."""
 
     start: Snapshot  # of the current epoch. That of the call's first epoch has no bookmark.
@@ -34,7 +34,7 @@ class ResumePoint:
 
     @property
     def is_finished(self) -> bool:
-        position = self.latest.bookmark
+        position = self.latest.position
         return position is not None and position.finished
 
 
@@ -47,7 +47,7 @@ class StateFormat:
     from_file: Callable[[bytes, str], bytes]
 
 
-def pack(point: ResumePoint, states: StateFormat) -> bytes:
+def pack(point: SavedRun, states: StateFormat) -> bytes:
     buffer, names = io.BytesIO(), dict[bytes, str]()
     with zipfile.ZipFile(buffer, "w") as archive:
 
@@ -57,14 +57,15 @@ def pack(point: ResumePoint, states: StateFormat) -> bytes:
                 archive.writestr(names[content], content)
             return None if content is None else names[content]
 
-        def marked(mark: Bookmark) -> dict[str, Any]:
+        def marked(mark: FitPosition) -> dict[str, Any]:
             results = [list(map(stored, ranks)) for ranks in mark.results]
             notes = [{key: stored(note) for key, note in own.items()} for own in mark.notes]
             return vars(mark) | {"results": results, "notes": notes}
 
         def described(snapshot: Snapshot) -> dict[str, Any]:
-            state, mark = stored(states.to_file(snapshot)), snapshot.bookmark
-            return vars(snapshot) | {"state": state, "bookmark": mark and marked(mark)}
+            state, mark = stored(states.to_file(snapshot)), snapshot.position
+            fields = {key: value for key, value in vars(snapshot).items() if key != "position"}
+            return fields | {"state": state, "bookmark": mark and marked(mark)}
 
         index = {
             "format": FORMAT_VERSION,
@@ -79,7 +80,7 @@ def pack(point: ResumePoint, states: StateFormat) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(content: bytes, path: str, states: StateFormat) -> ResumePoint:
+def unpack(content: bytes, path: str, states: StateFormat) -> SavedRun:
     with _opened(content, path) as (archive, index):
         if index["framework"] != states.name:
             raise CheckpointError(
@@ -90,15 +91,15 @@ def unpack(content: bytes, path: str, states: StateFormat) -> ResumePoint:
         parts[None] = None
 
         def built(saved: dict[str, Any]) -> Snapshot:
-            if mark := saved["bookmark"]:
+            if mark := saved.pop("bookmark"):
                 results = tuple(tuple(parts[name] for name in ranks) for ranks in mark["results"])
                 notes = tuple({k: parts[name] for k, name in own.items()} for own in mark["notes"])
-                mark = Bookmark(**mark | {"results": results, "notes": notes})
+                mark = FitPosition(**mark | {"results": results, "notes": notes})
             state = saved["state"] and states.from_file(parts[saved["state"]], path)
-            own = {"history": tuple(saved["history"]), "state": state, "bookmark": mark}
+            own = {"history": tuple(saved["history"]), "state": state, "position": mark}
             return Snapshot(**saved | own)
 
-        return ResumePoint(
+        return SavedRun(
             start=built(index["start"]),
             midway=index["midway"] and built(index["midway"]),
             order=index["data"],

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from learn.errors import CheckpointError
 from orca.data import storage
 from orca.data.storage import Location
-from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat, pack, unpack
+from orca.learn._recovery.checkpoint_file import SavedRun, StateFormat, pack, unpack
 from orca.learn._recovery.identity import Run
 
 KEPT = 3
@@ -38,10 +38,10 @@ class CheckpointFolder:
     def __init__(self, model_dir: Location, states: StateFormat) -> None:
         self.location, self._states = model_dir / "checkpoints", states
         self._lock = threading.Lock()
-        self._waiting: dict[str, tuple[Run, ResumePoint]] = {}
+        self._waiting: dict[str, tuple[Run, SavedRun]] = {}
         self._writer: threading.Thread | None = None
         self._is_swept = False
-        self._unwritten: tuple[Run, ResumePoint] | None = None
+        self._unwritten: tuple[Run, SavedRun] | None = None
         self.failure: str | None = None  # why the last write failed, if it did
 
     def files(self) -> list[CheckpointFile]:
@@ -60,10 +60,10 @@ class CheckpointFolder:
         ]
         return sorted(files, key=lambda file: file.number, reverse=True)
 
-    def read(self, file: CheckpointFile) -> ResumePoint:
+    def read(self, file: CheckpointFile) -> SavedRun:
         return unpack(storage.read(file.location), file.location.shown, self._states)
 
-    def write_soon(self, run: Run, point: ResumePoint) -> None:
+    def write_soon(self, run: Run, point: SavedRun) -> None:
         """Queues the checkpoint in place of any older one of its run that still waits."""
         with self._lock:
             self._waiting[run.id] = run, point
@@ -107,7 +107,7 @@ class CheckpointFolder:
                 self._unwritten = self.failure = None
                 self._prune()
 
-    def _write(self, run: Run, point: ResumePoint) -> None:
+    def _write(self, run: Run, point: SavedRun) -> None:
         number = max((file.number for file in self.files()), default=0) + 1
         ending = "-finished" if point.is_finished else ""
         name = f"{number:08}-{run.identity.key}-{run.id}{ending}.ckpt"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from learn.state.snapshot import Snapshot
-from orca.learn._converted_data import Supply
+from orca.learn._converted_data import ConvertedData
 from orca.learn._fit_request import FitRequest
 from orca.learn._recovery.identity import RunIdentity
 from orca.learn._recovery.model_description import ModelDescription
@@ -14,8 +14,8 @@ class Job:
     """A call of fit whose rows have been converted."""
 
     request: FitRequest
-    train: Supply
-    validation: Supply | None
+    train: ConvertedData
+    validation: ConvertedData | None
     model: ModelDescription
     given_seed: int | None
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from learn.errors import CheckpointError
-from learn.runner import Blueprint
+from learn.runner import RunnerFactory
 from learn.state.snapshot import Snapshot
 from orca.learn._recovery.digest import digest, names_used_by
 from orca.learn._recovery.identity import config_settings
@@ -48,9 +48,11 @@ class _Built(NamedTuple):
 class ModelDescription:
     """Runs the creators only when it is first asked, and keeps no weights."""
 
-    def __init__(self, blueprint: Blueprint, describer: Describer, drawn: Collection[int]) -> None:
+    def __init__(
+        self, factory: RunnerFactory, describer: Describer, drawn: Collection[int]
+    ) -> None:
         """`drawn` has the places of the parameters that the user's program has drawn at random."""
-        self.blueprint, self._describer, self._drawn = blueprint, describer, drawn
+        self.factory, self._describer, self._drawn = factory, describer, drawn
 
     @property
     def optimizer_settings(self) -> dict[str, Any]:
@@ -58,10 +60,10 @@ class ModelDescription:
 
     def settings(self) -> dict[str, Any]:
         """Returns the model's part of a run's identity, by name."""
-        spec = self._describer.opened(self.blueprint.spec)
-        options = vars(spec.recipe) | self.optimizer_settings
+        spec = self._describer.opened(self.factory.spec)
+        options = vars(spec.step_options) | self.optimizer_settings
         # It is on by default, and a default must not change the identity of a saved run.
-        options["sync_batch_norm"] = None if spec.recipe.sync_batch_norm else "off"
+        options["sync_batch_norm"] = None if spec.step_options.sync_batch_norm else "off"
         return {
             **config_settings(spec.config),
             # Options that are off are left out, so that a library's new one changes no identity.
@@ -73,7 +75,7 @@ class ModelDescription:
     def code(self, options: Any) -> dict[str, Any]:
         """Returns the user's code that decides a fit's result, as the workers get it, by name."""
         callbacks = list(filter(_may_change_training, self._describer.callbacks(options)))
-        spec = self._describer.opened(self.blueprint.spec)
+        spec = self._describer.opened(self.factory.spec)
         return self._describer.code(spec, options) | {"the callbacks": callbacks}
 
     def hash_of(self, snapshot: Snapshot) -> str:
@@ -82,7 +84,7 @@ class ModelDescription:
     def fits(self, snapshot: Snapshot) -> bool:
         """Returns whether the model can load the snapshot."""
         try:
-            self.blueprint.build_alone(snapshot, predict_only=False)
+            self.factory.build_alone(snapshot, predict_only=False)
         except CheckpointError:
             return False
         return True
@@ -99,7 +101,7 @@ class ModelDescription:
 
     def _build(self, seed: int) -> _Built:
         try:
-            runner = self.blueprint.build_alone(Snapshot(seed=seed), predict_only=False)
+            runner = self.factory.build_alone(Snapshot(seed=seed), predict_only=False)
         except Exception:
             # A creator may need what only the workers have. If it is at fault, they report it.
             return _Built({}, [], [])

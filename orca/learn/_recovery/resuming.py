@@ -8,7 +8,7 @@ from collections.abc import Callable
 from learn.errors import CheckpointError, DamagedFileError
 from learn.state.snapshot import Snapshot
 from orca.data import storage
-from orca.learn._recovery.checkpoint_file import ResumePoint, identity_in
+from orca.learn._recovery.checkpoint_file import SavedRun, identity_in
 from orca.learn._recovery.checkpoint_folder import CheckpointFile, CheckpointFolder
 from orca.learn._recovery.identity import Run, RunIdentity
 
@@ -22,7 +22,7 @@ def find_resume_point(
     knows_rows: bool,
     order_for: Callable[[Snapshot], str],
     fits: Callable[[Snapshot], bool],
-) -> tuple[Run, ResumePoint] | None:
+) -> tuple[Run, SavedRun] | None:
     """Returns the saved run that this call continues, and where. None means a new run.
 
     Args:
@@ -34,7 +34,7 @@ def find_resume_point(
             its first step has no shapes in its identity.
     """
     files, identity = folder.files(), wanted.identity
-    usable: list[tuple[str, ResumePoint]] = []
+    usable: list[tuple[str, SavedRun]] = []
     reasons: dict[str, str] = {}  # by run
     for run_id, newest in {file.run_id: file for file in reversed(files)}.items():
         if newest.identity_key not in (None, identity.key):
@@ -51,7 +51,7 @@ def find_resume_point(
         else:
             usable.append((run_id, point))
 
-    def preference(saved: tuple[str, ResumePoint]) -> tuple[bool, bool, bool, int]:
+    def preference(saved: tuple[str, SavedRun]) -> tuple[bool, bool, bool, int]:
         run_id, point = saved
         has_same_code = point.identity is None or not identity.changed_code(point.identity)
         return run_id == wanted.id, not point.is_finished, has_same_code, point.latest.global_step
@@ -68,7 +68,7 @@ def find_resume_point(
     return None
 
 
-def _newest_whole(folder: CheckpointFolder, files: list[CheckpointFile]) -> ResumePoint:
+def _newest_whole(folder: CheckpointFolder, files: list[CheckpointFile]) -> SavedRun:
     """Passes over damaged files. Any other failure to read, such as a timeout, is raised."""
     damages: list[str] = []
     for file in files:
@@ -86,7 +86,7 @@ def _newest_whole(folder: CheckpointFolder, files: list[CheckpointFile]) -> Resu
     )
 
 
-def _why_out_of_date(finished: ResumePoint, identity: RunIdentity, knows_rows: bool) -> str | None:
+def _why_out_of_date(finished: SavedRun, identity: RunIdentity, knows_rows: bool) -> str | None:
     if not knows_rows:
         return "the saved run has finished, and a data creator's rows may have changed since"
     if finished.identity is None:

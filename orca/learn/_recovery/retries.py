@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from orca.learn._workers import CrewSettings
+from orca.learn._workers import WorkerSettings
 from ray_context.errors import NodeLostError, ResourceError, StoreFullError, WorkerLostError
 from ray_context.runtime import termination
 from ray_context.sizing import WorkerShape
@@ -17,10 +17,10 @@ _LOG = logging.getLogger("orca")
 
 
 class Workers(Protocol):
-    """An estimator's Crew, or those of a user's own loop."""
+    """An estimator's WorkerManager, or those of a user's own loop."""
 
     @property
-    def settings(self) -> CrewSettings: ...
+    def settings(self) -> WorkerSettings: ...
 
     def shape(self) -> WorkerShape: ...
 
@@ -31,7 +31,7 @@ class Workers(Protocol):
 
 @termination.preserving_exit_status()
 def run_with_retries(
-    crew: Workers,
+    manager: Workers,
     attempt: Callable[[WorkerShape], T],
     on_restart: Callable[[], None] = lambda: None,
     *,
@@ -41,14 +41,14 @@ def run_with_retries(
 
     `kept` tells, on giving up, what is left of the work.
     """
-    most, causes = crew.settings.max_failures, list[str]()
-    if crew.was_lost():
+    most, causes = manager.settings.max_failures, list[str]()
+    if manager.was_lost():
         _LOG.warning("A worker was lost while idle. New workers start from the last snapshot.")
         on_restart()
-    shape = crew.shape()  # once, since a cluster's own size shrinks with each node that it loses
+    shape = manager.shape()  # once, since a cluster's own size shrinks with each node that it loses
     while True:
         try:
-            crew.await_nodes(shape)
+            manager.await_nodes(shape)
             return attempt(shape)
         except (WorkerLostError, NodeLostError) as loss:
             causes.append(str(loss))

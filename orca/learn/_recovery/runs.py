@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from learn.state.snapshot import Snapshot
 from orca.data.storage import Location
-from orca.learn._recovery.checkpoint_file import ResumePoint, StateFormat
+from orca.learn._recovery.checkpoint_file import SavedRun, StateFormat
 from orca.learn._recovery.checkpoint_folder import CheckpointFolder
 from orca.learn._recovery.identity import Run, RunIdentity
 from orca.learn._recovery.job import Job
@@ -33,7 +33,7 @@ class RunTracker:
 
     def begin(
         self, job: Job, snapshot: Snapshot, start_hash: str | None
-    ) -> tuple[ResumePoint, Snapshot]:
+    ) -> tuple[SavedRun, Snapshot]:
         """Returns where the call begins, and the snapshot that its workers are to be built from.
 
         Args:
@@ -55,9 +55,9 @@ class RunTracker:
                 self._run, saved = found
                 self._is_finished = saved.is_finished
                 # In a call's first epoch, the start is the estimator as that call found it.
-                snapshot = snapshot if saved.start.bookmark else saved.start
+                snapshot = snapshot if saved.start.position else saved.start
                 return saved, replace(snapshot, seed=job.seed_for(saved.start))
-        point, self._is_finished = ResumePoint(start=snapshot, order=job.order_for(snapshot)), False
+        point, self._is_finished = SavedRun(start=snapshot, order=job.order_for(snapshot)), False
         if continued:  # so that resume=True finds this call, and not the one before
             self.save(point)
         return point, snapshot
@@ -72,7 +72,7 @@ class RunTracker:
             return None
         return Run(self._run.id, identity)
 
-    def save(self, point: ResumePoint) -> None:
+    def save(self, point: SavedRun) -> None:
         assert self._run is not None
         self._is_finished = point.is_finished
         self.folder.write_soon(self._run, replace(point, identity=self._run.identity))

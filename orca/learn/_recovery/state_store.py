@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
-from orca.learn._recovery.checkpoint_file import ResumePoint
+from learn.state.snapshotter import ResumePoint
+from orca.learn._recovery.checkpoint_file import SavedRun
 
 SNAPSHOT_SECONDS = 5.0
 
@@ -19,9 +19,9 @@ class StateStore:
     """Tracks how far one call of fit has got, over all its attempts."""
 
     def __init__(self) -> None:
-        self._point: ResumePoint | None = None
+        self._point: SavedRun | None = None
         self._metadata: Mapping[str, Any] = {}
-        self._save: Callable[[ResumePoint], None] = lambda point: None
+        self._save: Callable[[SavedRun], None] = lambda point: None
         self._restarts = Counter[int]()
         # The estimator's state if the call were to end now. None means that it is unchanged.
         self.latest: Snapshot | None = None
@@ -31,7 +31,7 @@ class StateStore:
         return self._point is not None
 
     def begin(
-        self, point: ResumePoint, save: Callable[[ResumePoint], None], metadata: Mapping[str, Any]
+        self, point: SavedRun, save: Callable[[SavedRun], None], metadata: Mapping[str, Any]
     ) -> None:
         """Sets where the call starts. Each new snapshot gets `metadata`, and goes to `save`."""
         self._point, self._metadata, self._save = point, metadata, save
@@ -39,13 +39,13 @@ class StateStore:
     @property
     def results(self) -> tuple[tuple[bytes, ...], ...]:
         """Each worker's statistics of the epochs that are finished."""
-        position = self._point.start.bookmark if self._point else None
+        position = self._point.start.position if self._point else None
         return position.results if position else ()
 
     def count_restart(self) -> None:
         self._restarts[len(self.results)] += 1
 
-    def attempt(self, order: str) -> Attempt:
+    def attempt(self, order: str) -> ResumePoint:
         """Tells the workers where to continue. `order` stands for the batches as they are now."""
         assert self._point is not None
         point = self._point
@@ -59,12 +59,12 @@ class StateStore:
         self._point = point = replace(
             point, order=order, midway=point.midway if point.order == order else None
         )
-        start = point.start if point.start.bookmark else None
+        start = point.start if point.start.position else None
         if (latest := point.midway or start) is not None:
             self.latest = replace(latest, metadata=self._metadata)
         elif self.latest is not None:  # the call's first epoch starts again
             self.latest = point.start
-        return Attempt(
+        return ResumePoint(
             start=start,
             midway=point.midway,
             restarts=dict(self._restarts),
@@ -75,19 +75,19 @@ class StateStore:
     def receive(self, snapshot: Snapshot) -> None:
         assert self._point is not None
         self.latest = snapshot = replace(snapshot, metadata=self._metadata)
-        if snapshot.bookmark is not None and snapshot.bookmark.step:
+        if snapshot.position is not None and snapshot.position.step:
             self._keep(replace(self._point, midway=snapshot))
-        elif snapshot.bookmark is not None:
+        elif snapshot.position is not None:
             self._keep(replace(self._point, start=snapshot, midway=None))
 
     def finish(self) -> None:
         """Marks the call as finished, unless the workers' last snapshot has done so."""
         assert self._point is not None
         start = self._point.start
-        if start.bookmark and not start.bookmark.finished:
-            ended = replace(start, bookmark=replace(start.bookmark, finished=True))
+        if start.position and not start.position.finished:
+            ended = replace(start, position=replace(start.position, finished=True))
             self._keep(replace(self._point, start=ended))
 
-    def _keep(self, point: ResumePoint) -> None:
+    def _keep(self, point: SavedRun) -> None:
         self._point = point
         self._save(point)

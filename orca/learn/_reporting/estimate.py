@@ -13,7 +13,7 @@ from orca.learn._reporting.history import scores_among
 from orca.learn._reporting.screens import Status
 
 
-class Course:
+class ProgressEstimate:
     """It goes by the worker's clock, since reports may arrive in bunches."""
 
     def __init__(self, label: str) -> None:

@@ -188,8 +188,8 @@ def call_record(batch_size: int, shuffle: bool | None, columns: Columns) -> dict
 
 
 def _settings_of(estimator: BaseEstimator) -> dict[str, Any]:
-    backend = "horovod" if estimator._crew.blueprint.uses_horovod else "ray"
-    return {"workers": estimator.num_workers, "backend": backend, **vars(estimator._recipe)}
+    backend = "horovod" if estimator._manager.factory.uses_horovod else "ray"
+    return {"workers": estimator.num_workers, "backend": backend, **vars(estimator._step_options)}
 
 
 def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from learn.distributed.channel import Notice, Progress
 from learn.state.snapshot import Snapshot
 from orca.learn._reporting.conversion import Conversion
-from orca.learn._reporting.estimate import Course, clock
+from orca.learn._reporting.estimate import ProgressEstimate, clock
 from orca.learn._reporting.screens import Screen, Status, screen_for
 
 _LOG = logging.getLogger("orca")
@@ -40,7 +40,7 @@ class Display:
     ) -> None:
         self._label, self._listeners = label, listeners or {}
         self._is_asked_for, self._logs = bool(bar), log_level <= logging.INFO
-        self._course, self._began = Course(label), time.monotonic()
+        self._course, self._began = ProgressEstimate(label), time.monotonic()
         self._epochs = 0  # of the history, those that are shown
         self._followed: Callable[[], Status] | None = None
         self._closed = threading.Event()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from learn.state.snapshot import Snapshot
 from orca.learn._reporting.history import scores_among
 from orca.learn._reporting.redaction import redacted
-from ray_context.summary_table import Card, counted
+from ray_context.summary_table import SummaryTable, counted
 
 if TYPE_CHECKING:
     from orca.learn._estimator import BaseEstimator
@@ -18,13 +18,13 @@ _MOST_KEYS = 20
 _LONGEST_SETTING = 60
 
 
-def card_of(estimator: BaseEstimator, *, in_full: bool) -> Card:
+def table_of(estimator: BaseEstimator, *, in_full: bool) -> SummaryTable:
     """Counting parameters reads all the weights, which is too much for a mere `repr`."""
-    crew, shape, framework = estimator._crew, estimator._shape, estimator._states.name
-    snapshot = crew.snapshot
+    manager, shape, framework = estimator._manager, estimator._shape, estimator._states.name
+    snapshot = manager.snapshot
     each = counted(shape.cores, "core") + (f" and {counted(shape.gpus, 'GPU')}" * bool(shape.gpus))
     rows = {
-        "backend": crew.blueprint.strategy.title,
+        "backend": manager.factory.strategy.title,
         "workers": f"{shape.workers}, with {each} each, on {counted(shape.nodes, 'node')}",
         "trained": f"{counted(snapshot.epoch, 'epoch')}, {counted(snapshot.global_step, 'step')}",
     }
@@ -37,7 +37,9 @@ def card_of(estimator: BaseEstimator, *, in_full: bool) -> Card:
             "seed": str(snapshot.seed),
             "model_dir": estimator._model_dir.shown if estimator._model_dir else "",
         }
-    return Card(f"{framework} Estimator", {name: text for name, text in rows.items() if text})
+    return SummaryTable(
+        f"{framework} Estimator", {name: text for name, text in rows.items() if text}
+    )
 
 
 def _parameters(framework: str, snapshot: Snapshot) -> str:

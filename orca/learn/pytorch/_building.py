@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.pytorch import strategy
 from learn.pytorch.adapters import compiled
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import state_dicts
 from learn.pytorch.seeding import seeded
 from learn.pytorch.spec import TorchSpec
-from learn.runner import Blueprint
-from learn.serialization import Parcel
+from learn.runner import RunnerFactory
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca._horovod_install.installed import require_horovod
 from orca._ported import left_out
@@ -23,9 +23,11 @@ from orca.learn.pytorch import _calls
 _BACKENDS = ("spark", "ray", "torch_distributed", "horovod")
 
 
-def blueprint_of(spec: TorchSpec, backend: str, hook: Any) -> Blueprint:
+def factory_of(spec: TorchSpec, backend: str, hook: Any) -> RunnerFactory:
     left_out.refuse_backend(backend)
-    made = partial(Blueprint, runner=TorchRunner, spec=Parcel.of(spec), hook=_calls.hook(hook))
+    made = partial(
+        RunnerFactory, runner=TorchRunner, spec=Serialized.of(spec), hook=_calls.hook(hook)
+    )
     if arguments.choice("backend", backend, _BACKENDS) != "horovod":
         return made(strategy=strategy.Distributed, lone_strategy=strategy.Strategy)
     require_horovod("torch")
@@ -37,8 +39,8 @@ def blueprint_of(spec: TorchSpec, backend: str, hook: Any) -> Blueprint:
     return made(strategy=Horovod, lone_strategy=LoneHorovod, uses_horovod=True)
 
 
-def module_of(blueprint: Blueprint, snapshot: Snapshot) -> nn.Module:
-    with seeded(snapshot.seed), blueprint.lone_strategy(Seat()).creating():
-        models = blueprint.spec.open().build_models()
+def module_of(factory: RunnerFactory, snapshot: Snapshot) -> nn.Module:
+    with seeded(snapshot.seed), factory.lone_strategy(WorkerInfo()).creating():
+        models = factory.spec.open().build_models()
     state_dicts.restore(snapshot, {}, models=models)
     return compiled.uncompile(models[0]).eval()

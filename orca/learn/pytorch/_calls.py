@@ -11,7 +11,7 @@ from learn.errors import ArgumentError
 from learn.pytorch.adapters.operator import TrainingOperator, overrides
 from learn.pytorch.callbacks import Hooks, MainCallback
 from learn.pytorch.spec import TorchSpec
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from orca._ported.torch_callbacks import translated
 from orca.learn.pytorch.callbacks.tqdm import TqdmCallback
 
@@ -30,13 +30,13 @@ def creators(operator: Any, **given: Any) -> dict[str, Any]:
     return given | brought
 
 
-def hook(given: Any) -> Parcel[Callable[[], object]] | None:
+def hook(given: Any) -> Serialized[Callable[[], object]] | None:
     if given is None:
         return None
     if not callable(given):
         raise ArgumentError(f"initialization_hook= takes a function, not {given!r}.")
     count_arguments(given, "initialization_hook=")
-    return Parcel.of(given)
+    return Serialized.of(given)
 
 
 def data(spec: TorchSpec, given: Any) -> Any:
@@ -76,7 +76,9 @@ def check_fit(spec: TorchSpec, given: Hooks) -> bool:
     is_operators = overrides(spec.operator, "train_epoch", "train_batch")
     is_custom = is_operators or given.overrides("on_iter_forward", "on_train_forward")
     require(spec, "fit", "model", *["optimizer"] * (not is_operators), *["loss"] * (not is_custom))
-    if spec.recipe.accumulate_steps > 1 and (is_operators or given.overrides("on_iter_backward")):
+    if spec.step_options.accumulate_steps > 1 and (
+        is_operators or given.overrides("on_iter_backward")
+    ):
         raise ArgumentError(
             "accumulate_steps needs the stock backward pass, which on_iter_backward, train_batch "
             "and train_epoch replace. Accumulate there, or clip with clip_grad_norm= instead."

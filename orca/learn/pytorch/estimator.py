@@ -21,8 +21,8 @@ from learn.pytorch.saving import checkpoint, description
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.saving.worker_state import decode_stats
 from learn.pytorch.spec import TorchSpec
-from learn.runner import Blueprint
-from learn.serialization import Parcel
+from learn.runner import RunnerFactory
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca._ported import left_out
 from orca._ported.keywords import renamed
@@ -38,7 +38,7 @@ from orca.learn._recovery.last_fit import OMITTED, Omitted, inputs_in
 from orca.learn._recovery.model_description import Describer
 from orca.learn._reporting.mlflow import call_record
 from orca.learn.pytorch import _calls
-from orca.learn.pytorch._building import blueprint_of, module_of
+from orca.learn.pytorch._building import factory_of, module_of
 from orca.learn.pytorch.callbacks._reporter import Run, listening
 from orca.learn.pytorch.callbacks.model_checkpoint import ModelCheckpoint
 
@@ -140,14 +140,14 @@ class Estimator(BaseEstimator):
             scheduler_step=None
             if scheduler_step_freq is None
             else arguments.choice("scheduler_step_freq", scheduler_step_freq, _FREQUENCIES),
-            recipe=arguments.recipe(
+            step_options=arguments.step_options(
                 precision, use_fp16, accumulate_steps, clip_grad_norm, sync_batch_norm
             ),
             use_tqdm=None if use_tqdm is None else arguments.flag("use_tqdm", use_tqdm),
         )
         spec.check()
         estimator = Estimator(
-            blueprint_of(spec, backend, initialization_hook),
+            factory_of(spec, backend, initialization_hook),
             config=spec.config,
             workers_per_node=workers_per_node,
             num_workers=num_workers,
@@ -159,7 +159,7 @@ class Estimator(BaseEstimator):
             log_to_driver=log_to_driver,
             log_level=log_level,
             use_gpu=use_gpu,
-            recipe=spec.recipe,
+            step_options=spec.step_options,
         )
         estimator._spec, estimator._drawn_places = spec, description.drawn_places(spec.model)
         estimator._sync_stats = arguments.flag("sync_stats", sync_stats)
@@ -331,7 +331,7 @@ class Estimator(BaseEstimator):
 
     def get_model(self) -> nn.Module:
         """A new module with the trained weights, in eval mode. Of several models, the first."""
-        return module_of(self._crew.blueprint, self._snapshot())
+        return module_of(self._manager.factory, self._snapshot())
 
     def get_state_dict(self) -> dict[str, Any]:
         """`epoch`, and lists of state dicts: `models`, and any `optimizers` and `schedulers`."""
@@ -351,7 +351,8 @@ class Estimator(BaseEstimator):
         storage.resolve(model_path)
         if entire:
             storage.write(
-                model_path, checkpoint.module_file(self.get_model(), self._crew.snapshot.metadata)
+                model_path,
+                checkpoint.module_file(self.get_model(), self._manager.snapshot.metadata),
             )
         else:
             snapshot = self._snapshot()
@@ -371,11 +372,11 @@ class Estimator(BaseEstimator):
         trusted = arguments.trust(trusted)
         saved = checkpoint.read(storage.read(model_path), source, trusted=trusted)
         snapshot = checkpoint.from_state_dict(saved, source, self.seed)
-        spec, blueprint = self._spec, self._crew.blueprint
+        spec, factory = self._spec, self._manager.factory
         if isinstance(saved, nn.Module) and spec.model is None:
             spec = replace(spec, model=saved)
-            blueprint = replace(blueprint, spec=Parcel.of(spec))
-        self._load(snapshot, source, blueprint)
+            factory = replace(factory, spec=Serialized.of(spec))
+        self._load(snapshot, source, factory)
         self._spec = spec
 
     def load_weights(self, path: Path, strict: bool = True, *, trusted: bool = False) -> None:
@@ -413,9 +414,9 @@ class Estimator(BaseEstimator):
         """The path of `last.ckpt` in the folder."""
         return ModelCheckpoint.get_latest_checkpoint(checkpoint_dir)
 
-    def _load(self, snapshot: Snapshot, source: str, blueprint: Blueprint | None = None) -> None:
+    def _load(self, snapshot: Snapshot, source: str, factory: RunnerFactory | None = None) -> None:
         """Restores the snapshot, and works out whether `fit` may train on with its optimizer."""
-        runner = self._restore(snapshot, blueprint)
+        runner = self._restore(snapshot, factory)
         if not parts_of(snapshot).get("optimizers"):
             return
         recorded = snapshot.metadata.get(_OPTIMIZER)
@@ -423,7 +424,7 @@ class Estimator(BaseEstimator):
         if runner.schedulers and description.lacks_scheduler(recorded):
             recorded = None
         if runner.schedulers and description.lacks_scheduler(own):
-            new: Any = self._crew.blueprint.build_alone(Snapshot(seed=0), predict_only=False)
+            new: Any = self._manager.factory.build_alone(Snapshot(seed=0), predict_only=False)
             own = description.settings_as_sized(new, runner)
         self._load_conflict = loaded_settings.conflict(
             source,

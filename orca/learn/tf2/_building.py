@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from learn.runner import Blueprint
+from learn.runner import RunnerFactory
 from learn.tf2 import strategy
 from learn.tf2.runner import TFRunner
 from learn.tf2.spec import KerasSpec
@@ -13,9 +13,9 @@ from orca.learn import _arguments as arguments
 _BACKENDS = ("ray", "spark", "tf2", "horovod")
 
 
-def blueprint_of(spec: KerasSpec, backend: str) -> Blueprint:
+def factory_of(spec: KerasSpec, backend: str) -> RunnerFactory:
     left_out.refuse_backend(backend)
-    made = partial(Blueprint, runner=TFRunner, spec=spec.sealed())
+    made = partial(RunnerFactory, runner=TFRunner, spec=spec.sealed())
     if arguments.choice("backend", backend, _BACKENDS) in ("ray", "spark"):
         return made(strategy=strategy.Distributed, lone_strategy=strategy.Strategy)
     if backend == "tf2":

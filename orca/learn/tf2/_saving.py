@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from learn.runner import Blueprint
+from learn.runner import RunnerFactory
 from learn.state.snapshot import Snapshot
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint as checkpoints
@@ -78,11 +78,11 @@ class SavingEstimator(BaseEstimator):
             trusted=arguments.trust(trusted),
         )
         spec = replace(self._spec, saved=saved, registered=registered_objects())
-        blueprint = replace(self._crew.blueprint, spec=spec.sealed())
+        factory = replace(self._manager.factory, spec=spec.sealed())
         recorded = self._recorded(saved.files, saved.source) or Snapshot(seed=self.seed)
         recorded = recorded if compile else checkpoints.weights_of(recorded)
-        loaded = blueprint.build_alone(recorded, predict_only=False).snapshot()
-        self._load(replace(loaded, metadata=recorded.metadata), saved.source, blueprint)
+        loaded = factory.build_alone(recorded, predict_only=False).snapshot()
+        self._load(replace(loaded, metadata=recorded.metadata), saved.source, factory)
         self._spec = spec
 
     def save_weights(
@@ -145,7 +145,7 @@ class SavingEstimator(BaseEstimator):
             return
         if recorded is not None:
             # A rate that a creator scales by hvd.size() is another here than on the workers.
-            ignored = ("rates",) if self._crew.blueprint.uses_horovod else ()
+            ignored = ("rates",) if self._manager.factory.uses_horovod else ()
             loaded = checkpoints.continued(recorded, loaded, source, ignored)
         self._load(loaded, source)
 
@@ -180,13 +180,13 @@ class SavingEstimator(BaseEstimator):
         """The newest prefix in the folder for `load_weights`, else its `last.ckpt`, else None."""
         return _files.latest(storage.resolve(checkpoint_dir))
 
-    def _load(self, snapshot: Snapshot, source: str, blueprint: Blueprint | None = None) -> None:
+    def _load(self, snapshot: Snapshot, source: str, factory: RunnerFactory | None = None) -> None:
         """Restores the snapshot, and works out whether `fit` may train on with its optimizer."""
-        runner, state = self._restore(snapshot, blueprint), checkpoints.state_of(snapshot)
+        runner, state = self._restore(snapshot, factory), checkpoints.state_of(snapshot)
         if not any(optimizer.trains for optimizer in state.optimizers):
             return
         # Of an optimizer's settings, a file replaces only the rate. `load` replaces the creator.
-        own = {} if blueprint else self._runner(Snapshot(seed=self.seed)).origin
+        own = {} if factory else self._runner(Snapshot(seed=self.seed)).origin
         self._load_conflict = loaded_settings.conflict(
             source,
             _rates(state.origin),
@@ -197,7 +197,7 @@ class SavingEstimator(BaseEstimator):
         )
 
     def _runner(self, snapshot: Snapshot) -> TFRunner:
-        return cast(TFRunner, self._crew.blueprint.build_alone(snapshot, predict_only=False))
+        return cast(TFRunner, self._manager.factory.build_alone(snapshot, predict_only=False))
 
     def _recorded(self, files: keras_files.Files, source: str) -> Snapshot | None:
         with keras_files.reading(source):

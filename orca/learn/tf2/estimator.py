@@ -29,7 +29,7 @@ from orca.learn._recovery.model_description import Describer
 from orca.learn._reporting.mlflow import call_record
 from orca.learn._reporting.progress import Display, Listeners
 from orca.learn.tf2 import _callbacks
-from orca.learn.tf2._building import blueprint_of
+from orca.learn.tf2._building import factory_of
 from orca.learn.tf2._listening import EpochDisplay, listening
 from orca.learn.tf2._saving import Path, SavingEstimator
 from ray_context.keywords import refuse_unknown
@@ -105,14 +105,14 @@ class Estimator(SavingEstimator):
             model_creator=model_creator,
             compile_args_creator=compile_args_creator,
             config=arguments.config(config),
-            recipe=arguments.recipe(
+            step_options=arguments.step_options(
                 precision, use_fp16, accumulate_steps, clip_grad_norm, sync_batch_norm
             ),
         )
         spec.check()
         arguments.flag("cpu_binding", cpu_binding)
         estimator = Estimator(
-            blueprint_of(spec, backend),
+            factory_of(spec, backend),
             config=spec.config,
             workers_per_node=workers_per_node,
             num_workers=num_workers,
@@ -124,7 +124,7 @@ class Estimator(SavingEstimator):
             log_to_driver=log_to_driver,
             log_level=logging.INFO if arguments.flag("verbose", verbose) else logging.WARNING,
             use_gpu=use_gpu,
-            recipe=spec.recipe,
+            step_options=spec.step_options,
         )
         estimator._spec = spec
         return estimator
@@ -328,7 +328,7 @@ class Estimator(SavingEstimator):
         return replace(columns, takes_text=True, has_ragged_inputs=self._has_ragged_inputs)
 
     def _has_ragged_inputs(self) -> bool:
-        return self._runner(Snapshot(seed=self.seed)).appetite.takes_ragged
+        return self._runner(Snapshot(seed=self.seed)).input_signature.takes_ragged
 
     def _check_loader_settings(self, selection: Selection) -> None:
         for key in ("collate_fn", "sampler", "batch_sampler"):

@@ -1,11 +1,11 @@
 import secrets
 
 from learn.distributed.handshake import listen
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 
 
-def seats_on(nodes, timeout=100):
+def worker_infos_on(nodes, timeout=100):
     """Returns a group's seats. `nodes` has the last number of each worker's loopback address."""
     listeners, urls = zip(*(listen(f"127.0.0.{node}") for node in nodes), strict=True)
     alike = {"size": len(urls), "urls": urls, "secret": secrets.token_bytes(32), "timeout": timeout}
-    return [Seat(rank=r, threads=1, listener=own, **alike) for r, own in enumerate(listeners)]
+    return [WorkerInfo(rank=r, threads=1, listener=own, **alike) for r, own in enumerate(listeners)]

@@ -16,16 +16,16 @@ from learn.distributed import reducer
 from learn.distributed.connections import Connections
 from learn.distributed.reducer import Reducer
 from learn.errors import PeerError
-from tests.learn.distributed.seats import seats_on
+from tests.learn.distributed.seats import worker_infos_on
 
 
 def on_each(seats, work):
     """Returns `work(rank, connections, reducer)` or the PeerError of each seat."""
 
-    def worker(seat):
+    def worker(worker_info):
         try:
-            with closing(Reducer(connections := Connections(seat))) as sums:
-                return work(seat.rank, connections, sums)
+            with closing(Reducer(connections := Connections(worker_info))) as sums:
+                return work(worker_info.rank, connections, sums)
         except PeerError as error:
             return error
 
@@ -42,8 +42,8 @@ def sum_ones(rank, connections, sums):
     return total.tolist()
 
 
-def address_of(seat):
-    host, _, port = seat.urls[seat.rank].rpartition(":")
+def address_of(worker_info):
+    host, _, port = worker_info.urls[worker_info.rank].rpartition(":")
     return host, int(port)
 
 
@@ -67,7 +67,7 @@ def test_every_worker_gets_the_same_bits_which_are_the_sum_by_nodes(monkeypatch,
         return arrays
 
     descriptors = len(os.listdir("/proc/self/fd"))
-    results = on_each(seats_on(nodes), work)
+    results = on_each(worker_infos_on(nodes), work)
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     for terms, *totals in zip(rounds, *results, strict=True):
         by_node = [reduce(np.add, terms[np.equal(nodes, node)]) for node in sorted(set(nodes))]
@@ -80,12 +80,14 @@ def test_a_sum_may_overflow_without_a_warning():
         sums.all_reduce(total := np.array([3e38, np.inf * (-1) ** rank], "float32"))
         return str(total.tolist())
 
-    assert on_each(seats_on([1, 1, 2]), work) == ["[inf, nan]"] * 3
+    assert on_each(worker_infos_on([1, 1, 2]), work) == ["[inf, nan]"] * 3
 
 
 def test_objects_larger_than_the_sockets_buffers_are_gathered_by_rank():
     values = [None, os.urandom(20_000_000), os.urandom(9_000_001)]
-    results = on_each(seats_on([1, 1, 2]), lambda rank, peers, _: peers.all_gather(values[rank]))
+    results = on_each(
+        worker_infos_on([1, 1, 2]), lambda rank, peers, _: peers.all_gather(values[rank])
+    )
     assert [result == values for result in results] == [True] * 3
 
 
@@ -97,17 +99,17 @@ def test_the_reducer_gathers_values_that_grow_and_shrink(nodes):
         return [sums.all_gather("x" * length * rank) for length in lengths]
 
     expected = [["x" * length * rank for rank in range(3)] for length in lengths]
-    assert on_each(seats_on(nodes), work) == [expected] * 3
+    assert on_each(worker_infos_on(nodes), work) == [expected] * 3
 
 
 def test_nothing_listens_once_the_workers_are_connected():
-    seats = seats_on([1, 1, 2])
-    listeners = on_each(seats, lambda *_: [seat.listener.fileno() for seat in seats])
+    seats = worker_infos_on([1, 1, 2])
+    listeners = on_each(seats, lambda *_: [worker_info.listener.fileno() for worker_info in seats])
     assert listeners == [[-1] * 3] * 3
 
 
 def test_callers_without_the_secret_are_turned_away_and_delay_nobody(monkeypatch):
-    seats, unpickled = seats_on([1, 2], timeout=20), []
+    seats, unpickled = worker_infos_on([1, 2], timeout=20), []
     monkeypatch.setattr("cloudpickle.loads", lambda p: unpickled.append(v := pickle.loads(p)) or v)
     with ExitStack() as stack:
         messages = [b"", b"\0\0\0\1", b"\0\0\0\1" + bytes(64) + pickle.dumps("unwanted")]
@@ -120,14 +122,14 @@ def test_callers_without_the_secret_are_turned_away_and_delay_nobody(monkeypatch
 
 
 def test_a_worker_of_another_group_is_not_admitted():
-    first, second = seats_on([1, 2], timeout=0.5)
+    first, second = worker_infos_on([1, 2], timeout=0.5)
     refusing, refused = on_each([first, replace(second, secret=b"another")], gather_ranks)
     assert_all_failed([refusing], "rank [1] did not connect")
     assert_all_failed([refused], "could not connect to rank 0")
 
 
 def test_a_listener_without_the_secret_is_not_trusted():
-    first, second = seats_on([1, 2], timeout=20)
+    first, second = worker_infos_on([1, 2], timeout=20)
     with first.listener, ThreadPoolExecutor(1) as thread:
         joining = thread.submit(Connections, second)
         with first.listener.accept()[0] as connection:
@@ -138,7 +140,7 @@ def test_a_listener_without_the_secret_is_not_trusted():
 
 
 def test_a_group_needs_a_secret():
-    first, second = seats_on([1, 1])
+    first, second = worker_infos_on([1, 1])
     with first.listener, second.listener, pytest.raises(ValueError, match="needs a secret"):
         Connections(replace(first, secret=b""))
 
@@ -146,7 +148,7 @@ def test_a_group_needs_a_secret():
 @pytest.mark.parametrize("is_dead", [False, True])
 @pytest.mark.parametrize("absent", [0, 1, 2])
 def test_a_peer_that_never_joins_is_given_up_on(absent, is_dead):
-    seats = seats_on([1, 1, 2], timeout=0.2)
+    seats = worker_infos_on([1, 1, 2], timeout=0.2)
     with seats.pop(absent).listener as listener:
         if is_dead:
             listener.close()
@@ -166,7 +168,7 @@ def test_a_peer_that_leaves_frees_all_the_others(leaving, collective):
         finished.wait()  # so that none is freed only because another returns
         return collective(rank, connections, sums)
 
-    results = on_each(seats_on([1, 1, 2, 2]), work)
+    results = on_each(worker_infos_on([1, 1, 2, 2]), work)
     assert results.pop(leaving) is None
     assert_all_failed(results, "after an earlier failure")
 
@@ -178,16 +180,18 @@ def test_a_silent_peer_on_another_node_is_given_up_on(collective):
     def work(rank, connections, sums):
         if rank == 1:
             return gave_up.wait(20)
-        connections.seat = replace(connections.seat, timeout=0.1)
+        connections.worker_info = replace(connections.worker_info, timeout=0.1)
         try:
             return collective(rank, connections, sums)
         finally:
             gave_up.set()
 
-    assert_all_failed(on_each(seats_on([1, 2]), work)[:1], "rank [1] was silent for 0.1 s")
+    assert_all_failed(on_each(worker_infos_on([1, 2]), work)[:1], "rank [1] was silent for 0.1 s")
 
 
 @pytest.mark.parametrize("other", [gather_ranks, lambda _, __, sums: sums.all_reduce(np.ones(3))])
 def test_different_collectives_that_meet_are_an_error(other):
-    results = on_each(seats_on([1, 2]), lambda r, *rest: (other if r else sum_ones)(r, *rest))
+    results = on_each(
+        worker_infos_on([1, 2]), lambda r, *rest: (other if r else sum_ones)(r, *rest)
+    )
     assert_all_failed(results, "is in another collective, or its tensor has another size")

@@ -12,7 +12,7 @@ import pytest
 
 from learn.distributed import shared_sum
 from learn.distributed.shared_sum import SharedSum
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import PeerError
 
 SIZE = 3
@@ -32,8 +32,8 @@ def on_each(work, timeout=20, tamper=lambda rank, value: value, nodes="a" * SIZE
             return seen
 
         with ExitStack() as life:
-            seat = Seat(rank=rank, size=size, urls=urls, timeout=timeout)
-            team, found = SharedSum.join(seat, gather, life)
+            worker_info = WorkerInfo(rank=rank, size=size, urls=urls, timeout=timeout)
+            team, found = SharedSum.join(worker_info, gather, life)
             assert found == list(leaders)
             try:
                 return work(rank, team)

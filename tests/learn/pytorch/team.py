@@ -17,11 +17,11 @@ from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import checkpoint
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Distributed
-from learn.serialization import Parcel
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca.data._convert.local import arrays_table
 from orca.data._convert.selection import Columns
-from tests.learn.distributed.seats import seats_on
+from tests.learn.distributed.seats import worker_infos_on
 
 SIZE = 3
 
@@ -51,14 +51,14 @@ def feed(data, batch_size, shuffle=None):
     if isinstance(data, TableFeed | CreatorFeed):
         return data
     if callable(data):
-        return CreatorFeed(creator=Parcel.of(data), batch_size=batch_size, shuffle=shuffle)
+        return CreatorFeed(creator=Serialized.of(data), batch_size=batch_size, shuffle=shuffle)
     table, selection = arrays_table(data, Columns(), labelled=True)
     blocks = [table.slice(start, 5) for start in range(0, table.num_rows, 5)]
     return TableFeed(
         refs=tuple(blocks),
         block_rows=tuple(map(len, blocks)),
         row_bytes=1,
-        selection=Parcel.of(selection),
+        selection=Serialized.of(selection),
         batch_size=batch_size,
         shuffle=bool(shuffle),
     )
@@ -91,15 +91,19 @@ class Team:
         workers=SIZE,
         nodes=(),
         callbacks=None,
-        attempt=None,
+        resume_point=None,
         **options,
     ):
         """`nodes` has the last number of each worker's address, 1 for rank 0."""
         spec = TorchSpec(**{**spec, "metrics": by_name(spec.get("metrics"))})
-        options = [Options(hooks=Hooks(callbacks), **options)] + ([attempt] if attempt else [])
-        for pipe, seat in zip(self._pipes, seats_on(nodes or [1] * workers), strict=False):
-            with seat.listener:
-                pipe.send(seat)
+        options = [Options(hooks=Hooks(callbacks), **options)] + (
+            [resume_point] if resume_point else []
+        )
+        for pipe, worker_info in zip(
+            self._pipes, worker_infos_on(nodes or [1] * workers), strict=False
+        ):
+            with worker_info.listener:
+                pipe.send(worker_info)
             pipe.send_bytes(cloudpickle.dumps((spec, method, feeds, options)))
         results = [cloudpickle.loads(pipe.recv_bytes()) for pipe in self._pipes[:workers]]
         self.errors = errors = [result for result in results if isinstance(result, Exception)]
@@ -117,9 +121,9 @@ class Team:
 
 def _serve(pipe):
     while True:
-        seat = pipe.recv()
+        worker_info = pipe.recv()
         spec, method, feeds, options = cloudpickle.loads(pipe.recv_bytes())
-        strategy, channel = Distributed(seat), Mailbox()
+        strategy, channel = Distributed(worker_info), Mailbox()
         try:
             with warnings.catch_warnings(record=True) as caught:
                 runner = TorchRunner(spec, strategy, channel, Snapshot(seed=0))

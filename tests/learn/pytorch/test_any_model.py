@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from learn.data.plan import BatchPlan
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from tests.learn.pytorch.test_exchange import assert_matches
 
 WIDTH, CLASSES = 4, 3
@@ -166,7 +166,7 @@ def test_any_number_of_workers_gives_the_plain_loops_model(team, seed):
     x, y = draw.normal(size=(case.rows, WIDTH)), draw.integers(CLASSES, size=case.rows)
     weights, val_loss = case.plain_loop(x, y, epochs=2)
     spec = {"model": case.model, "optimizer": case.optimizer, "loss": case.loss}
-    spec["recipe"] = Recipe(accumulate_steps=case.parts)
+    spec["step_options"] = StepOptions(accumulate_steps=case.parts)
     for workers in (1, 2, 3):
         results = team.fit(
             spec,

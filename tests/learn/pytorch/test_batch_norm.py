@@ -9,12 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import Callback, MainCallback
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, plain_loop
 
 MSE = nn.MSELoss()
-UNSYNCED = Recipe(sync_batch_norm=False)
+UNSYNCED = StepOptions(sync_batch_norm=False)
 
 
 def normalised(*, outputs=1, layer=nn.BatchNorm1d, **settings):
@@ -86,7 +86,7 @@ def test_a_compiled_model_is_synchronised(team):
 
 def test_half_precision_stays_close(team):
     x, y = regression(12)
-    results = team.fit({**SPEC, "recipe": Recipe(precision="bf16")}, (x, y), 6)
+    results = team.fit({**SPEC, "step_options": StepOptions(precision="bf16")}, (x, y), 6)
     assert_matches(results, plain_loop(normalised, SGD, MSE, x, y, 6), tolerance=5e-3)
 
 
@@ -125,7 +125,7 @@ def test_workers_that_run_different_layers_are_refused(team, other):
     spec = {**SPEC, "model": partial(ByRank, other)}
     with pytest.raises(ArgumentError, match=r"same BatchNorm layers.*sync_batch_norm=False"):
         team.fit(spec, regression(12), 6)
-    assert team.fit({**spec, "recipe": UNSYNCED}, regression(12), 6)[0].state["epoch"] == 1
+    assert team.fit({**spec, "step_options": UNSYNCED}, regression(12), 6)[0].state["epoch"] == 1
 
 
 def scripted():
@@ -158,7 +158,7 @@ def test_a_scripted_model_is_evaluated_with_its_running_statistics(team):
 def test_unsynchronised_layers_keep_the_statistics_of_rank_0(team):
     x, y = regression(6)
     spec = {**SPEC, "model": lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))}
-    for result in team.fit({**spec, "recipe": UNSYNCED}, (x, y), 6):
+    for result in team.fit({**spec, "step_options": UNSYNCED}, (x, y), 6):
         torch.testing.assert_close(result.weights["0.running_mean"].numpy(), x[::3].mean(0) / 10)
     with pytest.raises(ArgumentError, match="at least twice the number of workers"):
-        team.fit({**spec, "recipe": UNSYNCED}, regression(9), 3)
+        team.fit({**spec, "step_options": UNSYNCED}, regression(9), 3)

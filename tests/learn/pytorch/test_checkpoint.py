@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from learn.distributed.channel import LocalChannel
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import CheckpointError
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import checkpoint
@@ -22,7 +22,7 @@ SPEC = TorchSpec(model=partial(nn.Linear, 2, 1), optimizer=torch.optim.Adam)
 
 
 def build(spec=SPEC, snapshot=None):
-    return TorchRunner(spec, Strategy(Seat()), LocalChannel(), snapshot or Snapshot(seed=0))
+    return TorchRunner(spec, Strategy(WorkerInfo()), LocalChannel(), snapshot or Snapshot(seed=0))
 
 
 def opened(content, trusted=False):

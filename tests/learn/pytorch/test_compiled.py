@@ -16,10 +16,10 @@ from learn.pytorch.saving import checkpoint, description
 from learn.pytorch.saving.codec import dumps
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
-from learn.serialization import Parcel
-from learn.step_options import Recipe
+from learn.serialization import Serialized
+from learn.step_options import StepOptions
 from orca.learn._recovery.digest import digest
-from orca.learn.pytorch._building import blueprint_of, module_of
+from orca.learn.pytorch._building import factory_of, module_of
 from orca.learn.pytorch.callbacks import EarlyStopping
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_restoring import At, X, Y, build, fit, through_file
@@ -69,7 +69,7 @@ def method(*, backend="eager"):
 
 def spec_of(model, **more):
     """Returns the spec as a worker gets it."""
-    return Parcel.of(TorchSpec(model=model, optimizer=SGD, loss=nn.MSELoss, **more)).open()
+    return Serialized.of(TorchSpec(model=model, optimizer=SGD, loss=nn.MSELoss, **more)).open()
 
 
 def change(parts):
@@ -89,7 +89,7 @@ def assert_same_weights(runner, other):
 
 @pytest.mark.parametrize("make", [whole, submodule, in_place, method])
 def test_files_go_between_a_compiled_model_and_the_plain_one(make):
-    assert build(spec_of(make)).appetite == build(spec_of(plain)).appetite
+    assert build(spec_of(make)).input_signature == build(spec_of(plain)).input_signature
     for first, second in ((make, plain), (plain, make)):
         half = trained(first, 1).snapshot()
         assert b"_orig_mod" not in checkpoint.to_file(half) + checkpoint.state_to_file(half)
@@ -133,7 +133,7 @@ def test_a_ready_module_stays_compiled_on_its_way_to_a_worker(make):
 @pytest.mark.parametrize("make", [whole, submodule, in_place, method])
 def test_the_model_that_the_user_gets_is_plain_and_can_be_pickled(make):
     snapshot = trained(plain, 1).snapshot()
-    model = module_of(blueprint_of(spec_of(make), "ray", None), snapshot)
+    model = module_of(factory_of(spec_of(make), "ray", None), snapshot)
     content = checkpoint.module_file(model, {})
     assert b"_dynamo" not in content
     loaded = checkpoint.read(content, "file", trusted=True)
@@ -170,7 +170,7 @@ def test_a_full_graph_predicts_one_row_and_is_refused_where_it_cannot_train(team
 
 @pytest.mark.parametrize("make", [whole, in_place])
 def test_half_precision(make):
-    specs = (spec_of(model, recipe=Recipe(precision="bf16")) for model in (make, plain))
+    specs = (spec_of(model, step_options=StepOptions(precision="bf16")) for model in (make, plain))
     assert_same_weights(*(fit(build(spec), (X, Y), 1, []) for spec in specs))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from learn.distributed.channel import File
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import NonFiniteError
 from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback, Hooks
@@ -21,8 +21,8 @@ from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
-from learn.step_options import Recipe
+from learn.state.snapshotter import ResumePoint
+from learn.step_options import StepOptions
 from tests.learn.pytorch.team import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
 
@@ -41,12 +41,12 @@ def spec(rate, model=line, **others):
 
 
 def alone(spec):
-    return TorchRunner(TorchSpec(**spec), Strategy(Seat()), Mailbox(), Snapshot(seed=0))
+    return TorchRunner(TorchSpec(**spec), Strategy(WorkerInfo()), Mailbox(), Snapshot(seed=0))
 
 
-def fit(runner, *callbacks, data=(X, Y), attempt=None, epochs=1):
+def fit(runner, *callbacks, data=(X, Y), resume_point=None, epochs=1):
     options = Options(hooks=Hooks(callbacks), epochs=epochs)
-    return runner.fit(feed(data, 4), None, options, attempt)
+    return runner.fit(feed(data, 4), None, options, resume_point)
 
 
 def plain_weights():
@@ -75,7 +75,7 @@ class SavesEachStep(Callback):
 def test_only_finite_snapshots_and_files_are_sent():
     runner, expected = alone(spec(1e6)), plain_weights()
     with pytest.raises(NonFiniteError, match="'weight' held NaN or infinity") as raised:
-        fit(runner, SavesEachStep(), attempt=EVERY_STEP)
+        fit(runner, SavesEachStep(), resume_point=EVERY_STEP)
 
     assert steps_in(raised.value) == [len(expected) + 1, len(expected)]
     sent = runner._channel.sent
@@ -163,8 +163,8 @@ def test_nan_in_the_rows_is_an_error_only_if_it_reaches_the_weights():
 def test_steps_that_fp16_skips_are_normal():
     x = X.copy()
     x[9] = 1e6  # too large for fp16
-    runner = alone(spec(0.01, recipe=Recipe(precision="fp16")))
-    (stats,) = fit(runner, data=(x, Y), attempt=Attempt(snapshot_seconds=0))
+    runner = alone(spec(0.01, step_options=StepOptions(precision="fp16")))
+    (stats,) = fit(runner, data=(x, Y), resume_point=ResumePoint(snapshot_seconds=0))
     assert not np.isfinite(stats.overall["train_loss"])
     assert runner.scaler.get_scale() < 2**16
     assert (runner.model.weight < 1).all()

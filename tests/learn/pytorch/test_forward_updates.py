@@ -11,7 +11,7 @@ from learn.errors import ArgumentError
 from learn.pytorch.callbacks import Callback, Hooks, MainCallback
 from learn.pytorch.loop import Options
 from learn.pytorch.spec import TorchSpec
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from tests.learn.pytorch.team import feed, regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, plain_loop, plain_step
 from tests.learn.pytorch.test_restoring import build
@@ -74,7 +74,7 @@ def test_three_workers_end_as_a_plain_loop(team, name):
 @pytest.mark.parametrize("name", ["tied", "InstanceNorm", "spectral norm"])
 def test_accumulation_does_not_depend_on_the_workers(team, name):
     model, x = MODELS[name]
-    spec = spec_of(model, recipe=Recipe(accumulate_steps=3))
+    spec = spec_of(model, step_options=StepOptions(accumulate_steps=3))
     alone = team.fit(spec, (x, Y), 6, workers=1)[0]
     assert_matches(team.fit(spec, (x, Y), 6), alone.weights)
 
@@ -182,7 +182,7 @@ def test_a_buffer_that_follows_a_workers_own_rows_is_refused_after_one_step(team
 
 def test_the_remedies_for_such_a_buffer(team):
     check(team, partial(Average, combines=True), SGD, nn.MSELoss(), X[:15], Y[:15])
-    spec = spec_of(Average, recipe=Recipe(sync_batch_norm=False))
+    spec = spec_of(Average, step_options=StepOptions(sync_batch_norm=False))
     for result in team.fit(spec, (X[:6], Y[:6]), 6):
         torch.testing.assert_close(result.weights["mean"], 0.9 + torch.tensor(X[:6:3]).mean(0) / 10)
 

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.losses.objective import Objective
-from learn.serialization import Parcel
-from learn.step_options import Recipe
+from learn.serialization import Serialized
+from learn.step_options import StepOptions
 from tests.learn.pytorch.team import feed, regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, mlp, plain_loop
 
@@ -203,7 +203,9 @@ def by_transform():
         return {name: array.numpy() for name, array in zip(columns, arrays, strict=True)}
 
     table = feed((np.arange(6), np.arange(6)), 4)
-    return replace(table, selection=Parcel.of(replace(table.selection.open(), transform=pad))), {}
+    return replace(
+        table, selection=Serialized.of(replace(table.selection.open(), transform=pad))
+    ), {}
 
 
 def by_collate_fn():
@@ -342,6 +344,11 @@ def test_lbfgs_with_a_line_search_finds_the_least_squares_line(team, loss, callb
 
 
 def test_a_closure_is_refused_with_loss_scaling(team):
-    spec = {"model": mlp, "optimizer": LBFGS, "loss": rmse, "recipe": Recipe(precision="fp16")}
+    spec = {
+        "model": mlp,
+        "optimizer": LBFGS,
+        "loss": rmse,
+        "step_options": StepOptions(precision="fp16"),
+    }
     with pytest.raises(ArgumentError, match="LBFGS needs a closure"):
         team.fit(spec, regression(6), 6)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.pytorch.callbacks import Hooks
 from learn.pytorch.loop import Options
 from learn.pytorch.metrics.collection import by_name
@@ -17,7 +17,7 @@ from learn.pytorch.saving import checkpoint
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Distributed, Strategy
 from learn.state.snapshot import Snapshot
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from orca.learn.metrics import MAE
 from tests.learn.pytorch.team import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
@@ -28,15 +28,15 @@ DATA = feed(regression(50), 8, shuffle=True)
 OPTIONS = Options(hooks=Hooks(None), epochs=2)
 
 
-def runner(has_gpu, dropout=0.0, **recipe):
+def runner(has_gpu, dropout=0.0, **step_options):
     spec = TorchSpec(
         model=lambda: nn.Sequential(nn.Linear(3, 8), nn.Dropout(dropout), nn.Linear(8, 1)),
         optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.05),
         loss=nn.MSELoss,
         metrics=by_name(MAE()),
-        recipe=Recipe(**recipe),
+        step_options=StepOptions(**step_options),
     )
-    return TorchRunner(spec, Strategy(Seat(has_gpu=has_gpu)), Mailbox(), Snapshot(seed=0))
+    return TorchRunner(spec, Strategy(WorkerInfo(has_gpu=has_gpu)), Mailbox(), Snapshot(seed=0))
 
 
 def weights(trained):
@@ -44,15 +44,15 @@ def weights(trained):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "tolerance"),
+    ("step_options", "tolerance"),
     [
         ({}, 1e-5),
         ({"accumulate_steps": 3, "clip_grad_norm": 0.5}, 1e-5),
         ({"precision": "bf16"}, 5e-2),
     ],
 )
-def test_a_gpu_gives_the_weights_and_the_metrics_of_a_cpu(recipe, tolerance):
-    on_gpu, on_cpu = runner(True, **recipe), runner(False, **recipe)
+def test_a_gpu_gives_the_weights_and_the_metrics_of_a_cpu(step_options, tolerance):
+    on_gpu, on_cpu = runner(True, **step_options), runner(False, **step_options)
     results = [each.fit(DATA, DATA, OPTIONS)[-1].overall["val_mae"] for each in (on_gpu, on_cpu)]
     assert next(on_gpu.model.parameters()).is_cuda
     torch.testing.assert_close(weights(on_gpu), weights(on_cpu), rtol=0, atol=tolerance)
@@ -71,9 +71,9 @@ def test_dropout_and_the_loss_scale_go_on_from_a_snapshot():
 def test_one_group_has_nccl_for_the_gpu_and_gloo_for_the_cpu():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         urls = (f"127.0.0.1:{probe.getsockname()[1]}",)
-    with closing(Distributed(Seat(has_gpu=True, urls=urls, timeout=60))) as strategy:
+    with closing(Distributed(WorkerInfo(has_gpu=True, urls=urls, timeout=60))) as strategy:
         tensor = torch.arange(3.0, device="cuda")
-        strategy.sum_(tensor)
-        strategy.broadcast_(tensor)
+        strategy.all_reduce(tensor)
+        strategy.broadcast(tensor)
         assert (tensor.tolist(), strategy.gather("text")) == ([0, 1, 2], ["text"])
         assert "cuda:nccl" in torch.distributed.get_backend_config()

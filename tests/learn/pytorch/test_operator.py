@@ -375,11 +375,11 @@ class Counting(TrainingOperator):
 @pytest.mark.parametrize(("operator", "places"), [(Counting, 8), (OwnEpoch, 2)])
 def test_every_snapshot_of_an_operator_leads_to_the_same_bits(team, operator, places):
     arguments = {"epochs": 2, "shuffle": True, "validation": DATA}
-    whole = team.fit(spec(operator), DATA, 5, attempt=EVERY_STEP, **arguments)[0]
+    whole = team.fit(spec(operator), DATA, 5, resume_point=EVERY_STEP, **arguments)[0]
     found = attempts(whole.sent, Estimator._states)
     assert len(found) == places  # an operator's own epoch has none within it
-    for (epoch, _), attempt in found.items():
-        resumed = team.fit(spec(operator), DATA, 5, attempt=attempt, **arguments)[0]
+    for (epoch, _), resume_point in found.items():
+        resumed = team.fit(spec(operator), DATA, 5, resume_point=resume_point, **arguments)[0]
         torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
         assert resumed.state.get("operator") == whole.state.get("operator")
         assert [timeless(s.overall) for s in resumed.stats] == [

@@ -13,7 +13,7 @@ from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback
 from learn.pytorch.data.sources import _to_numpy
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
+from learn.state.snapshotter import ResumePoint
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, mlp, plain_loop
 from tests.learn.pytorch.test_loop import SPEC
@@ -70,12 +70,14 @@ def test_a_loss_on_the_global_batch_is_validated_in_lockstep(team):
 
 
 def test_a_shuffling_iterable_goes_on_from_the_middle_of_an_epoch(team):
-    whole = team.fit(SPEC, shuffled, 6, epochs=2, attempt=Attempt(snapshot_seconds=0))
+    whole = team.fit(SPEC, shuffled, 6, epochs=2, resume_point=ResumePoint(snapshot_seconds=0))
     assert [epoch.overall["num_samples"] for epoch in whole[0].stats] == [24, 24]
     snapshots = [sent for sent in whole[0].sent if isinstance(sent, Snapshot)]
-    start = next(s for s in snapshots if (s.epoch, s.bookmark.step) == (1, 0))
-    midway = next(s for s in snapshots if (s.epoch, s.bookmark.step) == (1, 2))
-    resumed = team.fit(SPEC, shuffled, 6, epochs=2, attempt=Attempt(start=start, midway=midway))
+    start = next(s for s in snapshots if (s.epoch, s.position.step) == (1, 0))
+    midway = next(s for s in snapshots if (s.epoch, s.position.step) == (1, 2))
+    resumed = team.fit(
+        SPEC, shuffled, 6, epochs=2, resume_point=ResumePoint(start=start, midway=midway)
+    )
     assert resumed[0].stats[-1].overall["num_samples"] == 24
     assert_matches(resumed, whole[0].weights)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from learn.data.columns import Selection, Slot
 from learn.distributed.channel import LocalChannel
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
 from learn.prediction import outputs
 from learn.prediction.output_shapes import find_row_shapes
@@ -39,7 +39,9 @@ def predict(forward, rows, batch_size=2, transform=pad):
         def forward(self, x):
             return forward(x)
 
-    runner = TorchRunner(TorchSpec(model=Model), Strategy(Seat()), LocalChannel(), Snapshot(seed=0))
+    runner = TorchRunner(
+        TorchSpec(model=Model), Strategy(WorkerInfo()), LocalChannel(), Snapshot(seed=0)
+    )
     table, selection = (
         pa.table({"x": rows}),
         Selection(features=(Slot(("x",)),), transform=transform),

@@ -7,7 +7,7 @@ from torch import nn
 
 from learn.errors import ArgumentError
 from learn.pytorch.data import devices
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback, MainCallback
 from tests.learn.pytorch.team import regression
@@ -22,13 +22,13 @@ def model(config=None):
     return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, (config or {}).get("outputs", 1)))
 
 
-def spec(loss=nn.MSELoss, outputs=1, **recipe):
+def spec(loss=nn.MSELoss, outputs=1, **step_options):
     return {
         "model": model,
         "optimizer": lambda model, config: torch.optim.SGD(model.parameters(), 0.05),
         "loss": loss,
         "config": {"outputs": outputs},
-        "recipe": Recipe(**recipe),
+        "step_options": StepOptions(**step_options),
     }
 
 
@@ -79,13 +79,13 @@ def test_the_model_sees_parts_the_hooks_the_whole_and_gradients_are_exchanged_on
     class Watching(Callback):
         def before_run(self, runner):
             runner.model.register_forward_pre_hook(lambda _, args: note(runner, len(args[0])))
-            stock = runner._strategy.sum_
+            stock = runner._strategy.all_reduce
 
-            def sum_(tensor):
+            def all_reduce(tensor):
                 note(runner, "gradients") if tensor.numel() > 41 else None
                 stock(tensor)
 
-            runner._strategy.sum_ = sum_
+            runner._strategy.all_reduce = all_reduce
 
         def after_train_iter(self, runner):
             note(runner, (len(runner.batch[0]), len(runner.output), len(runner.target)))
@@ -150,13 +150,13 @@ def test_a_step_that_overflows_on_one_worker_is_skipped_by_all_and_the_scale_is_
     y = Y.copy()
     y[0] = 1e4
     half = spec(precision="fp16")
-    results = team.fit(half, (X, y), 12, epochs=2, attempt=EVERY_STEP)
+    results = team.fit(half, (X, y), 12, epochs=2, resume_point=EVERY_STEP)
     scales = {result.state["scaler"]["scale"] for result in results}
     assert len(scales) == 1
     assert scales.pop() <= 2**16 / 4
     assert all(weight.isfinite().all() for weight in results[0].weights.values())
-    attempt = attempts(results[0].sent, Estimator._states)[1, 1]
-    resumed = team.fit(half, (X, y), 12, epochs=2, attempt=attempt)[0]
+    resume_point = attempts(results[0].sent, Estimator._states)[1, 1]
+    resumed = team.fit(half, (X, y), 12, epochs=2, resume_point=resume_point)[0]
     assert resumed.state["scaler"] == results[0].state["scaler"]
     torch.testing.assert_close(resumed.weights, results[0].weights, rtol=0, atol=0)
 

@@ -12,7 +12,7 @@ from torch import nn, optim
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler, swa_utils
 
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import Callback, Hooks, MainCallback
 from learn.pytorch.loop import Options
@@ -21,7 +21,7 @@ from learn.pytorch.saving import checkpoint, description, state_dicts
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
+from learn.state.snapshotter import ResumePoint
 from tests.learn.pytorch.team import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
 
@@ -32,12 +32,12 @@ EPOCHS, BATCH = 4, 4
 
 
 def build(spec, snapshot=None):
-    return TorchRunner(spec, Strategy(Seat()), Mailbox(), snapshot or Snapshot(seed=0))
+    return TorchRunner(spec, Strategy(WorkerInfo()), Mailbox(), snapshot or Snapshot(seed=0))
 
 
-def fit(runner, data, epochs, callbacks, attempt=None):
+def fit(runner, data, epochs, callbacks, resume_point=None):
     options = Options(hooks=Hooks(copy.deepcopy(callbacks)), epochs=epochs)
-    runner.fit(feed(data, BATCH), None, options, attempt)
+    runner.fit(feed(data, BATCH), None, options, resume_point)
     return runner
 
 
@@ -54,11 +54,11 @@ def through_file(snapshot):
 def assert_all_ways_end_as(expected, spec, data=(X, Y), callbacks=()):
     """Stops in the middle of the third epoch, and before it, and goes on in each way."""
     whole = fit(build(spec), data, EPOCHS, callbacks, EVERY_STEP)
-    sent = {(x.epoch, x.bookmark.step): x for x in whole._channel.sent if isinstance(x, Snapshot)}
+    sent = {(x.epoch, x.position.step): x for x in whole._channel.sent if isinstance(x, Snapshot)}
     runners = {"undisturbed": whole}
     for way, stored in {"recovery": lambda x: x, "resume": through_checkpoint}.items():
-        attempt = Attempt(start=stored(sent[2, 0]), midway=stored(sent[2, 2]))
-        runners[way] = fit(build(spec), data, EPOCHS, callbacks, attempt)
+        resume_point = ResumePoint(start=stored(sent[2, 0]), midway=stored(sent[2, 2]))
+        runners[way] = fit(build(spec), data, EPOCHS, callbacks, resume_point)
     runners["load"] = fit(build(spec, through_file(sent[2, 0])), data, EPOCHS - 2, callbacks)
     weights = {way: runner.model.state_dict() for way, runner in runners.items()}
     torch.testing.assert_close(weights, dict.fromkeys(weights, expected), rtol=0, atol=0)
@@ -331,7 +331,7 @@ def test_parameters_that_before_run_adds_are_restored_and_do_not_stop_a_load():
 
     whole = fit(build(NET), (X, Y), 2, [Adds()])
     start = through_checkpoint(next(x for x in whole._channel.sent if isinstance(x, Snapshot)))
-    resumed = fit(build(NET), (X, Y), 2, [Adds()], Attempt(start=start))
+    resumed = fit(build(NET), (X, Y), 2, [Adds()], ResumePoint(start=start))
     for other in (resumed, build(NET, through_file(whole.snapshot()))):
         torch.testing.assert_close(other._parameters(), whole._parameters(), rtol=0, atol=0)
     assert whole.criterion.scale < 1

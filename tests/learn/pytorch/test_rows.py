@@ -11,9 +11,9 @@ from torch.utils.data import WeightedRandomSampler
 
 from learn.data import plan
 from learn.data.batches import TableSource
-from learn.data.columns import Appetite, Batch
+from learn.data.columns import Batch, InputSignature
 from learn.distributed.channel import LocalChannel
-from learn.distributed.worker_info import Seat
+from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
 from learn.pytorch.data.rows import for_predicting
 from tests.learn.pytorch.team import feed
@@ -77,6 +77,6 @@ def test_a_sampler_that_leaves_the_data_is_refused(team):
 def test_any_rows_can_be_taken_from_data_of_many_windows(monkeypatch):
     monkeypatch.setattr(plan, "CHUNK_BYTES", 2)
     monkeypatch.setattr(plan, "WINDOW_BYTES", 4)
-    source = TableSource(feed(DATA, 2), Appetite(), LocalChannel(), Seat(), 0)
+    source = TableSource(feed(DATA, 2), InputSignature(), LocalChannel(), WorkerInfo(), 0)
     assert not source._plan.is_one_window
     np.testing.assert_array_equal(source.take(np.array([9, 0, 9, 6])).features[0], X[[9, 0, 9, 6]])

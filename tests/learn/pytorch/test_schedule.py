@@ -23,8 +23,8 @@ from learn.pytorch.callbacks import Callback, Hooks, MainCallback
 from learn.pytorch.loop import Options
 from learn.pytorch.spec import TorchSpec
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import Attempt
-from learn.step_options import Recipe
+from learn.state.snapshotter import ResumePoint
+from learn.step_options import StepOptions
 from tests.learn.pytorch.team import feed, regression
 from tests.learn.pytorch.test_restoring import (
     assert_all_ways_end_as,
@@ -44,9 +44,9 @@ def spec_of(creator, **more):
     return TorchSpec(**parts, scheduler_creator=creator, **more)
 
 
-def fit(runner, *callbacks, data=(X, Y), size=4, attempt=None, **length):
+def fit(runner, *callbacks, data=(X, Y), size=4, resume_point=None, **length):
     options = Options(hooks=Hooks(list(callbacks)), **(length or {"epochs": 4}))
-    runner.fit(feed(data, size), None, options, attempt)
+    runner.fit(feed(data, size), None, options, resume_point)
     return runner
 
 
@@ -158,7 +158,7 @@ def stream(config, size):
         ({}, {"epochs": 2}, (3, 6)),
         ({}, {"max_steps": 7}, (3, 7)),
         ({}, {"data": loader}, (2, 8)),
-        ({"recipe": Recipe(accumulate_steps=2)}, {"size": 8}, (2, 8)),
+        ({"step_options": StepOptions(accumulate_steps=2)}, {"size": 8}, (2, 8)),
         ({"config": {"total_steps": 50}}, {}, (3, 50)),
         ({"config": {"steps_per_epoch": 5}}, {}, (5, 12)),
         ({"config": {"steps_per_epoch": 3}}, {"data": stream}, (3, 12)),
@@ -218,14 +218,14 @@ def test_a_schedule_that_is_a_little_too_short_is_not_taken_for_one_in_epochs():
 
 
 def test_a_run_that_is_resumed_for_another_length_keeps_its_schedule():
-    whole = fit(build(spec_of(warm_up)), attempt=EVERY_STEP)
-    sent = {(x.epoch, x.bookmark.step): x for x in whole._channel.sent if isinstance(x, Snapshot)}
-    attempt = Attempt(start=through_checkpoint(sent[1, 0]))
-    shorter = fit(build(spec_of(warm_up)), attempt=attempt, epochs=3)
+    whole = fit(build(spec_of(warm_up)), resume_point=EVERY_STEP)
+    sent = {(x.epoch, x.position.step): x for x in whole._channel.sent if isinstance(x, Snapshot)}
+    resume_point = ResumePoint(start=through_checkpoint(sent[1, 0]))
+    shorter = fit(build(spec_of(warm_up)), resume_point=resume_point, epochs=3)
     expected = build(spec_of(warm_up), sent[3, 0]).model.state_dict()
     torch.testing.assert_close(shorter.model.state_dict(), expected, rtol=0, atol=0)
     with pytest.raises(ArgumentError, match="has 9 left, and the fit needs 15"):
-        fit(build(spec_of(warm_up)), attempt=attempt, epochs=6)
+        fit(build(spec_of(warm_up)), resume_point=resume_point, epochs=6)
 
 
 def test_the_hook_is_called_when_a_scheduler_is_due():

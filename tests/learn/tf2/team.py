@@ -12,8 +12,8 @@ import pytest
 
 from learn.data.batches import CreatorFeed, TableFeed
 from learn.distributed.channel import LocalChannel
-from learn.distributed.worker_info import Seat
-from learn.serialization import Parcel
+from learn.distributed.worker_info import WorkerInfo
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.tf2 import strategy as strategies
 from learn.tf2.loop import Options
@@ -22,7 +22,7 @@ from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec
 from orca.data._convert import local
 from orca.data._convert.selection import Columns
-from tests.learn.distributed.seats import seats_on
+from tests.learn.distributed.seats import worker_infos_on
 
 SIZE = 3
 LIBRARIES = ("keras", "tf_keras")
@@ -57,7 +57,7 @@ def creator(make, keras):
 
 def feed(data, batch_size, shuffle=False, **columns):
     if callable(data):
-        return CreatorFeed(creator=Parcel.of(data), batch_size=batch_size)
+        return CreatorFeed(creator=Serialized.of(data), batch_size=batch_size)
     columns = Columns(**columns, takes_text=True, takes_names=True)
     if isinstance(data, pd.DataFrame):
         selection = columns.among(list(data.columns))
@@ -69,7 +69,7 @@ def feed(data, batch_size, shuffle=False, **columns):
         refs=tuple(blocks),
         block_rows=tuple(map(len, blocks)),
         row_bytes=1,
-        selection=Parcel.of(selection),
+        selection=Serialized.of(selection),
         batch_size=batch_size,
         shuffle=shuffle,
     )
@@ -89,7 +89,7 @@ class Mailbox(LocalChannel):
 
 def alone(model_creator, snapshot=None):
     """A runner in this process."""
-    return _runner(model_creator, strategies.Strategy(Seat()), snapshot)
+    return _runner(model_creator, strategies.Strategy(WorkerInfo()), snapshot)
 
 
 def _runner(model_creator, strategy, snapshot):
@@ -131,12 +131,12 @@ class Team:
         *,
         snapshot=None,
         epochs=1,
-        attempt=None,
+        resume_point=None,
         **options,
     ):
         options = Options(epochs=range(epochs), **options)
         return self.run(
-            model_creator, lambda r: r.fit(train, validation, options, attempt), snapshot
+            model_creator, lambda r: r.fit(train, validation, options, resume_point), snapshot
         )
 
     def evaluate(self, model_creator, data, **options):
@@ -152,9 +152,11 @@ class Team:
         return results
 
     def outcomes(self, model_creator, function, snapshot=None):
-        for pipe, seat in zip(self._pipes, seats_on([1] * len(self._pipes)), strict=True):
-            with seat.listener:
-                pipe.send(seat)
+        for pipe, worker_info in zip(
+            self._pipes, worker_infos_on([1] * len(self._pipes)), strict=True
+        ):
+            with worker_info.listener:
+                pipe.send(worker_info)
             pipe.send_bytes(cloudpickle.dumps((model_creator, function, snapshot)))
         return [self._answer(pipe) for pipe in self._pipes]
 
@@ -175,8 +177,8 @@ class Team:
 
 def _serve(pipe, strategy_class):
     while True:
-        seat, job = pipe.recv(), pipe.recv_bytes()
-        strategy = strategy_class(seat)
+        worker_info, job = pipe.recv(), pipe.recv_bytes()
+        strategy = strategy_class(worker_info)
         try:
             model_creator, function, snapshot = cloudpickle.loads(job)
             runner = _runner(model_creator, strategy, snapshot)

@@ -90,7 +90,7 @@ def test_a_gradient_of_the_exchanged_gradients_is_refused(team, keras, run_eager
 def test_a_pair_trains_as_one_process_and_blames_a_peer_that_dies(keras, strategy):
     def fit(runner):
         def die(batch, logs):
-            if runner.seat.rank == 0:
+            if runner.worker_info.rank == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         keras = keras_of(runner.model)

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from learn.tf2 import strategy
 from learn.tf2.adapters.library import keras_of, weights_of
 from learn.tf2.loop import Options
@@ -43,8 +43,8 @@ def norm(keras, **arguments):
     return keras.layers.BatchNormalization(momentum=0.6, epsilon=0.1, **arguments)
 
 
-def spec(make, keras, **recipe):
-    return KerasSpec(model_creator=creator(make, keras), recipe=Recipe(**recipe))
+def spec(make, keras, **step_options):
+    return KerasSpec(model_creator=creator(make, keras), step_options=StepOptions(**step_options))
 
 
 def between_dense_layers():
@@ -396,7 +396,7 @@ def test_a_layer_that_some_workers_might_skip_is_refused(team, keras):
     given = spec(in_a_branch, keras)
     with pytest.raises(ArgumentError, match=r"'inner' runs inside tf.cond.*sync_batch_norm=False"):
         team.fit(given, feed((X, Y), BATCH))
-    local = replace(given, recipe=Recipe(sync_batch_norm=False))
+    local = replace(given, step_options=StepOptions(sync_batch_norm=False))
     assert_identical(team.fit(local, feed((X, Y), BATCH)))
 
 

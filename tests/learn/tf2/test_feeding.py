@@ -16,7 +16,7 @@ FRAME = pd.DataFrame(
 
 def first_batch(runner, data=FRAME, **columns):
     table = feed(data, 8, **columns)
-    source = TableSource(table, runner.appetite, runner.channel, runner.seat, 0)
+    source = TableSource(table, runner.input_signature, runner.channel, runner.worker_info, 0)
     return next(source.epoch(0)).batch
 
 

@@ -108,7 +108,7 @@ def test_too_many_rows_are_refused_unless_the_function_is_declared_a_mean(keras,
 @on("tf_keras")
 def test_one_worker_finishes_an_epoch_of_three_with_the_same_logs(team, keras):
     make, data = creator(lambda k: mlp(k, rmse, metrics=[drift, in_order]), keras), feed((X, Y), 8)
-    whole = team.fit(make, data, data, attempt=EVERY_STEP)[0]
-    attempt = attempts(whole.sent, Estimator._states)[0, 3]
-    [logs] = alone(make).fit(data, data, Options(), attempt)
+    whole = team.fit(make, data, data, resume_point=EVERY_STEP)[0]
+    resume_point = attempts(whole.sent, Estimator._states)[0, 3]
+    [logs] = alone(make).fit(data, data, Options(), resume_point)
     assert timeless(logs) == pytest.approx(timeless(whole.value[0]), rel=1e-4)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from learn.distributed import global_batch
 from learn.errors import ArgumentError
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from learn.tf2.data.sources import open_source
 from learn.tf2.loop import Options
 from learn.tf2.losses import recognition
@@ -389,7 +389,9 @@ def test_accumulated_parts_are_runs_of_the_global_batch(team, keras, kind):
         for weight, gradient in zip(model.weights, tape.gradient(loss, model.weights), strict=True):
             weight.assign_sub(0.1 * gradient)
 
-    spec = KerasSpec(model_creator=creator(make, keras), recipe=Recipe(accumulate_steps=3))
+    spec = KerasSpec(
+        model_creator=creator(make, keras), step_options=StepOptions(accumulate_steps=3)
+    )
     data = feed((x, y) if kind == "table" else dataset, 12)
     results, runner = team.fit(spec, data), alone(spec)
     [logs] = runner.fit(data, None, Options())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from learn.errors import ArgumentError
-from learn.step_options import Recipe
+from learn.step_options import StepOptions
 from learn.tf2.loop import Options
 from learn.tf2.saving import checkpoint, optimizers
 from learn.tf2.spec import KerasSpec
@@ -21,8 +21,8 @@ def with_sgd(keras, loss="mse", **settings):
     return mlp(keras, loss, keras.optimizers.SGD(0.05, momentum=0.5, **settings), metrics=["mae"])
 
 
-def spec(keras, make=with_sgd, **recipe):
-    return KerasSpec(model_creator=creator(make, keras), recipe=Recipe(**recipe))
+def spec(keras, make=with_sgd, **step_options):
+    return KerasSpec(model_creator=creator(make, keras), step_options=StepOptions(**step_options))
 
 
 def stock(model):

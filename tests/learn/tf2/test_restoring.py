@@ -51,10 +51,13 @@ def after_step(keras, step, change):
     return callback
 
 
-def fit(keras, epochs, step, snapshot=None, attempt=None):
+def fit(keras, epochs, step, snapshot=None, resume_point=None):
     runner = alone(creator(adjustable, keras), snapshot)
     runner.fit(
-        ROWS, None, Options(epochs=epochs, callbacks=(after_step(keras, step, adjust),)), attempt
+        ROWS,
+        None,
+        Options(epochs=epochs, callbacks=(after_step(keras, step, adjust),)),
+        resume_point,
     )
     return runner
 
@@ -66,12 +69,12 @@ def test_changed_attributes_take_effect_and_are_restored(keras):
     model.make_train_function(force=True)
     model.fit(X, Y, 4, epochs=2, shuffle=False, verbose=0)
 
-    whole = fit(keras, range(3), 3, attempt=EVERY_STEP)
-    attempt = attempts(whole.channel.sent, Estimator._states)[2, 1]
-    saved = checkpoint.from_file(checkpoint.to_file(attempt.start), "file", 0, trusted=False)
+    whole = fit(keras, range(3), 3, resume_point=EVERY_STEP)
+    resume_point = attempts(whole.channel.sent, Estimator._states)[2, 1]
+    saved = checkpoint.from_file(checkpoint.to_file(resume_point.start), "file", 0, trusted=False)
     for runner in (
         whole,
-        fit(keras, range(3), 3, None, attempt),
+        fit(keras, range(3), 3, None, resume_point),
         fit(keras, range(2, 3), 3, saved),
     ):
         assert_close(runner.model.get_weights(), model.get_weights())
@@ -81,9 +84,9 @@ def test_changed_attributes_take_effect_and_are_restored(keras):
 
 @on("keras")
 def test_a_change_within_an_epoch_takes_effect_at_the_same_step_after_a_restart(keras):
-    whole = fit(keras, range(2), 1, attempt=EVERY_STEP)
-    attempt = attempts(whole.channel.sent, Estimator._states)[0, 2]
-    resumed = fit(keras, range(2), 1, None, attempt)
+    whole = fit(keras, range(2), 1, resume_point=EVERY_STEP)
+    resume_point = attempts(whole.channel.sent, Estimator._states)[0, 2]
+    resumed = fit(keras, range(2), 1, None, resume_point)
     np.testing.assert_equal(resumed.model.get_weights(), whole.model.get_weights())
 
 

@@ -29,16 +29,16 @@ def noisy(keras):
 
 @on("keras")
 def test_snapshots_lead_to_the_same_bits_and_the_same_log(team, keras):
-    def fit(attempt):
+    def fit(resume_point):
         callbacks = (
             keras.callbacks.EarlyStopping(min_delta=9, patience=3, restore_best_weights=True),
             keras.callbacks.ReduceLROnPlateau(min_delta=9, patience=2),
             keras.callbacks.CSVLogger("/logs/log.csv"),
         )
         model = creator(noisy, keras)
-        return team.fit(model, ROWS, feed(DATA, 9), epochs=9, callbacks=callbacks, attempt=attempt)[
-            0
-        ]
+        return team.fit(
+            model, ROWS, feed(DATA, 9), epochs=9, callbacks=callbacks, resume_point=resume_point
+        )[0]
 
     def table(result):
         files = [file for file in result.sent if isinstance(file, File)]
@@ -59,10 +59,10 @@ def test_snapshots_lead_to_the_same_bits_and_the_same_log(team, keras):
 @on("keras")
 def test_one_worker_finishes_what_three_began(team, keras):
     model = creator(lambda keras: mlp(keras, metrics=["mae"]), keras)
-    whole = team.fit(model, ROWS, epochs=2, attempt=EVERY_STEP)[0]
+    whole = team.fit(model, ROWS, epochs=2, resume_point=EVERY_STEP)[0]
     runner = alone(model)
-    attempt = attempts(whole.sent, Estimator._states)[1, 3]
-    (logs,) = runner.fit(ROWS, None, Options(epochs=range(2)), attempt)
+    resume_point = attempts(whole.sent, Estimator._states)[1, 3]
+    (logs,) = runner.fit(ROWS, None, Options(epochs=range(2)), resume_point)
     assert_close(checkpoint.state_of(runner.snapshot()).weights, whole.weights)
     assert timeless(logs) == pytest.approx(timeless(whole.value[1]), rel=1e-5)
 
@@ -72,8 +72,8 @@ def test_three_workers_finish_what_one_began_though_two_get_no_more_rows(team, k
     model = creator(lambda keras: mlp(keras, metrics=["mae"]), keras)
     runner = alone(model)
     (logs,) = runner.fit(ROWS, None, Options(), EVERY_STEP)
-    attempt = attempts(runner.channel.sent, Estimator._states)[0, 4]
-    resumed = team.fit(model, ROWS, attempt=attempt)[0]
+    resume_point = attempts(runner.channel.sent, Estimator._states)[0, 4]
+    resumed = team.fit(model, ROWS, resume_point=resume_point)[0]
     assert_close(resumed.weights, checkpoint.state_of(runner.snapshot()).weights)
     assert timeless(resumed.value[0]) == pytest.approx(timeless(logs), rel=1e-5)
 
@@ -99,12 +99,12 @@ def subclassed(keras):
 @on("keras")
 @pytest.mark.parametrize(("data", "steps"), [(shuffled, None), (shuffled, 3), (DATA, 3)])
 def test_the_data_goes_on_where_it_was(keras, data, steps):
-    def fit(attempt):
+    def fit(resume_point):
         runner, options = (
             alone(creator(subclassed, keras)),
             Options(epochs=range(3), steps=steps, validation_steps=2),
         )
-        logs = runner.fit(feed(data, 6, shuffle=data is DATA), feed(data, 6), options, attempt)
+        logs = runner.fit(feed(data, 6, shuffle=data is DATA), feed(data, 6), options, resume_point)
         return Result(logs, runner.snapshot(), runner.channel.sent)
 
     whole = fit(EVERY_STEP)
@@ -119,10 +119,12 @@ def test_workers_with_shards_of_different_lengths_take_snapshots_together(team, 
         rows = tf.data.Dataset.from_tensor_slices(DATA).shard(config["size"], config["rank"])
         return rows.batch(4).with_options(options)
 
-    whole = team.fit(creator(mlp, keras), feed(own_shard, 6), attempt=EVERY_STEP)[0]
+    whole = team.fit(creator(mlp, keras), feed(own_shard, 6), resume_point=EVERY_STEP)[0]
     assert whole.logged("num_samples") == [25]
-    attempt = attempts(whole.sent, Estimator._states)[0, 2]
-    assert_same(team.fit(creator(mlp, keras), feed(own_shard, 6), attempt=attempt)[0], whole)
+    resume_point = attempts(whole.sent, Estimator._states)[0, 2]
+    assert_same(
+        team.fit(creator(mlp, keras), feed(own_shard, 6), resume_point=resume_point)[0], whole
+    )
 
 
 @pytest.mark.slow
@@ -134,9 +136,9 @@ def test_a_loss_goes_on_with_the_draws_of_keras_random(team, keras):
 
         return mlp(keras, loss, middle=[keras.layers.Dropout(0.3)])
 
-    whole = team.fit(creator(make, keras), ROWS, epochs=2, attempt=EVERY_STEP)[0]
-    attempt = attempts(whole.sent, Estimator._states)[0, 2]
-    assert_same(team.fit(creator(make, keras), ROWS, epochs=2, attempt=attempt)[0], whole)
+    whole = team.fit(creator(make, keras), ROWS, epochs=2, resume_point=EVERY_STEP)[0]
+    resume_point = attempts(whole.sent, Estimator._states)[0, 2]
+    assert_same(team.fit(creator(make, keras), ROWS, epochs=2, resume_point=resume_point)[0], whole)
 
 
 @on("keras")

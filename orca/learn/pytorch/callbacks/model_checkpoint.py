@@ -81,7 +81,7 @@ class ModelCheckpoint(Reporter):
 
     @contextmanager
     def _listening(self, run: Run) -> Iterator[Listener]:
-        began = run.estimator._crew.snapshot
+        began = run.estimator._manager.snapshot
         if not (run.resume or began.epoch or began.global_step) and self._finds_checkpoints():
             raise ArgumentError(
                 f"{self._folder.shown} holds checkpoints, which this new model's would replace. "
@@ -90,7 +90,7 @@ class ModelCheckpoint(Reporter):
         check_folder(self._folder)
         yield lambda _: None
         # From here, since another callback's after_run may yet change the weights.
-        last = run.estimator._crew.snapshot
+        last = run.estimator._manager.snapshot
         last = checkpoint.weights_of(last) if self.save_weights_only else last
         storage.write(self._folder / LAST, checkpoint.to_file(last))
 
