@@ -102,7 +102,7 @@ class WorkerManager:
             with self._built(shape):
                 pass
 
-        with background.meanwhile(start) as started:
+        with background.cancellable(start) as started:
             yield
             # Cores that were short during a long conversion may be free by now.
             if not (started.done() and isinstance(started.exception(), ResourceError)):

@@ -97,7 +97,7 @@ class Call:
         self._drain()
         while self._pending and self._seconds_left > 0:
             self._count_time()
-            background.check()
+            background.raise_if_cancelled()
             if not self._stopping:
                 termination.check()
                 self._find_frozen()

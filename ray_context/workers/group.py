@@ -163,7 +163,7 @@ def _awaited(asked: list[Any], deadline: float) -> list[Any]:
         try:
             return ray.get(asked, timeout=0.25)
         except GetTimeoutError:
-            background.check()
+            background.raise_if_cancelled()
             if time.monotonic() > deadline:
                 raise
 

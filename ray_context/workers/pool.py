@@ -37,7 +37,7 @@ class Lease:
     holds: object = None
     busy: bool = True
     is_lent: bool = False  # the user holds its workers' handles, and may be calling them
-    caller: threading.Thread = field(default_factory=background.caller)  # who took it last
+    caller: threading.Thread = field(default_factory=background.calling_thread)  # who took it last
 
 
 class GroupPool:
@@ -116,11 +116,11 @@ class GroupPool:
     @contextmanager
     def _turn(self) -> Iterator[Callable[[], None]]:
         """Waits for the callers that came earlier. Gives a function that pauses a further wait."""
-        ticket, caller = object(), background.caller()
+        ticket, caller = object(), background.calling_thread()
 
         def pause() -> None:
             time.sleep(_TURN_POLL_SECONDS)
-            background.check()
+            background.raise_if_cancelled()
             termination.check()
             if ticket not in self._queue:
                 raise ContextError(
@@ -142,7 +142,7 @@ class GroupPool:
 
     def _others_are_working(self) -> bool:
         """Whether a call on another thread is using a group, and will end or time out."""
-        caller = background.caller()
+        caller = background.calling_thread()
         return any(x.caller is not caller and x.group.is_working for x in list(self._leases))
 
     def _must_wait(self, shape: WorkerShape) -> bool:
@@ -193,7 +193,7 @@ class GroupPool:
                     continue
                 if not own:
                     lease.tenant, lease.holds, lease.is_lent = tenant, None, False
-                lease.busy, lease.caller = True, background.caller()
+                lease.busy, lease.caller = True, background.calling_thread()
                 return lease
         return None
 
@@ -216,7 +216,7 @@ class GroupPool:
         deadline = time.monotonic() + wait
         try:
             while not placement.wait(0.5):
-                background.check()
+                background.raise_if_cancelled()
                 termination.check()
                 if takes_turns and self._others_are_working():
                     deadline = time.monotonic() + wait
