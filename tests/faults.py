@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.cluster.store import eventually
+from tests.waiting import eventually
 
 
 @dataclass

@@ -20,8 +20,8 @@ from orca.learn.pytorch import Estimator
 from tests.automl import reference
 from tests.automl.reference import COLUMNS, TRAIN, VALIDATION, WHOLE
 from tests.automl.torch_models import Line, search, weights_of
-from tests.cluster.store import eventually
 from tests.faults import Fault
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("spark")
 slow = pytest.mark.slow

@@ -14,7 +14,7 @@ from orca.learn.pytorch import Estimator
 from tests.automl import reference
 from tests.automl.reference import COLUMNS, TRAIN, WHOLE
 from tests.automl.torch_models import Line, weights_of
-from tests.cluster.store import eventually
+from tests.waiting import eventually
 
 
 def estimator(**arguments):

@@ -1,11 +1,10 @@
 """Looks into Ray's object store."""
 
-import gc
-import time
-
 import pyarrow as pa
 import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+from tests.waiting import eventually
 
 
 def table_of(blocks):
@@ -19,16 +18,6 @@ def stats():
 
 def used_bytes():
     return stats().object_store_bytes_used
-
-
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        gc.collect()
-        time.sleep(0.1)
-    return True
 
 
 def drains_to(level):

@@ -10,9 +10,9 @@ from pyspark.sql import functions as F
 from torch import nn
 
 from orca.errors import DataError, WorkerError
-from tests.cluster.store import eventually
 from tests.cluster.test_torch_estimator import COLUMNS, X, Y, make, weights
 from tests.conformance.reference import assert_close, descend, frame, in_order
+from tests.waiting import eventually
 
 
 def rows_after(spark, folder, y=Y):

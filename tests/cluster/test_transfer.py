@@ -17,6 +17,7 @@ from orca.data._convert import spark_names
 from orca.errors import DataError
 from orca.ray import RayContext
 from tests.cluster import store
+from tests.waiting import eventually
 
 
 def convert(df, *columns):
@@ -171,7 +172,7 @@ def test_a_lost_keeper_is_replaced(spark):
         except ray.exceptions.RayActorError:
             return True
 
-    assert store.eventually(is_dead)
+    assert eventually(is_dead)
     again = convert(df)
     df.unpersist()
     assert again is not lost

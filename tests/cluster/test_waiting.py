@@ -14,7 +14,7 @@ import pytest
 from orca.errors import ResourceError, WorkerLostError
 from orca.ray import RayContext
 from ray_context.workers import heartbeat
-from tests.cluster.store import eventually
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("spark")
 

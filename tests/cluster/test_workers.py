@@ -18,6 +18,7 @@ from orca.ray import RayContext
 from tests.cluster import store
 from tests.cluster.test_torch_estimator import COLUMNS, X, Y, make, weights
 from tests.conformance.reference import assert_close, frame
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -48,7 +49,7 @@ def test_a_second_estimator_takes_the_cores_and_the_first_comes_back():
         [lone] = facts(second)
     assert [worker["threads"] for worker in (*pair, lone)] == [1, 1, 3]
     assert {worker["cpus"] for worker in (*pair, lone)} == {len(os.sched_getaffinity(0))}
-    assert store.eventually(lambda: free_cpus() == 3 and not psutil.pid_exists(lone["pid"]))
+    assert eventually(lambda: free_cpus() == 3 and not psutil.pid_exists(lone["pid"]))
     assert second.get_state_dict()["epoch"] == 1
 
     first.fit((X, Y))
@@ -109,7 +110,7 @@ def test_a_worker_that_never_comes_back_is_ended(tmp_path):
     estimator = make(timeout=3, max_failures=0)
     with pytest.raises(WorkerLostError, match=r"stopped making progress.*timeout="):
         estimator.fit((X, Y), callbacks=[Stall()])
-    assert store.eventually(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())))
+    assert eventually(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())))
 
 
 @pytest.mark.slow

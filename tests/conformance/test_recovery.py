@@ -9,10 +9,10 @@ import ray
 from orca.errors import WorkerLostError
 from orca.learn._recovery import state_store
 from ray_context.context import RayContext
-from tests.cluster.store import eventually
 from tests.conformance import reference
 from tests.conformance.reference import FEATURES, assert_close, descend, frame, in_order, problem
 from tests.faults import Fault, leaving_nothing
+from tests.waiting import eventually
 
 X, Y, WEIGHTS = problem(22)
 IN_ORDER = {"batch_size": 4, "shuffle": False}

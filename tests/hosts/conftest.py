@@ -10,10 +10,10 @@ import pyspark
 import pytest
 
 from tests.cluster.conftest import SPARK_CONF
-from tests.cluster.store import eventually
 from tests.conftest import BRIEF_JVM
 from tests.hosts import network
 from tests.hosts.network import DRIVER_IP
+from tests.waiting import eventually
 
 SPARK_HOME = Path(pyspark.__path__[0])
 CONF = {**SPARK_CONF, "spark.driver.host": DRIVER_IP, "spark.executor.extraJavaOptions": BRIEF_JVM}

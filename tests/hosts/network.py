@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.cluster.store import eventually
 from tests.lifecycle.scenarios import running
+from tests.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 UNSET = ("GLOO_SOCKET_IFNAME", "SPARK_LOCAL_IP")

@@ -15,11 +15,12 @@ from orca.data import to_blocks
 from orca.errors import ContextError, ResourceError
 from ray_context.runtime.launch import Launch
 from ray_context.spark import session as spark_module
-from tests.cluster.store import eventually, table_of
+from tests.cluster.store import table_of
 from tests.hosts import programs
 from tests.hosts.conftest import CONF, SMALL
 from tests.hosts.network import are_free_of_ray
 from tests.lifecycle.scenarios import running
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.hosts
 

@@ -17,13 +17,13 @@ from orca.errors import DataError
 from orca.learn._recovery import state_store
 from orca.learn.pytorch.callbacks import Callback
 from ray_context.spark import executors
-from tests.cluster.store import eventually
 from tests.conformance.reference import assert_close, descend, frame, in_order
 from tests.conformance.test_recovery import IN_ORDER, WEIGHTS, X, Y, assert_undisturbed
 from tests.hosts.conftest import CONF, SMALL
 from tests.hosts.network import are_free_of_ray
 from tests.hosts.test_training import BY_NAME, COLUMNS
 from tests.lifecycle.scenarios import running
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.hosts
 

@@ -12,10 +12,10 @@ from ray._raylet import AuthenticationTokenLoader
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from ray_context.runtime.launch import Launch
 from ray_context.spark import executors
-from tests.cluster.store import eventually
 from tests.hosts.conftest import CONF, free_port
 from tests.hosts.network import DRIVER_IP
 from tests.hosts.test_training import BY_NAME, check_training, makers_of_blocks_stored_where_made
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.hosts
 START = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]

@@ -16,8 +16,8 @@ import ray
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.errors import ContextError
 from orca.ray import RayContext
-from tests.cluster.store import eventually
 from tests.lifecycle.scenarios import convert, descendants, ids, running
+from tests.waiting import eventually
 
 # Both the rows and the weights are large enough to pass through the object store.
 WIDTH, STEPS = 40_000, 2

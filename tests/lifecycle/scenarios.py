@@ -29,6 +29,7 @@ from ray_context.runtime import spark_on_ray
 from ray_context.sizing import WorkerShape
 from tests.cluster import store
 from tests.lifecycle.exposure import folders_of_raylets, is_private
+from tests.waiting import eventually
 
 LIBRARIES = "libraries/a_file.py, libraries/archive.zip,libraries/a_package"
 SHIPPED = ["file", "zipped", "package"]
@@ -91,7 +92,7 @@ def press_ctrl_c_during_a_conversion(spark):
         yield from batches
 
     def press():
-        assert store.eventually(reached.exists, seconds=60)
+        assert eventually(reached.exists, seconds=60)
         os.killpg(0, signal.SIGINT)
 
     threading.Thread(target=press, daemon=True).start()
@@ -325,7 +326,7 @@ def standalone_without_a_master():
     assert list(map(is_private, folders_of_raylets())) == [True] * 6  # the head's, and two nodes'
     started = descendants()
     stop_orca_context()
-    assert store.eventually(lambda: not running(started)), running(started)
+    assert eventually(lambda: not running(started)), running(started)
 
 
 def at_an_address_where_there_is_no_ray():

@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from tests.cluster.store import eventually
 from tests.lifecycle import endings
 from tests.lifecycle.test_lifecycle import needs_raydp
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
-from tests.cluster.store import eventually
 from tests.lifecycle import scenarios
+from tests.waiting import eventually
 
 slow = pytest.mark.slow
 needs_raydp = pytest.mark.skipif(find_spec("raydp") is None, reason="raydp is not installed")

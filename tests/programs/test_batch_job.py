@@ -13,9 +13,9 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from tests.cluster.store import eventually
 from tests.lifecycle.scenarios import running
 from tests.programs.conftest import ROOT, figures, run
+from tests.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

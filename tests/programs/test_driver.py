@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster.store import eventually
 from tests.lifecycle.scenarios import running
+from tests.waiting import eventually
 
 MODULE = """
 import torch

@@ -7,11 +7,11 @@ import sys
 import psutil
 import pytest
 
-from tests.cluster.store import eventually
 from tests.conformance.reference import assert_close
 from tests.conformance.test_recovery import STEPS, after, loss_of
 from tests.lifecycle.scenarios import running
 from tests.programs.conftest import ROOT, run
+from tests.waiting import eventually
 
 
 def alive(pids):

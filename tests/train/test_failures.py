@@ -13,8 +13,8 @@ from orca import train
 from orca.errors import WorkerError, WorkerLostError
 from orca.train._datasets import Datasets
 from tests import faults
-from tests.cluster.store import eventually
 from tests.train import loops
+from tests.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 

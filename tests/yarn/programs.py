@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import psutil
 import pyspark
 
+from tests.waiting import eventually
 from tests.yarn.hadoop import user
 
 JOBS = Path(__file__).with_name("jobs")
@@ -93,13 +93,6 @@ class Program:
         folders = self._yarn.hdfs.listing(f"/user/{user()}/.orca")
         runs = [name for name in folders if name.startswith("orca-")]
         return [*left, *runs, *self._yarn.container_processes()]
-
-
-def eventually(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not (is_met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    return is_met
 
 
 def with_conf(arguments, conf):
