@@ -15,8 +15,8 @@ from learn.tf2.loop import Options
 from learn.tf2.metrics.collection import Logs
 from learn.tf2.metrics.logits import outputs_logits
 from learn.tf2.runner import TFRunner
-from orca.automl._goal import SCORE, Goal
 from orca.automl._metrics import Scorer
+from orca.automl._objective import SCORE, Goal
 from orca.learn.tf2 import Estimator
 
 

@@ -11,8 +11,8 @@ from torch import nn
 from learn.errors import ArgumentError, DataError
 from learn.metrics import Accuracy
 from learn.pytorch.data import tensors
-from orca.automl._goal import SCORE, Goal
 from orca.automl._metrics import Scorer
+from orca.automl._objective import SCORE, Goal
 from orca.automl.pytorch_utils import LR_NAME
 from orca.learn import _arguments as arguments
 from orca.learn.pytorch import Estimator

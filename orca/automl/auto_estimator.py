@@ -19,14 +19,14 @@ from ray.tune.schedulers import FIFOScheduler
 from learn.data.columns import Transform
 from learn.errors import ArgumentError
 from learn.serialization import Serialized
-from orca.automl import _algorithms
-from orca.automl._goal import SCORE, Goal
+from orca.automl._objective import SCORE, Goal
 from orca.automl._pattern import EstimatorSpec
-from orca.automl._resources import Demand
-from orca.automl._search import Search, copy_folder, staging
-from orca.automl._trainable import Offer
-from orca.automl._trial import with_batch_size
-from orca.automl._trial_results import Best, TrialResults
+from orca.automl._search import algorithms
+from orca.automl._search.results import Best, TrialResults
+from orca.automl._search.run import Search, copy_folder, staging
+from orca.automl._trials.experiment import Offer
+from orca.automl._trials.resources import Demand
+from orca.automl._trials.trainable import with_batch_size
 from orca.data import storage
 from orca.learn import _arguments as arguments
 from orca.learn._output_folder import check_folder
@@ -169,8 +169,8 @@ class AutoEstimator:
         search = Search(
             space=_space(search_space),
             samples=arguments.count("n_sampling", n_sampling),
-            searcher=_algorithms.searcher(search_alg, search_alg_params, goal, seed),
-            scheduler=_algorithms.scheduler(scheduler, scheduler_params, goal),
+            searcher=algorithms.searcher(search_alg, search_alg_params, goal, seed),
+            scheduler=algorithms.scheduler(scheduler, scheduler_params, goal),
             most_at_once=arguments.optional_count("max_concurrent_trials", max_concurrent_trials),
             seed=seed,
         )

@@ -148,7 +148,7 @@ class BaseEstimator:
 
     def as_trainable(self, data: Any, **arguments: Any) -> Any:
         """For a `ray.tune.Tuner`, with `fit`'s arguments. docs/tuning.md describes it."""
-        from orca.automl._trainable import as_trainable  # only now, since Tune is optional
+        from orca.automl._trials.experiment import as_trainable  # only now, since Tune is optional
 
         return as_trainable(self, data, **arguments)
 

@@ -16,10 +16,10 @@ import ray
 from ray import tune
 from ray.tune.experiment import Trial
 
-from orca.automl._goal import FAILURE
-from orca.automl._trainable import Offer
-from orca.automl._trial import snapshot_in
-from orca.automl._trial_results import TrialResults
+from orca.automl._objective import FAILURE
+from orca.automl._search.results import TrialResults
+from orca.automl._trials.experiment import Offer
+from orca.automl._trials.trainable import snapshot_in
 from ray_context.workers.group import START_SECONDS
 from ray_context.workers.heartbeat import Heartbeat, address_of
 

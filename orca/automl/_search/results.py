@@ -12,7 +12,7 @@ import pandas as pd
 
 from learn.errors import DataError
 from learn.state.snapshot import Snapshot
-from orca.automl._goal import Goal
+from orca.automl._objective import Goal
 from orca.learn._reporting.redaction import redacted
 from ray_context.errors import WorkerError
 

@@ -5,8 +5,8 @@ from sklearn.metrics import r2_score
 
 from orca.automl import hp
 from orca.automl.auto_estimator import AutoEstimator
-from tests.automl import reference
-from tests.automl.reference import COLUMNS, TRAIN, VALIDATION, WHOLE
+from tests.orca.automl import reference
+from tests.orca.automl.reference import COLUMNS, TRAIN, VALIDATION, WHOLE
 
 slow = pytest.mark.slow
 

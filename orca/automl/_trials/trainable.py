@@ -20,12 +20,12 @@ from ray.tune.result import RESULT_DUPLICATE
 from learn.errors import NonFiniteError
 from learn.state.snapshot import Snapshot
 from orca.automl._driver_disk import driver_disk
-from orca.automl._epochs import Epochs, StuckError
-from orca.automl._goal import FAILURE, Goal
+from orca.automl._objective import FAILURE, Goal
 from orca.automl._pattern import EstimatorSpec
-from orca.automl._sharing import RowsLostError
-from orca.automl._trial_store import TrialStore
-from orca.automl._workers import Quarters
+from orca.automl._trials.fit_thread import Epochs, StuckError
+from orca.automl._trials.shared_data import RowsLostError
+from orca.automl._trials.store import TrialStore
+from orca.automl._trials.workers import Quarters
 from orca.learn._recovery.checkpoint_file import SavedRun, pack, unpack
 from ray_context.errors import WorkerError
 from ray_context.workers.messages import Raised

@@ -16,11 +16,11 @@ from scipy.special import softmax
 from orca.errors import CheckpointError
 from orca.ml import KerasModel, TorchEstimator, TorchModel
 from tests.conformance.reference import assert_close
-from tests.ml.tables import FRAMEWORKS, columns, outputs, stage, table
+from tests.orca.ml.tables import FRAMEWORKS, columns, outputs, stage, table
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SAMPLES = ROOT / "tests" / "fixtures" / "stages-format-1"
 
 
@@ -41,7 +41,7 @@ def test_a_pipeline_scores_batches_and_streams_in_a_new_process(spark, tmp_path)
     [code] = tmp_path.glob("keras/stages/*/code.pkl")
     assert b"keras.src" not in code.read_bytes()
 
-    command = [sys.executable, "-m", "tests.ml.scoring_job", tmp_path, *FRAMEWORKS]
+    command = [sys.executable, "-m", "tests.orca.ml.scoring_job", tmp_path, *FRAMEWORKS]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
     assert not ended.returncode, ended.stderr[-5000:]
     found = json.loads((tmp_path / "found.json").read_text())

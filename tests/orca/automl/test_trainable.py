@@ -11,9 +11,9 @@ from orca.automl import hp
 from orca.errors import ArgumentError
 from orca.learn.metrics import MAE
 from orca.learn.pytorch import Estimator
-from tests.automl import reference
-from tests.automl.reference import COLUMNS, TRAIN, WHOLE
-from tests.automl.torch_models import Line, weights_of
+from tests.orca.automl import reference
+from tests.orca.automl.reference import COLUMNS, TRAIN, WHOLE
+from tests.orca.automl.torch_models import Line, weights_of
 from tests.waiting import eventually
 
 

@@ -23,7 +23,7 @@ from orca.errors import ArgumentError, DataError
 from orca.learn.pytorch.callbacks import MainCallback
 from orca.ml import KerasEstimator, TorchEstimator
 from tests.conformance.reference import assert_close
-from tests.ml.tables import FRAMEWORKS, ROWS, columns, outputs, stage, table
+from tests.orca.ml.tables import FRAMEWORKS, ROWS, columns, outputs, stage, table
 
 pytestmark = pytest.mark.slow
 

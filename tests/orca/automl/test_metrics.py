@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from orca.automl._goal import Goal
 from orca.automl._metrics import FORMULAS, Scorer
+from orca.automl._objective import Goal
 from orca.errors import ArgumentError, DataError
 
 TRUE, PREDICTED = np.array([1.0, 2, 4, 10]), np.array([2.0, 2, 1, 6])

@@ -9,12 +9,12 @@ from typing import Any
 import ray
 
 from learn.serialization import Serialized
-from orca.automl._goal import Goal
+from orca.automl._objective import Goal
 from orca.automl._pattern import EstimatorSpec
-from orca.automl._resources import Demand
-from orca.automl._sharing import shared
-from orca.automl._trial import DATA, JOB, Job, Site, Trial
-from orca.automl._trial_store import TrialStore
+from orca.automl._trials.resources import Demand
+from orca.automl._trials.shared_data import shared
+from orca.automl._trials.store import TrialStore
+from orca.automl._trials.trainable import DATA, JOB, Job, Site, Trial
 from orca.learn._estimator import BaseEstimator
 from ray_context.context import RayContext
 

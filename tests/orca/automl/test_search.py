@@ -17,10 +17,10 @@ from orca.data import XShards
 from orca.errors import ArgumentError, DataError, ResourceError, WorkerError
 from orca.learn import _workers
 from orca.learn.pytorch import Estimator
-from tests.automl import reference
-from tests.automl.reference import COLUMNS, TRAIN, VALIDATION, WHOLE
-from tests.automl.torch_models import Line, search, weights_of
 from tests.faults import Fault
+from tests.orca.automl import reference
+from tests.orca.automl.reference import COLUMNS, TRAIN, VALIDATION, WHOLE
+from tests.orca.automl.torch_models import Line, search, weights_of
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("spark")

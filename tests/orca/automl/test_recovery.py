@@ -11,10 +11,10 @@ import ray
 from orca.data import to_blocks
 from orca.errors import WorkerError
 from ray_context.workers import heartbeat
-from tests.automl import reference
-from tests.automl.test_search import fit
-from tests.automl.torch_models import search, weights_of
 from tests.faults import Fault
+from tests.orca.automl import reference
+from tests.orca.automl.test_search import fit
+from tests.orca.automl.torch_models import search, weights_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 

@@ -7,7 +7,7 @@ from typing import Any
 from ray.tune import schedulers, search
 
 from learn.errors import ArgumentError
-from orca.automl._goal import Goal
+from orca.automl._objective import Goal
 from orca.learn import _arguments as arguments
 
 _EPOCHS = "training_iteration"

@@ -16,7 +16,7 @@ from orca.learn.tf2.callbacks import MLflowCallback as KerasMLflowCallback
 from tests.conformance.reference import assert_close, problem
 from tests.faults import Fault
 from tests.ml import keras_models, torch_models
-from tests.ml.tables import ROWS, outputs, stage, table
+from tests.orca.ml.tables import ROWS, outputs, stage, table
 
 pytestmark = pytest.mark.slow
 

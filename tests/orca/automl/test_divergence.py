@@ -9,9 +9,9 @@ from learn.errors import NonFiniteError
 from orca.automl import hp
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback
-from tests.automl import reference
-from tests.automl.reference import TRAIN, VALIDATION, WHOLE
-from tests.automl.torch_models import Line, search, weights_of
+from tests.orca.automl import reference
+from tests.orca.automl.reference import TRAIN, VALIDATION, WHOLE
+from tests.orca.automl.torch_models import Line, search, weights_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 

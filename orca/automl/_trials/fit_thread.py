@@ -16,7 +16,7 @@ from typing import Any
 
 from learn.state.snapshot import Snapshot
 from orca.automl._pattern import EstimatorSpec
-from orca.automl._workers import Quarters, TrialWorkerManager
+from orca.automl._trials.workers import Quarters, TrialWorkerManager
 from orca.learn._recovery.checkpoint_file import SavedRun
 from ray_context.errors import WorkerError
 from ray_context.workers.call import GRACE_SECONDS

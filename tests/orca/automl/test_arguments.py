@@ -9,9 +9,10 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.bayesopt import bayesopt_search
 from ray.tune.search.optuna import optuna_search
 
-from orca.automl import _algorithms, hp
-from orca.automl._goal import Goal
-from orca.automl._resources import Demand
+from orca.automl import hp
+from orca.automl._objective import Goal
+from orca.automl._search import algorithms
+from orca.automl._trials.resources import Demand
 from orca.errors import ArgumentError, ResourceError
 
 GOAL = Goal.of("mse", None, None, 150, compiled=False)
@@ -67,23 +68,23 @@ def test_a_wrong_domain_is_refused(make, arguments, message):
 
 
 def test_a_scheduler_by_name_allows_all_epochs():
-    assert _algorithms.scheduler("AsyncHyperBand", None, GOAL)._max_t == 150
-    assert _algorithms.scheduler("asha", {"max_t": 7}, GOAL)._max_t == 7
-    assert _algorithms.scheduler("hyperband", None, GOAL)._max_t_attr == 150
+    assert algorithms.scheduler("AsyncHyperBand", None, GOAL)._max_t == 150
+    assert algorithms.scheduler("asha", {"max_t": 7}, GOAL)._max_t == 7
+    assert algorithms.scheduler("hyperband", None, GOAL)._max_t_attr == 150
     with pytest.raises(ArgumentError, match="after 100 epochs"):
-        _algorithms.scheduler(ASHAScheduler(), None, GOAL)
+        algorithms.scheduler(ASHAScheduler(), None, GOAL)
 
 
 def test_a_scheduler_by_name_goes_by_epochs_unless_it_is_given_seconds():
-    by_epochs = _algorithms.scheduler("median_stopping_rule", None, GOAL)
-    by_clock = _algorithms.scheduler("median_stopping_rule", {"grace_period": 30}, GOAL)
+    by_epochs = algorithms.scheduler("median_stopping_rule", None, GOAL)
+    by_clock = algorithms.scheduler("median_stopping_rule", {"grace_period": 30}, GOAL)
     assert (by_epochs._time_attr, by_epochs._grace_period) == ("training_iteration", 1)
     assert (by_clock._time_attr, by_clock._grace_period) == ("time_total_s", 30)
 
 
 def test_a_seed_reaches_a_searcher_under_its_own_name():
     def suggested(seed):
-        searcher = _algorithms.searcher("hyperopt", None, GOAL, seed)
+        searcher = algorithms.searcher("hyperopt", None, GOAL, seed)
         searcher.set_search_properties(None, None, {"lr": hp.uniform(0, 1)})
         return searcher.suggest("first")
 
@@ -92,22 +93,22 @@ def test_a_seed_reaches_a_searcher_under_its_own_name():
 
 def test_wrong_algorithms_are_refused():
     with pytest.raises(ArgumentError, match="Did you mean 'optuna'"):
-        _algorithms.searcher("optunna", None, GOAL, None)
+        algorithms.searcher("optunna", None, GOAL, None)
     with pytest.raises(ArgumentError, match="Did you mean 'grace_period'"):
-        _algorithms.scheduler("asha", {"grace_time": 2}, GOAL)
+        algorithms.scheduler("asha", {"grace_time": 2}, GOAL)
     with pytest.raises(ArgumentError, match="refuses its scheduler_params: grace_period"):
-        _algorithms.scheduler("asha", {"grace_period": 151}, GOAL)
+        algorithms.scheduler("asha", {"grace_period": 151}, GOAL)
     with pytest.raises(ArgumentError, match="without metric="):
-        _algorithms.scheduler(ASHAScheduler(metric="loss", mode="min"), None, GOAL)
+        algorithms.scheduler(ASHAScheduler(metric="loss", mode="min"), None, GOAL)
 
 
 def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setattr(optuna_search, "ot", None)
     with pytest.raises(ArgumentError, match="pip install optuna"):
-        _algorithms.searcher("optuna", None, GOAL, None)
+        algorithms.searcher("optuna", None, GOAL, None)
     monkeypatch.setattr(bayesopt_search, "byo", object())
     with pytest.raises(ArgumentError, match=r"pip install bayesian-optimization==1\.4\.3"):
-        _algorithms.searcher("bayesopt", None, GOAL, None)
+        algorithms.searcher("bayesopt", None, GOAL, None)
     program = "import sys; sys.modules['ray.tune'] = None; import orca.automl.hp"
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "pip install 'orca-estimator[tune]'" in ended.stderr

@@ -19,9 +19,9 @@ from ray.tune import schedulers, search
 
 from learn.errors import ArgumentError
 from learn.seeding import seeded_python
-from orca.automl._trainable import Offer
-from orca.automl._trial_results import TrialResults
-from orca.automl._watch import Watch
+from orca.automl._search.monitor import Watch
+from orca.automl._search.results import TrialResults
+from orca.automl._trials.experiment import Offer
 from orca.data import storage
 from orca.data.storage import Location
 from ray_context.runtime import termination

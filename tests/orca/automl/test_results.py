@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from learn.state.snapshot import Snapshot
-from orca.automl._goal import Goal
-from orca.automl._trial_results import TrialResults
+from orca.automl._objective import Goal
+from orca.automl._search.results import TrialResults
 from orca.errors import DataError
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from tests.automl.reference import TRAIN, VALIDATION
 from tests.cluster.conftest import SPARK_CONF
+from tests.orca.automl.reference import TRAIN, VALIDATION
 
 
 @pytest.fixture(scope="package")

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from orca import init_orca_context
-from tests.automl import reference
-from tests.automl.test_search import fit
-from tests.automl.torch_models import search, weights_of
+from tests.orca.automl import reference
+from tests.orca.automl.test_search import fit
+from tests.orca.automl.torch_models import search, weights_of
 
 pytestmark = pytest.mark.hosts
 

@@ -1,0 +1,1 @@
+"""Runs an estimator's `fit` as a Tune trial, for both AutoEstimator and `as_trainable`."""
