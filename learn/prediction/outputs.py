@@ -89,7 +89,7 @@ def to_numpy(output: Output) -> Any:
     return map_arrays(plain, output)
 
 
-def without_rows(shape: RowShape, dtype: np.dtype) -> Array:
+def empty_array(shape: RowShape, dtype: np.dtype) -> Array:
     sizes: Any = (0, *shape)
     return Ragged.of([], shape, dtype) if None in shape else np.empty(sizes, dtype)
 

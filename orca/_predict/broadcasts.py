@@ -18,7 +18,7 @@ from typing import Any
 
 from pyspark import Broadcast, SparkContext
 
-from orca._predict.scoring import Scoring
+from orca._predict.scoring import ScoringSpec
 
 # Garbage is collected whenever this much has been broadcast. Spark itself does so twice an hour.
 _COLLECT_AFTER_BYTES = 64 << 20
@@ -42,11 +42,11 @@ class _Broadcasts:
         self.context = context
         self._java: Any = context._jvm.java  # type: ignore[union-attr]
         # Each live estimator's latest broadcast and its digest, by the id of its blueprint.
-        self._latest: dict[int, tuple[bytes, Broadcast[Scoring]]] = {}
+        self._latest: dict[int, tuple[bytes, Broadcast[ScoringSpec]]] = {}
         self._references: dict[str, Any] = {}  # a Java WeakReference to each, by its file
         self._uncollected_bytes = 0
 
-    def share(self, scoring: Scoring) -> Broadcast[Scoring]:
+    def share(self, scoring: ScoringSpec) -> Broadcast[ScoringSpec]:
         content, owner = _Digest(), id(scoring.factory)
         pickle.dump(scoring, content, pickle.HIGHEST_PROTOCOL)
         digest = content.hash.digest()
@@ -84,7 +84,7 @@ _LOCK = threading.Lock()
 _current: _Broadcasts | None = None
 
 
-def share(context: SparkContext, scoring: Scoring) -> Broadcast[Scoring]:
+def share(context: SparkContext, scoring: ScoringSpec) -> Broadcast[ScoringSpec]:
     """Broadcasts `scoring`, unless the same estimator's last call broadcast an equal one."""
     global _current
     with _LOCK:

@@ -75,14 +75,14 @@ def is_array_of_outputs(output: Output, names: list[str] | None) -> bool:
     return len({(array.shape, array.dtype.kind in "OSU") for array in output}) == 1
 
 
-def without_rows(known: Output | None, names: list[str] | None) -> Output:
+def empty_output(known: Output | None, names: list[str] | None) -> Output:
     """What to go by when there is no row to probe: the last output seen, else plain numbers."""
     if known is None or (names is not None and len(names) != len(_members(known))):
         return [np.empty(0)] * len(names) if names and len(names) > 1 else np.empty(0)
     return map_arrays(lambda array: array[:0].copy(), known)
 
 
-def check_new(names: Sequence[str], existing: Sequence[Any]) -> None:
+def check_no_name_clash(names: Sequence[str], existing: Sequence[Any]) -> None:
     taken = {str(name).lower() for name in existing}  # Spark does not tell cases apart
     if clashes := [name for name in names if name.lower() in taken]:
         raise ArgumentError(
@@ -91,11 +91,11 @@ def check_new(names: Sequence[str], existing: Sequence[Any]) -> None:
         )
 
 
-def beside(data: Any, output: Output, names: list[str] | None) -> Any:
+def attach_predictions(data: Any, output: Output, names: list[str] | None) -> Any:
     """The result of `predict`, of the kind that the data was."""
     if isinstance(data, pd.DataFrame):
         columns = as_columns(output, names)
-        check_new(list(columns), list(data.columns))
+        check_no_name_clash(list(columns), list(data.columns))
         result = data.copy(deep=False)
         for name, column in columns.items():
             result[name] = _cells(to_numpy(column))

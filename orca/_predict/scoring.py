@@ -26,7 +26,7 @@ from ray_context.workers import stale_modules
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scoring:
+class ScoringSpec:
     """All that a process needs to predict."""
 
     factory: RunnerFactory
@@ -52,7 +52,7 @@ class Scoring:
         [output] = replace(self, shapes=shapes).outputs(runner, iter([row]))
         return output
 
-    def expecting(self, sample: Output | None) -> Self:
+    def with_shapes_of(self, sample: Output | None) -> Self:
         """Returns a copy whose outputs have the axes that a probe's output has."""
         return self if sample is None else replace(self, shapes=row_shapes(sample))
 
@@ -65,9 +65,9 @@ def _script_folder() -> str:
 class Scorer:
     """Made on the driver for one call of predict, and sent to its tasks."""
 
-    fetch: Callable[[], Scoring]  # called once in each process
+    fetch: Callable[[], ScoringSpec]  # called once in each process
     # Returns what the task may use, and the model's CUDA_VISIBLE_DEVICES (None leaves it alone).
-    worker_info: Callable[[Scoring], tuple[WorkerInfo, str | None]]
+    worker_info: Callable[[ScoringSpec], tuple[WorkerInfo, str | None]]
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     script_folder: str = field(default_factory=_script_folder)
 
@@ -104,10 +104,10 @@ class _Latest:
     """In a task's process, which outlives the call: the runner of the latest predict."""
 
     def __init__(self) -> None:
-        self._built: dict[str, tuple[Scoring, Runner, str | None]] = {}
+        self._built: dict[str, tuple[ScoringSpec, Runner, str | None]] = {}
         self._imported_since = psutil.Process().create_time()
 
-    def built_for(self, scorer: Scorer) -> tuple[Scoring, Runner, str | None]:
+    def built_for(self, scorer: Scorer) -> tuple[ScoringSpec, Runner, str | None]:
         if scorer.key not in self._built:
             self._built.clear()
             if scorer.script_folder not in sys.path:  # as in Ray's workers

@@ -17,19 +17,19 @@ from pyspark.sql.pandas.types import to_arrow_type
 
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
-from learn.prediction.outputs import Array, Output, Ragged, RowShape, row_shapes, without_rows
+from learn.prediction.outputs import Array, Output, Ragged, RowShape, empty_array, row_shapes
 from orca._predict import broadcasts, output_columns
-from orca._predict.scoring import Scorer, Scoring
+from orca._predict.scoring import Scorer, ScoringSpec
 from orca.data._convert import spark_names
 from ray_context.spark.probe import forget_archives
 from ray_context.spark.session import retry_after_dead_workers
 
 
-def scorer(sc: SparkContext, scoring: Scoring) -> Scorer:
+def broadcast_scorer(sc: SparkContext, scoring: ScoringSpec) -> Scorer:
     return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), _worker_info_of_task)
 
 
-def _worker_info_of_task(scoring: Scoring) -> tuple[WorkerInfo, str | None]:
+def _worker_info_of_task(scoring: ScoringSpec) -> tuple[WorkerInfo, str | None]:
     if (task := TaskContext.get()) is None:
         return WorkerInfo(), None
     gpus = task.resources().get("gpu")
@@ -38,14 +38,14 @@ def _worker_info_of_task(scoring: Scoring) -> tuple[WorkerInfo, str | None]:
     return WorkerInfo(threads=task.cpus(), has_gpu=scoring.use_gpu and gpus is not None), visible
 
 
-class Prober:
+class ProbeCache:
     """Probes plain numbers once, since they give the output the same form whatever their values."""
 
     def __init__(self) -> None:
         self._asked: object = None
         self._sample: Output | None = None
 
-    def sample(self, df: DataFrame, names: list[str], scoring: Scoring) -> Output | None:
+    def probe(self, df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | None:
         kinds = [field.dataType for field in spark_names.fields(df, names)]
         are_numbers = all(isinstance(kind, sql.NumericType | sql.BooleanType) for kind in kinds)
         if not are_numbers or scoring.selection.open().transform is not None:
@@ -56,7 +56,7 @@ class Prober:
         return self._sample
 
 
-def probe(df: DataFrame, names: list[str], scoring: Scoring) -> Output | None:
+def probe(df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | None:
     # Only a limit that ends a plan reads as few partitions as it can. So the row is collected,
     # inside the JVM where every type stays as it is, and only then sent as Arrow.
     first = spark_names.plain(df, names).limit(1)._jdf.toDF()  # spark.range gives no Rows
@@ -78,11 +78,11 @@ def _as_stream(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def with_predictions(
-    df: DataFrame, inputs: list[str], scoring: Scoring, sample: Output, names: list[str] | None
+    df: DataFrame, inputs: list[str], scoring: ScoringSpec, sample: Output, names: list[str] | None
 ) -> DataFrame:
     """`sample` is an output of the model, which gives the new columns' types."""
     columns = output_columns.as_columns(sample, names)
-    output_columns.check_new(list(columns), df.columns)
+    output_columns.check_no_name_clash(list(columns), df.columns)
     as_array = output_columns.is_array_of_outputs(sample, names)
     final = [*df.columns, *columns]
     is_plain = spark_names.are_plain(final)
@@ -92,7 +92,7 @@ def with_predictions(
         for number, (name, column) in enumerate(columns.items(), len(df.columns))
     ]
     job = _Job(
-        scorer=scorer(df.sparkSession.sparkContext, scoring),
+        scorer=broadcast_scorer(df.sparkSession.sparkContext, scoring),
         inputs=dict(zip(inputs, spark_names.places(df, inputs), strict=True)),
         names=names,
         added=[(f.name, to_arrow_type(f.dataType)) for f in added],
@@ -185,4 +185,4 @@ def _without_first_axis(array: Array) -> tuple[np.ndarray, Array]:
     lengths = np.fromiter(map(len, array.rows), int)
     if None in (inner := array.row_shape[1:]):
         return lengths, Ragged.of((x for row in array.rows for x in row), inner, array.dtype)
-    return lengths, np.concatenate([without_rows(inner, array.dtype), *array.rows])
+    return lengths, np.concatenate([empty_array(inner, array.dtype), *array.rows])

@@ -21,7 +21,7 @@ from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 from orca._predict import output_columns, spark
-from orca._predict.scoring import Scoring
+from orca._predict.scoring import ScoringSpec
 from orca.data import storage
 from orca.data._blocks import transfer
 from orca.data._blocks.blocks import Blocks
@@ -105,7 +105,7 @@ class BaseEstimator:
         self._load_conflict: str | None = None  # why fit must not train on from a loaded file
         self._log_level = arguments.count("log_level", log_level, least=0)
         self._last_output: Output | None = None
-        self._prober = spark.Prober()
+        self._prober = spark.ProbeCache()
 
     @property
     def num_workers(self) -> int:
@@ -346,27 +346,29 @@ class BaseEstimator:
                     if blocks.num_rows
                     else None
                 )
-            return output_columns.beside(data, self._or_last(output, names), names)
+            return output_columns.attach_predictions(data, self._or_last(output, names), names)
 
         transfer.check_session(data)
         spark_names.arrow_types(data.schema)  # of the columns that are carried through
         scoring, used = self._scoring(rows, parcel, size), rows.selection.names
-        probed = self._prober.sample(data, used, scoring)
+        probed = self._prober.probe(data, used, scoring)
         sample = self._or_last(probed, names)
-        return spark.with_predictions(data, used, scoring.expecting(probed), sample, names)
+        return spark.with_predictions(data, used, scoring.with_shapes_of(probed), sample, names)
 
     def _predict_scattered(
-        self, rows: inputs.Rowset, scoring: Scoring, names: list[str] | None
+        self, rows: inputs.Rowset, scoring: ScoringSpec, names: list[str] | None
     ) -> Any:
         assert rows.scattered is not None
         if (row := rows.scattered.first_row()) is not None:
             rows.check_types_of(row)
         probed = None if row is None else scoring.probe(row)
         sample = self._or_last(probed, names)
-        return rows.scattered.with_predictions(scoring.expecting(probed), sample, names)
+        return rows.scattered.with_predictions(scoring.with_shapes_of(probed), sample, names)
 
-    def _scoring(self, rows: inputs.Rowset, options: Serialized[Any], batch_size: int) -> Scoring:
-        return Scoring(
+    def _scoring(
+        self, rows: inputs.Rowset, options: Serialized[Any], batch_size: int
+    ) -> ScoringSpec:
+        return ScoringSpec(
             factory=self._manager.factory,
             snapshot=self._weights_of(self._snapshot()),
             selection=rows.parcel,
@@ -377,8 +379,8 @@ class BaseEstimator:
 
     def _or_last(self, output: Output | None, names: list[str] | None) -> Output:
         if output is None:
-            return output_columns.without_rows(self._last_output, names)
-        self._last_output = output_columns.without_rows(output, None)
+            return output_columns.empty_output(self._last_output, names)
+        self._last_output = output_columns.empty_output(output, None)
         return output
 
     def _describe(self, data: Any, columns: Columns) -> inputs.Rowset | inputs.Creator:

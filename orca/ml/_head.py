@@ -12,7 +12,7 @@ import pyarrow as pa
 from learn.errors import ArgumentError
 from learn.prediction.outputs import Output, Ragged
 from learn.runner import Runner
-from orca._predict.scoring import Scoring
+from orca._predict.scoring import ScoringSpec
 
 OUTPUT_TYPES = (
     "auto",
@@ -103,7 +103,7 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadedScoring(Scoring):
+class HeadedScoring(ScoringSpec):
     """The head runs in the model's own pass over the rows."""
 
     head: Head

@@ -13,12 +13,12 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import DataFrame
 
 from learn.errors import ArgumentError
-from learn.prediction.outputs import without_rows
+from learn.prediction.outputs import empty_array
 from learn.runner import RunnerFactory
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca._predict import spark
-from orca._predict.scoring import Scoring
+from orca._predict.scoring import ScoringSpec
 from orca.data._blocks import transfer
 from orca.data._convert import inputs, spark_names
 from orca.data._convert.selection import Columns
@@ -90,7 +90,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         model._fitted = _Fitted(
             snapshot=cls._from_file(contents.files[cls._weights_file], source),
             sample={
-                output["suffix"]: without_rows(
+                output["suffix"]: empty_array(
                     tuple(output["shape"]), np.dtype(str if output["text"] else float)
                 )
                 for output in facts["outputs"]
@@ -108,7 +108,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         if not (sample := self._new_columns(dataset)):
             return dataset
         scoring = HeadedScoring(**vars(self._scoring(rows)), head=head)
-        scoring = scoring.expecting(dict(self._fitted.sample))
+        scoring = scoring.with_shapes_of(dict(self._fitted.sample))
         return spark.with_predictions(dataset, rows.selection.names, scoring, sample, None)
 
     def _learn_outputs(self, dataset: DataFrame, seed: int, by_loss: str) -> None:
@@ -141,8 +141,8 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         columns = last_fit.with_last_columns(columns, metadata, labelled=False)
         return inputs.Rowset(dataset, columns, labelled=False)
 
-    def _scoring(self, rows: inputs.Rowset) -> Scoring:
-        return Scoring(
+    def _scoring(self, rows: inputs.Rowset) -> ScoringSpec:
+        return ScoringSpec(
             factory=self._predicting.factory,
             snapshot=self._fitted.snapshot,
             selection=rows.parcel,

@@ -113,4 +113,4 @@ def test_outputs_become_columns():
     with pytest.raises(ArgumentError, match=r"1 name\(s\), and the model 2 output"):
         output_columns.as_columns([a, b], ["p"])
     with pytest.raises(ArgumentError, match="column 'salary' already"):
-        output_columns.beside(FRAME, a, ["salary"])
+        output_columns.attach_predictions(FRAME, a, ["salary"])

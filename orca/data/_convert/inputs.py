@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
     from learn.runner import Output
-    from orca._predict.scoring import Scoring
+    from orca._predict.scoring import ScoringSpec
     from ray_context.context import RayContext
 
 
@@ -49,7 +49,9 @@ class Scattered(Protocol):
 
     def first_row(self) -> pa.Table | None: ...
 
-    def with_predictions(self, scoring: Scoring, sample: Output, names: list[str] | None) -> Any:
+    def with_predictions(
+        self, scoring: ScoringSpec, sample: Output, names: list[str] | None
+    ) -> Any:
         """`sample` is an output of the model."""
 
 

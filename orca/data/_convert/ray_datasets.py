@@ -20,7 +20,7 @@ from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Output, Ragged, rows_of
 from orca._predict import output_columns
-from orca._predict.scoring import Scorer, Scoring
+from orca._predict.scoring import Scorer, ScoringSpec
 from orca.common import OrcaContext
 from orca.data._blocks import transfer
 from orca.data._blocks.blocks import Blocks
@@ -101,9 +101,9 @@ class DatasetRows:
         return next((_table(self.selection.names, batch) for batch in batches), None)
 
     def with_predictions(
-        self, scoring: Scoring, sample: Output, names: list[str] | None
+        self, scoring: ScoringSpec, sample: Output, names: list[str] | None
     ) -> Dataset:
-        output_columns.check_new(list(_columns(sample, names)), self._names)
+        output_columns.check_no_name_clash(list(_columns(sample, names)), self._names)
         scorer = Scorer(partial(_fetch, [ray.put(scoring)]), _worker_info_of_task)
         used = self.selection.names
 
@@ -169,10 +169,10 @@ def _to_arrow(column: Output, *, is_field: bool = False) -> pa.Array:
     return ArrowTensorArray.from_numpy(column) if column.ndim > 1 else pa.array(column)
 
 
-def _fetch(refs: list[Any]) -> Scoring:
+def _fetch(refs: list[Any]) -> ScoringSpec:
     return ray.get(refs[0], timeout=_BLOCK_SECONDS)
 
 
-def _worker_info_of_task(scoring: Scoring) -> tuple[WorkerInfo, str | None]:
+def _worker_info_of_task(scoring: ScoringSpec) -> tuple[WorkerInfo, str | None]:
     # Ray leaves every GPU visible to a task that asked for none.
     return WorkerInfo(threads=1, has_gpu=scoring.use_gpu), None if scoring.use_gpu else ""

@@ -13,7 +13,7 @@ from learn.data.columns import Selection
 from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Output
 from orca._predict import output_columns, spark
-from orca._predict.scoring import Scoring
+from orca._predict.scoring import ScoringSpec
 from orca.data._blocks import stream, transfer
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert import shard_tasks
@@ -60,9 +60,9 @@ class ShardRows:
         return self._row
 
     def with_predictions(
-        self, scoring: Scoring, sample: Output, names: list[str] | None
+        self, scoring: ScoringSpec, sample: Output, names: list[str] | None
     ) -> SparkXShards:
-        scorer = spark.scorer(self._shards.rdd.context, scoring)
-        empty = output_columns.without_rows(sample, None)
+        scorer = spark.broadcast_scorer(self._shards.rdd.context, scoring)
+        empty = output_columns.empty_output(sample, None)
         score = partial(shard_tasks.score, self._to_table, scorer, empty, names)
         return self._shards._child(self._shards._stage.map_partitions(score))

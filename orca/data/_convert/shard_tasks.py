@@ -83,14 +83,14 @@ def score(
 def _beside(shard: Any, output: Output, names: list[str] | None) -> Any:
     """In Orca's forms: lists in a frame's cells, and several outputs apart."""
     if isinstance(shard, pd.DataFrame):
-        result = output_columns.beside(shard, output, names)
+        result = output_columns.attach_predictions(shard, output, names)
         for name in result.columns[shard.shape[1] :]:
             if result[name].dtype == object:
                 result[name] = result[name].map(_with_lists)
         return result
     kept = shard if isinstance(shard, Mapping) else {"x": shard}
     if names is not None:
-        output_columns.check_new(names, list(kept))
+        output_columns.check_no_name_clash(names, list(kept))
         return {**kept, **to_numpy(output_columns.as_columns(output, names))}
     output = to_numpy(output)
     apart = enumerate(output) if isinstance(output, list) else ()

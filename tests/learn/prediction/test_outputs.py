@@ -52,8 +52,11 @@ CELLS = [
 def test_a_nested_output_is_one_struct_column():
     names, frame = ["score", "rest"], pd.DataFrame({"id": [0, 1]})
     assert shard_tasks._beside(frame, nested(), names)["rest"].tolist() == CELLS
-    assert output_columns.beside(frame, nested(), names)["rest"][0]["tokens"].shape == (3, 2)
-    assert listed(output_columns.beside(np.ones(2), nested(), None)[1]["tokens"]) == [
+    assert output_columns.attach_predictions(frame, nested(), names)["rest"][0]["tokens"].shape == (
+        3,
+        2,
+    )
+    assert listed(output_columns.attach_predictions(np.ones(2), nested(), None)[1]["tokens"]) == [
         [[1, 1]] * 3,
         [],
     ]
