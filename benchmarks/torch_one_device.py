@@ -26,8 +26,8 @@ from learn.data.batches import TableFeed
 from learn.data.columns import Selection, Slot
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
-from learn.pytorch import loop
-from learn.pytorch.callbacks import Hooks
+from learn.pytorch.callbacks import CallbackList
+from learn.pytorch.options import Options as FitOptions
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
@@ -105,7 +105,7 @@ def _ours(task: Task) -> Figures:
     runner = TorchRunner(
         spec, Strategy(WorkerInfo(has_gpu=HAS_GPU)), LocalChannel(), Snapshot(seed=0)
     )
-    epochs = runner.fit(feed, None, loop.Options(hooks=Hooks(None), epochs=task.epochs))
+    epochs = runner.fit(feed, None, FitOptions(callbacks=CallbackList(None), epochs=task.epochs))
     history = [stats.overall for stats in epochs]
     figures = Figures().add(THROUGHPUT, ORCA, *(stats["rows_per_second"] for stats in history))
     return figures.add(LOSS, ORCA, history[-1]["train_loss"])

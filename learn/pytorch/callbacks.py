@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from learn.errors import ArgumentError
 from learn.pytorch.adapters import compiled
 from learn.pytorch.data import tensors
-from learn.pytorch.losses.objective import Objective
+from learn.pytorch.losses.wrapper import LossWrapper
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
@@ -97,7 +98,7 @@ class MainCallback(Callback):
             )
         *features, runner.target = runner.batch
         runner.output = _forward(runner, features)
-        if isinstance(criterion := runner.criterion, Objective):
+        if isinstance(criterion := runner.criterion, LossWrapper):
             runner.loss = criterion.of_batch(runner.output, runner.target, runner._strategy)
         elif criterion is not None:
             runner.loss = criterion(*tensors.spread(runner.output), *tensors.spread(runner.target))
@@ -142,7 +143,7 @@ def _forward(runner: TorchRunner, features: list[Any]) -> Any:
         raise
 
 
-class Hooks:
+class CallbackList:
     """The callbacks of one call, in order."""
 
     def __init__(self, callbacks: Any) -> None:
@@ -157,16 +158,22 @@ class Hooks:
         if len(mains) > 1:
             raise ArgumentError("callbacks= takes at most one MainCallback. Combine them.")
         self.main = mains[0] if mains else MainCallback()
-        self.callbacks = [self.main, *(callback for callback in given if callback is not self.main)]
+        self._callbacks = [
+            self.main,
+            *(callback for callback in given if callback is not self.main),
+        ]
+
+    def __iter__(self) -> Iterator[Callback]:
+        return iter(self._callbacks)
 
     def call(self, hook: str, runner: TorchRunner) -> None:
-        for callback in self.callbacks:
+        for callback in self._callbacks:
             getattr(callback, hook)(runner)
 
     def overrides(self, *hooks: str) -> bool:
         return any(
             getattr(getattr(callback, hook), "__func__", None) is not getattr(MainCallback, hook)
-            for callback in self.callbacks
+            for callback in self._callbacks
             for hook in hooks
             if hasattr(callback, hook)
         )

@@ -7,16 +7,14 @@ after_pred_epoch
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from learn.data.batches import BatchSource
 from learn.data.plan import derive_seed
 from learn.distributed.channel import Pace, Progress
-from learn.pytorch.callbacks import Hooks
 from learn.pytorch.data import devices
 from learn.pytorch.metrics.meters import Stats, Timers
+from learn.pytorch.options import Options
 from learn.pytorch.seeding import seeded
 from learn.pytorch.validation import Validation
 
@@ -24,21 +22,12 @@ if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    hooks: Hooks
-    epochs: int = 1
-    max_steps: int | None = None
-    profile: bool = False
-    info: Mapping[str, Any] = field(default_factory=dict)  # for the operator
-
-
 class Loop:
     def __init__(self, runner: TorchRunner, options: Options) -> None:
         self.runner, self.options = runner, options
         self.timers, self.pace = Timers(), Pace()
         self.interrupted = False
-        runner._hooks, runner._timers = options.hooks, self.timers
+        runner._hooks, runner._timers = options.callbacks, self.timers
 
     def evaluate(self, source: BatchSource[Any]) -> Stats:
         runner = self.runner
@@ -48,7 +37,7 @@ class Loop:
         return self._for_driver(stats)
 
     def predict(self, batch: list[Any]) -> Any:
-        runner, hooks = self.runner, self.options.hooks
+        runner, hooks = self.runner, self.options.callbacks
         runner.batch = batch
         hooks.call("before_pred_iter", runner)
         with runner._working_on(runner._step):

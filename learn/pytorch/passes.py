@@ -19,7 +19,7 @@ from learn.distributed.channel import Progress
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError
 from learn.pytorch.data.rows import Weighted
-from learn.pytorch.losses.objective import Step
+from learn.pytorch.losses.wrapper import Step
 from learn.pytorch.metrics.meters import Meter
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Pass(Iterator[Any]):
     def __init__(self, loop: Loop, meter: Meter, steps: int | None, order: RowOrder | None) -> None:
         """`order` is None if the workers need not take each step together."""
         self.loop, self.meter, self._length = loop, meter, steps
-        self._runner, self._hooks = loop.runner, loop.options.hooks
+        self._runner, self._hooks = loop.runner, loop.options.callbacks
         self._order, self._seed = order, derive_seed(loop.runner._seed, loop.runner.epochs)
         self._batches, self._is_open = self._steps(), False
         self._given: dict[str, Any] = {}  # the totals that the operator was given

@@ -19,18 +19,19 @@ from learn.errors import ArgumentError
 from learn.finite import FiniteCheck
 from learn.pytorch.adapters import compiled
 from learn.pytorch.adapters.operator import overrides
-from learn.pytorch.callbacks import Hooks
+from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.data import devices, rows, tensors
 from learn.pytorch.data.sources import Loader, open_sources
 from learn.pytorch.distributed import layers, replicas
 from learn.pytorch.distributed.batch_norm import BatchNormSync
 from learn.pytorch.distributed.forward_updates import ForwardUpdates, keeping_tables
-from learn.pytorch.loop import Loop, Options
-from learn.pytorch.losses.objective import Objective, Scores, Step, as_stock_module
+from learn.pytorch.loop import Loop
+from learn.pytorch.losses.wrapper import LossWrapper, Scores, Step, as_stock_module
 from learn.pytorch.metrics.collection import load_stock
 from learn.pytorch.metrics.meters import Stats, Timers
 from learn.pytorch.optim import closures, precision
 from learn.pytorch.optim.schedule import Schedule, length_of
+from learn.pytorch.options import Options
 from learn.pytorch.saving import checkpoint, state_dicts
 from learn.pytorch.saving.changes import ChangeTracker
 from learn.pytorch.seeding import seeded
@@ -73,7 +74,7 @@ class TorchRunner:
         self._metadata = snapshot.metadata
         self._step_options, self._scheduler_step = spec.step_options, spec.scheduler_step
         self._use_tqdm = bool(spec.use_tqdm)
-        self._step, self._hooks, self._timers = Step(0, None), Hooks(None), Timers()
+        self._step, self._hooks, self._timers = Step(0, None), CallbackList(None), Timers()
         self._batch_norm = BatchNormSync(
             strategy, lambda: self._step, spec.step_options.sync_batch_norm
         )
@@ -112,7 +113,7 @@ class TorchRunner:
         self._floats = next(floats, torch.get_default_dtype())
         self.input_signature = InputSignature(
             one_input=takes_exactly(compiled.inner(self.model).forward, 1),
-            one_label=isinstance(self.criterion, Objective) and self.criterion.takes_one_label,
+            one_label=isinstance(self.criterion, LossWrapper) and self.criterion.takes_one_label,
             floats="float64" if self._floats == torch.float64 else "float32",
             narrowed_to={torch.float16: "float16", torch.bfloat16: "bfloat16"}.get(self._floats),
         )
@@ -134,7 +135,7 @@ class TorchRunner:
         self._schedule = Schedule(spec, self.optimizers, self._creating)
         self.schedulers = self._schedule.schedulers
         loss = None if models_only else self._placed(as_stock_module(spec.build_loss()))
-        self.criterion: Any = Objective(loss) if callable(loss) else loss
+        self.criterion: Any = LossWrapper(loss) if callable(loss) else loss
         self.operator = None if spec.operator is None else spec.operator(self)
         if self.operator is not None:
             self.operator.setup(self.config)
@@ -240,9 +241,9 @@ class TorchRunner:
         self._batch_norm.find_layers(self.models)
         self.batch_idx = 0
         with keeping_tables(self.models):
-            options.hooks.call("before_pred_epoch", self)
+            options.callbacks.call("before_pred_epoch", self)
             yield predict
-            options.hooks.call("after_pred_epoch", self)
+            options.callbacks.call("after_pred_epoch", self)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
@@ -267,7 +268,7 @@ class TorchRunner:
     def _reading(
         self, train: Feed | None, validation: Feed | None, options: Options
     ) -> Iterator[None]:
-        self._hooks = options.hooks
+        self._hooks = options.callbacks
         self._batch_norm.find_layers(self.models)
         try:
             self.train_loader, self.val_loader = (
@@ -298,7 +299,9 @@ class TorchRunner:
             or self._overrides("validate", "validate_batch", "forward_batch")
         ):
             return False  # the user's own code may skip a batch, or keep what a filler gave
-        is_global_loss = isinstance(self.criterion, Objective) and self.criterion.needs_global_batch
+        is_global_loss = (
+            isinstance(self.criterion, LossWrapper) and self.criterion.needs_global_batch
+        )
         of_layers = (x.needs_global_batch(training) for x in (self._batch_norm, self._updates))
         return is_global_loss or any(of_layers)
 
@@ -312,17 +315,17 @@ class TorchRunner:
     def _begin_step(self, step: Step) -> None:
         self._step = step
         self.output = self.target = self.loss = None
-        if isinstance(self.criterion, Objective):
+        if isinstance(self.criterion, LossWrapper):
             self.criterion.step = self._step
 
     @property
     def _loss(self) -> Any:
         """The user's own loss object."""
-        return self.criterion._loss if isinstance(self.criterion, Objective) else self.criterion
+        return self.criterion._loss if isinstance(self.criterion, LossWrapper) else self.criterion
 
     @property
     def _scores(self) -> tuple[Scores | None, int | None]:
-        if isinstance(self.criterion, Objective):
+        if isinstance(self.criterion, LossWrapper):
             return self.criterion.scores, self.criterion.ignored_label
         return None, None
 

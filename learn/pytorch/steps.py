@@ -19,7 +19,7 @@ from learn.errors import ArgumentError
 from learn.pytorch.data import tensors
 from learn.pytorch.distributed import layers, replicas
 from learn.pytorch.distributed.exchange import GradientExchange
-from learn.pytorch.losses.objective import Step
+from learn.pytorch.losses.wrapper import Step
 from learn.pytorch.metrics.meters import Meter
 from learn.pytorch.optim import accumulation
 from learn.pytorch.passes import Batches, Pass, Report

@@ -66,7 +66,7 @@ class Strategy:
         """Leaves the group, so that a peer that waits in a collective gets an error."""
 
 
-class Connected(Strategy):
+class ConnectedStrategy(Strategy):
     """A worker with orca's own connections to its peers, which every backend uses."""
 
     def __init__(self, worker_info: WorkerInfo) -> None:
@@ -91,7 +91,7 @@ class Connected(Strategy):
         self._reducer.close()
 
 
-class Distributed(Connected):
+class DistributedStrategy(ConnectedStrategy):
     """Sums on CPUs with a Reducer, and on GPUs with NCCL.
 
     It also makes torch.distributed's default group, so the user's code can run collectives.

@@ -25,10 +25,11 @@ from learn.finite import FiniteCheck
 from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.distributed import replicas
 from learn.pytorch.distributed.exchange import vote
-from learn.pytorch.loop import Loop, Options
+from learn.pytorch.loop import Loop
 from learn.pytorch.metrics.meters import Meter, Stats
 from learn.pytorch.optim.finite import NonFiniteWeights
 from learn.pytorch.optim.schedule import length_of
+from learn.pytorch.options import Options
 from learn.pytorch.passes import merged_reports
 from learn.pytorch.saving.codec import CODEC
 from learn.pytorch.saving.structure import Structure
@@ -48,7 +49,7 @@ class Training(Loop):
 
     def __init__(self, runner: TorchRunner, options: Options, resume_point: ResumePoint) -> None:
         super().__init__(runner, options)
-        self._hooks = options.hooks
+        self._hooks = options.callbacks
         begun = FitPosition(first_epoch=runner.epochs, first_step=runner.global_step)
         gather, self._non_finite = runner._strategy.gather, NonFiniteWeights(runner)
         kept_step = (resume_point.latest or runner).global_step
@@ -132,7 +133,7 @@ class Training(Loop):
         left = replace(options, epochs=runner.num_epochs - runner.epochs, max_steps=steps)
         # The user's code may stop the fit in time, or step the schedulers in its own way.
         has_own_code = runner._overrides("train_epoch", "train_batch") or any(
-            type(callback) is not MainCallback for callback in self._hooks.callbacks
+            type(callback) is not MainCallback for callback in self._hooks
         )
         runner._schedule.refuse_overrun(length_of(left, train.steps), may_end_early=has_own_code)
 

@@ -23,7 +23,7 @@ from learn.metric_memory import MetricMemory
 from learn.pytorch.data import devices
 from learn.pytorch.data.sources import opaque_source
 from learn.pytorch.distributed.exchange import vote
-from learn.pytorch.metrics.collection import Scoreboard
+from learn.pytorch.metrics.collection import MetricSet
 from learn.pytorch.metrics.meters import Meter, Stats
 from learn.pytorch.passes import Batches, Pass, merged_reports
 
@@ -42,7 +42,7 @@ class Validation(Pass):
         if self._opaque is not None:
             self._opaque.in_lockstep = is_global
         self._shares: Iterator[Share[Any]] = itertools.islice(source.epoch(0), max_steps)
-        self._board = Scoreboard(
+        self._board = MetricSet(
             self._runner._metrics,
             *self._runner._scores,
             memory=MetricMemory(self._runner.size, steps),

@@ -10,9 +10,9 @@ from orca.learn.pytorch import Estimator, _calls  # isort: skip (first: it names
 from torch import nn
 
 from learn.distributed.worker_info import WorkerInfo
-from learn.pytorch.callbacks import Callback, Hooks
-from learn.pytorch.loop import Options
-from learn.pytorch.losses.objective import Objective
+from learn.pytorch.callbacks import Callback, CallbackList
+from learn.pytorch.losses.wrapper import LossWrapper
+from learn.pytorch.options import Options
 from learn.pytorch.saving import checkpoint
 from learn.pytorch.seeding import seeded
 from learn.pytorch.spec import TorchSpec
@@ -66,7 +66,7 @@ class TorchModel(BaseModel):
         is_collated = spec.config.get("collate_fn") is not None
         return Predicting(
             factory=factory_of(spec, backend, parts["initialization_hook"]),
-            options=Serialized.of(Options(hooks=_calls.hooks(parts["callbacks"]))),
+            options=Serialized.of(Options(callbacks=_calls.hooks(parts["callbacks"]))),
             column_rules={"takes_text": is_collated, "takes_ragged": is_collated},
             row_by_row=is_collated,  # a collate function may sort its rows
         )
@@ -128,7 +128,7 @@ class TorchEstimator(BaseStage[TorchModel]):
 
     def _parts(self, estimator: Estimator, settings: Mapping[str, Any]) -> dict[str, Any]:
         spec = estimator._spec
-        given = _calls.hooks(self._value("callbacks")).callbacks
+        given = _calls.hooks(self._value("callbacks"))
         parts = {
             "model": spec.model,
             "config": spec.config,
@@ -147,8 +147,8 @@ class TorchEstimator(BaseStage[TorchModel]):
         with seeded(estimator.seed), factory.lone_strategy(WorkerInfo()).creating():
             loss = estimator._spec.build_loss()
         is_known = callable(loss) and not isinstance(loss, nn.SoftMarginLoss)  # of labels -1 and 1
-        return _OUTPUT_TYPES[Objective(loss).scores if is_known else None]
+        return _OUTPUT_TYPES[LossWrapper(loss).scores if is_known else None]
 
 
 def _has_a_say_in_predicting(callback: Callback) -> bool:
-    return Hooks([callback]).overrides(*_PREDICTING_HOOKS)
+    return CallbackList([callback]).overrides(*_PREDICTING_HOOKS)

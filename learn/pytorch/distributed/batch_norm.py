@@ -16,7 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from learn.errors import ArgumentError
 from learn.pytorch.distributed.layer_sum import sum_in_layer
-from learn.pytorch.losses.objective import Step
+from learn.pytorch.losses.wrapper import Step
 from learn.pytorch.strategy import Strategy
 
 _STOCK = functional.batch_norm

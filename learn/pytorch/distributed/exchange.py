@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from learn.errors import InputError
-from learn.pytorch.losses.objective import Step
+from learn.pytorch.losses.wrapper import Step
 from learn.pytorch.strategy import Strategy
 
 

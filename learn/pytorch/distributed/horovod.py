@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from learn.distributed import horovod
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import PeerError
-from learn.pytorch.strategy import Connected, Strategy
+from learn.pytorch.strategy import ConnectedStrategy, Strategy
 
 
 class _ForPortedCreators(Strategy):
@@ -27,7 +27,7 @@ class _ForPortedCreators(Strategy):
             _unwrap(optimizer)
 
 
-class LoneHorovod(_ForPortedCreators):
+class SingleProcessHorovodStrategy(_ForPortedCreators):
     """One process on its own, in which `hvd` works."""
 
     def __init__(self, worker_info: WorkerInfo) -> None:
@@ -35,7 +35,7 @@ class LoneHorovod(_ForPortedCreators):
         horovod.start_alone(hvd)
 
 
-class Horovod(_ForPortedCreators, Connected):
+class HorovodStrategy(_ForPortedCreators, ConnectedStrategy):
     """Horovod's collectives. Their names keep them apart from any that the user's code runs.
 
     Objects do not go through Horovod, since its connections are not authenticated. Nor do small

@@ -17,7 +17,7 @@ from learn.errors import ArgumentError, DataError
 from learn.metric_memory import MetricMemory, check_metric_memory
 from learn.pytorch.data import tensors
 from learn.pytorch.losses import labels
-from learn.pytorch.losses.objective import Scores
+from learn.pytorch.losses.wrapper import Scores
 from learn.pytorch.metrics import function_metric, kept_rows
 from learn.pytorch.metrics.kept_rows import JoinedRows, KeptShare
 
@@ -73,7 +73,7 @@ def _name(metric: Any) -> str:
     return getattr(unwrapped(metric), "__name__", type(metric).__name__)
 
 
-class Scoreboard:
+class MetricSet:
     """The metrics of one pass over the data."""
 
     def __init__(
@@ -127,7 +127,7 @@ class Accumulator:
     """A stock metric on its own, outside any loop."""
 
     def __init__(self, metric: metrics.StockMetric) -> None:
-        self.metric, self._board = metric, Scoreboard({"": metric}, None, None)
+        self.metric, self._board = metric, MetricSet({"": metric}, None, None)
 
     def __call__(self, preds: Any, targets: Any, threshold: float | None = None) -> None:
         """Adds a batch. `threshold` is where `BinaryAccuracy` cuts this batch's scores."""

@@ -13,7 +13,7 @@ from learn.errors import ArgumentError
 from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.data import tensors
 from learn.pytorch.distributed.exchange import GradientExchange
-from learn.pytorch.losses.objective import Step
+from learn.pytorch.losses.wrapper import Step
 from learn.pytorch.metrics.meters import Mean, Timers
 
 if TYPE_CHECKING:

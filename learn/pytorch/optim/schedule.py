@@ -17,7 +17,7 @@ from learn.errors import ArgumentError
 from learn.pytorch.optim.step_counts import ConfigWithCounts, NotCountedYet, UncountableError
 
 if TYPE_CHECKING:
-    from learn.pytorch.loop import Options
+    from learn.pytorch.options import Options
     from learn.pytorch.spec import TorchSpec
 
 # A scheduler's attributes that hold rates, which an earlier one on the same optimizer changes.

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from learn.pytorch.adapters.compiled import uncompile
-from learn.pytorch.loop import Options
+from learn.pytorch.options import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
@@ -40,14 +40,14 @@ def code(spec: TorchSpec, options: Options) -> dict[str, Any]:
     is_by_epoch = spec.scheduler_step == "epoch" and spec.scheduler_creator is not None
     return ({"scheduler_step_freq": "epoch"} if is_by_epoch else {}) | {
         "the model's code": (model, spec.operator),
-        "the loss's code": (spec.loss, options.hooks.main),
+        "the loss's code": (spec.loss, options.callbacks.main),
         "the optimizer's code": (spec.optimizer, spec.scheduler_creator),
         "the metrics": spec.metrics,
     }
 
 
 def callbacks(options: Options) -> list[Any]:
-    return options.hooks.callbacks
+    return list(options.callbacks)
 
 
 def drawn_places(model: Any) -> set[int]:

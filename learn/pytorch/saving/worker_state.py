@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from learn import seeding
 from learn.errors import CheckpointError
-from learn.pytorch.callbacks import Hooks
+from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.data import devices
 from learn.pytorch.metrics.meters import Meter, Stats
 from learn.pytorch.saving.changes import Changes
@@ -46,12 +46,12 @@ def _digest(content: bytes | None) -> int:
 
 
 class WorkerState:
-    def __init__(self, runner: TorchRunner, hooks: Hooks) -> None:
+    def __init__(self, runner: TorchRunner, hooks: CallbackList) -> None:
         self._runner = runner
         self._accumulates = hooks.overrides("on_iter_backward") or runner._overrides(
             "train_epoch", "train_batch"
         )
-        owners = {f"{type(c).__name__} {n}": c for n, c in enumerate(hooks.callbacks)}
+        owners = {f"{type(c).__name__} {n}": c for n, c in enumerate(hooks)}
         owners |= {} if runner.operator is None else {"operator": runner.operator}
         self.recall = CallbackState(owners, CODEC, self._in_the_snapshot, runner._pocket)
         self._lazy_layers = {x for x in self._modules() if isinstance(x, LazyModuleMixin)}

@@ -29,14 +29,16 @@ def factory_of(spec: TorchSpec, backend: str, hook: Any) -> RunnerFactory:
         RunnerFactory, runner=TorchRunner, spec=Serialized.of(spec), hook=_calls.hook(hook)
     )
     if arguments.choice("backend", backend, _BACKENDS) != "horovod":
-        return made(strategy=strategy.Distributed, lone_strategy=strategy.Strategy)
+        return made(strategy=strategy.DistributedStrategy, lone_strategy=strategy.Strategy)
     require_horovod("torch")
     from learn.pytorch.distributed.horovod import (  # only now, since Horovod is optional
-        Horovod,
-        LoneHorovod,
+        HorovodStrategy,
+        SingleProcessHorovodStrategy,
     )
 
-    return made(strategy=Horovod, lone_strategy=LoneHorovod, uses_horovod=True)
+    return made(
+        strategy=HorovodStrategy, lone_strategy=SingleProcessHorovodStrategy, uses_horovod=True
+    )
 
 
 def module_of(factory: RunnerFactory, snapshot: Snapshot) -> nn.Module:

@@ -9,7 +9,7 @@ from learn.creators import count_arguments
 from learn.data.columns import Selection
 from learn.errors import ArgumentError
 from learn.pytorch.adapters.operator import TrainingOperator, overrides
-from learn.pytorch.callbacks import Hooks, MainCallback
+from learn.pytorch.callbacks import CallbackList, MainCallback
 from learn.pytorch.spec import TorchSpec
 from learn.serialization import Serialized
 from orca._ported.torch_callbacks import translated
@@ -52,17 +52,17 @@ def info(given: Any) -> dict[str, Any]:
     return dict(given or {})
 
 
-def hooks(callbacks: Any) -> Hooks:
-    return Hooks(translated(callbacks))
+def hooks(callbacks: Any) -> CallbackList:
+    return CallbackList(translated(callbacks))
 
 
-def shows_bar(spec: TorchSpec, given: Hooks) -> bool | None:
-    return any(isinstance(callback, TqdmCallback) for callback in given.callbacks) or spec.use_tqdm
+def shows_bar(spec: TorchSpec, given: CallbackList) -> bool | None:
+    return any(isinstance(callback, TqdmCallback) for callback in given) or spec.use_tqdm
 
 
-def may_save(spec: TorchSpec, given: Hooks) -> bool:
+def may_save(spec: TorchSpec, given: CallbackList) -> bool:
     """Returns whether code of the user's runs on the workers with access to the runner."""
-    return spec.operator is not None or any(type(c) is not MainCallback for c in given.callbacks)
+    return spec.operator is not None or any(type(c) is not MainCallback for c in given)
 
 
 def require(spec: TorchSpec, call: str, *roles: str) -> None:
@@ -71,7 +71,7 @@ def require(spec: TorchSpec, call: str, *roles: str) -> None:
             raise ArgumentError(f"{call} needs {role}=. Pass it to Estimator.from_torch.")
 
 
-def check_fit(spec: TorchSpec, given: Hooks) -> bool:
+def check_fit(spec: TorchSpec, given: CallbackList) -> bool:
     """Gives whether the user's own code computes the loss, and so may need no labels."""
     is_operators = overrides(spec.operator, "train_epoch", "train_batch")
     is_custom = is_operators or given.overrides("on_iter_forward", "on_train_forward")
@@ -86,7 +86,7 @@ def check_fit(spec: TorchSpec, given: Hooks) -> bool:
     return is_custom
 
 
-def check_evaluate(spec: TorchSpec, given: Hooks) -> bool:
+def check_evaluate(spec: TorchSpec, given: CallbackList) -> bool:
     """As `check_fit`."""
     is_custom = given.overrides("on_iter_forward", "on_val_forward") or overrides(
         spec.operator, "validate", "validate_batch", "forward_batch"

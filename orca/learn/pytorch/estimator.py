@@ -14,9 +14,9 @@ from torch import nn
 from learn.data.columns import Selection, Transform
 from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback
-from learn.pytorch.loop import Options
 from learn.pytorch.metrics.collection import by_name
 from learn.pytorch.metrics.meters import Stats
+from learn.pytorch.options import Options
 from learn.pytorch.saving import checkpoint, description
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.saving.worker_state import decode_stats
@@ -208,13 +208,16 @@ class Estimator(BaseEstimator):
             info: Reaches the operator's hooks.
         """
         options = Options(
-            hooks=_calls.hooks(callbacks),
+            callbacks=_calls.hooks(callbacks),
             info=_calls.info(info),
             epochs=arguments.count("epochs", epochs, least=0),
             max_steps=arguments.optional_count("max_steps", max_steps),
             profile=arguments.flag("profile", profile),
         )
-        is_custom, data = _calls.check_fit(self._spec, options.hooks), _calls.data(self._spec, data)
+        is_custom, data = (
+            _calls.check_fit(self._spec, options.callbacks),
+            _calls.data(self._spec, data),
+        )
         columns = Columns(
             feature_cols=feature_cols,
             label_cols=label_cols,
@@ -233,14 +236,14 @@ class Estimator(BaseEstimator):
             batch_size=batch_size,
             shuffle=shuffle,
             options=options,
-            bar=_calls.shows_bar(self._spec, options.hooks),
+            bar=_calls.shows_bar(self._spec, options.callbacks),
             resume=resume,
             settings={
                 "scheduler_step_freq": self._spec.scheduler_step or "epoch",
                 "info": options.info,
             },
         )
-        listen = partial(listening, options.hooks, Run(self, recorded, resume))
+        listen = partial(listening, options.callbacks, Run(self, recorded, resume))
         by_epoch = self._fit(request, listen=listen)
         return [self._results(epoch, reduce_results) for epoch in by_epoch]
 
@@ -266,12 +269,12 @@ class Estimator(BaseEstimator):
             num_steps: Takes only the first so many batches.
         """
         options = Options(
-            hooks=_calls.hooks(callbacks),
+            callbacks=_calls.hooks(callbacks),
             info=_calls.info(info),
             max_steps=arguments.optional_count("num_steps", num_steps),
             profile=arguments.flag("profile", profile),
         )
-        is_custom = _calls.check_evaluate(self._spec, options.hooks)
+        is_custom = _calls.check_evaluate(self._spec, options.callbacks)
         data = _calls.data(self._spec, data)
         columns = Columns(
             feature_cols=feature_cols,
@@ -287,7 +290,7 @@ class Estimator(BaseEstimator):
             columns,
             batch_size=batch_size,
             options=options,
-            bar=_calls.shows_bar(self._spec, options.hooks),
+            bar=_calls.shows_bar(self._spec, options.callbacks),
         )
         return self._results(by_rank, reduce_results)
 
@@ -325,7 +328,7 @@ class Estimator(BaseEstimator):
             # A collate function may sort its rows, which would then get each other's predictions.
             batch_size=size if self._config.get("collate_fn") is None else 1,
             output_cols=output_cols,
-            options=Options(hooks=hooks),
+            options=Options(callbacks=hooks),
             bar=_calls.shows_bar(self._spec, hooks),
         )
 
@@ -442,7 +445,9 @@ class Estimator(BaseEstimator):
     def _fit_metadata(self, request: FitRequest) -> dict[str, Any]:
         # A callback may save files from the workers. Otherwise `save` runs the creators later.
         return (
-            self._optimizer_metadata() if _calls.may_save(self._spec, request.options.hooks) else {}
+            self._optimizer_metadata()
+            if _calls.may_save(self._spec, request.options.callbacks)
+            else {}
         )
 
     def _suited(self, columns: Columns) -> Columns:

@@ -10,13 +10,13 @@ import numpy as np
 
 from learn.data.batches import CreatorFeed, TableFeed
 from learn.distributed.channel import LocalChannel
-from learn.pytorch.callbacks import Hooks
-from learn.pytorch.loop import Options
+from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.metrics.collection import by_name
+from learn.pytorch.options import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import checkpoint
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategy import Distributed
+from learn.pytorch.strategy import DistributedStrategy
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca.data._convert.local import arrays_table
@@ -96,7 +96,7 @@ class Team:
     ):
         """`nodes` has the last number of each worker's address, 1 for rank 0."""
         spec = TorchSpec(**{**spec, "metrics": by_name(spec.get("metrics"))})
-        options = [Options(hooks=Hooks(callbacks), **options)] + (
+        options = [Options(callbacks=CallbackList(callbacks), **options)] + (
             [resume_point] if resume_point else []
         )
         for pipe, worker_info in zip(
@@ -123,7 +123,7 @@ def _serve(pipe):
     while True:
         worker_info = pipe.recv()
         spec, method, feeds, options = cloudpickle.loads(pipe.recv_bytes())
-        strategy, channel = Distributed(worker_info), Mailbox()
+        strategy, channel = DistributedStrategy(worker_info), Mailbox()
         try:
             with warnings.catch_warnings(record=True) as caught:
                 runner = TorchRunner(spec, strategy, channel, Snapshot(seed=0))

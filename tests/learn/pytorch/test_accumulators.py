@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score, precision_score, recall_score
 
 from learn import metrics
 from learn.errors import ArgumentError, DataError
-from learn.pytorch.metrics.collection import Scoreboard
+from learn.pytorch.metrics.collection import MetricSet
 from orca.learn.pytorch import pytorch_metrics
 
 SCORERS = {"F1Score": f1_score, "Precision": precision_score, "Recall": recall_score}
@@ -45,7 +45,7 @@ def test_all_the_class_numbers_decide_the_default_average(predicted, labels, ave
 
 
 def test_workers_that_saw_other_classes_are_merged_without_the_ignored_label():
-    boards = [Scoreboard({"f1": metrics.F1Score(average="macro")}, None, -100) for _ in range(2)]
+    boards = [MetricSet({"f1": metrics.F1Score(average="macro")}, None, -100) for _ in range(2)]
     boards[0].update(torch.tensor([0, 1, 3]), torch.tensor([0, 1, -100]), 3)
     boards[1].update(PREDICTED[2:], LABELS[2:], 6)
     found = boards[0].compute([pickle.loads(pickle.dumps(board.state())) for board in boards])

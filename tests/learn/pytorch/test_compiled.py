@@ -9,9 +9,9 @@ import torch
 from torch import nn, optim
 
 from learn.errors import ArgumentError
-from learn.pytorch.callbacks import Hooks
-from learn.pytorch.loop import Options
-from learn.pytorch.losses.objective import Step
+from learn.pytorch.callbacks import CallbackList
+from learn.pytorch.losses.wrapper import Step
+from learn.pytorch.options import Options
 from learn.pytorch.saving import checkpoint, description
 from learn.pytorch.saving.codec import dumps
 from learn.pytorch.saving.state_dicts import parts_of
@@ -143,7 +143,7 @@ def test_the_model_that_the_user_gets_is_plain_and_can_be_pickled(make):
 
 @pytest.mark.parametrize("make", [whole, submodule])
 def test_compiling_a_ready_module_leaves_a_runs_identity_alone(make):
-    options = Options(hooks=Hooks(None))
+    options = Options(callbacks=CallbackList(None))
     first, second = (digest(description.code(spec_of(f()), options)) for f in (make, plain))
     assert first == second
 
@@ -151,7 +151,7 @@ def test_compiling_a_ready_module_leaves_a_runs_identity_alone(make):
 def test_early_stopping_keeps_plain_keys_and_restores_them():
     stopping = EarlyStopping(monitor="train_loss", mode="max", restore_best_weights=True)
     runner = fit(build(spec_of(whole)), (X, Y), 3, [stopping])
-    assert list(runner._hooks.callbacks[1]._weights[0]) == list(plain().state_dict())
+    assert list(list(runner._hooks)[1]._weights[0]) == list(plain().state_dict())
     assert_same_weights(runner, fit(build(spec_of(plain)), (X, Y), 3, [stopping]))
 
 
@@ -160,7 +160,10 @@ def test_a_full_graph_predicts_one_row_and_is_refused_where_it_cannot_train(team
         return lambda: torch.compile(model(), backend="eager", fullgraph=True)
 
     runner = build(spec_of(full()))
-    with runner.predicting(Options(hooks=Hooks(None))), runner._working_on(Step(1, None)):
+    with (
+        runner.predicting(Options(callbacks=CallbackList(None))),
+        runner._working_on(Step(1, None)),
+    ):
         torch.testing.assert_close(runner.model(torch.ones(1, 3)), plain().eval()(torch.ones(1, 3)))
     table = partial(nn.EmbeddingBag, 5, 1, max_norm=0.5)
     for model, x in ((plain, X), (table, (X > 0).astype("i8"))):

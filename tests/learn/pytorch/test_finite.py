@@ -14,8 +14,8 @@ from learn.distributed.channel import File
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import NonFiniteError
 from learn.pytorch.adapters.operator import TrainingOperator
-from learn.pytorch.callbacks import Callback, Hooks
-from learn.pytorch.loop import Options
+from learn.pytorch.callbacks import Callback, CallbackList
+from learn.pytorch.options import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
@@ -45,7 +45,7 @@ def alone(spec):
 
 
 def fit(runner, *callbacks, data=(X, Y), resume_point=None, epochs=1):
-    options = Options(hooks=Hooks(callbacks), epochs=epochs)
+    options = Options(callbacks=CallbackList(callbacks), epochs=epochs)
     return runner.fit(feed(data, 4), None, options, resume_point)
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from learn.errors import ArgumentError
-from learn.pytorch.callbacks import Callback, Hooks, MainCallback
-from learn.pytorch.loop import Options
+from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
+from learn.pytorch.options import Options
 from learn.pytorch.spec import TorchSpec
 from learn.step_options import StepOptions
 from tests.learn.pytorch.team import feed, regression
@@ -128,7 +128,7 @@ def test_validation_renormalises_the_same_rows_on_all_workers(team, model, callb
 
 
 def test_evaluate_and_predict_leave_the_table_as_it_was():
-    runner, options = build(TorchSpec(**spec_of(embedding))), Options(hooks=Hooks(None))
+    runner, options = build(TorchSpec(**spec_of(embedding))), Options(callbacks=CallbackList(None))
     before = runner.model[0].weight.clone()
     runner.evaluate(feed((IDS, Y), 5), options)
     with runner.predicting(options):

@@ -11,7 +11,7 @@ from torch import nn
 from learn import metric_memory
 from learn.errors import ArgumentError, DataError
 from learn.metric_memory import MetricMemory
-from learn.pytorch.metrics.collection import Scoreboard
+from learn.pytorch.metrics.collection import MetricSet
 
 GUESS, TRUTH = np.random.default_rng(0).normal(size=(2, 41)).astype("f4")
 
@@ -22,7 +22,7 @@ def rmse(predictions, labels):
 
 def score(function, outputs, labels, batch_size=4, workers=3, share=lambda rows: rows):
     """Deals each batch's rows to the workers in turn, as a BatchPlan does."""
-    boards = [Scoreboard({"m": function}, None, None, interleaved=True) for _ in range(workers)]
+    boards = [MetricSet({"m": function}, None, None, interleaved=True) for _ in range(workers)]
     for step, start in enumerate(range(0, len(labels), batch_size)):
         for rank, board in enumerate(boards):
             own = slice(start + rank, start + batch_size, workers)
@@ -154,7 +154,7 @@ def test_too_many_rows_are_refused_early(monkeypatch):
     rows = torch.zeros(10)  # With its labels, a share takes 80 bytes.
 
     def steps_until_refused(steps):
-        board = Scoreboard({"rmse": rmse, "again": rmse}, None, None, memory=MetricMemory(2, steps))
+        board = MetricSet({"rmse": rmse, "again": rmse}, None, None, memory=MetricMemory(2, steps))
         for step in range(100):
             try:
                 board.update(rows, rows, 10, step=step)
@@ -164,7 +164,7 @@ def test_too_many_rows_are_refused_early(monkeypatch):
         return None
 
     assert (steps_until_refused(40), steps_until_refused(None)) == (3, 51)
-    board = Scoreboard({"rmse": rmse}, None, None)
+    board = MetricSet({"rmse": rmse}, None, None)
     board.update(torch.zeros(300), torch.zeros(300), 300)
     with pytest.raises(DataError, match="keeps running sums"):
         board.check_memory(lambda own: [own, own])

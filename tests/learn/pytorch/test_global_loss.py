@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import MainCallback
-from learn.pytorch.losses.objective import Objective
+from learn.pytorch.losses.wrapper import LossWrapper
 from learn.serialization import Serialized
 from learn.step_options import StepOptions
 from tests.learn.pytorch.team import feed, regression
@@ -55,7 +55,7 @@ def with_reduction(loss, reduction):
     ],
 )
 def test_only_a_stock_loss_or_a_stated_reduction_takes_the_fast_path(loss, is_global):
-    assert Objective(loss).needs_global_batch == is_global
+    assert LossWrapper(loss).needs_global_batch == is_global
 
 
 @pytest.mark.parametrize("loss", [rmse, Rmse(), lambda out, y: ((out - y) ** 2).sum()])
@@ -74,7 +74,7 @@ def test_a_compiled_loss_is_not_taken_as_a_mean_by_its_default_reduction(team, l
 
 
 def test_the_criterion_can_be_pickled():
-    criterion = pickle.loads(pickle.dumps(Objective(nn.L1Loss())))
+    criterion = pickle.loads(pickle.dumps(LossWrapper(nn.L1Loss())))
     assert criterion(torch.zeros(2), torch.tensor([1.0, 3.0])) == 2
 
 

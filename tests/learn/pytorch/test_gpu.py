@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from learn.distributed.worker_info import WorkerInfo
-from learn.pytorch.callbacks import Hooks
-from learn.pytorch.loop import Options
+from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.metrics.collection import by_name
+from learn.pytorch.options import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import checkpoint
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategy import Distributed, Strategy
+from learn.pytorch.strategy import DistributedStrategy, Strategy
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 from orca.learn.metrics import MAE
@@ -25,7 +25,7 @@ from tests.learn.trails import EVERY_STEP
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 DATA = feed(regression(50), 8, shuffle=True)
-OPTIONS = Options(hooks=Hooks(None), epochs=2)
+OPTIONS = Options(callbacks=CallbackList(None), epochs=2)
 
 
 def runner(has_gpu, dropout=0.0, **step_options):
@@ -71,7 +71,7 @@ def test_dropout_and_the_loss_scale_go_on_from_a_snapshot():
 def test_one_group_has_nccl_for_the_gpu_and_gloo_for_the_cpu():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         urls = (f"127.0.0.1:{probe.getsockname()[1]}",)
-    with closing(Distributed(WorkerInfo(has_gpu=True, urls=urls, timeout=60))) as strategy:
+    with closing(DistributedStrategy(WorkerInfo(has_gpu=True, urls=urls, timeout=60))) as strategy:
         tensor = torch.arange(3.0, device="cuda")
         strategy.all_reduce(tensor)
         strategy.broadcast(tensor)

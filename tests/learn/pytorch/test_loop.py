@@ -7,7 +7,7 @@ from torch import nn
 
 from learn.distributed.channel import File
 from learn.errors import ArgumentError
-from learn.pytorch.callbacks import Callback, Hooks, MainCallback
+from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
 from learn.pytorch.saving import checkpoint
 from learn.state.snapshot import Snapshot
 from orca.learn.metrics import MAE
@@ -195,9 +195,9 @@ def test_a_main_callback_cannot_drop_the_row_weights_unnoticed(team):
 
 def test_wrong_callbacks_are_refused():
     with pytest.raises(ArgumentError, match="at most one MainCallback"):
-        Hooks([MainCallback(), MainCallback()])
+        CallbackList([MainCallback(), MainCallback()])
     with pytest.raises(ArgumentError, match="takes objects of"):
-        Hooks([Callback])
+        CallbackList([Callback])
 
 
 def test_a_plateau_of_something_to_maximise_is_refused(team):

@@ -13,8 +13,8 @@ from learn.errors import DataError
 from learn.prediction import outputs
 from learn.prediction.output_shapes import find_row_shapes
 from learn.prediction.tables import predict_tables
-from learn.pytorch.callbacks import Hooks
-from learn.pytorch.loop import Options
+from learn.pytorch.callbacks import CallbackList
+from learn.pytorch.options import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
@@ -46,7 +46,7 @@ def predict(forward, rows, batch_size=2, transform=pad):
         pa.table({"x": rows}),
         Selection(features=(Slot(("x",)),), transform=transform),
     )
-    arguments = selection, batch_size, Options(hooks=Hooks(None))
+    arguments = selection, batch_size, Options(callbacks=CallbackList(None))
     shapes = find_row_shapes(runner, table.slice(0, 1), *arguments)
     [output] = predict_tables(runner, [table], *arguments, shapes)
     return shapes, outputs.to_numpy(output)

@@ -14,8 +14,8 @@ from torch.optim import lr_scheduler, swa_utils
 
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
-from learn.pytorch.callbacks import Callback, Hooks, MainCallback
-from learn.pytorch.loop import Options
+from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
+from learn.pytorch.options import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import checkpoint, description, state_dicts
 from learn.pytorch.spec import TorchSpec
@@ -36,7 +36,7 @@ def build(spec, snapshot=None):
 
 
 def fit(runner, data, epochs, callbacks, resume_point=None):
-    options = Options(hooks=Hooks(copy.deepcopy(callbacks)), epochs=epochs)
+    options = Options(callbacks=CallbackList(copy.deepcopy(callbacks)), epochs=epochs)
     runner.fit(feed(data, BATCH), None, options, resume_point)
     return runner
 

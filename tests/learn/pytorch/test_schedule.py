@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from learn.errors import ArgumentError
 from learn.pytorch.adapters.operator import TrainingOperator
-from learn.pytorch.callbacks import Callback, Hooks, MainCallback
-from learn.pytorch.loop import Options
+from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
+from learn.pytorch.options import Options
 from learn.pytorch.spec import TorchSpec
 from learn.state.snapshot import Snapshot
 from learn.state.snapshotter import ResumePoint
@@ -45,7 +45,7 @@ def spec_of(creator, **more):
 
 
 def fit(runner, *callbacks, data=(X, Y), size=4, resume_point=None, **length):
-    options = Options(hooks=Hooks(list(callbacks)), **(length or {"epochs": 4}))
+    options = Options(callbacks=CallbackList(list(callbacks)), **(length or {"epochs": 4}))
     runner.fit(feed(data, size), None, options, resume_point)
     return runner
 
@@ -188,7 +188,7 @@ def test_evaluating_and_saving_before_the_first_fit_change_nothing():
         return [ConstantLR(optimizer, 0.5), warm_up(optimizer, config)]
 
     runner = build(spec_of(creator))
-    runner.evaluate(feed((X, Y), 4), Options(hooks=Hooks(None)))
+    runner.evaluate(feed((X, Y), 4), Options(callbacks=CallbackList(None)))
     assert (runner.schedulers, runner.optimizer.param_groups[0]["lr"]) == ([], 0.05)
     runner = build(spec_of(creator), through_file(runner.snapshot()))
     assert_is_plain(fit(runner), creator, "epoch batch")

@@ -14,7 +14,7 @@ import torch
 
 from learn.distributed.channel import Notice
 from learn.errors import ArgumentError
-from learn.pytorch.callbacks import Hooks
+from learn.pytorch.callbacks import CallbackList
 from orca._ported.torch_callbacks import Callback
 
 if TYPE_CHECKING:
@@ -50,8 +50,8 @@ class Reporter(Callback):
 
 
 @contextmanager
-def listening(hooks: Hooks, run: Run) -> Iterator[Listeners]:
-    reporters = (callback for callback in hooks.callbacks if isinstance(callback, Reporter))
+def listening(hooks: CallbackList, run: Run) -> Iterator[Listeners]:
+    reporters = (callback for callback in hooks if isinstance(callback, Reporter))
     with ExitStack() as stack:
         yield {each._key: stack.enter_context(each._listening(run)) for each in reporters}
 

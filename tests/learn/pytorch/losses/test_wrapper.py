@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from learn.errors import ArgumentError, DataError
-from learn.pytorch.losses.objective import Objective, Step
+from learn.pytorch.losses.wrapper import LossWrapper, Step
 
 OUT = torch.tensor([[0.2], [0.7], [0.9]])
 Y = torch.tensor([0, 1, 1])
@@ -16,7 +16,7 @@ MSE = ((OUT[:, 0] - Y) ** 2).mean()
 
 
 def call(loss, output, target, weights=None):
-    objective = Objective(loss)
+    objective = LossWrapper(loss)
     objective.step = Step(len(target), weights)
     with warnings.catch_warnings(action="error"):
         first, second = objective(output, target), objective(output, target)
@@ -111,7 +111,7 @@ def test_row_weights():
 
 def test_the_loss_is_reached_through_its_stand_in():
     loss = nn.CrossEntropyLoss()
-    objective = Objective(loss)
+    objective = LossWrapper(loss)
     objective.label_smoothing = 0.5
     assert (loss.label_smoothing, objective.ignore_index) == (0.5, -100)
 
@@ -129,7 +129,7 @@ def test_the_loss_is_reached_through_its_stand_in():
     ],
 )
 def test_nor_with_several_outputs_and_labels(loss, outputs, count):
-    objective = Objective(loss)
+    objective = LossWrapper(loss)
     objective.step.label_count = count
     for _ in range(2):
         assert objective(*outputs, *[Y] * count).item() == pytest.approx(MSE.item())
@@ -143,12 +143,12 @@ def test_labels_may_be_compared_with_each_other_in_pairs():
 
 
 def test_a_last_row_whose_axis_the_model_squeezed_away():
-    objective = Objective(lambda o, t: F.binary_cross_entropy(o, t))
+    objective = LossWrapper(lambda o, t: F.binary_cross_entropy(o, t))
     objective(OUT[:, 0], Y.float())
     assert objective(OUT[1, 0], Y[1:2].float()) == -OUT[1, 0].log()
 
 
 def test_a_partial_of_a_stock_function_is_recognised():
-    objective = Objective(partial(F.cross_entropy, reduction="sum"))
+    objective = LossWrapper(partial(F.cross_entropy, reduction="sum"))
     assert objective(SCORES, Y) == F.cross_entropy(SCORES, Y, reduction="sum")
     assert objective.step.is_sum

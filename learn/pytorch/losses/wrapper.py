@@ -63,7 +63,7 @@ _CLASS_OF: dict[Any, type[nn.Module]] = {
 }
 
 
-class Objective:
+class LossWrapper:
     """Stands in for the loss as `runner.criterion`, and notes each step's denominator."""
 
     _loss: Any
