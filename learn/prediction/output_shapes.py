@@ -1,7 +1,7 @@
-"""Finds out which axes of a model's outputs follow the length of its input.
+"""Finds the axes of a model's outputs whose length depends on the length of the input.
 
-One row cannot show that, and a lazy predict must know its column types before it reads more. So
-the model is also run on copies of that row whose lists or texts have other lengths.
+A lazy predict must know its column types after reading only one row, and one row cannot show which
+axes vary. So the model is also run on copies of that row whose lists or strings are resized.
 """
 
 import itertools
@@ -20,18 +20,19 @@ from learn.prediction.outputs import Output, RowShape
 from learn.prediction.tables import check_table, predict_batch
 from learn.runner import Runner
 
-# Both are above 1, since torch drops an axis of that length. 9 outgrows padding to multiples of 8.
+# Both lengths exceed 1, because a model may squeeze out an axis of length 1. A length of 9 changes
+# the shape even if the model pads to multiples of 8.
 _LENGTHS = (2, 9)
-_MOST_SEQUENCES = 16
+_MAX_SEQUENCES = 16
 
 
 def find_row_shapes(
     runner: Runner, row: pa.Table, selection: Selection, batch_size: int, options: Any
 ) -> tuple[RowShape, ...]:
-    """Returns a row's shape in each output, or nothing if the model takes no other lengths."""
+    """Returns the row shape of each output, or () if the model accepts no other input lengths."""
     batches = []
     for table in _resized_tables(row, with_short_row=batch_size > 1):
-        # Whatever fails on a made-up row only shows that this column's length is fixed.
+        # A failure on a resized row only means that this column has a fixed length.
         with suppress(Exception):
             check_table(
                 pa.concat_tables([row, table]), selection, runner.input_signature, TableStats()
@@ -41,13 +42,13 @@ def find_row_shapes(
         return ()
     with suppress(Exception):
         batches.append((_batch(runner, row, selection), 1))
-    found: list[Output] = []
+    results: list[Output] = []
     with runner.predicting(options) as predict:
         for batch, rows in batches:
             with suppress(Exception):
-                found.append(predict_batch(predict, batch, rows))
+                results.append(predict_batch(predict, batch, rows))
     with suppress(Exception):
-        return outputs.row_shapes(outputs.concatenate(found))
+        return outputs.row_shapes(outputs.concatenate(results))
     return ()
 
 
@@ -58,23 +59,25 @@ def _batch(runner: Runner, table: pa.Table, selection: Selection) -> Batch:
 def _resized_tables(row: pa.Table, *, with_short_row: bool) -> Iterator[pa.Table]:
     """Yields copies of the row in which one sequence has another length.
 
-    With a short row beside it, a copy makes a batch only where the call takes ragged columns.
+    `with_short_row` adds a row of length 1 to each copy. Such a table can be batched only if the
+    call accepts ragged columns.
     """
-    for names, separator in _sequences(row)[:_MOST_SEQUENCES]:
+    for names, separator in _sequences(row)[:_MAX_SEQUENCES]:
         for length in _LENGTHS:
             lengths = [length, 1] if with_short_row else [length]
             table = pa.concat_tables([row] * len(lengths))
-            with suppress(pa.ArrowException):  # An empty list may have no element to make up.
+            with suppress(pa.ArrowException):  # No element can be invented for some empty lists.
                 for name in names:
-                    column = _resized(row[name], lengths, separator)
+                    column = _resize_column(row[name], lengths, separator)
                     table = table.set_column(row.column_names.index(name), name, column)
                 yield table
 
 
 def _sequences(row: pa.Table) -> list[tuple[list[str], str]]:
-    """Returns the columns to resize together, and what separates a text's tokens, longest first.
+    """Returns (column names, token separator) for each sequence to resize, the longest first.
 
-    Lists of one length go together, as tokens and their mask must.
+    List columns of equal length are resized together, because token ids and their attention mask
+    must keep the same length.
     """
     lists: dict[int, list[str]] = defaultdict(list)
     texts = []
@@ -83,13 +86,15 @@ def _sequences(row: pa.Table) -> list[tuple[list[str], str]]:
             lists[len(row[name][0].values or ())].append(name)
         elif pa.types.is_string(kind) or pa.types.is_large_string(kind):
             text = row[name][0].as_py() or ""
-            texts += [(len(text), [name], gap) for gap in ([" "] if " " in text else [" ", ""])]
-    found = [(length, names, "") for length, names in lists.items()] + texts
-    return [(names, gap) for _, names, gap in sorted(found, key=lambda each: -each[0])]
+            separators = [" "] if " " in text else [" ", ""]
+            texts += [(len(text), [name], separator) for separator in separators]
+    sequences = [(length, names, "") for length, names in lists.items()] + texts
+    sequences.sort(key=lambda sequence: -sequence[0])
+    return [(names, separator) for _, names, separator in sequences]
 
 
-def _resized(column: pa.ChunkedArray, lengths: list[int], separator: str) -> pa.Array:
-    """Repeats or cuts the tokens of a column's one value, to make a row of each length."""
+def _resize_column(column: pa.ChunkedArray, lengths: list[int], separator: str) -> pa.Array:
+    """Repeats or truncates the tokens of a one-row column, and returns a row for each length."""
     value = column[0].as_py()
     is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
     if is_text:

@@ -1,4 +1,7 @@
-"""A model's predictions: arrays with rows on their first axis, nested in lists and dicts."""
+"""The type that holds a model's predictions, and the functions that join and reshape them.
+
+An output is an array with the rows on its first axis, or lists and dicts of such arrays.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +20,9 @@ RowShape = tuple[int | None, ...]
 
 @dataclass(frozen=True)
 class Ragged:
-    """Rows of different lengths, such as a score for each token. It is indexed like an array."""
+    """An array whose rows differ in length, as when a model returns a score for each token."""
 
-    rows: np.ndarray  # (n,) objects, each an array
+    rows: np.ndarray  # A 1-D object array that holds one array per row.
     row_shape: RowShape
     dtype: np.dtype
 
@@ -46,11 +49,11 @@ class Ragged:
 
 
 Array = np.ndarray | Ragged
-Output = Array | list[Any] | dict[str, Any]  # The members are outputs too.
+Output = Array | list[Any] | dict[str, Any]  # Lists and dicts hold further outputs.
 
 
 def map_arrays(function: Callable[[Any], Any], output: Any) -> Any:
-    """Returns the same nesting in lists and dicts, with `function` applied to all that it holds."""
+    """Applies `function` to every array. Tuples become lists, and dict keys become strings."""
     if isinstance(output, Mapping):
         return {str(key): map_arrays(function, member) for key, member in output.items()}
     if isinstance(output, list | tuple):
@@ -59,14 +62,14 @@ def map_arrays(function: Callable[[Any], Any], output: Any) -> Any:
 
 
 def arrays_of(output: Output) -> list[Array]:
-    """Returns the arrays at any depth, in order."""
+    """Flattens a nested output into the list of its arrays."""
     arrays: list[Array] = []
     map_arrays(arrays.append, output)
     return arrays
 
 
 def with_arrays(output: Output, arrays: Iterable[Array]) -> Output:
-    """Returns the same nesting around other arrays."""
+    """Nests `arrays` in the same lists and dicts as `output`. This undoes `arrays_of`."""
     remaining = iter(arrays)
     return map_arrays(lambda _: next(remaining), output)
 
@@ -80,16 +83,17 @@ def rows_of(array: Array) -> np.ndarray:
 
 
 def to_numpy(output: Output) -> Any:
-    """Turns each Ragged into an object array of its rows, or a plain one if they have one shape."""
+    """Converts each Ragged to an object array, or to a regular array if its rows have one shape."""
 
-    def plain(array: Array) -> np.ndarray:
-        is_even = isinstance(array, Ragged) and len({row.shape for row in array.rows}) == 1
-        return np.stack(list(rows_of(array))) if is_even else rows_of(array)
+    def convert(array: Array) -> np.ndarray:
+        is_regular = isinstance(array, Ragged) and len({row.shape for row in array.rows}) == 1
+        return np.stack(list(rows_of(array))) if is_regular else rows_of(array)
 
-    return map_arrays(plain, output)
+    return map_arrays(convert, output)
 
 
 def empty_array(shape: RowShape, dtype: np.dtype) -> Array:
+    """Returns an array of zero rows with the given row shape."""
     sizes: Any = (0, *shape)
     return Ragged.of([], shape, dtype) if None in shape else np.empty(sizes, dtype)
 
@@ -97,56 +101,62 @@ def empty_array(shape: RowShape, dtype: np.dtype) -> Array:
 def concatenate(outputs: Sequence[Output]) -> Output:
     """Joins the rows of several batches. Arrays whose rows differ in shape become a Ragged."""
 
-    def joined(parts: tuple[Array, ...]) -> Array:
+    def join(parts: tuple[Array, ...]) -> Array:
         shape = common_shape(part.shape[1:] for part in parts)
         if None not in shape:
             return np.concatenate([rows_of(part) for part in parts])
         rows = (row for part in parts for row in rows_of(with_unit_axes(part, shape)))
         return Ragged.of(rows, shape, np.result_type(*{part.dtype for part in parts}))
 
-    nestings = {repr(map_arrays(lambda _: ..., output)) for output in outputs}
-    if len(nestings) > 1:
+    structures = {repr(map_arrays(lambda _: ..., output)) for output in outputs}
+    if len(structures) > 1:
         raise DataError(
             "The model returns other outputs for some batches than for others. Have it return "
             "the same tensors, in the same order and under the same keys, for every batch."
         )
-    return with_arrays(outputs[0], map(joined, zip(*map(arrays_of, outputs), strict=True)))
+    return with_arrays(outputs[0], map(join, zip(*map(arrays_of, outputs), strict=True)))
 
 
 def common_shape(shapes: Iterable[RowShape]) -> RowShape:
-    """Returns a shape that covers all of these, some of which may have lost axes of length 1."""
+    """Merges row shapes into one, with None for each axis on which they differ.
+
+    A shape with fewer axes is taken to have lost axes of length 1 to the model's `squeeze()`.
+    """
     longest, *others = sorted(dict.fromkeys(shapes), key=len, reverse=True)
     for other in others:
-        sizes = zip(longest, _with_ones(other, longest), strict=True)
+        sizes = zip(longest, _insert_unit_axes(other, longest), strict=True)
         longest = tuple(first if first == second else None for first, second in sizes)
     return longest
 
 
 def with_unit_axes(array: Array, shape: RowShape) -> Array:
-    """Puts back the axes of `shape` that were squeezed out where their length was 1."""
+    """Restores the axes of `shape` that the model squeezed out because their length was 1."""
     if array.ndim > len(shape):
         return array
-    restored: Any = _with_ones(array.shape[1:], shape)
+    new_shape: Any = _insert_unit_axes(array.shape[1:], shape)
     if isinstance(array, Ragged):
-        added = tuple(axis for axis, size in enumerate(restored) if size == 1)
-        return Ragged.of((np.expand_dims(row, added) for row in array.rows), restored, array.dtype)
-    return array.reshape(len(array), *restored)
+        axes = tuple(axis for axis, size in enumerate(new_shape) if size == 1)
+        return Ragged.of((np.expand_dims(row, axes) for row in array.rows), new_shape, array.dtype)
+    return array.reshape(len(array), *new_shape)
 
 
-def _with_ones(short: RowShape, full: RowShape) -> RowShape:
-    """Inserts axes of length 1 into `short` to match `full`, first at its variable axes."""
+def _insert_unit_axes(short: RowShape, full: RowShape) -> RowShape:
+    """Inserts axes of length 1 into `short` so that it matches `full`.
+
+    The variable axes of `full` are tried first, then all axes. An ambiguous match is an error.
+    """
     if len(short) == len(full):
         return short
-    variable = [axis for axis, size in enumerate(full) if size is None]
-    for axes in (variable, range(len(full))):
-        found = set()
+    variable_axes = [axis for axis, size in enumerate(full) if size is None]
+    for axes in (variable_axes, range(len(full))):
+        matches = set()
         for ones in itertools.combinations(axes, len(full) - len(short)):
             sizes = iter(short)
             shape = tuple(1 if axis in ones else next(sizes) for axis in range(len(full)))
             if all(a in ones or full[a] in (None, size) for a, size in enumerate(shape)):
-                found.add(shape)
-        if len(found) == 1:
-            return found.pop()
+                matches.add(shape)
+        if len(matches) == 1:
+            return matches.pop()
     raise DataError(
         f"The model's output changes shape between batches: a row has {short} in one and {full} "
         "in another, without its axes of length 1. Have the model return the same axes for every "

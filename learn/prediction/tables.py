@@ -1,4 +1,4 @@
-"""Runs a model over tables, the same way in a Ray worker, a Spark task and the driver."""
+"""Runs a model over Arrow tables. Ray workers, Spark tasks and the driver all use this code."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -26,22 +26,25 @@ def predict_tables(
     options: Any,
     shapes: tuple[RowShape, ...] = (),
 ) -> Iterator[Output]:
-    """Yields an output for each table, none of which is empty, before the next is read.
+    """Yields the model's output for each table before it reads the next. No table may be empty.
 
-    `shapes` has a row's shape in each of the model's outputs, if a probe has found them. Where one
-    has a variable length, only rows of equal length share a batch. No row is then padded to the
-    length of another, so each gets the outputs of its own tokens, whatever the batch size.
+    `shapes` holds the row shape of each model output, if `find_row_shapes` has determined them.
+    If an output has a variable length, only rows of equal length share a batch. No row is then
+    padded to the length of another, so each row gets outputs for exactly its own tokens, whatever
+    the batch size.
     """
-    is_by_length = batch_size > 1 and any(None in shape for shape in shapes)
+    group_by_length = batch_size > 1 and any(None in shape for shape in shapes)
     with runner.predicting(options) as predict:
-        seen = TableStats()
+        stats = TableStats()
         for table in tables:
-            seen = check_table(table, selection, runner.input_signature, seen)
+            stats = check_table(table, selection, runner.input_signature, stats)
             rows = Rows([table], len(table), selection, runner.input_signature)
-            groups = _by_length(rows, len(table)) if is_by_length else [np.arange(len(table))]
+            groups = (
+                _length_groups(rows, len(table)) if group_by_length else [np.arange(len(table))]
+            )
             parts = [g[i : i + batch_size] for g in groups for i in range(0, len(g), batch_size)]
             output = outputs.concatenate(
-                [_in_shapes(predict_batch(predict, rows.batch(p), len(p)), shapes) for p in parts]
+                [_conform(predict_batch(predict, rows.batch(p), len(p)), shapes) for p in parts]
             )
             if len(groups) > 1:
                 order = np.argsort(np.concatenate(groups))
@@ -50,20 +53,21 @@ def predict_tables(
 
 
 def check_table(
-    table: pa.Table, selection: Selection, input_signature: InputSignature, seen: TableStats
+    table: pa.Table, selection: Selection, input_signature: InputSignature, stats: TableStats
 ) -> TableStats:
-    """Checks the values of a table together with those `seen` before, and returns their survey."""
+    """Adds the table to the `stats` of earlier tables, checks the sum, and returns it."""
     if selection.transform is None:
-        seen += TableStats.of(table.select(selection.names), digest=False)
+        stats += TableStats.of(table.select(selection.names), digest=False)
         allow_ragged = selection.allow_ragged or input_signature.takes_ragged
-        for name, column in seen.columns.items():
+        for name, column in stats.columns.items():
             column_checks.check_survey(
                 name, column, allow_nan=selection.allow_nan, allow_ragged=allow_ragged
             )
-    return seen
+    return stats
 
 
 def predict_batch(predict: Predict, batch: Batch, rows: int) -> Output:
+    """Runs the model on one batch, and checks that every output has one entry per row."""
     try:
         output = predict(batch, rows)
     except Exception as error:
@@ -82,13 +86,14 @@ def predict_batch(predict: Predict, batch: Batch, rows: int) -> Output:
     return output
 
 
-def _by_length(rows: Rows, count: int) -> list[np.ndarray]:
-    """Groups the rows' positions by the shapes that their features have in a batch of their own."""
+def _length_groups(rows: Rows, count: int) -> list[np.ndarray]:
+    """Groups the row positions by the shapes that each row's features have without padding."""
 
     def length(feature: Any) -> Any:
         if feature.dtype != object:
             return feature.shape
-        # The model itself splits or pads these, so only flat arrays have a length to go by.
+        # The model tokenizes or pads these values itself. Only a 1-D array has a known length, so
+        # any other value is grouped only with equal values.
         cells = feature.ravel()
         return tuple(c.shape if np.ndim(c) == 1 else repr(c) for c in cells)
 
@@ -99,8 +104,10 @@ def _by_length(rows: Rows, count: int) -> list[np.ndarray]:
     return [np.array(positions) for positions in groups.values()]
 
 
-def _in_shapes(output: Output, shapes: tuple[RowShape, ...]) -> Output:
-    def shaped(array: Array, shape: RowShape) -> Array:
+def _conform(output: Output, shapes: tuple[RowShape, ...]) -> Output:
+    """Gives each array the axes of its expected shape, and makes variable-length ones Ragged."""
+
+    def conform(array: Array, shape: RowShape) -> Array:
         array = outputs.with_unit_axes(array, shape)
         if None in shape and isinstance(array, np.ndarray) and array.ndim == len(shape) + 1:
             return Ragged.of(array, outputs.common_shape([shape, array.shape[1:]]), array.dtype)
@@ -109,4 +116,4 @@ def _in_shapes(output: Output, shapes: tuple[RowShape, ...]) -> Output:
     arrays = outputs.arrays_of(output)
     if len(arrays) != len(shapes):
         return output
-    return outputs.with_arrays(output, map(shaped, arrays, shapes))
+    return outputs.with_arrays(output, map(conform, arrays, shapes))

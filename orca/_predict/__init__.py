@@ -1,1 +1,1 @@
-"""Scores rows with a trained model, for the estimators and the Spark ML stages alike."""
+"""Scores rows with a trained model. The estimators and the Spark ML stages share this code."""

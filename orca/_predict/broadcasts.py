@@ -20,12 +20,13 @@ from pyspark import Broadcast, SparkContext
 
 from orca._predict.scoring import ScoringSpec
 
-# Garbage is collected whenever this much has been broadcast. Spark itself does so twice an hour.
+# Garbage is collected each time this much has been broadcast. Spark's own cleaner would trigger a
+# collection only twice an hour.
 _COLLECT_AFTER_BYTES = 64 << 20
 
 
-class _Digest:
-    """A file to pickle into, which keeps only the content's hash and size."""
+class _HashingFile:
+    """A write-only file that records the hash and size of its content, and stores nothing."""
 
     def __init__(self) -> None:
         self.hash, self.size = hashlib.sha256(), 0
@@ -36,18 +37,19 @@ class _Digest:
 
 
 class _Broadcasts:
-    """The broadcasts that predict has made in one SparkContext."""
+    """Tracks the broadcasts that predict has made in one SparkContext."""
 
     def __init__(self, context: SparkContext) -> None:
         self.context = context
         self._java: Any = context._jvm.java  # type: ignore[union-attr]
-        # Each live estimator's latest broadcast and its digest, by the id of its blueprint.
+        # The digest and latest broadcast of each live estimator, by the id of its RunnerFactory.
         self._latest: dict[int, tuple[bytes, Broadcast[ScoringSpec]]] = {}
-        self._references: dict[str, Any] = {}  # a Java WeakReference to each, by its file
+        # A Java WeakReference to each broadcast, keyed by the path of its file on the driver.
+        self._references: dict[str, Any] = {}
         self._uncollected_bytes = 0
 
     def share(self, scoring: ScoringSpec) -> Broadcast[ScoringSpec]:
-        content, owner = _Digest(), id(scoring.factory)
+        content, owner = _HashingFile(), id(scoring.factory)
         pickle.dump(scoring, content, pickle.HIGHEST_PROTOCOL)
         digest = content.hash.digest()
         if owner not in self._latest:
@@ -57,12 +59,13 @@ class _Broadcasts:
         self._latest.pop(owner, None)
 
         self._uncollected_bytes += content.size
-        is_due = self._uncollected_bytes >= _COLLECT_AFTER_BYTES
-        if is_due:
-            # Py4J's handles are in cycles. Another thread releases them during the broadcast.
+        should_collect = self._uncollected_bytes >= _COLLECT_AFTER_BYTES
+        if should_collect:
+            # Py4J's handles are in reference cycles, so only a collection frees them. Py4J then
+            # releases the Java objects on another thread, while the broadcast below runs.
             gc.collect()
         broadcast = self.context.broadcast(scoring)
-        if is_due:
+        if should_collect:
             self._java.lang.System.gc()
             self._uncollected_bytes = 0
             self._delete_unused_files()
@@ -75,7 +78,8 @@ class _Broadcasts:
 
     def _delete_unused_files(self) -> None:
         for path, reference in list(self._references.items()):
-            if reference.isEnqueued():  # get() would make a handle, which keeps the object alive
+            # Calling get() would create a Py4J handle, which would keep the object alive.
+            if reference.isEnqueued():
                 Path(path).unlink(missing_ok=True)
                 del self._references[path]
 
@@ -85,7 +89,7 @@ _current: _Broadcasts | None = None
 
 
 def share(context: SparkContext, scoring: ScoringSpec) -> Broadcast[ScoringSpec]:
-    """Broadcasts `scoring`, unless the same estimator's last call broadcast an equal one."""
+    """Broadcasts `scoring`, or reuses the estimator's last broadcast if its content is equal."""
     global _current
     with _LOCK:
         if _current is None or _current.context is not context:

@@ -1,4 +1,4 @@
-"""A model's outputs as columns, and beside the rows of data that is on the driver."""
+"""Names a model's outputs as columns, and attaches them to pandas, dict or NumPy data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,19 +13,20 @@ from learn.prediction.outputs import Output, map_arrays, to_numpy
 DEFAULT_NAME = "prediction"
 
 
-def output_names(given: Any) -> list[str] | None:
-    names = [given] if isinstance(given, str) else given
+def output_names(output_cols: Any) -> list[str] | None:
+    """Validates the `output_cols` argument of predict, and returns it as a list."""
+    names = [output_cols] if isinstance(output_cols, str) else output_cols
     if names is None:
         return None
-    is_names = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    if not is_names or not names or len(set(names)) < len(names):
-        raise ArgumentError(f"output_cols= takes a list of different names, not {given!r}.")
+    are_strings = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not are_strings or not names or len(set(names)) < len(names):
+        raise ArgumentError(f"output_cols= takes a list of different names, not {output_cols!r}.")
     return list(names)
 
 
 def as_columns(output: Output, names: list[str] | None) -> dict[str, Any]:
-    """Names the model's outputs. One that is itself a dict or a list stays whole, as one column."""
-    arrays = _members(output)
+    """Maps column names to the model's outputs. A nested dict or list becomes one struct column."""
+    arrays = _top_level_outputs(output)
     if names is not None:
         if len(names) != len(arrays):
             raise ArgumentError(
@@ -40,34 +41,34 @@ def as_columns(output: Output, names: list[str] | None) -> dict[str, Any]:
     if len(arrays) == 1:
         return {DEFAULT_NAME: arrays[0]}
     if is_array_of_outputs(output, names):
-        return {DEFAULT_NAME: _joined(arrays)}
+        return {DEFAULT_NAME: _stack(arrays)}
     return {f"{DEFAULT_NAME}_{number}": array for number, array in enumerate(arrays)}
 
 
 def fields_of(column: list[Any] | dict[str, Any]) -> dict[str, Any]:
-    """Returns the fields of a struct column. Those of a list are named as Spark names a tuple's."""
+    """Returns the fields of a struct column. A list's items are named _1, _2, ... as in Spark."""
     return column if isinstance(column, dict) else {f"_{n}": x for n, x in enumerate(column, 1)}
 
 
-def _members(output: Output) -> list[Any]:
+def _top_level_outputs(output: Output) -> list[Any]:
     if isinstance(output, dict):
         return list(output.values())
     return output if isinstance(output, list) else [output]
 
 
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    joined = np.stack(arrays, axis=1)
-    for array in arrays if joined.dtype.kind == "f" else ():
-        if (example := first_rounded(array, joined.dtype.name)) is not None:
+def _stack(arrays: list[np.ndarray]) -> np.ndarray:
+    stacked = np.stack(arrays, axis=1)
+    for array in arrays if stacked.dtype.kind == "f" else ():
+        if (example := first_rounded(array, stacked.dtype.name)) is not None:
             raise DataError(
                 f"The model returned the integer {example}, which would be rounded in one column "
                 "with its float outputs. Give each output a column of its own, with output_cols=."
             )
-    return joined
+    return stacked
 
 
 def is_array_of_outputs(output: Output, names: list[str] | None) -> bool:
-    """Several unnamed outputs of one shape share a column, as in Orca."""
+    """Returns whether the outputs are unnamed and of one shape. Orca puts those in one column."""
     if names is not None or not isinstance(output, list) or len(output) < 2:
         return False
     if not all(isinstance(array, np.ndarray) for array in output):
@@ -75,15 +76,19 @@ def is_array_of_outputs(output: Output, names: list[str] | None) -> bool:
     return len({(array.shape, array.dtype.kind in "OSU") for array in output}) == 1
 
 
-def empty_output(known: Output | None, names: list[str] | None) -> Output:
-    """What to go by when there is no row to probe: the last output seen, else plain numbers."""
-    if known is None or (names is not None and len(names) != len(_members(known))):
+def empty_output(sample: Output | None, names: list[str] | None) -> Output:
+    """Returns an output of zero rows, which determines the column types when the data is empty.
+
+    It has the structure of `sample`, an earlier output. If there is none that matches `names`,
+    each output is assumed to be one number per row.
+    """
+    if sample is None or (names is not None and len(names) != len(_top_level_outputs(sample))):
         return [np.empty(0)] * len(names) if names and len(names) > 1 else np.empty(0)
-    return map_arrays(lambda array: array[:0].copy(), known)
+    return map_arrays(lambda array: array[:0].copy(), sample)
 
 
 def check_no_name_clash(names: Sequence[str], existing: Sequence[Any]) -> None:
-    taken = {str(name).lower() for name in existing}  # Spark does not tell cases apart
+    taken = {str(name).lower() for name in existing}  # Spark ignores case in column names.
     if clashes := [name for name in names if name.lower() in taken]:
         raise ArgumentError(
             f"The data has a column {clashes[0]!r} already. Drop or rename it, or name the "
@@ -92,13 +97,13 @@ def check_no_name_clash(names: Sequence[str], existing: Sequence[Any]) -> None:
 
 
 def attach_predictions(data: Any, output: Output, names: list[str] | None) -> Any:
-    """The result of `predict`, of the kind that the data was."""
+    """Returns the result of `predict`: the frame or dict with new columns, or else only arrays."""
     if isinstance(data, pd.DataFrame):
         columns = as_columns(output, names)
         check_no_name_clash(list(columns), list(data.columns))
         result = data.copy(deep=False)
         for name, column in columns.items():
-            result[name] = _cells(to_numpy(column))
+            result[name] = _pandas_cells(to_numpy(column))
         return result
     if isinstance(data, Mapping):
         return {**data, **to_numpy(as_columns(output, names))}
@@ -107,10 +112,10 @@ def attach_predictions(data: Any, output: Output, names: list[str] | None) -> An
     return tuple(to_numpy(output)) if isinstance(output, list) else to_numpy(output)
 
 
-def _cells(column: Any) -> np.ndarray:
+def _pandas_cells(column: Any) -> np.ndarray:
     """Returns a pandas cell for each row: a number, an array, or a dict for a struct."""
     if isinstance(column, np.ndarray):
         return column if column.ndim == 1 else np.fromiter(column, object, len(column))
-    fields = {name: _cells(member) for name, member in fields_of(column).items()}
+    fields = {name: _pandas_cells(member) for name, member in fields_of(column).items()}
     rows = zip(*fields.values(), strict=True)
     return np.fromiter((dict(zip(fields, row, strict=True)) for row in rows), object)

@@ -1,4 +1,4 @@
-"""Predicts in a process that is no worker of the estimator's: a task of Spark's or of Ray's."""
+"""Predicts outside the estimator's workers: in a Spark task, a Ray Data task or the driver."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from ray_context.workers import stale_modules
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringSpec:
-    """All that a process needs to predict."""
+    """Everything that a process needs to build the model and predict with it."""
 
     factory: RunnerFactory
     snapshot: Snapshot
@@ -35,16 +35,16 @@ class ScoringSpec:
     options: Serialized[Any]
     batch_size: int
     use_gpu: bool = False
-    shapes: tuple[RowShape, ...] = ()  # of a row in each output, once they are known
+    shapes: tuple[RowShape, ...] = ()  # The row shape of each output, once it is known.
 
     def outputs(self, runner: Runner, tables: Iterator[pa.Table]) -> Iterator[Output]:
         selection, options = self.selection.open(), self.options.open()
         return predict_tables(runner, tables, selection, self.batch_size, options, self.shapes)
 
     def probe(self, row: pa.Table) -> Output:
-        """The model's output for one row, computed on the driver so that errors are raised here.
+        """Runs the model on one row in this process, so that errors are raised on the driver.
 
-        An output whose length follows that of the input is a Ragged.
+        An output whose length depends on the input's length is returned as a Ragged.
         """
         runner = self.factory.build_alone(self.snapshot, predict_only=True)
         selection, options = self.selection.open(), self.options.open()
@@ -53,7 +53,7 @@ class ScoringSpec:
         return output
 
     def with_shapes_of(self, sample: Output | None) -> Self:
-        """Returns a copy whose outputs have the axes that a probe's output has."""
+        """Returns a copy that gives every output the same axes as `sample`, a result of `probe`."""
         return self if sample is None else replace(self, shapes=row_shapes(sample))
 
 
@@ -63,20 +63,23 @@ def _script_folder() -> str:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Made on the driver for one call of predict, and sent to its tasks."""
+    """Runs the model inside tasks. The driver creates one per predict call and sends it to them."""
 
-    fetch: Callable[[], ScoringSpec]  # called once in each process
-    # Returns what the task may use, and the model's CUDA_VISIBLE_DEVICES (None leaves it alone).
+    # Fetches the spec, including the weights. Each process calls it once.
+    fetch: Callable[[], ScoringSpec]
+    # Returns the task's threads and GPU, and the value of CUDA_VISIBLE_DEVICES for the model. A
+    # value of None leaves that variable unchanged.
     worker_info: Callable[[ScoringSpec], tuple[WorkerInfo, str | None]]
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     script_folder: str = field(default_factory=_script_folder)
 
     def outputs(self, tables: Iterator[pa.Table]) -> Iterator[Output]:
-        scoring, runner, gpus = _LATEST.built_for(self)
+        scoring, runner, gpus = _RUNNER_CACHE.get(self)
         with _visible_gpus(gpus):
             outputs = scoring.outputs(runner, tables)
         while True:
-            with _visible_gpus(gpus):  # not across the yield, from which a task may never return
+            # The variable is restored before each yield, because a task may abandon this generator.
+            with _visible_gpus(gpus):
                 output = next(outputs, None)
             if output is None:
                 return
@@ -85,7 +88,7 @@ class Scorer:
 
 @contextmanager
 def _visible_gpus(addresses: str | None) -> Iterator[None]:
-    """Sets CUDA_VISIBLE_DEVICES and then restores it, because the process goes on to other work."""
+    """Sets CUDA_VISIBLE_DEVICES and then restores it, because later tasks reuse the process."""
     if addresses is None:
         yield
         return
@@ -100,17 +103,17 @@ def _visible_gpus(addresses: str | None) -> Iterator[None]:
             os.environ["CUDA_VISIBLE_DEVICES"] = before
 
 
-class _Latest:
-    """In a task's process, which outlives the call: the runner of the latest predict."""
+class _RunnerCache:
+    """Keeps the runner of the latest predict call, so that a process builds the model only once."""
 
     def __init__(self) -> None:
-        self._built: dict[str, tuple[ScoringSpec, Runner, str | None]] = {}
+        self._entries: dict[str, tuple[ScoringSpec, Runner, str | None]] = {}
         self._imported_since = psutil.Process().create_time()
 
-    def built_for(self, scorer: Scorer) -> tuple[ScoringSpec, Runner, str | None]:
-        if scorer.key not in self._built:
-            self._built.clear()
-            if scorer.script_folder not in sys.path:  # as in Ray's workers
+    def get(self, scorer: Scorer) -> tuple[ScoringSpec, Runner, str | None]:
+        if scorer.key not in self._entries:
+            self._entries.clear()
+            if scorer.script_folder not in sys.path:  # Ray's workers import from there too.
                 sys.path.append(scorer.script_folder)
             if stale_modules.any_edited(self._imported_since):
                 self._imported_since = time.time()
@@ -125,8 +128,8 @@ class _Latest:
                     threads=worker_info.threads,
                     has_gpu=worker_info.has_gpu,
                 )
-            self._built[scorer.key] = scoring, runner, gpus
-        return self._built[scorer.key]
+            self._entries[scorer.key] = scoring, runner, gpus
+        return self._entries[scorer.key]
 
 
-_LATEST = _Latest()
+_RUNNER_CACHE = _RunnerCache()

@@ -1,4 +1,4 @@
-"""predict on a Spark DataFrame: a lazy pass that adds columns, and outlives the estimator."""
+"""Implements predict on a Spark DataFrame as a lazy `mapInArrow` that outlives the estimator."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from ray_context.spark.session import retry_after_dead_workers
 
 
 def broadcast_scorer(sc: SparkContext, scoring: ScoringSpec) -> Scorer:
+    """Broadcasts the spec, and returns a Scorer that Spark tasks can run."""
     return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), _worker_info_of_task)
 
 
@@ -33,42 +34,46 @@ def _worker_info_of_task(scoring: ScoringSpec) -> tuple[WorkerInfo, str | None]:
     if (task := TaskContext.get()) is None:
         return WorkerInfo(), None
     gpus = task.resources().get("gpu")
-    # Spark hides no GPU from a task, and TensorFlow takes all the memory of each one that it sees.
+    # A Spark task sees all GPUs of its host, and TensorFlow takes the memory of every visible GPU.
     visible = gpus.addresses[0] if gpus else ""
     return WorkerInfo(threads=task.cpus(), has_gpu=scoring.use_gpu and gpus is not None), visible
 
 
 class ProbeCache:
-    """Probes plain numbers once, since they give the output the same form whatever their values."""
+    """Reuses the result of `probe` for scalar numeric inputs, which saves a Spark job per call.
+
+    With such inputs and no transform, the structure of the output does not depend on the values.
+    """
 
     def __init__(self) -> None:
-        self._asked: object = None
+        self._key: object = None
         self._sample: Output | None = None
 
     def probe(self, df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | None:
-        kinds = [field.dataType for field in spark_names.fields(df, names)]
-        are_numbers = all(isinstance(kind, sql.NumericType | sql.BooleanType) for kind in kinds)
+        dtypes = [field.dataType for field in spark_names.fields(df, names)]
+        are_numbers = all(isinstance(dtype, sql.NumericType | sql.BooleanType) for dtype in dtypes)
         if not are_numbers or scoring.selection.open().transform is not None:
             return probe(df, names, scoring)
-        asked = kinds, scoring.factory, scoring.selection, scoring.options
-        if asked != self._asked or self._sample is None:
-            self._sample, self._asked = probe(df, names, scoring), asked
+        key = dtypes, scoring.factory, scoring.selection, scoring.options
+        if key != self._key or self._sample is None:
+            self._sample, self._key = probe(df, names, scoring), key
         return self._sample
 
 
 def probe(df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | None:
-    # Only a limit that ends a plan reads as few partitions as it can. So the row is collected,
-    # inside the JVM where every type stays as it is, and only then sent as Arrow.
-    first = spark_names.plain(df, names).limit(1)._jdf.toDF()  # spark.range gives no Rows
+    """Returns the model's output for the first row, or None if the DataFrame is empty."""
+    # Spark stops reading partitions early only if the limit is the last step of the plan. So the
+    # row is first collected inside the JVM, which preserves its types, and then converted to Arrow.
+    first = spark_names.plain(df, names).limit(1)._jdf.toDF()  # spark.range holds Longs.
     if (rows := first.collectAsList()).isEmpty():
         return None
-    alone = DataFrame(first.sparkSession().createDataFrame(rows, first.schema()), df.sparkSession)
-    job = alone.mapInArrow(_as_stream, "stream binary").collect
-    [sent] = retry_after_dead_workers(df.sparkSession.sparkContext, job)
-    return scoring.probe(pa.ipc.open_stream(bytes(sent.stream)).read_all().rename_columns(names))
+    row = DataFrame(first.sparkSession().createDataFrame(rows, first.schema()), df.sparkSession)
+    job = row.mapInArrow(_to_ipc_stream, "stream binary").collect
+    [result] = retry_after_dead_workers(df.sparkSession.sparkContext, job)
+    return scoring.probe(pa.ipc.open_stream(bytes(result.stream)).read_all().rename_columns(names))
 
 
-def _as_stream(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _to_ipc_stream(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         if batch.num_rows:
             sink = pa.BufferOutputStream()
@@ -80,63 +85,71 @@ def _as_stream(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 def with_predictions(
     df: DataFrame, inputs: list[str], scoring: ScoringSpec, sample: Output, names: list[str] | None
 ) -> DataFrame:
-    """`sample` is an output of the model, which gives the new columns' types."""
+    """Adds the prediction columns lazily. `sample`, an output of the model, decides their types."""
     columns = output_columns.as_columns(sample, names)
     output_columns.check_no_name_clash(list(columns), df.columns)
     as_array = output_columns.is_array_of_outputs(sample, names)
-    final = [*df.columns, *columns]
-    is_plain = spark_names.are_plain(final)
-    carried = df if is_plain else spark_names.positional(df)
-    added = [
+    result_names = [*df.columns, *columns]
+    # Names that mapInArrow cannot resolve are replaced by positions, and restored at the end.
+    is_plain = spark_names.are_plain(result_names)
+    source = df if is_plain else spark_names.positional(df)
+    new_fields = [
         sql.StructField(name if is_plain else f"_{number}", _spark_type(column, as_array))
         for number, (name, column) in enumerate(columns.items(), len(df.columns))
     ]
-    job = _Job(
+    job = _ScoringJob(
         scorer=broadcast_scorer(df.sparkSession.sparkContext, scoring),
         inputs=dict(zip(inputs, spark_names.places(df, inputs), strict=True)),
         names=names,
-        added=[(f.name, to_arrow_type(f.dataType)) for f in added],
+        new_columns=[(f.name, to_arrow_type(f.dataType)) for f in new_fields],
         shapes=row_shapes(columns),
     )
-    # The same pass carries each row and adds its prediction, so the two cannot drift apart.
-    result = carried.mapInArrow(partial(_score, job), sql.StructType(carried.schema.fields + added))
-    return result if is_plain else result.toDF(*final)
+    # One pass copies each row and appends its prediction, so the two cannot become misaligned.
+    result = source.mapInArrow(
+        partial(_score_partition, job), sql.StructType(source.schema.fields + new_fields)
+    )
+    return result if is_plain else result.toDF(*result_names)
 
 
 def _spark_type(array: Output, as_array: bool) -> sql.DataType:
+    """Returns a column's type. A list of numbers is an ML vector, unless `as_array` is set."""
     if isinstance(array, dict | list):
         fields = output_columns.fields_of(array).items()
         return sql.StructType([sql.StructField(n, _spark_type(x, False)) for n, x in fields])
     is_text = array.dtype.kind in "OSU"
     if array.ndim == 2 and not (is_text or as_array or isinstance(array, Ragged)):
         return VectorUDT()
-    kind: sql.DataType = sql.StringType() if is_text else sql.DoubleType()
+    dtype: sql.DataType = sql.StringType() if is_text else sql.DoubleType()
     for _ in array.shape[1:]:
-        kind = sql.ArrayType(kind)
-    return kind
+        dtype = sql.ArrayType(dtype)
+    return dtype
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Job:
+class _ScoringJob:
+    """The arguments that `_score_partition` needs in a task."""
+
     scorer: Scorer
-    inputs: dict[str, int]  # the place of each column that the model reads
+    inputs: dict[str, int]  # The index of each column that the model reads.
     names: list[str] | None
-    added: list[tuple[str, pa.DataType]]
-    shapes: tuple[RowShape, ...]  # of a row in each array of the probe's columns
+    new_columns: list[tuple[str, pa.DataType]]
+    shapes: tuple[RowShape, ...]  # The row shapes that the new columns' types were made for.
 
 
-def _score(job: _Job, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _score_partition(
+    job: _ScoringJob, batches: Iterator[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
     forget_archives()
-    waiting: deque[pa.RecordBatch] = deque()
+    pending: deque[pa.RecordBatch] = deque()
 
     def tables() -> Iterator[pa.Table]:
         for batch in batches:
             if batch.num_rows:
-                waiting.append(batch)
-                yield pa.table({name: batch.column(place) for name, place in job.inputs.items()})
+                pending.append(batch)
+                yield pa.table({name: batch.column(index) for name, index in job.inputs.items()})
 
     for output in job.scorer.outputs(tables()):
-        batch = waiting.popleft()
+        batch = pending.popleft()
         columns = output_columns.as_columns(output, job.names)
         if list(map(len, shapes := row_shapes(columns))) != list(map(len, job.shapes)):
             raise DataError(
@@ -145,29 +158,31 @@ def _score(job: _Job, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBa
                 "lengths vary, name them with output_cols=, and have transform= pad every batch "
                 "to at least 2 tokens."
             )
-        for column, (name, kind) in zip(columns.values(), job.added, strict=True):
-            batch = batch.append_column(name, _to_arrow(column, kind))
+        for column, (name, arrow_type) in zip(columns.values(), job.new_columns, strict=True):
+            batch = batch.append_column(name, _to_arrow(column, arrow_type))
         yield batch
 
 
-def _to_arrow(array: Output, kind: pa.DataType) -> pa.Array:
+def _to_arrow(array: Output, arrow_type: pa.DataType) -> pa.Array:
     if isinstance(array, dict | list):
         fields = output_columns.fields_of(array)
-        members = [_to_arrow(fields[field.name], field.type) for field in kind]
-        return pa.StructArray.from_arrays(members, fields=list(kind))
+        members = [_to_arrow(fields[field.name], field.type) for field in arrow_type]
+        return pa.StructArray.from_arrays(members, fields=list(arrow_type))
     rows = len(array)
-    if pa.types.is_struct(kind):
-        members = [pa.repeat(pa.scalar(1, pa.int8()), rows)]  # 1: dense
-        members += [pa.nulls(rows, kind.field(name).type) for name in ("size", "indices")]
-        members += [_to_arrow(array, kind.field("values").type)]
-        return pa.StructArray.from_arrays(members, fields=list(kind))
-    if pa.types.is_list(kind):
-        lengths, inner = _without_first_axis(array)
+    if pa.types.is_struct(arrow_type):  # VectorUDT is stored as (type, size, indices, values).
+        members = [pa.repeat(pa.scalar(1, pa.int8()), rows)]  # Type 1 is a dense vector.
+        members += [pa.nulls(rows, arrow_type.field(name).type) for name in ("size", "indices")]
+        members += [_to_arrow(array, arrow_type.field("values").type)]
+        return pa.StructArray.from_arrays(members, fields=list(arrow_type))
+    if pa.types.is_list(arrow_type):
+        lengths, inner = _flatten_rows(array)
         offsets = pa.array(np.cumsum(np.r_[0, lengths]), pa.int32())
-        return pa.ListArray.from_arrays(offsets, _to_arrow(inner, kind.value_type), kind)
+        return pa.ListArray.from_arrays(
+            offsets, _to_arrow(inner, arrow_type.value_type), arrow_type
+        )
     assert isinstance(array, np.ndarray)
     if array.dtype.kind in "OSU":
-        return pa.array(array).cast(kind)
+        return pa.array(array).cast(arrow_type)
     doubles = array.astype(np.float64)
     if array.dtype.kind in "iu" and (np.abs(doubles) >= 2**53).any():
         raise DataError(
@@ -177,8 +192,8 @@ def _to_arrow(array: Output, kind: pa.DataType) -> pa.Array:
     return pa.array(doubles)
 
 
-def _without_first_axis(array: Array) -> tuple[np.ndarray, Array]:
-    """Returns the length of each row, and the members of all rows one after the other."""
+def _flatten_rows(array: Array) -> tuple[np.ndarray, Array]:
+    """Returns the length of each row, and the items of all rows concatenated."""
     if isinstance(array, np.ndarray):
         rows, length, *rest = array.shape
         return np.full(rows, length), array.reshape(rows * length, *rest)

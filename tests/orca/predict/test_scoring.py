@@ -32,19 +32,18 @@ def test_the_variable_is_set_only_for_the_model(
     resources = {"gpu": SimpleNamespace(addresses=[assigned])} if assigned else {}
     task = SimpleNamespace(resources=lambda: resources, cpus=lambda: 1)
     monkeypatch.setattr(spark.TaskContext, "get", lambda: task)
-    monkeypatch.setattr(scoring, "_LATEST", scoring._Latest())
     monkeypatch.setattr(scoring.stale_modules, "any_edited", lambda since: False)
     seen = []
 
-    def look(*args, **kwargs):
+    def record(*args, **kwargs):
         seen.append(os.environ.get(VARIABLE))
 
     def predict(runner, tables):
         for table in tables:
-            look()
+            record()
             yield 1 / table
 
-    factory = SimpleNamespace(initialize=look, build_alone=look)
+    factory = SimpleNamespace(initialize=record, build_alone=record)
     model = SimpleNamespace(factory=factory, snapshot=None, use_gpu=use_gpu, outputs=predict)
     scorer = scoring.Scorer(lambda: model, module._worker_info_of_task, script_folder=sys.path[0])
 
