@@ -23,7 +23,7 @@ from benchmarks.options import Options, parser
 from benchmarks.targets import ORCA, throughput
 from benchmarks.turns import alternate
 from learn.data.batches import TableFeed
-from learn.data.columns import Selection, Slot
+from learn.data.columns import ColumnGroup, Selection
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
 from learn.pytorch.callbacks import CallbackList
@@ -95,7 +95,9 @@ def _ours(task: Task) -> Figures:
         refs=(pa.table({"x": x, "y": task.y[:, 0]}),),
         block_rows=(len(x),),
         row_bytes=4 * (INPUTS + 1),
-        selection=Serialized.of(Selection(features=(Slot(("x",)),), labels=(Slot(("y",)),))),
+        selection=Serialized.of(
+            Selection(features=(ColumnGroup(("x",)),), labels=(ColumnGroup(("y",)),))
+        ),
         batch_size=task.batch_size,
         shuffle=True,
     )

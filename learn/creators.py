@@ -21,7 +21,9 @@ def create(creator: Callable[..., Any], **offered: Any) -> Any:
     return creator(*list(offered.values())[: count_arguments(creator, "The creator", *offered)])
 
 
-def turn(one_at_a_time: bool, timeout: float) -> contextlib.AbstractContextManager[Any]:
+def data_creator_lock(
+    one_at_a_time: bool, timeout: float
+) -> contextlib.AbstractContextManager[Any]:
     """Held round a data creator, so that the workers on a machine do not all download at once."""
     if not one_at_a_time:
         return contextlib.nullcontext()
@@ -41,7 +43,7 @@ def count_arguments(creator: Callable[..., Any], role: str, *offered: str) -> in
             f"{role} is called with ({', '.join(offered)}), but requires "
             f"({', '.join(p.name for p in required)}). Bind the rest with functools.partial."
         )
-    if not isinstance(unwrapped(creator), type):
+    if not isinstance(unwrap_partial(creator), type):
         takes_any = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         return len(offered) if takes_any else min(len(offered), len(positional))
     count = len(required)
@@ -60,7 +62,7 @@ def takes_exactly(function: Callable[..., Any], count: int) -> bool:
     return len(required) == count and not any(p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
-def unwrapped(creator: Any) -> Any:
+def unwrap_partial(creator: Any) -> Any:
     while isinstance(creator, functools.partial):
         creator = creator.func
     return creator

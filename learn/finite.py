@@ -40,7 +40,7 @@ class FiniteCheck:
         """Whether this worker has found such a weight. It should then vote to stop."""
         return self._found is not None
 
-    def note_kept(self) -> None:
+    def record_snapshot(self) -> None:
         """Records that the driver has been sent a snapshot of the current step."""
         self._kept_step = self._step()
 
@@ -56,17 +56,17 @@ class FiniteCheck:
         self._bad_losses = self._bad_losses + 1 if math.isnan(loss) == self._was_nan else 1
         self._was_nan = math.isnan(loss)
         if self._bad_losses.bit_count() == 1:
-            self.passes()
+            self.weights_are_finite()
 
-    def passes(self) -> bool:
+    def weights_are_finite(self) -> bool:
         """Reads this worker's weights, and says whether they have been finite at every reading."""
         if self._found is None and (name := self._find()) is not None:
             self._found = self._step(), name
         return self._found is None
 
-    def require(self) -> None:
+    def raise_if_any_failed(self) -> None:
         """Raises on every worker unless all of them pass. All ranks must call it together."""
-        self.passes()
+        self.weights_are_finite()
         if found := list(filter(None, self._gather(self._found))):
             raise self._error(*min(found))
 
@@ -78,7 +78,7 @@ class FiniteCheck:
         except (NonFiniteError, PeerError):
             raise
         except Exception as error:
-            self.passes()
+            self.weights_are_finite()
             if self._found is None:
                 raise
             raise self._error(*self._found) from error

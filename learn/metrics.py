@@ -1,8 +1,13 @@
 """Names for metrics. They hold settings only, and need no framework until they are used."""
 
+import pkgutil
 from typing import Any
 
 from learn.errors import ArgumentError
+
+# torch's implementation of the stock metrics. It is loaded by name, because torch is optional and
+# because the frameworks' packages import this module.
+_PYTORCH_METRIC = "learn.pytorch.metrics.collection:Accumulator"
 
 
 class Metric:
@@ -21,11 +26,7 @@ class StockMetric(Metric):
     """One that each framework implements itself."""
 
     def get_pytorch_metric(self) -> Any:
-        from learn.pytorch.metrics.collection import (
-            Accumulator,  # only now, since torch is optional
-        )
-
-        return Accumulator(self)
+        return pkgutil.resolve_name(_PYTORCH_METRIC)(self)
 
 
 class ScoreMetric(StockMetric):

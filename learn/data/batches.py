@@ -9,10 +9,11 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from learn.data.block_reader import Dealer, Pieces
-from learn.data.columns import Batch, InputSignature, Rows, Selection
+from learn.data.block_reader import BlockReader, RemoteBlocks
+from learn.data.columns import Batch, InputSignature, Selection
+from learn.data.decoded_rows import DecodedRows
 from learn.data.plan import BatchPlan, Window
-from learn.data.prefetch import begun, one_ahead
+from learn.data.prefetch import begun, prefetch
 from learn.distributed.channel import Channel
 from learn.distributed.worker_info import WorkerInfo
 from learn.serialization import Serialized
@@ -35,10 +36,10 @@ class TableFeed:
     batch_size: int
     shuffle: bool = False
     drop_last: bool = False
-    dealer: Dealer | None = None  # where blocks may lie on other nodes
+    remote_blocks: RemoteBlocks | None = None  # where blocks may lie on other nodes
 
-    def pieces(self, channel: Channel, names: list[str]) -> Pieces:
-        return Pieces(self.refs, self.block_rows, names, channel, self.dealer)
+    def block_reader(self, channel: Channel, names: list[str]) -> BlockReader:
+        return BlockReader(self.refs, self.block_rows, names, channel, self.remote_blocks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +101,7 @@ class TableSource:
         """With `whole_batches`, a share is the whole global batch, to be cut by `own_rows`."""
         self.selection = feed.selection.open()
         self._pieces, self._input_signature = (
-            feed.pieces(channel, self.selection.names),
+            feed.block_reader(channel, self.selection.names),
             input_signature,
         )
         self._plan = BatchPlan(
@@ -113,9 +114,9 @@ class TableSource:
             workers=1 if whole_batches else worker_info.size,
             row_bytes=feed.row_bytes,
         )
-        self._kept: Rows | None = None
-        self._first: Rows | None = None
-        self._all: Rows | None = None
+        self._kept: DecodedRows | None = None
+        self._first: DecodedRows | None = None
+        self._all: DecodedRows | None = None
         self._coming: dict[BatchPlan, Future[list[Window]]] = {}
         self.rows = self._plan.rows
 
@@ -127,7 +128,7 @@ class TableSource:
         plan = replace(self._plan, epoch=epoch, first_step=first_step)
         known = self._coming.pop(plan, None)
         loaded = map(self._load, known.result() if known else plan.windows())
-        for batches, rows in loaded if plan.is_one_window else one_ahead(loaded):
+        for batches, rows in loaded if plan.is_one_window else prefetch(loaded):
             self._plan_next(plan)
             filled = [positions for positions in batches if len(positions)]
             gathered = iter(()) if rows is None else rows.batches(filled)
@@ -150,7 +151,7 @@ class TableSource:
         distinct, positions = np.unique(numbers, return_inverse=True)
         return self._decode(distinct).batch(positions)
 
-    def _load(self, window: Window) -> tuple[list[np.ndarray], Rows | None]:
+    def _load(self, window: Window) -> tuple[list[np.ndarray], DecodedRows | None]:
         rows = self._kept
         if rows is None and len(window.rows):
             rows = self._decode(window.rows, None if self._plan.is_one_window else self._plan)
@@ -163,6 +164,6 @@ class TableSource:
         self._first = self._first or self._decode(first)
         return self._first.batch(first)
 
-    def _decode(self, numbers: np.ndarray, again: BatchPlan | None = None) -> Rows:
+    def _decode(self, numbers: np.ndarray, again: BatchPlan | None = None) -> DecodedRows:
         tables = self._pieces.tables(numbers, again)
-        return Rows(tables, len(numbers), self.selection, self._input_signature)
+        return DecodedRows(tables, len(numbers), self.selection, self._input_signature)

@@ -15,28 +15,28 @@ from learn.distributed.channel import Channel
 _ASKED_AHEAD = 8
 
 
-class Dealer(Protocol):
+class RemoteBlocks(Protocol):
     """Cuts a block on the node that holds it, so that only the wanted rows cross the network."""
 
-    def is_far(self, block: int) -> bool: ...
+    def is_remote(self, block: int) -> bool: ...
 
-    def cut(self, block: int, names: list[str], rows: np.ndarray) -> Any:
+    def take_rows(self, block: int, names: list[str], rows: np.ndarray) -> Any:
         """A reference to these rows of the block. It does not wait for them."""
 
-    def keep(self, table: pa.Table) -> Any:
+    def store_locally(self, table: pa.Table) -> Any:
         """A reference to a copy on this worker's node."""
 
 
-class Pieces:
+class BlockReader:
     def __init__(
         self,
         refs: Sequence[Any],
         block_rows: Sequence[int],
         names: list[str],
         channel: Channel,
-        dealer: Dealer | None,
+        remote_blocks: RemoteBlocks | None,
     ) -> None:
-        self._refs, self._names, self._channel, self._dealer = refs, names, channel, dealer
+        self._refs, self._names, self._channel, self._dealer = refs, names, channel, remote_blocks
         self._starts = np.cumsum([0, *block_rows])
         self._kept: dict[int, Any] = {}
 
@@ -60,19 +60,23 @@ class Pieces:
 
     def _ask(self, block: int, numbers: np.ndarray, again: BatchPlan | None) -> Iterator[pa.Table]:
         """Sends any request now. The one table is fetched when it is taken."""
-        dealer, fetch = self._dealer, self._channel.fetch
+        remote_blocks, fetch = self._dealer, self._channel.fetch
         start, stop = map(int, self._starts[block : block + 2])
-        if dealer is None or not dealer.is_far(block):
+        if remote_blocks is None or not remote_blocks.is_remote(block):
             whole = map(fetch, [self._refs[block]])
             return (table.select(self._names).take(numbers - start) for table in whole)
         if again is None:
-            return map(fetch, [dealer.cut(block, self._names, numbers - start)])
+            return map(fetch, [remote_blocks.take_rows(block, self._names, numbers - start)])
         own = again.own_rows(start, stop)
-        cut = None if block in self._kept else dealer.cut(block, self._names, own - start)
+        cut = (
+            None
+            if block in self._kept
+            else remote_blocks.take_rows(block, self._names, own - start)
+        )
 
         def from_kept() -> Iterator[pa.Table]:
             if cut is not None:
-                self._kept[block] = dealer.keep(fetch(cut))
+                self._kept[block] = remote_blocks.store_locally(fetch(cut))
             yield fetch(self._kept[block]).take(np.searchsorted(own, numbers))
 
         return from_kept()

@@ -29,7 +29,7 @@ def check_type(name: str, kind: pa.DataType, shown: str, *, takes_text: bool) ->
         raise _text_error(name, f" of type {shown}")
 
 
-def check_survey(
+def check_values(
     name: str, survey: ColumnStats, *, allow_nan: bool, allow_ragged: bool = False
 ) -> None:
     if survey.nulls:
@@ -41,13 +41,16 @@ def check_survey(
         raise _nan_error(name, survey.nans)
 
 
-def checked(
+def validate_transform_output(
     name: str, value: Any, rows: int, *, allow_nan: bool, takes_text: bool, takes_ragged: bool
 ) -> Value:
     """The same rules, for what `transform=` returned."""
     if isinstance(value, Mapping):
         rules = {"allow_nan": allow_nan, "takes_text": takes_text, "takes_ragged": takes_ragged}
-        return {key: checked(f"{name}.{key}", each, rows, **rules) for key, each in value.items()}
+        return {
+            key: validate_transform_output(f"{name}.{key}", each, rows, **rules)
+            for key, each in value.items()
+        }
     array = _lists(name, value, allow_nan) if takes_ragged else None
     array = _regular(name, value) if array is None else array
     if array.shape[:1] != (rows,):
@@ -82,7 +85,7 @@ def _lists(name: str, value: Any, allow_nan: bool) -> np.ndarray | None:
     except (pa.ArrowException, OverflowError) as error:
         raise DataError(f"Column {name!r} has mixed values after transform=: {error}.") from None
     survey = TableStats.of(pa.table({name: column}), digest=False).columns[name]
-    check_survey(name, survey, allow_nan=allow_nan, allow_ragged=True)
+    check_values(name, survey, allow_nan=allow_nan, allow_ragged=True)
     return np.asarray(decode(column))
 
 

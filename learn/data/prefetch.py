@@ -14,7 +14,7 @@ def begun(work: Callable[[], T]) -> Future[T]:
     return result
 
 
-def one_ahead(items: Iterator[T]) -> Iterator[T]:
+def prefetch(items: Iterator[T]) -> Iterator[T]:
     """Makes the next item while the caller uses this one."""
     thread = ThreadPoolExecutor(1, "prefetch")
     try:

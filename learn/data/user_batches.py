@@ -36,7 +36,7 @@ class BatchFormat(Generic[T]):
     find_cut: Callable[[T], Callable[[T], Share[T]] | None] = lambda batch: None
 
 
-class OpaqueSource(Generic[T]):
+class IterableSource(Generic[T]):
     """Gives this worker's shares of the user's own batches.
 
     While `in_lockstep`, every worker gets the same number of shares, and taking one is a
@@ -70,7 +70,7 @@ class OpaqueSource(Generic[T]):
     def deals_whole_batches(self) -> bool:
         return bool(self._is_same) and self._cut is None
 
-    def alone(self) -> OpaqueSource[T]:
+    def without_collectives(self) -> IterableSource[T]:
         """Returns a source of this worker's batches that runs no collective."""
         source = copy.copy(self)
         source._is_alone, source._digests = True, []

@@ -49,7 +49,7 @@ class Notice:
     content: Any
 
 
-class Pace:
+class ProgressThrottle:
     """Keeps progress reports off most steps."""
 
     def __init__(self) -> None:

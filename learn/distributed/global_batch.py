@@ -30,7 +30,7 @@ class RowOrder:
     interleaved: bool
     first_rank: int = 0
 
-    def places(self, counts: Sequence[int]) -> list[range]:
+    def positions(self, counts: Sequence[int]) -> list[range]:
         """Returns the positions of each worker's rows, given how many each has."""
         total, size = sum(counts), len(counts)
         if self.interleaved:
@@ -44,7 +44,7 @@ class GlobalRows(NamedTuple):
     rows: int
 
 
-def refusal(cause: str) -> ArgumentError:
+def global_batch_error(cause: str) -> ArgumentError:
     return ArgumentError(
         f"The loss is not a stock one, so it is computed on the whole global batch, but {cause}. "
         + _ADVICE
@@ -59,7 +59,7 @@ def gather_rows(
     size: int,
     gather: Callable[[Any], list[Any]],
     form: Any = None,
-    refuse: Callable[[str], Exception] = refusal,
+    refuse: Callable[[str], Exception] = global_batch_error,
 ) -> GlobalRows:
     """Returns each array with the rows of all workers. All ranks must call it together.
 
@@ -74,7 +74,7 @@ def gather_rows(
             f"the outputs and labels of a batch take {max(sizes) >> 20} MiB, and the limit is "
             f"{MAX_BYTES >> 20} MiB"
         )
-    places = [slice(p.start, p.stop, p.step) for p in order.places(counts)]
+    places = [slice(p.start, p.stop, p.step) for p in order.positions(counts)]
     present = [r for r, count in enumerate(counts) if count]
     if len({(len(shares[r]), forms[r]) for r in present}) > 1:
         raise refuse("the workers' outputs or labels differ in a value that is not a tensor")
@@ -118,7 +118,7 @@ def _with_row_axis(
     return restored
 
 
-def parts_of(
+def split_for_accumulation(
     counts: Sequence[int], order: RowOrder, rank: int, batch_size: int, accumulate_steps: int
 ) -> list[tuple[slice, RowOrder]]:
     """Cuts a global batch into runs of `batch_size` consecutive rows, for gradient accumulation.
@@ -126,7 +126,7 @@ def parts_of(
     For each part, it returns the slice of this worker's share, which may be empty, and the part's
     own order. A data creator's batch may be too large for that, and then gets larger parts.
     """
-    total, own = sum(counts), order.places(counts)[rank]
+    total, own = sum(counts), order.positions(counts)[rank]
     length = max(batch_size, -(-total // accumulate_steps))
 
     def rows_before(position: int) -> int:

@@ -37,7 +37,7 @@ def join(hvd: ModuleType, worker_info: WorkerInfo) -> None:
         )
 
 
-def start_alone(hvd: ModuleType) -> None:
+def init_single_process(hvd: ModuleType) -> None:
     """Rank 0 of 1, for creators that call `hvd` on the driver or in a Spark task.
 
     It stays so, since the model that they make may call `hvd` too.

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from learn.data.columns import InputSignature, Rows, Selection, Slot
+from learn.data.columns import ColumnGroup, InputSignature, Selection
 from learn.data.decode import Value, decode, gather
+from learn.data.decoded_rows import DecodedRows
 from learn.errors import DataError
 
 # Makes the batch of the rows at these positions in a decoded table.
@@ -62,12 +63,12 @@ class ForModel:
             takes_text=True,
             floats=self.floats,
         )
-        rows = Rows([table], len(table), selection, input_signature)
+        rows = DecodedRows([table], len(table), selection, input_signature)
 
         def gather_batch(positions: np.ndarray) -> Any:
             batch = rows.batch(positions)
-            x = _argument(batch.features, batch.feature_slots)
-            return (x, _argument(batch.labels, batch.label_slots)) if batch.labels else x
+            x = _argument(batch.features, batch.feature_groups)
+            return (x, _argument(batch.labels, batch.label_groups)) if batch.labels else x
 
         return gather_batch
 
@@ -81,13 +82,13 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     return function(batch)
 
 
-def _is_flat(slots: tuple[Slot, ...]) -> bool:
-    return all(slot.form == "single" for slot in slots)
+def _is_flat(groups: tuple[ColumnGroup, ...]) -> bool:
+    return all(group.form == "single" for group in groups)
 
 
-def _argument(values: list[Value], slots: tuple[Slot, ...]) -> Any:
-    if slots[0].key is not None:
-        return {slot.key: value for slot, value in zip(slots, values, strict=True)}
+def _argument(values: list[Value], groups: tuple[ColumnGroup, ...]) -> Any:
+    if groups[0].key is not None:
+        return {group.key: value for group, value in zip(groups, values, strict=True)}
     return values[0] if len(values) == 1 else tuple(values)
 
 

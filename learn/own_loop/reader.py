@@ -14,9 +14,9 @@ import pyarrow as pa
 from learn.data import column_checks
 from learn.data.batches import Share, TableFeed
 from learn.data.plan import BatchPlan, Window
-from learn.data.prefetch import one_ahead
+from learn.data.prefetch import prefetch
 from learn.data.table_stats import TableStats
-from learn.distributed.channel import Channel, Pace, Progress
+from learn.distributed.channel import Channel, Progress, ProgressThrottle
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError, DataError
 from learn.own_loop.batch_forms import Form, Gather
@@ -41,7 +41,7 @@ class Source:
         for name in names:
             kind = self.schema.field(name).type
             column_checks.check_type(name, kind, str(kind), takes_text=True)
-            column_checks.check_survey(name, self.survey.columns[name], allow_nan=allow_nan)
+            column_checks.check_values(name, self.survey.columns[name], allow_nan=allow_nan)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,7 @@ class Reader:
         workers_before: int | None,
     ) -> None:
         self.source, self.position, self.waits = source, position, Waits()
-        self._channel, self._seed, self._pace = channel, seed, Pace()
+        self._channel, self._seed, self._pace = channel, seed, ProgressThrottle()
         self._rank, self._workers = (
             (0, 1) if source.replicated else (worker_info.rank, worker_info.size)
         )
@@ -170,7 +170,7 @@ class Reader:
     def sample(self, reading: Reading) -> Any:
         """A batch of the data's first row. It counts for nothing."""
         first = np.zeros(1, np.int64)
-        table = self.source.feed.pieces(self._channel, reading.form.names).read(first)
+        table = self.source.feed.block_reader(self._channel, reading.form.names).read(first)
         return reading.finish(reading.form.decode(table)(first))
 
     def read(self, reading: Reading, epoch: int | None, first_step: int | None) -> Iterator[Any]:
@@ -221,7 +221,7 @@ class Reader:
         if tables is None or (tables.plan, tables.form) != (plan, reading.form):
             tables = self._tables = _Tables(self.source.feed, self._channel, plan, reading.form)
         loaded = map(tables.load, deal.windows(first_step))
-        for batches, gather in loaded if plan.is_one_window else one_ahead(loaded):
+        for batches, gather in loaded if plan.is_one_window else prefetch(loaded):
             for positions in batches:
                 yield Share(reading.finish(gather(positions)), len(positions))
             del batches, gather  # or three windows would be held at once
@@ -232,7 +232,7 @@ class _Tables:
 
     def __init__(self, feed: TableFeed, channel: Channel, plan: BatchPlan, form: Form) -> None:
         self.plan, self.form = plan, form
-        self._pieces = feed.pieces(channel, form.names)
+        self._pieces = feed.block_reader(channel, form.names)
         self._kept: Gather | None = None
 
     def load(self, window: Window) -> tuple[list[np.ndarray], Gather]:
@@ -248,4 +248,4 @@ def _ahead(items: Iterator[Any], count: int) -> Iterator[Any]:
     if not count:
         return items
     groups = iter(lambda: list(itertools.islice(items, count)), [])
-    return itertools.chain.from_iterable(one_ahead(groups))
+    return itertools.chain.from_iterable(prefetch(groups))

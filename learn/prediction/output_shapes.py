@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from learn.data.columns import Batch, Rows, Selection
+from learn.data.columns import Batch, Selection
+from learn.data.decoded_rows import DecodedRows
 from learn.data.table_stats import TableStats
 from learn.prediction import outputs
 from learn.prediction.outputs import Output, RowShape
@@ -53,7 +54,9 @@ def find_row_shapes(
 
 
 def _batch(runner: Runner, table: pa.Table, selection: Selection) -> Batch:
-    return Rows([table], len(table), selection, runner.input_signature).batch(np.arange(len(table)))
+    return DecodedRows([table], len(table), selection, runner.input_signature).batch(
+        np.arange(len(table))
+    )
 
 
 def _resized_tables(row: pa.Table, *, with_short_row: bool) -> Iterator[pa.Table]:

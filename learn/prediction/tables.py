@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from learn.data import column_checks
-from learn.data.columns import Batch, InputSignature, Rows, Selection
+from learn.data.columns import Batch, InputSignature, Selection
+from learn.data.decoded_rows import DecodedRows
 from learn.data.table_stats import TableStats
 from learn.errors import DataError
 from learn.prediction import outputs
@@ -38,7 +39,7 @@ def predict_tables(
         stats = TableStats()
         for table in tables:
             stats = check_table(table, selection, runner.input_signature, stats)
-            rows = Rows([table], len(table), selection, runner.input_signature)
+            rows = DecodedRows([table], len(table), selection, runner.input_signature)
             groups = (
                 _length_groups(rows, len(table)) if group_by_length else [np.arange(len(table))]
             )
@@ -60,7 +61,7 @@ def check_table(
         stats += TableStats.of(table.select(selection.names), digest=False)
         allow_ragged = selection.allow_ragged or input_signature.takes_ragged
         for name, column in stats.columns.items():
-            column_checks.check_survey(
+            column_checks.check_values(
                 name, column, allow_nan=selection.allow_nan, allow_ragged=allow_ragged
             )
     return stats
@@ -86,7 +87,7 @@ def predict_batch(predict: Predict, batch: Batch, rows: int) -> Output:
     return output
 
 
-def _length_groups(rows: Rows, count: int) -> list[np.ndarray]:
+def _length_groups(rows: DecodedRows, count: int) -> list[np.ndarray]:
     """Groups the row positions by the shapes that each row's features have without padding."""
 
     def length(feature: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from learn.data.batches import BatchSource
 from learn.data.plan import derive_seed
-from learn.distributed.channel import Pace, Progress
+from learn.distributed.channel import Progress, ProgressThrottle
 from learn.pytorch.data import devices
 from learn.pytorch.metrics.meters import Stats, Timers
 from learn.pytorch.options import Options
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Loop:
     def __init__(self, runner: TorchRunner, options: Options) -> None:
         self.runner, self.options = runner, options
-        self.timers, self.pace = Timers(), Pace()
+        self.timers, self.pace = Timers(), ProgressThrottle()
         self.interrupted = False
         runner._hooks, runner._timers = options.callbacks, self.timers
 

@@ -190,7 +190,7 @@ class TorchRunner:
 
         Weights that have stopped being finite are not written, and the fit then raises.
         """
-        if self.rank == 0 and (self._finite is None or self._finite.passes()):
+        if self.rank == 0 and (self._finite is None or self._finite.weights_are_finite()):
             snapshot = self.snapshot()
             snapshot = checkpoint.weights_of(snapshot) if save_weights_only else snapshot
             self._channel.send(File(os.fspath(filepath), checkpoint.to_file(snapshot)))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from learn.creators import count_arguments, create, takes_exactly, unwrapped
+from learn.creators import count_arguments, create, takes_exactly, unwrap_partial
 from learn.errors import ArgumentError
 from learn.pytorch.adapters import compiled
 from learn.pytorch.adapters.operator import TrainingOperator
@@ -94,7 +94,7 @@ class TorchSpec:
         loss = self.loss
         if loss is None or isinstance(loss, nn.Module):
             return loss
-        is_class = isinstance(unwrapped(loss), type)
+        is_class = isinstance(unwrap_partial(loss), type)
         if not is_class and any(takes_exactly(loss, count) for count in range(2, 9)):
             return loss  # a function of outputs and labels, not of the config
         made = self._create(loss)
@@ -107,7 +107,7 @@ class TorchSpec:
 
 
 def _is_optimizer_class(creator: Any) -> bool:
-    kind = unwrapped(creator)
+    kind = unwrap_partial(creator)
     return isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
 
 

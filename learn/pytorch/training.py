@@ -158,7 +158,7 @@ class Training(Loop):
             steps = Steps(self, train, *self._open(train))
             report = steps.run()
         self._structure.check()
-        self.finite.require()  # before validation and the callbacks see the weights
+        self.finite.raise_if_any_failed()  # before validation and the callbacks see the weights
         runner._updates.share_rows()
         share = (
             replicas.realign_buffers

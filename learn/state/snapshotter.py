@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from learn.data.batches import BatchSource, Share
-from learn.distributed.channel import Channel, Pace, Progress
+from learn.distributed.channel import Channel, Progress, ProgressThrottle
 from learn.distributed.worker_info import WorkerInfo
 from learn.finite import FiniteCheck
 from learn.state.callback_state import Hook
@@ -121,7 +121,7 @@ class Snapshotter:
             notes=({k: v for k, v in own.items() if not k.startswith(UNSHARED)}, *others),
         )
         self._send(self.position)
-        self._finite.note_kept()
+        self._finite.record_snapshot()
         self._taken = time.monotonic()
         self._cost = self._taken - began
 
@@ -133,7 +133,7 @@ class Snapshotter:
 
     def _check(self) -> None:
         self._check_restorable()
-        self._finite.require()
+        self._finite.raise_if_any_failed()
 
     def _send(self, position: FitPosition | None) -> None:
         if self._worker_info.rank == 0:
@@ -187,7 +187,7 @@ class Snapshotter:
         return self.drain(itertools.islice(shares, steps - first)), shares
 
     def drain(self, shares: Iterator[Share[T]]) -> Share[T] | None:
-        share, pace = None, Pace()
+        share, pace = None, ProgressThrottle()
         for share in shares:  # noqa: B007
             if pace.is_due():
                 self._channel.send(Progress())

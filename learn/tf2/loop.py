@@ -12,7 +12,7 @@ import numpy as np
 
 from learn.data.batches import BatchSource, Share
 from learn.data.plan import derive_seed
-from learn.distributed.channel import Pace, Progress
+from learn.distributed.channel import Progress, ProgressThrottle
 from learn.errors import DataError
 from learn.seeding import seeded_python
 from learn.tf2.callbacks import Callbacks
@@ -92,7 +92,7 @@ class Loop:
             epochs=options.epochs.stop,
             steps=steps,
         )
-        self._hooks, self._pace = self._callbacks.keras, Pace()
+        self._hooks, self._pace = self._callbacks.keras, ProgressThrottle()
         self._interrupted = self._has_checked_weights = False
 
     def evaluate(self, source: BatchSource[Any]) -> Logs:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from learn.data.batches import BatchSource, CreatorFeed, Feed
 from learn.data.columns import Batch
 from learn.data.plan import derive_seed
-from learn.distributed.channel import Channel, Pace, Progress
+from learn.distributed.channel import Channel, Progress, ProgressThrottle
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Array, Output, Ragged, map_arrays
@@ -99,7 +99,7 @@ class TFRunner:
     def predicting(self, options: Options) -> Iterator[Callable[[Batch, int], Output]]:
         given = self.strategy.adopt(options.callbacks)
         callbacks = Callbacks(given, self.model, self.worker_info.rank, self.channel)
-        hooks, numbers, pace = callbacks.keras, itertools.count(), Pace()
+        hooks, numbers, pace = callbacks.keras, itertools.count(), ProgressThrottle()
 
         def predict(batch: Batch, rows: int) -> Output:
             hooks.on_predict_batch_begin(number := next(numbers))

@@ -145,7 +145,7 @@ class Training(Loop):
         self._check_restorable()
         self._notebook.recall.notice("epoch")
         tally = self._train_steps(train, epoch)
-        self._finite.require()  # before validation and the callbacks see the weights
+        self._finite.raise_if_any_failed()  # before validation and the callbacks see the weights
         if self._interrupted:
             return None
         # First, since tf_keras counts the variables of a step's own metrics among the weights.

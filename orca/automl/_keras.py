@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from learn.data.batches import BatchSource, Feed
-from learn.distributed.channel import Pace, Progress
+from learn.distributed.channel import Progress, ProgressThrottle
 from learn.errors import ArgumentError, DataError
 from learn.serialization import Serialized
 from learn.tf2.loop import Options
@@ -70,7 +70,7 @@ class _ScoringRunner(TFRunner):
     def _predicted(self) -> list[tuple[Any, Any]]:
         assert self._scored is not None
         self._source = self._source or self._open(*self._scored, None)
-        batches, pace = [], Pace()
+        batches, pace = [], ProgressThrottle()
         for share in self._source.epoch(0):
             if not isinstance(share.batch, tuple) or len(share.batch) < 2:
                 raise DataError("The metric needs labels. Pass label_cols=, or batches of (x, y).")

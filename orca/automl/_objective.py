@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from learn.creators import count_arguments, unwrapped
+from learn.creators import count_arguments, unwrap_partial
 from learn.errors import ArgumentError
 from orca.automl._metrics import FORMULAS, MAXIMISED, Scorer
 from orca.learn import _arguments as arguments
@@ -54,7 +54,7 @@ class Goal:
         elif callable(metric):
             if count_arguments(metric, "metric=", "y_true", "y_pred") < 2:
                 raise ArgumentError(f"metric= takes a function of (y_true, y_pred), not {metric}.")
-            name, scorer = getattr(unwrapped(metric), "__name__", ""), Scorer(metric)
+            name, scorer = getattr(unwrap_partial(metric), "__name__", ""), Scorer(metric)
             name = name if name.isidentifier() and name not in _TAKEN else "score"
         elif compiled and isinstance(metric, str) and mode is not None:
             name = metric.removeprefix("val_")

@@ -90,7 +90,11 @@ def predict(worker: Worker, feed: TableFeed, options: Serialized[Any]) -> list[O
     selection, place = feed.selection.open(), worker.place
     rows = np.array_split(np.arange(sum(feed.block_rows)), place.size)[place.rank]
     runs = np.split(rows, np.searchsorted(rows, np.cumsum(feed.block_rows)))
-    read, runner, size = feed.pieces(worker, selection.names).read, worker.hosted, feed.batch_size
+    read, runner, size = (
+        feed.block_reader(worker, selection.names).read,
+        worker.hosted,
+        feed.batch_size,
+    )
     # Every worker probes the data's first row, with copies of the callbacks that are then dropped.
     shapes = find_row_shapes(runner, read(np.arange(1)), selection, size, options.open())
     tables = map(read, filter(len, runs))

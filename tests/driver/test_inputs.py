@@ -8,7 +8,8 @@ import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
 
-from learn.data.columns import InputSignature, Rows
+from learn.data.columns import InputSignature
+from learn.data.decoded_rows import DecodedRows
 from orca._predict import output_columns
 from orca.data._convert.inputs import Rowset, describe
 from orca.data._convert.selection import Columns
@@ -21,7 +22,7 @@ def last_row(data, **columns):
     """Through a slice, as the blocks after the first are."""
     rows = Rowset(data, Columns(**columns))
     table = rows._rows[-2:].take([1])
-    return Rows([table], len(table), rows.selection, InputSignature()).batch(np.array([0]))
+    return DecodedRows([table], len(table), rows.selection, InputSignature()).batch(np.array([0]))
 
 
 def test_images_keep_their_values_in_every_block():

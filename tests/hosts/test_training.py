@@ -16,7 +16,7 @@ from pyspark import BarrierTaskContext
 from ray.experimental import get_object_locations
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from learn.data.block_reader import Pieces
+from learn.data.block_reader import BlockReader
 from learn.data.plan import BatchPlan
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import to_blocks
@@ -129,7 +129,7 @@ def test_a_worker_keeps_its_own_rows_of_blocks_on_the_other_host(spark, hosts):
     own = plan.own_rows(0, 1000)
 
     def read_in_two_windows():
-        pieces = Pieces(refs, rows, ["id"], SimpleNamespace(fetch=ray.get), dealer)
+        pieces = BlockReader(refs, rows, ["id"], SimpleNamespace(fetch=ray.get), dealer)
         read = [pieces.read(own[first::2], plan)["id"].to_pylist() for first in (0, 1)]
         return read, len(pieces._kept)
 

@@ -8,7 +8,7 @@ import pytest
 
 from learn.data import batches, columns
 from learn.data.batches import TableFeed, TableSource
-from learn.data.columns import InputSignature, Selection, Slot
+from learn.data.columns import ColumnGroup, InputSignature, Selection
 from learn.data.plan import BatchPlan
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
@@ -27,8 +27,8 @@ def small_runs(monkeypatch):
 
 def source(rank=0, **settings):
     blocks = [TABLE.slice(start, 70) for start in range(0, ROWS, 70)]
-    features = (Slot(("b", "a", "b"), "stacked"), Slot(("a", "id"), "stacked"))
-    selection = Selection(features=features, labels=(Slot(("id",)),), weight="w", **settings)
+    features = (ColumnGroup(("b", "a", "b"), "stacked"), ColumnGroup(("a", "id"), "stacked"))
+    selection = Selection(features=features, labels=(ColumnGroup(("id",)),), weight="w", **settings)
     feed = TableFeed(
         refs=tuple(blocks),
         block_rows=tuple(map(len, blocks)),

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from learn.data.columns import InputSignature, Rows, Selection, Slot
+from learn.data.columns import ColumnGroup, InputSignature, Selection
 from learn.data.decode import SparseRows, decode
+from learn.data.decoded_rows import DecodedRows
 from learn.data.whole_numbers import first_rounded
 from learn.errors import DataError
 
@@ -32,8 +33,8 @@ def vector(values, sparse):
 
 def batch(columns, features=None, positions=None, input_signature=None, **settings):
     table = pa.table(columns)
-    slots = features or [Slot((name,)) for name in table.column_names]
-    rows = Rows(
+    slots = features or [ColumnGroup((name,)) for name in table.column_names]
+    rows = DecodedRows(
         [table],
         len(table),
         Selection(features=tuple(slots), **settings),
@@ -94,7 +95,7 @@ def test_columns_are_stacked_in_the_order_given(order, count):
     columns = {name: [row[0] for row in values[name]] for name in ("number", "count", "flag")}
     columns["pair"] = values["pair"]
     columns["vector"] = pa.array([vector(row, sparse=True) for row in values["vector"]], VECTOR)
-    slots = [Slot((name,)) for name in order[:count]]
+    slots = [ColumnGroup((name,)) for name in order[:count]]
     expected = np.hstack([values[name] for name in order[:count]]).astype(np.float32)[::-1]
     for transform in (None, dict):
         found = batch(columns, slots, [1, 0], InputSignature(one_input=True), transform=transform)
@@ -103,7 +104,9 @@ def test_columns_are_stacked_in_the_order_given(order, count):
 
 def test_a_nested_list_is_stacked_and_the_rest_passed_apart():
     columns = {"age": [30], "pay": [1.5], "item": [2**53 + 1]}
-    stacked, item = batch(columns, [Slot(("age", "pay"), "stacked"), Slot(("item",))]).features
+    stacked, item = batch(
+        columns, [ColumnGroup(("age", "pay"), "stacked"), ColumnGroup(("item",))]
+    ).features
     assert (stacked.tolist(), stacked.dtype) == ([[30, 1.5]], np.float32)
     assert item.tolist() == [2**53 + 1]
 
@@ -216,8 +219,8 @@ def test_a_transform_may_change_its_batch_in_place():
         values["x"] *= 2
         return values
 
-    selection = Selection(features=(Slot(("x",)),), transform=double)
-    rows = Rows([pa.table({"x": [1.0]})], 1, selection, InputSignature())
+    selection = Selection(features=(ColumnGroup(("x",)),), transform=double)
+    rows = DecodedRows([pa.table({"x": [1.0]})], 1, selection, InputSignature())
     assert [rows.batch(np.array([0])).features[0].item() for _ in range(2)] == [2, 2]
 
 

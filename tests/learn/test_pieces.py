@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from learn.data import plan as plan_module
-from learn.data.block_reader import Pieces
+from learn.data.block_reader import BlockReader
 from learn.data.plan import BatchPlan
 from learn.distributed.channel import LocalChannel
 
@@ -18,15 +18,15 @@ class EveryOtherBlockIsFar:
     def __init__(self, blocks):
         self.blocks, self.moved = blocks, []
 
-    def is_far(self, block):
+    def is_remote(self, block):
         return block % 2 == 1
 
-    def cut(self, block, names, rows):
+    def take_rows(self, block, names, rows):
         piece = self.blocks[block].select(names).take(rows)
         self.moved += piece["id"].to_pylist()
         return piece
 
-    def keep(self, table):
+    def store_locally(self, table):
         return table
 
 
@@ -41,12 +41,12 @@ def test_a_far_row_goes_to_its_own_worker_alone(sizes, batch_size, workers, keep
     blocks = [pa.table({"id": part, "unused": part}) for part in ids]
     dealer, epochs = EveryOtherBlockIsFar(blocks), 2
     # A far block's own reference is never fetched.
-    refs = [None if dealer.is_far(number) else block for number, block in enumerate(blocks)]
+    refs = [None if dealer.is_remote(number) else block for number, block in enumerate(blocks)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan_module, "CHUNK_BYTES", 16)
         patch.setattr(plan_module, "WINDOW_BYTES", 48)
         for rank in range(workers):
-            pieces = Pieces(refs, sizes, ["id"], LocalChannel(), dealer)
+            pieces = BlockReader(refs, sizes, ["id"], LocalChannel(), dealer)
             plan = BatchPlan(
                 rows=sum(sizes), batch_size=batch_size, shuffle=True, rank=rank, workers=workers
             )

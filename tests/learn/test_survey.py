@@ -74,7 +74,7 @@ def test_row_width_is_that_of_the_values():
 def test_faults_inside_arrays_and_vectors_are_found(values, message):
     column = TableStats.of(pa.table({"x": values})).columns["x"]
     with pytest.raises(DataError, match=f"'x' has .*{message}"):
-        column_checks.check_survey("x", column, allow_nan=False)
+        column_checks.check_values("x", column, allow_nan=False)
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()])

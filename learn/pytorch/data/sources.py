@@ -21,7 +21,7 @@ from learn.data.batches import (
     own_rows,
 )
 from learn.data.plan import BatchPlan, derive_seed
-from learn.data.user_batches import BatchFormat, OpaqueSource
+from learn.data.user_batches import BatchFormat, IterableSource
 from learn.errors import DataError
 from learn.pytorch.data import tensors
 from learn.pytorch.data.devices import OnGpu
@@ -48,7 +48,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         source = self.source
         if (opaque := opaque_source(source)) is not None:  # A callback may read on one rank only.
-            source = opaque.alone()
+            source = opaque.without_collectives()
             source = (
                 OnGpu(source, self._runner.device) if self._runner._worker_info.has_gpu else source
             )
@@ -84,10 +84,10 @@ def open_sources(
     return sources
 
 
-def opaque_source(source: BatchSource[Any]) -> OpaqueSource[Any] | None:
+def opaque_source(source: BatchSource[Any]) -> IterableSource[Any] | None:
     """Returns the source of the user's own batches, if that is what this one reads."""
     inner = source.source if isinstance(source, OnGpu) else source
-    return inner if isinstance(inner, OpaqueSource) else None
+    return inner if isinstance(inner, IterableSource) else None
 
 
 def _from_table(feed: TableFeed, runner: TorchRunner, *, training: bool) -> BatchSource[Any]:
@@ -126,7 +126,7 @@ class _Creation:
         config = runner.config if self._takes_size else _WithSize(runner.config, size)
         # One seed on every worker, so that a random_split splits alike.
         with (
-            creators.turn(self.feed.one_at_a_time, runner._worker_info.timeout),
+            creators.data_creator_lock(self.feed.one_at_a_time, runner._worker_info.timeout),
             seeded(runner._seed),
         ):
             made = creators.create(self._creator, config=config, batch_size=size)
@@ -193,7 +193,7 @@ def _from_creator(creation: _Creation, runner: TorchRunner, *, training: bool) -
     sampler = getattr(made, "sampler", None)
     is_split = isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
     gather = runner._strategy.gather
-    return OpaqueSource(batches, batch_format, runner._worker_info, gather, is_split=is_split)
+    return IterableSource(batches, batch_format, runner._worker_info, gather, is_split=is_split)
 
 
 def _copy_of(value: Any) -> Any:

@@ -32,7 +32,7 @@ class SingleProcessHorovodStrategy(_ForPortedCreators):
 
     def __init__(self, worker_info: WorkerInfo) -> None:
         super().__init__(worker_info)
-        horovod.start_alone(hvd)
+        horovod.init_single_process(hvd)
 
 
 class HorovodStrategy(_ForPortedCreators, ConnectedStrategy):

@@ -9,7 +9,7 @@ import torch
 # Private, but it is where libraries register their output classes, which it then keeps.
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from learn.distributed.global_batch import GlobalRows, RowOrder, gather_rows, refusal
+from learn.distributed.global_batch import GlobalRows, RowOrder, gather_rows, global_batch_error
 from learn.pytorch.data import tensors
 from learn.pytorch.strategy import Strategy
 
@@ -29,7 +29,7 @@ def gather_batch(nest: tuple[Any, ...], rows: int, order: RowOrder, strategy: St
     others = [leaf for leaf in leaves if not isinstance(leaf, _WITH_ROWS)]
     for other in others:
         if not (other is None or isinstance(other, str | Number)):
-            raise refusal(f"a {type(other).__name__} cannot be joined as tensors are")
+            raise global_batch_error(f"a {type(other).__name__} cannot be joined as tensors are")
     arrays = [_to_array(leaves[place]) for place in places]
     form, worker_info = repr(others) + ("" if is_flat else _keys(structure)), strategy.worker_info
     batch = gather_rows(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from learn import metrics
-from learn.creators import unwrapped
+from learn.creators import unwrap_partial
 from learn.errors import ArgumentError, DataError
 from learn.metric_memory import MetricMemory, check_metric_memory
 from learn.pytorch.data import tensors
@@ -70,7 +70,7 @@ def by_name(given: Any) -> dict[str, Any]:
 def _name(metric: Any) -> str:
     if isinstance(metric, metrics.Metric):
         return metric.get_name()
-    return getattr(unwrapped(metric), "__name__", type(metric).__name__)
+    return getattr(unwrap_partial(metric), "__name__", type(metric).__name__)
 
 
 class MetricSet:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from learn.distributed.global_batch import RowOrder, parts_of
+from learn.distributed.global_batch import RowOrder, split_for_accumulation
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.data import tensors
@@ -71,7 +71,11 @@ def _parts(runner: TorchRunner) -> list[tuple[slice, RowOrder | None]]:
         counts = np.zeros(runner.size, np.int64)
         counts[runner.rank] = whole.rows
         runner._strategy.all_reduce_array(counts)
-        return [*parts_of(counts.tolist(), whole.order, runner.rank, runner._batch_size, steps)]
+        return [
+            *split_for_accumulation(
+                counts.tolist(), whole.order, runner.rank, runner._batch_size, steps
+            )
+        ]
     # Rows do not affect each other, so each worker may cut its share as it likes.
     count = min(max(1, whole.rows), steps)
     cuts = pairwise(whole.rows * number // count for number in range(count + 1))

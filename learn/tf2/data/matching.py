@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from learn.data.columns import Slot
+from learn.data.columns import ColumnGroup
 from learn.errors import DataError
 
 
@@ -35,10 +35,10 @@ class Given(NamedTuple):
         return ", ".join(map(repr, self.columns))
 
 
-def as_given(values: list[Any], slots: tuple[Slot, ...]) -> Any:
+def as_given(values: list[Any], groups: tuple[ColumnGroup, ...]) -> Any:
     """For a model that declares nothing."""
-    if slots[0].key:
-        return {slot.key: value for slot, value in zip(slots, values, strict=True)}
+    if groups[0].key:
+        return {group.key: value for group, value in zip(groups, values, strict=True)}
     return values[0] if len(values) == 1 else tuple(values)
 
 
@@ -48,16 +48,20 @@ def without_labels(x: Any) -> Any:
 
 
 def matched(
-    argument: str, side: str, values: list[Any], slots: tuple[Slot, ...], wanted: dict[str, Any]
+    argument: str,
+    side: str,
+    values: list[Any],
+    groups: tuple[ColumnGroup, ...],
+    wanted: dict[str, Any],
 ) -> dict[str, Given]:
     """Pairs by name where all the names agree, and otherwise by position."""
-    is_keyed = bool(slots[0].key) or (len(values) == 1 and isinstance(values[0], dict))
-    if is_keyed and not slots[0].key:
+    is_keyed = bool(groups[0].key) or (len(values) == 1 and isinstance(values[0], dict))
+    if is_keyed and not groups[0].key:
         given = [(key, Given(value, (key,))) for key, value in values[0].items()]
     else:
         given = [
-            (slot.key or slot.names[0], Given(value, slot.names))
-            for slot, value in zip(slots, values, strict=True)
+            (group.key or group.names[0], Given(value, group.names))
+            for group, value in zip(groups, values, strict=True)
         ]
     names = [name for name, _ in given]
     if sorted(names) != sorted(wanted):

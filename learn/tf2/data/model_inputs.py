@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from learn.data import whole_numbers
-from learn.data.columns import Batch, InputSignature, Slot
-from learn.data.stacking import stacked
+from learn.data.columns import Batch, ColumnGroup, InputSignature
+from learn.data.decoded_rows import stacked
 from learn.errors import ArgumentError, DataError
 from learn.tf2.adapters.library import (
     is_keras_2,
@@ -50,17 +50,17 @@ class Feeder:
 
     def features(self, batch: Batch) -> Any:
         if self._inputs is None:
-            x = matching.as_given(batch.features, batch.feature_slots)
+            x = matching.as_given(batch.features, batch.feature_groups)
             if self._is_sequential and not tf.nest.is_nested(x) and x.dtype.kind == "f":
                 x = x.reshape(len(x), *(x.shape[1:] or [1]))
             elif self._is_sequential and not tf.nest.is_nested(x) and not is_keras_2(self._model):
                 # Keras 3 gives such a model an input of the type that its first layer computes in.
                 kind = tf.as_dtype(self._model.layers[0].compute_dtype)
-                _check_not_rounded(Given(x, batch.feature_slots[0].names), "input", kind)
+                _check_not_rounded(Given(x, batch.feature_groups[0].names), "input", kind)
             return tf.nest.map_structure(tf.convert_to_tensor, x)
         inputs = matching.named(self._inputs, getattr(self._model, "input_names", None))
         given = matching.matched(
-            "feature_cols", "inputs", batch.features, batch.feature_slots, inputs
+            "feature_cols", "inputs", batch.features, batch.feature_groups, inputs
         )
         fitted = [_fitted_input(given[name], name, inputs[name], batch.widths) for name in inputs]
         return tf.nest.pack_sequence_as(self._inputs, fitted)
@@ -112,22 +112,25 @@ class Feeder:
         return None
 
     def _labels(self, batch: Batch, outputs: Any) -> Any:
-        values, slots = batch.labels, batch.label_slots
+        values, groups = batch.labels, batch.label_groups
         if outputs is None:
-            return _labels_as_given(values, slots)
+            return _labels_as_given(values, groups)
         named = matching.named(outputs, getattr(self._model, "output_names", None))
         losses = _losses_by_name(self._model, list(named))
         scored = {name: output for name, output in named.items() if losses[name] is not None}
         wanted = named if len(values) == len(named) or not scored else scored
         if not self._has_stock_steps and len(values) != len(wanted):
-            return _labels_as_given(values, slots)
-        if len(wanted) == 1 < len(values) and not slots[0].key:  # the model declared no outputs
-            names, floats = [", ".join(slot.names) for slot in slots], self.input_signature.floats
+            return _labels_as_given(values, groups)
+        if len(wanted) == 1 < len(values) and not groups[0].key:  # the model declared no outputs
+            names, floats = (
+                [", ".join(group.names) for group in groups],
+                self.input_signature.floats,
+            )
             values = [
                 stacked(names, dict(zip(names, values, strict=True)), np.dtype(floats), floats)
             ]
-            slots = (Slot(sum((slot.names for slot in slots), ()), "stacked"),)
-        given = matching.matched("label_cols", "outputs", values, slots, wanted)
+            groups = (ColumnGroup(sum((group.names for group in groups), ()), "stacked"),)
+        given = matching.matched("label_cols", "outputs", values, groups, wanted)
         fitted = {
             name: self._fitted_label(given[name], named[name], losses[name], batch.widths)
             for name in given
@@ -180,10 +183,10 @@ def _declared(model: Any, side: str) -> Any:
     return flat[0] if isinstance(model, keras_of(model).Sequential) else getattr(model, side)
 
 
-def _labels_as_given(values: list[Any], slots: tuple[Slot, ...]) -> Any:
-    for value, slot in zip(values, slots, strict=True):
-        _check_not_ragged(Given(value, slot.names), "output")
-    return tf.nest.map_structure(tf.convert_to_tensor, matching.as_given(values, slots))
+def _labels_as_given(values: list[Any], groups: tuple[ColumnGroup, ...]) -> Any:
+    for value, group in zip(values, groups, strict=True):
+        _check_not_ragged(Given(value, group.names), "output")
+    return tf.nest.map_structure(tf.convert_to_tensor, matching.as_given(values, groups))
 
 
 def _fitted_input(given: Given, name: str, declared: Any, widths: Mapping[str, int]) -> tf.Tensor:

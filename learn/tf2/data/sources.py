@@ -22,7 +22,7 @@ from learn.data.batches import (
 )
 from learn.data.columns import Batch
 from learn.data.plan import derive_seed
-from learn.data.user_batches import BatchFormat, OpaqueSource
+from learn.data.user_batches import BatchFormat, IterableSource
 from learn.errors import ArgumentError, DataError
 from learn.seeding import seeded_python
 from learn.tf2.data.slicing import count_rows, sliced
@@ -54,7 +54,7 @@ def open_source(
         "data_config": data_config or {},
     }
     # One seed on every worker, so that all shuffle and split alike.
-    with creators.turn(feed.one_at_a_time, worker_info.timeout), seeded(runner.seed):
+    with creators.data_creator_lock(feed.one_at_a_time, worker_info.timeout), seeded(runner.seed):
         made = creators.create(feed.creator.open(), config=config, batch_size=feed.batch_size)
     if not isinstance(made, tf.data.Dataset):
         raise DataError(f"The data creator returned {made!r}, not a batched tf.data.Dataset.")
@@ -153,7 +153,7 @@ class _Dataset:
         batch_format = BatchFormat[Any](
             count_rows=count_rows, to_numpy=_to_numpy, find_cut=self._find_cut
         )
-        self._opaque = OpaqueSource(
+        self._opaque = IterableSource(
             lambda _: self._batches(), batch_format, strategy.worker_info, strategy.gather_objects
         )
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from learn.distributed.global_batch import RowOrder, gather_rows, refusal
+from learn.distributed.global_batch import RowOrder, gather_rows, global_batch_error
 from learn.errors import InputError, PeerError
 from learn.tf2.adapters.patching import replaced
 from learn.tf2.strategy import Strategy
@@ -31,10 +31,10 @@ _MASK, _LOGITS = "_keras_mask", "_keras_logits"
 class _AnyOrder(RowOrder):
     """The batch's order if the counts fit it, and otherwise that of the ranks."""
 
-    def places(self, counts: Sequence[int]) -> list[range]:
-        places = super().places(counts)
+    def positions(self, counts: Sequence[int]) -> list[range]:
+        places = super().positions(counts)
         fits = list(map(len, places)) == list(counts)
-        return places if fits else RowOrder(interleaved=False).places(counts)
+        return places if fits else RowOrder(interleaved=False).positions(counts)
 
 
 class GlobalBatch:
@@ -81,7 +81,7 @@ class GlobalBatch:
         nested: Any,
         *,
         metric_state: Sequence[Any] = (),
-        refuse: Refuse = refusal,
+        refuse: Refuse = global_batch_error,
         any_rows: bool = False,
     ) -> Iterator[Any]:
         """Gives the same structure, in which each tensor has the rows of all workers.

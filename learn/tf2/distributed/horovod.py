@@ -44,7 +44,7 @@ class LoneHorovod(_ForPortedCreators):
 
     def __init__(self, worker_info: WorkerInfo) -> None:
         super().__init__(worker_info)
-        horovod.start_alone(hvd)
+        horovod.init_single_process(hvd)
 
 
 class Horovod(_ForPortedCreators, Connected):

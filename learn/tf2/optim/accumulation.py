@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from learn.distributed.global_batch import RowOrder, parts_of
+from learn.distributed.global_batch import RowOrder, split_for_accumulation
 from learn.errors import ArgumentError
 from learn.tf2.adapters.patching import replaced
 from learn.tf2.distributed.exchange import Exchange
@@ -66,7 +66,9 @@ class Parts(Exchange):
         """
         counts, rank = self._strategy.gather_objects(rows), self._strategy.worker_info.rank
         if consecutive:
-            return parts_of(counts, order, rank, step_rows // self._count, self._count)
+            return split_for_accumulation(
+                counts, order, rank, step_rows // self._count, self._count
+            )
         count = min(sum(counts), self._count)
         bounds = pairwise(rows * number // count for number in range(count + 1))
         return [(slice(start, stop), order) for start, stop in bounds]

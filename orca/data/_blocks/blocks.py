@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from learn.data.block_reader import Dealer
+from learn.data.block_reader import RemoteBlocks
 from learn.data.table_stats import TableStats
 
 # Half a chunk of the plan's: a window reads the whole of each block that it has rows in.
@@ -28,7 +28,7 @@ class Blocks:
     _rows: tuple[int, ...]
     _survey: TableStats
     _owners: tuple[Any, ...]  # whatever must stay alive for the references to stay valid
-    _dealer: Dealer | None = None
+    _dealer: RemoteBlocks | None = None
 
     @staticmethod
     def _of(
@@ -36,7 +36,7 @@ class Blocks:
         blocks: Sequence[tuple[Any, int]],
         survey: TableStats,
         owners: Sequence[Any] = (),
-        dealer: Dealer | None = None,
+        dealer: RemoteBlocks | None = None,
     ) -> Blocks:
         """`blocks` has a reference and a number of rows for each."""
         return Blocks(

@@ -36,11 +36,11 @@ class OwnerDealer:
     refs: Sequence[Any]
     keepers: Sequence[tuple[str, Any]]
 
-    def is_far(self, block: int) -> bool:
+    def is_remote(self, block: int) -> bool:
         return self.keepers[block][0] != ray.get_runtime_context().get_node_id()
 
-    def cut(self, block: int, names: list[str], rows: np.ndarray) -> Any:
+    def take_rows(self, block: int, names: list[str], rows: np.ndarray) -> Any:
         return self.keepers[block][1].cut.remote(self.refs[block], names, rows.astype(np.int32))
 
-    def keep(self, table: pa.Table) -> Any:
+    def store_locally(self, table: pa.Table) -> Any:
         return object_store.put(table)

@@ -128,7 +128,7 @@ class Rowset:
             if self._has_ragged_inputs is not None and any(low < high for low, high in lengths):
                 allow_ragged = self._has_ragged_inputs()
             for name in names:
-                column_checks.check_survey(
+                column_checks.check_values(
                     name,
                     survey.columns[name],
                     allow_nan=self.selection.allow_nan,
@@ -142,7 +142,7 @@ class Rowset:
             batch_size=batching.size,
             shuffle=batching.shuffle is not False,
             drop_last=batching.drop_last,
-            dealer=blocks._dealer,
+            remote_blocks=blocks._dealer,
         )
         return feed, blocks
 

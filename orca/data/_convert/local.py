@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from learn.data.arrow_types import is_list
-from learn.data.columns import Selection, Slot
+from learn.data.columns import ColumnGroup, Selection
 from learn.errors import ArgumentError, DataError
 from orca.data._convert.selection import AllColumns, Columns
 
@@ -61,7 +61,7 @@ def arrays_table(data: Any, columns: Columns, *, labelled: bool) -> tuple[pa.Tab
 
     x, y, weights = _parts(data, columns, labelled)
     arrays = {} if weights is None else {"weight": weights}
-    features, labels = _slots("x", x, arrays), _slots("y", y, arrays)
+    features, labels = _groups("x", x, arrays), _groups("y", y, arrays)
     if not features or (columns.needs_labels and not labels):
         raise ArgumentError(f"Give arrays as {_FORMS}: {'y' if features else 'x'} is missing.")
     return _table(arrays), columns.select(features, labels, None if weights is None else "weight")
@@ -83,19 +83,19 @@ def _parts(data: Any, columns: Columns, labelled: bool) -> tuple[Any, Any, Any]:
     return data[0], data[1], data[2] if len(data) == 3 else None
 
 
-def _slots(role: str, given: Any, arrays: dict[str, Any]) -> tuple[Slot, ...]:
+def _groups(role: str, given: Any, arrays: dict[str, Any]) -> tuple[ColumnGroup, ...]:
     """Adds the arrays under the names that `transform=` sees: x, or x0, x1, or a dict's keys."""
     if given is None:
         return ()
     if isinstance(given, Mapping):
         names = tuple(f"{role}.{key}" if str(key) in arrays else str(key) for key in given)
         arrays.update(zip(names, given.values(), strict=True))
-        return (Slot(names, "dict", tuple(map(str, given))),)
+        return (ColumnGroup(names, "dict", tuple(map(str, given))),)
     if isinstance(given, list | tuple) and given and all(hasattr(a, "shape") for a in given):
         arrays.update({f"{role}{number}": array for number, array in enumerate(given)})
-        return tuple(Slot((f"{role}{number}",)) for number in range(len(given)))
+        return tuple(ColumnGroup((f"{role}{number}",)) for number in range(len(given)))
     arrays[role] = given
-    return (Slot((role,)),)
+    return (ColumnGroup((role,)),)
 
 
 def _table(arrays: dict[str, Any]) -> pa.Table:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
-from learn.data.columns import Selection, Slot, Transform
+from learn.data.columns import ColumnGroup, Selection, Transform
 from learn.errors import ArgumentError
 from orca.data._convert.names import matching
 
@@ -42,8 +42,8 @@ class Columns:
     def among(self, available: Sequence[str]) -> Selection:
         weight = self.weight_col
         return self.select(
-            self._slots("feature_cols", available, needed=True),
-            self._slots("label_cols", available, needed=self.needs_labels),
+            self._groups("feature_cols", available, needed=True),
+            self._groups("label_cols", available, needed=self.needs_labels),
             None if weight is None else checked_name("weight_col", weight, available),
         )
 
@@ -53,28 +53,32 @@ class Columns:
         has_last = last not in ([], ["x"]) and set(last) <= set(map(str, arrays))
         return self.feature_cols is not None or has_last
 
-    def _slots(self, argument: str, available: Sequence[str], *, needed: bool) -> tuple[Slot, ...]:
+    def _groups(
+        self, argument: str, available: Sequence[str], *, needed: bool
+    ) -> tuple[ColumnGroup, ...]:
         given, last = getattr(self, argument), getattr(self, f"last_{argument}")
-        slots: tuple[Slot, ...] = ()
+        groups: tuple[ColumnGroup, ...] = ()
         if given is not None:
-            slots = self._slots_of(argument, given, available)
-            _check_order(argument, as_argument(slots), last)
+            groups = self._groups_of(argument, given, available)
+            _check_order(argument, as_argument(groups), last)
         elif last is not None:
             with suppress(ArgumentError):  # this data does not have them
-                slots = self._slots_of(argument, last, available)
-        if needed and not slots:
+                groups = self._groups_of(argument, last, available)
+        if needed and not groups:
             hint = f" The last fit had {argument}={last}." if last else ""
             raise ArgumentError(f"Pass {argument}=, from the columns {_listed(available)}.{hint}")
-        return slots
+        return groups
 
-    def _slots_of(self, argument: str, given: Any, available: Sequence[str]) -> tuple[Slot, ...]:
+    def _groups_of(
+        self, argument: str, given: Any, available: Sequence[str]
+    ) -> tuple[ColumnGroup, ...]:
         if not (self.takes_names and isinstance(given, Mapping)):
-            return _slots(argument, given, available)
-        slots = _slots(argument, list(given.values()), available)
-        return tuple(replace(slot, key=str(key)) for key, slot in zip(given, slots, strict=True))
+            return _groups(argument, given, available)
+        groups = _groups(argument, list(given.values()), available)
+        return tuple(replace(group, key=str(key)) for key, group in zip(given, groups, strict=True))
 
     def select(
-        self, features: tuple[Slot, ...], labels: tuple[Slot, ...], weight: str | None
+        self, features: tuple[ColumnGroup, ...], labels: tuple[ColumnGroup, ...], weight: str | None
     ) -> Selection:
         return Selection(
             features=features,
@@ -94,12 +98,12 @@ class AllColumns(Columns):
         return Columns(feature_cols=wanted).among(available)
 
 
-def as_argument(slots: tuple[Slot, ...]) -> Any:
-    """Returns the slots as a value of `feature_cols=`, or None if they are not named columns."""
-    if not slots or any(slot.form == "dict" for slot in slots):
+def as_argument(groups: tuple[ColumnGroup, ...]) -> Any:
+    """Returns the groups as a value of `feature_cols=`, or None if they are not named columns."""
+    if not groups or any(group.form == "dict" for group in groups):
         return None
-    items = [list(slot.names) if slot.form == "stacked" else slot.names[0] for slot in slots]
-    keys = [slot.key for slot in slots]
+    items = [list(group.names) if group.form == "stacked" else group.names[0] for group in groups]
+    keys = [group.key for group in groups]
     return items if keys[0] is None else dict(zip(keys, items, strict=True))
 
 
@@ -120,12 +124,12 @@ def _flattened(columns: Any) -> list[str]:
     return [name for item in items for name in ([item] if isinstance(item, str) else item)]
 
 
-def _slots(argument: str, given: Any, available: Sequence[str]) -> tuple[Slot, ...]:
+def _groups(argument: str, given: Any, available: Sequence[str]) -> tuple[ColumnGroup, ...]:
     if given is None:
         return ()
     if isinstance(given, set | frozenset | Mapping):
         raise ArgumentError(f"{argument}= takes a list, whose order is the model's, not {given!r}.")
-    slots = []
+    groups = []
     for item in given if _is_several(given) else [given]:
         members = list(item) if _is_several(item) else [item]
         if not members:
@@ -133,8 +137,8 @@ def _slots(argument: str, given: Any, available: Sequence[str]) -> tuple[Slot, .
                 f"{argument}= holds an empty list. Name the columns to stack in it."
             )
         names = tuple(checked_name(argument, member, available) for member in members)
-        slots.append(Slot(names, "stacked" if _is_several(item) else "single"))
-    return tuple(slots)
+        groups.append(ColumnGroup(names, "stacked" if _is_several(item) else "single"))
+    return tuple(groups)
 
 
 def _is_several(value: Any) -> bool:

@@ -1,6 +1,6 @@
 import pytest
 
-from learn.distributed.global_batch import RowOrder, parts_of
+from learn.distributed.global_batch import RowOrder, split_for_accumulation
 
 
 @pytest.mark.parametrize("rows", range(1, 13))
@@ -12,7 +12,9 @@ def test_parts_are_consecutive_rows_on_any_number_of_workers(rows, workers, inte
     if not interleaved:
         shares = [[batch.pop(0) for _ in share] for share in shares]
     counts = list(map(len, shares))
-    parts = [parts_of(counts, RowOrder(interleaved), rank, 4, 3) for rank in range(workers)]
+    parts = [
+        split_for_accumulation(counts, RowOrder(interleaved), rank, 4, 3) for rank in range(workers)
+    ]
     for start, own in zip(range(0, rows, 4), zip(*parts, strict=True), strict=True):
         pieces = [share[cut] for share, (cut, _) in zip(shares, own, strict=True)]
         places = own[0][1].places(list(map(len, pieces)))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from learn.data.columns import Selection, Slot
+from learn.data.columns import ColumnGroup, Selection
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
@@ -44,7 +44,7 @@ def predict(forward, rows, batch_size=2, transform=pad):
     )
     table, selection = (
         pa.table({"x": rows}),
-        Selection(features=(Slot(("x",)),), transform=transform),
+        Selection(features=(ColumnGroup(("x",)),), transform=transform),
     )
     arguments = selection, batch_size, Options(callbacks=CallbackList(None))
     shapes = find_row_shapes(runner, table.slice(0, 1), *arguments)
