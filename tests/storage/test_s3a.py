@@ -12,7 +12,7 @@ from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import XShards, storage
 from orca.data.pandas import read_csv
 from orca.errors import CheckpointError
-from tests.readers.in_process import whole
+from tests.orca.data.pandas.helpers import concat_shards
 from tests.storage import fetch
 from tests.storage.contract import *  # noqa: F403
 from tests.storage.places import BUCKET
@@ -66,7 +66,7 @@ def test_the_driver_and_the_tasks_assume_the_sessions_role(s3, place, hadoop_set
     hadoop_settings({"fs.s3a.aws.credentials.provider": provider, "fs.s3a.assumed.role.arn": role})
     frame = pd.DataFrame({"a": [1, 2]})
     storage.write(f"{place.url}/a.csv", frame.to_csv(index=False).encode())
-    assert_frame_equal(whole(read_csv(place.url).collect()), frame)
+    assert_frame_equal(concat_shards(read_csv(place.url).collect()), frame)
     to_s3 = [signature for signature in s3.signatures if "/sts/" not in signature]
     assert to_s3
     assert all("Credential=ASIA" in signature for signature in to_s3)  # a role's temporary key

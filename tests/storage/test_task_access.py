@@ -14,7 +14,7 @@ from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import XShards, read_images
 from orca.data.pandas import read_csv, read_json, read_parquet
 from orca.errors import ArgumentError, DataError
-from tests.readers.in_process import whole
+from tests.orca.data.pandas.helpers import concat_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 
@@ -68,7 +68,7 @@ def test_tables(table, tmp_path):
         read_json(f"{ABFSS}{tmp_path}/a.json"),
         read_parquet(f"{ABFSS}{tmp_path}/a.parquet"),
     ):
-        assert_frame_equal(whole(shards.collect()), FRAME)
+        assert_frame_equal(concat_shards(shards.collect()), FRAME)
 
 
 def test_images_and_their_targets_on_two_stores(tmp_path):
@@ -91,7 +91,7 @@ def test_saved_shards(tmp_path):
 
 def test_a_setting_of_the_sql_session(spark, table):
     spark.conf.set("fs.lake.impl", "CloudFileSystem")
-    assert_frame_equal(whole(read_csv(f"lake://bucket{table}").collect()), FRAME)
+    assert_frame_equal(concat_shards(read_csv(f"lake://bucket{table}").collect()), FRAME)
 
 
 def test_a_token_that_spark_holds(spark, table):
@@ -100,7 +100,7 @@ def test_a_token_that_spark_holds(spark, table):
         read_csv(address)
     files = hadoop.fs.Path(address).getFileSystem(spark._jsc.hadoopConfiguration())
     hadoop.security.UserGroupInformation.getCurrentUser().addToken(files.getDelegationToken(""))
-    assert_frame_equal(whole(read_csv(address).collect()), FRAME)
+    assert_frame_equal(concat_shards(read_csv(address).collect()), FRAME)
 
 
 def test_with_kerberos_the_driver_gets_a_token_that_spark_lacks(spark, table):
@@ -109,7 +109,7 @@ def test_with_kerberos_the_driver_gets_a_token_that_spark_lacks(spark, table):
     configuration.set("hadoop.security.authentication", "kerberos")
     try:
         users.setConfiguration(configuration)
-        assert_frame_equal(whole(read_csv(f"gs://secure-new{table}").collect()), FRAME)
+        assert_frame_equal(concat_shards(read_csv(f"gs://secure-new{table}").collect()), FRAME)
     finally:
         configuration.set("hadoop.security.authentication", "simple")
         users.setConfiguration(configuration)
@@ -118,4 +118,4 @@ def test_with_kerberos_the_driver_gets_a_token_that_spark_lacks(spark, table):
 def test_the_drivers_configuration_of_fsspec(table, tmp_path, monkeypatch):
     archive = shutil.make_archive(tmp_path / "archive", "tar", tmp_path, table.name)
     monkeypatch.setitem(fsspec.config.conf, "tar", {"fo": archive})
-    assert_frame_equal(whole(read_csv("tar:///a.csv").collect()), FRAME)
+    assert_frame_equal(concat_shards(read_csv("tar:///a.csv").collect()), FRAME)

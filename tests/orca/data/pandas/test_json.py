@@ -6,7 +6,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from learn.errors import ArgumentError, DataError
-from tests.readers.in_process import read_json
+from tests.orca.data.pandas.helpers import read_json
 
 pytestmark = pytest.mark.usefixtures("backend")
 

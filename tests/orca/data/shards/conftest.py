@@ -1,7 +1,7 @@
 import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from tests.shards.local_rdd import LocalContext
+from tests.orca.data.shards.local_rdd import LocalContext
 
 SPARK_CONF = {
     "spark.sql.session.timeZone": "America/New_York",

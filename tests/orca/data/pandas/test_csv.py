@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal, assert_series_equal
 
 from learn.errors import ArgumentError, DataError
-from tests.readers.in_process import read_csv
+from tests.orca.data.pandas.helpers import read_csv
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -5,7 +5,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from learn.errors import ArgumentError, DataError
-from tests.readers.in_process import read_parquet
+from tests.orca.data.pandas.helpers import read_parquet
 
 FRAME = pd.DataFrame(
     {

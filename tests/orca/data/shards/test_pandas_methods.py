@@ -10,7 +10,7 @@ from pandas.testing import assert_frame_equal, assert_series_equal
 
 from learn.errors import ArgumentError, DataError
 from orca.data import XShards
-from tests.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
+from tests.orca.data.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
 
 FRAME = table()
 TEXT = "te`xt x"

@@ -5,7 +5,7 @@ from pandas.testing import assert_frame_equal
 from learn.errors import ArgumentError, DataError
 from orca.data import SparkXShards
 from orca.data.pandas import _job, read_csv, read_json, read_parquet
-from tests.readers.in_process import whole
+from tests.orca.data.pandas.helpers import concat_shards
 from tests.storage import places
 
 pytestmark = pytest.mark.usefixtures("spark")
@@ -23,7 +23,7 @@ def test_a_folder_is_read_in_order_with_one_set_of_types(backend, save, tmp_path
     shards = read_csv(tmp_path / folder)
     assert isinstance(shards, SparkXShards)
     assert shards.num_partitions() == 2
-    assert_frame_equal(whole(shards.collect()), FRAME)
+    assert_frame_equal(concat_shards(shards.collect()), FRAME)
 
 
 @pytest.mark.slow
@@ -31,13 +31,13 @@ def test_a_large_file_is_cut_between_rows(save, monkeypatch):
     monkeypatch.setattr(_job, "_SMALLEST", 100)
     frames = read_csv(save(TEXT)).collect()
     assert len(frames) > 1
-    assert_frame_equal(whole(frames), FRAME)
+    assert_frame_equal(concat_shards(frames), FRAME)
 
 
 @pytest.mark.slow
 def test_json(save):
     shards = read_json(save(FRAME.to_json(orient="records", lines=True)))
-    assert_frame_equal(whole(shards.collect()), FRAME)
+    assert_frame_equal(concat_shards(shards.collect()), FRAME)
 
 
 def test_an_executors_finding_is_a_short_error_and_leaves_nothing_cached(spark, save):
@@ -56,7 +56,7 @@ def test_parquet_files_with_other_columns(tmp_path):
     FRAME[20:].drop(columns="x").to_parquet(tmp_path / "b")
     with pytest.raises(DataError, match="mergeSchema=True"):
         read_parquet(tmp_path)
-    frame = whole(read_parquet(tmp_path, mergeSchema=True).collect())
+    frame = concat_shards(read_parquet(tmp_path, mergeSchema=True).collect())
     assert_frame_equal(frame, FRAME.assign(x=[1.0] * 20 + [None] * 20))
 
 
@@ -69,7 +69,7 @@ def test_sparks_options_need_its_backend(save, backend):
 @pytest.mark.slow
 def test_sparks_own_options_reach_its_parsers(save):
     path = save('day;n;text\n02/01/2024;?;"a ""b"",\nc"\n03/01/2024;2;d\n')
-    frame = whole(
+    frame = concat_shards(
         read_csv(path, dateFormat="dd/MM/yyyy", nullValue="?", index_col="text").collect()
     )
     assert [str(day)[:10] for day in frame["day"]] == ["2024-01-02", "2024-01-03"]
@@ -78,7 +78,9 @@ def test_sparks_own_options_reach_its_parsers(save):
     with pytest.raises(DataError, match=r"schema.*02/01/2024") as caught:
         read_csv(path, schema="day int, n string, text string")
     assert len(str(caught.value)) < 700
-    frame = whole(read_json(save("{a: 1}\n{a: 2}\n"), allowUnquotedFieldNames=True).collect())
+    frame = concat_shards(
+        read_json(save("{a: 1}\n{a: 2}\n"), allowUnquotedFieldNames=True).collect()
+    )
     assert list(frame["a"]) == [1, 2]
 
 
@@ -88,7 +90,7 @@ def test_parquet_with_a_schema_keeps_the_order_of_names(tmp_path):
     for name, part in {"k=1/a b": FRAME[:2], "k=1/a+{b}": FRAME[2:5], "k=2/a": FRAME[5:]}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         part.to_parquet(folder / name)
-    frame = whole(read_parquet(folder, schema="id long, k int").collect())
+    frame = concat_shards(read_parquet(folder, schema="id long, k int").collect())
     assert frame.to_dict("list") == {"id": list(range(40)), "k": [1] * 5 + [2] * 35}
     with pytest.raises(ArgumentError, match=r"schema has \['idd'\]"):
         read_parquet(folder, schema="idd long")
@@ -100,7 +102,7 @@ def test_parquet_that_spark_wrote(spark, tmp_path):
 
     df = spark.createDataFrame([(n, Vectors.dense(n, 1)) for n in range(4)], ["id", "v"])
     df.write.parquet(str(tmp_path / "out"))
-    frame = whole(read_parquet(tmp_path / "out").collect())
+    frame = concat_shards(read_parquet(tmp_path / "out").collect())
     assert list(frame["v"]) == [Vectors.dense(n, 1) for n in range(4)]
 
 
@@ -110,18 +112,24 @@ def test_s3():
         s3.client.put_object(Bucket=places.BUCKET, Key="my data/a*.csv", Body=TEXT.encode())
         s3.client.put_object(Bucket=places.BUCKET, Key="my data/_SUCCESS", Body=b"")
         s3.client.put_object(Bucket=places.BUCKET, Key="a.parquet", Body=FRAME.to_parquet())
-        assert_frame_equal(whole(read_csv(f"s3://{places.BUCKET}/my data").collect()), FRAME)
-        assert_frame_equal(whole(read_parquet(f"s3a://{places.BUCKET}/a.parquet").collect()), FRAME)
+        assert_frame_equal(
+            concat_shards(read_csv(f"s3://{places.BUCKET}/my data").collect()), FRAME
+        )
+        assert_frame_equal(
+            concat_shards(read_parquet(f"s3a://{places.BUCKET}/a.parquet").collect()), FRAME
+        )
 
 
 @pytest.mark.slow
 def test_a_file_system_of_hadoops(save, tmp_path):
     save(TEXT, "a [1].csv")
-    assert_frame_equal(whole(read_csv(f"viewfs://test/mount/{tmp_path.name}").collect()), FRAME)
+    assert_frame_equal(
+        concat_shards(read_csv(f"viewfs://test/mount/{tmp_path.name}").collect()), FRAME
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"schema": "`t.0` long, v double"}])
 def test_names_rename_the_columns_of_json(save, options):
     path = save('{"t.0": 1, "v": 0.5}\n{"v": 1.5, "t.0": 2}\n')
-    found = whole(read_json(path, names=["time", "value"], **options).collect())
+    found = concat_shards(read_json(path, names=["time", "value"], **options).collect())
     assert found.to_dict("list") == {"time": [1, 2], "value": [0.5, 1.5]}

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from learn.errors import ArgumentError, DataError
 from orca.data import XShards
 from orca.data.transformer import MinMaxScaler, StandardScaler, StringIndexer
-from tests.shards.samples import LAYOUTS, cut, shards_of
+from tests.orca.data.shards.samples import LAYOUTS, cut, shards_of
 
 RANDOM = np.random.default_rng(0)
 NUMBERS = pd.DataFrame({"a.b": 1e9 + RANDOM.normal(size=40), 3: range(40), "same": 0.1})

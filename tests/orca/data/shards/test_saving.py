@@ -18,7 +18,7 @@ from orca.data import SparkXShards, XShards
 from orca.data._shards.unpickling import PlainSerializer
 from orca.errors import CheckpointError
 
-SAMPLE = Path(__file__).parents[1] / "fixtures" / "shards-format-1"
+SAMPLE = Path(__file__).parents[3] / "fixtures" / "shards-format-1"
 
 
 @pytest.mark.parametrize("protocol", [4, 5])

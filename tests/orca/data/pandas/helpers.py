@@ -20,7 +20,7 @@ def read_parquet(path, columns=None, rows=2, **given):
     return _run(_parquet.plan(path, columns, None, _keywords("read_parquet", given)), rows)
 
 
-def whole(shards):
+def concat_shards(shards):
     """One frame, from shards that must be alike."""
     kinds = [list(pd.DataFrame(shard).dtypes.items()) for shard in shards]
     assert all(kind == kinds[0] for kind in kinds), kinds
@@ -37,4 +37,4 @@ def _run(reading, rows):
     pieces = [p for file in reading.files for p in reading.format.cut(file, Limit(rows=rows))]
     pieces = [piece for piece in pieces if piece.rows] or pieces[:1]
     plan = reading.plan([reading.survey(piece) for piece in pieces])
-    return whole([reading.shard(piece, plan) for piece in pieces])
+    return concat_shards([reading.shard(piece, plan) for piece in pieces])

@@ -12,7 +12,7 @@ from pyspark.ml.linalg import Vectors
 from learn.errors import ArgumentError, DataError
 from orca.data import SharedValue, XShards
 from orca.data._shards.spark_frames import from_spark_df
-from tests.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
+from tests.orca.data.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
 
 BIG = 2**53 + 1
 TYPES = f"""

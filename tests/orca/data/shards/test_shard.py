@@ -10,8 +10,8 @@ from numpy.testing import assert_equal
 from learn.errors import ArgumentError, DataError
 from orca.data import SparkXShards, XShards
 from orca.data._shards import pickles
-from tests.shards.local_rdd import LocalRDD
-from tests.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
+from tests.orca.data.shards.local_rdd import LocalRDD
+from tests.orca.data.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
 
 X, Y = np.arange(20).reshape(10, 2), np.arange(10.0)
 

@@ -7,9 +7,9 @@ import pytest
 
 from learn.errors import DataError
 from orca.data.pandas import read_csv
-from tests.readers.in_process import whole
+from tests.orca.data.pandas.helpers import concat_shards
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
+DATA = Path(__file__).parents[5] / "shared" / "data"
 
 pytestmark = [
     pytest.mark.slow,
@@ -34,7 +34,7 @@ def test_a_table_is_what_pandas_reads(name):
     rows, keywords = TABLES[name]
     engine = "python" if name.endswith(".dat") else "c"
     expected = pd.read_csv(DATA / name, engine=engine, **keywords).rename(columns=str)
-    found = whole(read_csv(DATA / name, **keywords).collect()).rename(columns=str)
+    found = concat_shards(read_csv(DATA / name, **keywords).collect()).rename(columns=str)
     is_equal = len(found) == rows and found.equals(expected)  # a failure must print no messages
     assert is_equal
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from learn.errors import ArgumentError, DataError
-from tests.readers.in_process import read_csv
+from tests.orca.data.pandas.helpers import read_csv
 
 pytestmark = pytest.mark.usefixtures("backend")
 
