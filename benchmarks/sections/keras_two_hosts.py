@@ -29,7 +29,7 @@ from learn.machine import keep_freed_memory
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca.data._convert.local import arrays_table
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from tests.hosts.network import ROOT, two_hosts
 
 DEFAULT, TF2 = "the default backend", 'backend="tf2"'
@@ -85,7 +85,9 @@ def _make_model(config: dict[str, Any]) -> Any:
 
 def _feed(rows: int, batch_size: int) -> TableFeed:
     *features, labels = TABULAR.make_rows(TABULAR, np.random.default_rng(1), rows)
-    table, selection = arrays_table((np.stack(features, 1), labels), Columns(), labelled=True)
+    table, selection = arrays_table(
+        (np.stack(features, 1), labels), ColumnArguments(), labelled=True
+    )
     return TableFeed(
         refs=(table,),
         block_rows=(rows,),

@@ -20,7 +20,7 @@ from learn.errors import DataError
 from learn.prediction.outputs import Array, Output, Ragged, RowShape, empty_array, row_shapes
 from orca._predict import broadcasts, output_columns
 from orca._predict.scoring import Scorer, ScoringSpec
-from orca.data._convert import spark_names
+from orca.data._convert import spark_columns
 from ray_context.spark.probe import forget_archives
 from ray_context.spark.session import retry_after_dead_workers
 
@@ -50,7 +50,7 @@ class ProbeCache:
         self._sample: Output | None = None
 
     def probe(self, df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | None:
-        dtypes = [field.dataType for field in spark_names.fields(df, names)]
+        dtypes = [field.dataType for field in spark_columns.fields(df, names)]
         are_numbers = all(isinstance(dtype, sql.NumericType | sql.BooleanType) for dtype in dtypes)
         if not are_numbers or scoring.selection.open().transform is not None:
             return probe(df, names, scoring)
@@ -64,7 +64,9 @@ def probe(df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | Non
     """Returns the model's output for the first row, or None if the DataFrame is empty."""
     # Spark stops reading partitions early only if the limit is the last step of the plan. So the
     # row is first collected inside the JVM, which preserves its types, and then converted to Arrow.
-    first = spark_names.plain(df, names).limit(1)._jdf.toDF()  # spark.range holds Longs.
+    first = (
+        spark_columns.select_with_safe_names(df, names).limit(1)._jdf.toDF()
+    )  # spark.range holds Longs.
     if (rows := first.collectAsList()).isEmpty():
         return None
     row = DataFrame(first.sparkSession().createDataFrame(rows, first.schema()), df.sparkSession)
@@ -91,15 +93,15 @@ def with_predictions(
     as_array = output_columns.is_array_of_outputs(sample, names)
     result_names = [*df.columns, *columns]
     # Names that mapInArrow cannot resolve are replaced by positions, and restored at the end.
-    is_plain = spark_names.are_plain(result_names)
-    source = df if is_plain else spark_names.positional(df)
+    is_plain = spark_columns.are_safe_names(result_names)
+    source = df if is_plain else spark_columns.with_positional_names(df)
     new_fields = [
         sql.StructField(name if is_plain else f"_{number}", _spark_type(column, as_array))
         for number, (name, column) in enumerate(columns.items(), len(df.columns))
     ]
     job = _ScoringJob(
         scorer=broadcast_scorer(df.sparkSession.sparkContext, scoring),
-        inputs=dict(zip(inputs, spark_names.places(df, inputs), strict=True)),
+        inputs=dict(zip(inputs, spark_columns.positions(df, inputs), strict=True)),
         names=names,
         new_columns=[(f.name, to_arrow_type(f.dataType)) for f in new_fields],
         shapes=row_shapes(columns),

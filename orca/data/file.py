@@ -47,7 +47,7 @@ def open_text(path: _Path) -> list[str]:
         text = storage.read(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise DataError(
-            f"{storage.resolve(path).shown} is not UTF-8 text: {error}. Copy it with "
+            f"{storage.resolve(path).redacted} is not UTF-8 text: {error}. Copy it with "
             "get_remote_file_to_local, and open it with its own encoding."
         ) from None
     return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
@@ -60,8 +60,8 @@ def load_numpy(path: _Path) -> Any:
         return np.load(content, allow_pickle=False)
     except Exception as error:  # NumPy, zipfile and the header's parser each have their own
         raise DataError(
-            f"{storage.resolve(path).shown} is damaged, is not NumPy's, or holds pickled objects. "
-            "If you trust it, copy it with get_remote_file_to_local and use numpy.load. "
+            f"{storage.resolve(path).redacted} is damaged, is not NumPy's, or holds pickled "
+            "objects. If you trust it, copy it with get_remote_file_to_local and use numpy.load. "
             f"NumPy says: {error}"
         ) from None
 
@@ -84,15 +84,15 @@ def get_remote_dir_to_local(remote_dir: _Path, local_dir: _Path) -> None:
 def _local(argument: str, path: _Path) -> storage.Location:
     if not (location := storage.resolve(path)).is_local:
         raise ArgumentError(
-            f"{argument} must be on this machine, and is {location.shown}. Check the order of the "
-            "arguments."
+            f"{argument} must be on this machine, and is {location.redacted}. Check the order of "
+            "the arguments."
         )
     return location
 
 
 def _copy(source: storage.Location, target: storage.Location, as_given: _Path) -> None:
     if (found := storage.entry(source)) is None:
-        raise CheckpointError(f"Cannot copy {source.shown}: nothing is there. Check the path.")
+        raise CheckpointError(f"Cannot copy {source.redacted}: nothing is there. Check the path.")
     if found.is_folder:
         _copy_folder(source, target)
     else:

@@ -119,7 +119,7 @@ def remove(path: Any) -> None:
                 (store.remove_folder if found.is_folder else store.remove_file)(location)
 
 
-def sweep(folder: Any) -> None:
+def remove_temporary_files(folder: Any) -> None:
     """Removes what writes that were cut short have left in a folder that nobody else writes to."""
     # On an object store, a folder is gone as soon as its last file is.
     with _using(folder, "list", _CHECK) as (store, location), suppress(FileNotFoundError):
@@ -147,12 +147,12 @@ def _using(path: Any, action: str, remedy: str) -> Iterator[tuple[Store, Locatio
         cause = (error.strerror or str(error) or type(error).__name__).rstrip(". ")
         if action == "read" and error.errno == DAMAGED:
             raise DamagedFileError(
-                f"The store reports that {location.shown} is damaged: {cause}. Restore it from a "
-                "copy."
+                f"The store reports that {location.redacted} is damaged: {cause}. Restore it from "
+                "a copy."
             ) from None
         advice = store.advice if store else "Check the address, and the store's settings."
         raise CheckpointError(
-            f"Cannot {action} {location.shown}: {cause}. {remedy} {advice}"
+            f"Cannot {action} {location.redacted}: {cause}. {remedy} {advice}"
         ) from None
 
 

@@ -25,8 +25,8 @@ from orca._predict.scoring import ScoringSpec
 from orca.data import storage
 from orca.data._blocks import transfer
 from orca.data._blocks.blocks import Blocks
-from orca.data._convert import inputs, spark_names
-from orca.data._convert.selection import Columns
+from orca.data._convert import inputs, spark_columns
+from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
 from orca.learn._converted_data import ConvertedData
 from orca.learn._fit_request import FitRequest
@@ -213,10 +213,10 @@ class BaseEstimator:
     ) -> tuple[ConvertedData, ConvertedData | None]:
         """Checks the training and the validation data, and says how each is to be batched."""
         train = self._describe(request.data, request.columns)
-        is_rows, shuffle = isinstance(train, inputs.Rowset), request.shuffle
+        is_rows, shuffle = isinstance(train, inputs.TableInput), request.shuffle
         if shuffle is None and is_rows:
             shuffle = self._config.get("shuffle")
-        batching = inputs.Batching(
+        batching = inputs.BatchOptions(
             batch_size * self._step_options.accumulate_steps,
             shuffle=None if shuffle is None else arguments.flag("shuffle", shuffle),
             drop_last=is_rows and bool(self._config.get("drop_last")),
@@ -224,7 +224,9 @@ class BaseEstimator:
         validation = None
         if request.validation_data is not None:
             described = self._describe(request.validation_data, request.columns)
-            validation = ConvertedData(described, inputs.Batching(batch_size), "validation data")
+            validation = ConvertedData(
+                described, inputs.BatchOptions(batch_size), "validation data"
+            )
         return ConvertedData(train, batching, "training data"), validation
 
     def _train(
@@ -302,9 +304,15 @@ class BaseEstimator:
         raise NotImplementedError
 
     def _evaluate(
-        self, data: Any, columns: Columns, *, batch_size: int, options: Any, bar: bool | None
+        self,
+        data: Any,
+        columns: ColumnArguments,
+        *,
+        batch_size: int,
+        options: Any,
+        bar: bool | None,
     ) -> list[Any]:
-        batching = inputs.Batching(arguments.count("batch_size", batch_size))
+        batching = inputs.BatchOptions(arguments.count("batch_size", batch_size))
         parcel = Serialized.of(options)
 
         def run(shape: WorkerShape) -> list[Any]:
@@ -320,7 +328,7 @@ class BaseEstimator:
     def _predict(
         self,
         data: Any,
-        columns: Columns,
+        columns: ColumnArguments,
         *,
         batch_size: int,
         output_cols: Any,
@@ -331,11 +339,11 @@ class BaseEstimator:
         names = output_columns.output_names(output_cols)
         if isinstance(data, Blocks):
             raise ArgumentError("predict takes the DataFrame itself, to add its columns to it.")
-        rows = inputs.Rowset(data, self._with_last_fit(columns, labelled=False), labelled=False)
-        if rows.scattered is not None:
+        rows = inputs.TableInput(data, self._with_last_fit(columns, labelled=False), labelled=False)
+        if rows.distributed is not None:
             return self._predict_scattered(rows, self._scoring(rows, parcel, size), names)
-        if not inputs.is_spark(data):
-            feed, blocks = rows.feed(inputs.Batching(size), None)
+        if not inputs.is_spark_frame(data):
+            feed, blocks = rows.feed(inputs.BatchOptions(size), None)
 
             def run(shape: WorkerShape) -> Output:
                 return self._manager.predict(shape, display, feed, parcel)
@@ -349,29 +357,29 @@ class BaseEstimator:
             return output_columns.attach_predictions(data, self._or_last(output, names), names)
 
         transfer.check_session(data)
-        spark_names.arrow_types(data.schema)  # of the columns that are carried through
+        spark_columns.arrow_types(data.schema)  # of the columns that are carried through
         scoring, used = self._scoring(rows, parcel, size), rows.selection.names
         probed = self._prober.probe(data, used, scoring)
         sample = self._or_last(probed, names)
         return spark.with_predictions(data, used, scoring.with_shapes_of(probed), sample, names)
 
     def _predict_scattered(
-        self, rows: inputs.Rowset, scoring: ScoringSpec, names: list[str] | None
+        self, rows: inputs.TableInput, scoring: ScoringSpec, names: list[str] | None
     ) -> Any:
-        assert rows.scattered is not None
-        if (row := rows.scattered.first_row()) is not None:
+        assert rows.distributed is not None
+        if (row := rows.distributed.first_row()) is not None:
             rows.check_types_of(row)
         probed = None if row is None else scoring.probe(row)
         sample = self._or_last(probed, names)
-        return rows.scattered.with_predictions(scoring.with_shapes_of(probed), sample, names)
+        return rows.distributed.with_predictions(scoring.with_shapes_of(probed), sample, names)
 
     def _scoring(
-        self, rows: inputs.Rowset, options: Serialized[Any], batch_size: int
+        self, rows: inputs.TableInput, options: Serialized[Any], batch_size: int
     ) -> ScoringSpec:
         return ScoringSpec(
             factory=self._manager.factory,
             snapshot=self._weights_of(self._snapshot()),
-            selection=rows.parcel,
+            selection=rows.serialized_selection,
             options=options,
             batch_size=batch_size,
             use_gpu=self._manager.settings.use_gpu,
@@ -383,13 +391,15 @@ class BaseEstimator:
         self._last_output = output_columns.empty_output(output, None)
         return output
 
-    def _describe(self, data: Any, columns: Columns) -> inputs.Rowset | inputs.Creator:
-        described = inputs.describe(data, self._with_last_fit(columns, labelled=True))
-        if isinstance(described, inputs.Rowset):
+    def _describe(
+        self, data: Any, columns: ColumnArguments
+    ) -> inputs.TableInput | inputs.CreatorInput:
+        described = inputs.as_input(data, self._with_last_fit(columns, labelled=True))
+        if isinstance(described, inputs.TableInput):
             self._check_loader_settings(described.selection)
         return described
 
-    def _with_last_fit(self, columns: Columns, *, labelled: bool) -> Columns:
+    def _with_last_fit(self, columns: ColumnArguments, *, labelled: bool) -> ColumnArguments:
         metadata = self._manager.snapshot.metadata
         return last_fit.with_last_columns(self._suited(columns), metadata, labelled=labelled)
 
@@ -397,7 +407,7 @@ class BaseEstimator:
         with self._manager.lock:
             return last_fit.checked_transform(given, data, self._manager.snapshot.metadata)
 
-    def _suited(self, columns: Columns) -> Columns:
+    def _suited(self, columns: ColumnArguments) -> ColumnArguments:
         """Says which kinds of column the framework takes."""
         raise NotImplementedError
 

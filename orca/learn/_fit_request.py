@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitRequest:
     data: Any
     validation_data: Any
-    columns: Columns
+    columns: ColumnArguments
     batch_size: int
     shuffle: bool | None
     options: Any  # the framework's own arguments, which go to its runner

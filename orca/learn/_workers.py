@@ -94,7 +94,7 @@ class WorkerManager:
     @contextmanager
     def starting(self, shape: WorkerShape, *data: ConvertedData | None) -> Iterator[None]:
         """Workers start, import the framework and build the model while Spark converts `data`."""
-        if not any(each.converts_beside_workers() for each in filter(None, data)):
+        if not any(each.can_convert_while_workers_start() for each in filter(None, data)):
             yield
             return
 

@@ -15,8 +15,8 @@ from pyspark.sql import DataFrame, functions
 
 from learn.errors import ArgumentError
 from orca.data._blocks import transfer
-from orca.data._convert import inputs, spark_names
-from orca.data._convert.selection import checked_name
+from orca.data._convert import inputs, spark_columns
+from orca.data._convert.selection import check_column_name
 from orca.learn import _arguments as arguments
 from orca.ml._code import Code
 from orca.ml._model import BaseModel
@@ -129,27 +129,27 @@ class BaseStage(Estimator[M], StageParams, MLReadable[Any], MLWritable):
         return model
 
     def _data(self, dataset: DataFrame) -> dict[str, Any]:
-        if not inputs.is_spark(dataset):
+        if not inputs.is_spark_frame(dataset):
             raise ArgumentError(f"A stage takes a Spark DataFrame, not a {type(dataset).__name__}.")
         transfer.check_session(dataset)
         if dataset.isStreaming:
             raise ArgumentError("fit needs a batch DataFrame. Its model can transform a stream.")
-        weight, available = self._value("weightCol") or None, spark_names.column_names(dataset)
+        weight, available = self._value("weightCol") or None, spark_columns.column_names(dataset)
         data = {
             "data": dataset,
             "feature_cols": self._columns("featuresCol", dataset),
             "label_cols": self._columns("labelCol", dataset),
-            "weight_col": weight and checked_name("weightCol", weight, available),
+            "weight_col": weight and check_column_name("weightCol", weight, available),
         }
         if not (indicator := self._value("validationIndicatorCol")):
             return data
-        checked_name("validationIndicatorCol", indicator, available)
-        [field] = spark_names.fields(dataset, [indicator])
+        check_column_name("validationIndicatorCol", indicator, available)
+        [field] = spark_columns.fields(dataset, [indicator])
         if (kind := field.dataType.simpleString()) != "boolean":
             raise ArgumentError(
                 f"validationIndicatorCol={indicator!r} is of type {kind}. Cast it to boolean."
             )
-        is_held_out = functions.col(spark_names.quoted(indicator)).eqNullSafe(True)
+        is_held_out = functions.col(spark_columns.quote(indicator)).eqNullSafe(True)
         held_out = dataset.where(is_held_out)
         return data | {"data": dataset.where(~is_held_out), "validation_data": held_out}
 

@@ -20,8 +20,8 @@ from learn.state.snapshot import Snapshot
 from orca._predict import spark
 from orca._predict.scoring import ScoringSpec
 from orca.data._blocks import transfer
-from orca.data._convert import inputs, spark_names
-from orca.data._convert.selection import Columns
+from orca.data._convert import inputs, spark_columns
+from orca.data._convert.selection import ColumnArguments
 from orca.learn._recovery import last_fit
 from orca.learn._reporting import history as _history
 from orca.ml._code import Code
@@ -36,7 +36,7 @@ class Predicting:
 
     factory: RunnerFactory
     options: Serialized[Any]
-    column_rules: dict[str, Any]  # for Columns
+    column_rules: dict[str, Any]  # for ColumnArguments
     row_by_row: bool = False
 
 
@@ -104,7 +104,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         rows, head = self._rows(dataset), self._head()
-        spark_names.arrow_types(dataset.schema)  # of the columns that are carried through
+        spark_columns.arrow_types(dataset.schema)  # of the columns that are carried through
         if not (sample := self._new_columns(dataset)):
             return dataset
         scoring = HeadedScoring(**vars(self._scoring(rows)), head=head)
@@ -126,11 +126,11 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         self._fitted.output_type = by_loss if are_scores(sample) else "values"
         self._new_columns(dataset)
 
-    def _rows(self, dataset: DataFrame) -> inputs.Rowset:
-        if not inputs.is_spark(dataset):
+    def _rows(self, dataset: DataFrame) -> inputs.TableInput:
+        if not inputs.is_spark_frame(dataset):
             raise ArgumentError(f"A stage takes a Spark DataFrame, not a {type(dataset).__name__}.")
         transfer.check_session(dataset)
-        columns = Columns(
+        columns = ColumnArguments(
             feature_cols=self._columns("featuresCol", dataset),
             transform=self._batch_transform,
             allow_nan=self._value("allowNan"),
@@ -139,13 +139,13 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         # This refuses the fit's own columns in another order.
         metadata = self._fitted.snapshot.metadata
         columns = last_fit.with_last_columns(columns, metadata, labelled=False)
-        return inputs.Rowset(dataset, columns, labelled=False)
+        return inputs.TableInput(dataset, columns, labelled=False)
 
-    def _scoring(self, rows: inputs.Rowset) -> ScoringSpec:
+    def _scoring(self, rows: inputs.TableInput) -> ScoringSpec:
         return ScoringSpec(
             factory=self._predicting.factory,
             snapshot=self._fitted.snapshot,
-            selection=rows.parcel,
+            selection=rows.serialized_selection,
             options=self._predicting.options,
             batch_size=1 if self._predicting.row_by_row else self._value("batchSize"),
             use_gpu=self._value("useGpu"),

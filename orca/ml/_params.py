@@ -12,8 +12,8 @@ from pyspark.ml.param import Param, Params, shared
 from pyspark.sql import DataFrame
 
 from learn.errors import ArgumentError
-from orca.data._convert import spark_names
-from orca.data._convert.selection import checked_name
+from orca.data._convert import spark_columns
+from orca.data._convert.selection import check_column_name
 from orca.learn import _arguments as arguments
 from orca.ml._head import OUTPUT_TYPES
 
@@ -167,10 +167,10 @@ class StageParams(
         if not (given := self._value(name)):
             return None
         entries = given if name != single else [given]
-        available = spark_names.column_names(dataset)
+        available = spark_columns.column_names(dataset)
         for entry in entries.values() if isinstance(entries, dict) else entries:
             for column in entry if isinstance(entry, list) else [entry]:
-                checked_name(name, column, available)
+                check_column_name(name, column, available)
         return entries
 
 

@@ -47,7 +47,7 @@ class Checkpoint(Mapping[str, Any]):
             return cls(Contents(files={top.name: storage.read(top)}))
         found = [entry.location for entry in storage.walk(top) if not entry.is_folder]
         if not found:
-            raise CheckpointError(f"{top.shown} has no files. Write the checkpoint there first.")
+            raise CheckpointError(f"{top.redacted} has no files. Write the checkpoint there first.")
         files = {posixpath.relpath(file.path, top.path): storage.read(file) for file in found}
         return cls(Contents(files=files))
 
@@ -55,7 +55,7 @@ class Checkpoint(Mapping[str, Any]):
     def load(cls, path: str | os.PathLike[str], *, trusted: bool = False) -> Checkpoint:
         """Reads what `save` wrote. A file with pickled objects needs `trusted=True`."""
         trusted = arguments.trust(trusted)
-        shown = storage.resolve(path).shown
+        shown = storage.resolve(path).redacted
         return cls(contents_file.unpack(storage.read(path), shown, trusted=trusted))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from learn.errors import ArgumentError, DataError
 from learn.own_loop.reader import Source
-from orca.data._blocks.blocks import Blocks
+from orca.data._blocks.blocks import Blocks, is_intact
 from orca.data._convert import inputs
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
 
 
@@ -43,20 +43,22 @@ class Datasets:
     def _source(self, name: str, data: Any) -> Source:
         blocks = data if isinstance(data, Blocks) else self._converted(name, data)
         # A transform waives the checks of values, which wait until the loop has chosen columns.
-        everything = Columns(feature_cols=blocks.schema.names, transform=dict)
-        feed, _ = inputs.Rowset(blocks, everything).feed(inputs.Batching(1), f"data set {name!r}")
+        everything = ColumnArguments(feature_cols=blocks.schema.names, transform=dict)
+        feed, _ = inputs.TableInput(blocks, everything).feed(
+            inputs.BatchOptions(1), f"data set {name!r}"
+        )
         return Source(
             name=name,
             feed=feed,
             schema=blocks.schema,
-            survey=blocks._survey,
+            survey=blocks.stats,
             replicated=name in self._replicated,
         )
 
     def _converted(self, name: str, data: Any) -> Blocks:
         key = id(data)
         if key in self._blocks:
-            if self._blocks[key]._is_whole():
+            if is_intact(self._blocks[key]):
                 return self._blocks[key]
             del self._blocks[key]  # first, to make room
         try:

@@ -92,7 +92,7 @@ def run(
 
     kept = "With checkpoint_path=, the last checkpoint outlives the run."
     if writer is not None:
-        kept = f"Any checkpoint is at {writer.file.shown}."
+        kept = f"Any checkpoint is at {writer.file.redacted}."
     try:
         with Bar("run", bar=shows_bar, log_level=logging.WARNING) as bar:
             returns = run_with_retries(team, attempt, record.rewind, kept=kept)

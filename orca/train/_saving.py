@@ -28,7 +28,7 @@ class CheckpointWriter:
         self.file, self._start = storage.resolve(path), start
         if storage.is_folder(self.file):
             raise CheckpointError(
-                f"checkpoint_path= names a file, and {self.file.shown} is a folder."
+                f"checkpoint_path= names a file, and {self.file.redacted} is a folder."
             )
         check_folder(self.file.parent)
         self.failure: CheckpointError | None = None  # why the newest checkpoint is not saved
@@ -70,7 +70,7 @@ class CheckpointWriter:
         try:
             content = storage.read(self.file)
             # Unpacking runs no code. Only looking a value up would.
-            found = contents_file.unpack(content, self.file.shown, trusted=True)
+            found = contents_file.unpack(content, self.file.redacted, trusted=True)
         except DamagedFileError:  # Any other failure, such as a timeout, says nothing of the file.
             return
         if found.finished or found == self._start:
@@ -81,6 +81,6 @@ class CheckpointWriter:
         storage.write(kept, content)
         _LOG.warning(
             "%s held the checkpoint of a run that has not finished. That checkpoint is now at %s.",
-            self.file.shown,
-            kept.shown,
+            self.file.redacted,
+            kept.redacted,
         )

@@ -11,7 +11,7 @@ from learn.errors import ArgumentError
 from learn.own_loop import backends
 from learn.own_loop.batch_forms import ByName, Form, ForModel
 from learn.own_loop.reader import Reader, Reading
-from orca.data._convert.selection import Columns, checked_name
+from orca.data._convert.selection import ColumnArguments, check_column_name
 from orca.learn import _arguments as arguments
 
 if TYPE_CHECKING:
@@ -182,13 +182,13 @@ class DatasetShard:
     def _by_name(self, columns: Sequence[str] | None, floats: str | None) -> ByName:
         known = self.columns
         wanted = known if columns is None else [columns] if isinstance(columns, str) else columns
-        names = list(dict.fromkeys(checked_name("columns", name, known) for name in wanted))
+        names = list(dict.fromkeys(check_column_name("columns", name, known) for name in wanted))
         if not names:
             raise ArgumentError("columns= is empty. Name some, or leave it out to read all.")
         return ByName(names, floats and arguments.choice("floats", floats, _FLOATS))
 
     def _for_tensors(
-        self, asked: Columns, columns: Sequence[str] | None, floats: str
+        self, asked: ColumnArguments, columns: Sequence[str] | None, floats: str
     ) -> tuple[Form, Transform | None]:
         """The form, and the transform if the form does not apply it itself."""
         form: Form
@@ -199,7 +199,7 @@ class DatasetShard:
             raise ArgumentError("Pass columns= for dicts, or feature_cols= for (x, y), not both.")
         else:
             floats = arguments.choice("floats", floats, _FLOATS)
-            form, after = ForModel(asked.among(self.columns), floats), None
+            form, after = ForModel(asked.resolve(self.columns), floats), None
         if asked.transform is None:
             self._reader.source.check(form.names, allow_nan=asked.allow_nan)
         return form, after
@@ -221,12 +221,14 @@ class DatasetShard:
             drop_last=bool(drop_last),
             prefetch=arguments.count("prefetch", prefetch, least=0),
         )
-        checked = Columns(transform=transform).transform
+        checked = ColumnArguments(transform=transform).transform
         return reading if checked is None else reading.then(checked)
 
 
-def _columns(features: Any, labels: Any, transform: Transform | None, allow_nan: bool) -> Columns:
-    return Columns(
+def _columns(
+    features: Any, labels: Any, transform: Transform | None, allow_nan: bool
+) -> ColumnArguments:
+    return ColumnArguments(
         feature_cols=features,
         label_cols=labels,
         transform=transform,

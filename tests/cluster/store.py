@@ -8,7 +8,7 @@ from tests.waiting import eventually
 
 
 def table_of(blocks):
-    return pa.concat_tables([blocks.schema.empty_table(), *ray.get(list(blocks._refs), timeout=60)])
+    return pa.concat_tables([blocks.schema.empty_table(), *ray.get(list(blocks.refs), timeout=60)])
 
 
 def stats():

@@ -1,8 +1,8 @@
 import pytest
 
 from orca.data import to_blocks
+from orca.data._blocks import limits
 from orca.data._blocks.owner import BlockOwner
-from orca.data._convert import limits
 from orca.errors import DataError
 from tests.cluster import store
 from tests.cluster.test_torch_estimator import make

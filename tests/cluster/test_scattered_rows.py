@@ -24,7 +24,7 @@ from tests.conformance.torch_kit import TorchKit
 
 
 def rows_of(blocks):
-    return pa.concat_tables(ray.get(list(blocks._refs))).to_pydict()
+    return pa.concat_tables(ray.get(list(blocks.refs))).to_pydict()
 
 
 def test_shards_of_different_types_get_one_and_the_fingerprint_of_the_whole(spark):

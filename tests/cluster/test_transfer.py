@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from learn.data.table_stats import TableStats
 from orca.data._blocks.blocks import BLOCK_BYTES
 from orca.data._blocks.transfer import spark_to_blocks
-from orca.data._convert import spark_names
+from orca.data._convert import spark_columns
 from orca.errors import DataError
 from orca.ray import RayContext
 from tests.cluster import store
@@ -79,7 +79,7 @@ def test_any_column_name_is_taken_literally(spark):
     blocks = convert(df, *reversed(names))
     assert blocks.schema.names == names[::-1]
     assert store.table_of(blocks).to_pylist() == [{name: i for i, name in enumerate(names)}]
-    assert tuple(df.select(*map(spark_names.quoted, names[:5])).first()) == (0, 1, 2, 3, 4)
+    assert tuple(df.select(*map(spark_columns.quote, names[:5])).first()) == (0, 1, 2, 3, 4)
 
 
 def test_a_column_that_arrow_cannot_hold_matters_only_if_selected(spark):
@@ -110,7 +110,7 @@ def test_blocks_are_cut_by_bytes_and_freed_with_their_handle(spark):
     # One batch of Spark's is larger than a block, and the last is far smaller.
     wide = spark.range(10_100, numPartitions=1).withColumn("a", F.array_repeat("id", 300))
     blocks = convert(wide)
-    tables = ray.get(list(blocks._refs))
+    tables = ray.get(list(blocks.refs))
     assert len(tables) > 1
     assert all(t.nbytes < 1.1 * BLOCK_BYTES and t.schema == blocks.schema for t in tables)
     assert ids(blocks) == list(range(10_100))
@@ -163,7 +163,7 @@ def test_a_cached_dataframe_is_converted_once_until_it_is_unpersisted(spark, tmp
 def test_a_lost_keeper_is_replaced(spark):
     df = spark.range(3).cache()
     lost = convert(df)
-    keeper = lost._owners[0]
+    keeper = lost.owners[0]
     ray.kill(keeper)
 
     def is_dead():

@@ -11,8 +11,8 @@ from pyspark.ml.linalg import Vectors
 from learn.data.columns import InputSignature
 from learn.data.decoded_rows import DecodedRows
 from orca._predict import output_columns
-from orca.data._convert.inputs import Rowset, describe
-from orca.data._convert.selection import Columns
+from orca.data._convert.inputs import TableInput, as_input
+from orca.data._convert.selection import ColumnArguments
 from orca.errors import ArgumentError, DataError
 
 FRAME = pd.DataFrame({"age": [1, 2], "Salary": [0.5, 1.5], "name": ["a", "b"], 7: [True, False]})
@@ -20,7 +20,7 @@ FRAME = pd.DataFrame({"age": [1, 2], "Salary": [0.5, 1.5], "name": ["a", "b"], 7
 
 def last_row(data, **columns):
     """Through a slice, as the blocks after the first are."""
-    rows = Rowset(data, Columns(**columns))
+    rows = TableInput(data, ColumnArguments(**columns))
     table = rows._rows[-2:].take([1])
     return DecodedRows([table], len(table), rows.selection, InputSignature()).batch(np.array([0]))
 
@@ -87,7 +87,7 @@ def test_kinds_of_pandas_column():
 )
 def test_wrong_arguments(data, columns, message):
     with pytest.raises(ArgumentError, match=message):
-        describe(data, Columns(**columns))
+        as_input(data, ColumnArguments(**columns))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_wrong_arguments(data, columns, message):
 )
 def test_unusable_data(data, message):
     with pytest.raises(DataError, match=message):
-        describe(data, Columns(feature_cols=list(data)))
+        as_input(data, ColumnArguments(feature_cols=list(data)))
 
 
 def test_outputs_become_columns():

@@ -97,9 +97,9 @@ def makers_of_blocks_stored_where_made(spark, hosts):
 
     blocks = to_blocks(spark.range(400_000, numPartitions=4).mapInArrow(sign, "maker string"))
     names = {live_nodes()[host.ip]["NodeID"]: host.name for host in hosts}
-    places = get_object_locations(list(blocks._refs))
-    stores = [[names.get(node) for node in places[ref]["node_ids"]] for ref in blocks._refs]
-    assert stores == [block["maker"].unique().to_pylist() for block in ray.get(list(blocks._refs))]
+    places = get_object_locations(list(blocks.refs))
+    stores = [[names.get(node) for node in places[ref]["node_ids"]] for ref in blocks.refs]
+    assert stores == [block["maker"].unique().to_pylist() for block in ray.get(list(blocks.refs))]
     return {name for (name,) in stores}
 
 
@@ -124,7 +124,7 @@ def test_the_token_guards_the_cluster_and_is_in_no_command_line(spark, hosts):
 
 def test_a_worker_keeps_its_own_rows_of_blocks_on_the_other_host(spark, hosts):
     blocks = to_blocks(spark.range(1000, numPartitions=4))
-    refs, rows, dealer = list(blocks._refs), blocks._rows, blocks._dealer
+    refs, rows, dealer = list(blocks.refs), blocks.block_rows, blocks.remote_blocks
     plan = BatchPlan(rows=1000, batch_size=10, shuffle=True, rank=1, workers=2)
     own = plan.own_rows(0, 1000)
 

@@ -204,7 +204,7 @@ def more_rows_than_the_object_store_holds():
     blocks = convert(df)
     assert ray.cluster_resources()["object_store_memory"] == 100 << 20
     assert store.stats().spilled_bytes_total > 0
-    assert sum(ray.get(ref).num_rows for ref in blocks._refs) == 375_000
+    assert sum(ray.get(ref).num_rows for ref in blocks.refs) == 375_000
     del blocks
     assert store.drains_to(0)
 

@@ -53,18 +53,18 @@ def test_listing_and_pruning(place):
 
 def test_only_the_newest_checkpoints_are_kept(place):
     folder = f"{place.url}/checkpoints"
-    storage.sweep(folder)  # which is not there yet
+    storage.remove_temporary_files(folder)  # which is not there yet
     storage.write(f"{folder}/.orca-{'0' * 32}.partial", b"of a driver that was killed")
     for number in range(4):
         older = storage.entries(folder) if storage.is_folder(folder) else []
         storage.write(f"{folder}/{number}.ckpt", b"state")
         for entry in older[:-1]:
             storage.remove(entry.location)
-    storage.sweep(folder)
+    storage.remove_temporary_files(folder)
     assert sorted(place.files()) == ["checkpoints/2.ckpt", "checkpoints/3.ckpt"]
     for entry in storage.entries(folder):
         storage.remove(entry.location)
-    storage.sweep(folder)  # which an object store may no longer have
+    storage.remove_temporary_files(folder)  # which an object store may no longer have
     assert place.files() == {}
 
 

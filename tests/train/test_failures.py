@@ -10,6 +10,7 @@ import ray
 import torch
 
 from orca import train
+from orca.data._blocks.blocks import is_intact
 from orca.errors import WorkerError, WorkerLostError
 from orca.train._datasets import Datasets
 from tests import faults
@@ -58,8 +59,8 @@ def test_rows_that_were_lost_are_made_again(spark):
     first, again = data.sources(2)
     assert first.feed.refs == again.feed.refs == data.sources(2)[0].feed.refs
     (blocks,) = data._blocks.values()
-    ray.kill(next(x for x in blocks._owners if isinstance(x, ray.actor.ActorHandle)))
-    assert eventually(lambda: not blocks._is_whole())
+    ray.kill(blocks.owners[0])
+    assert eventually(lambda: not is_intact(blocks))
     tables = ray.get(list(data.sources(2)[0].feed.refs), timeout=60)
     assert [row for table in tables for row in table["id"].to_pylist()] == list(range(10))
 

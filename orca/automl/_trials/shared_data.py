@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-from ray.actor import ActorHandle
-
 from learn.data.batches import CreatorFeed, TableFeed
 from learn.data.columns import Selection
 from learn.errors import DataError
-from orca.data._blocks.blocks import Blocks
-from orca.data._convert.inputs import Batching, Creator, Rowset
+from orca.data._blocks.blocks import Blocks, is_intact
+from orca.data._convert.inputs import BatchOptions, CreatorInput, TableInput
 from orca.learn._converted_data import ConvertedData
 
 
@@ -16,22 +14,21 @@ class RowsLostError(DataError):
     """Only the driver can make them anew."""
 
 
-class SharedRows(Rowset):
+class SharedRows(TableInput):
     """References to rows that the driver has converted and checked."""
 
     def __init__(self, feed: TableFeed, blocks: Blocks) -> None:
-        keepers = tuple(owner for owner in blocks._owners if isinstance(owner, ActorHandle))
-        self._feed, self._blocks = feed, replace(blocks, _owners=keepers)
+        self._feed, self._blocks = feed, replace(blocks, connection=None)
 
     @property
     def selection(self) -> Selection:  # type: ignore[override]
         return self._feed.selection.open()
 
-    def converts_beside_workers(self) -> bool:
+    def can_convert_while_workers_start(self) -> bool:
         return False
 
-    def feed(self, batching: Batching, role: str | None) -> tuple[TableFeed, Blocks]:
-        if not self._blocks._is_whole():
+    def feed(self, batching: BatchOptions, role: str | None) -> tuple[TableFeed, Blocks]:
+        if not is_intact(self._blocks):
             raise RowsLostError(f"Some of the {role} went with a lost node.")
         if batching.drop_last and self._blocks.num_rows < batching.size:
             raise DataError(
@@ -47,7 +44,7 @@ class SharedRows(Rowset):
         return feed, self._blocks
 
 
-class SharedCreator(Creator):
+class SharedCreator(CreatorInput):
     def __init__(self, feed: CreatorFeed) -> None:
         self._feed = feed
 

@@ -1,8 +1,8 @@
-"""Rows held in Ray's object store."""
+"""Defines `Blocks`, the handle on a table that is stored in Ray's object store."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,70 +11,55 @@ import pyarrow as pa
 from learn.data.block_reader import RemoteBlocks
 from learn.data.table_stats import TableStats
 
-# Half a chunk of the plan's: a window reads the whole of each block that it has rows in.
+# The target size of a block. It is half the size of the chunks that BatchPlan shuffles, because a
+# worker reads the whole of every block from which it needs a row.
 BLOCK_BYTES = 8 << 20
-_ANSWER_SECONDS = 120.0
+# How long the driver waits for a BlockOwner to answer a short call.
+OWNER_TIMEOUT_SECONDS = 120.0
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Blocks:
     """A handle on rows in Ray's object store. They live as long as it does, with or without Spark.
 
-    Made by `orca.data.to_blocks`, and accepted by `fit` and `evaluate` in place of a DataFrame.
+    `orca.data.to_blocks` makes one, and `fit` and `evaluate` accept it in place of a DataFrame.
     """
 
     schema: pa.Schema
-    _refs: tuple[Any, ...]  # an ObjectRef to a pyarrow.Table for each block, in row order
-    _rows: tuple[int, ...]
-    _survey: TableStats
-    _owners: tuple[Any, ...]  # whatever must stay alive for the references to stay valid
-    _dealer: RemoteBlocks | None = None
-
-    @staticmethod
-    def _of(
-        schema: pa.Schema,
-        blocks: Sequence[tuple[Any, int]],
-        survey: TableStats,
-        owners: Sequence[Any] = (),
-        dealer: RemoteBlocks | None = None,
-    ) -> Blocks:
-        """`blocks` has a reference and a number of rows for each."""
-        return Blocks(
-            schema,
-            tuple(ref for ref, _ in blocks),
-            tuple(rows for _, rows in blocks),
-            survey,
-            tuple(owners),
-            dealer,
-        )
+    refs: tuple[Any, ...]  # an ObjectRef to a pyarrow.Table for each block, in row order
+    block_rows: tuple[int, ...]  # the number of rows in each block
+    stats: TableStats
+    connection: Any  # the driver's connection to the Ray cluster that holds the blocks
+    owners: tuple[Any, ...] = ()  # the BlockOwner actors, which these handles keep alive
+    remote_blocks: RemoteBlocks | None = None  # set if workers on other nodes may read the blocks
 
     @property
     def num_rows(self) -> int:
-        """Over all the blocks."""
-        return self._survey.rows
+        """The total number of rows."""
+        return self.stats.rows
 
     @property
     def fingerprint(self) -> str:
         """A hash of the values in their order. It does not depend on the partitions."""
-        return self._survey.fingerprint
-
-    def _is_whole(self) -> bool:
-        """Whether the keepers live. A block goes with the one that put it."""
-        import ray
-
-        keepers = [owner for owner in self._owners if isinstance(owner, ray.actor.ActorHandle)]
-        try:
-            ray.get([keeper.ping.remote() for keeper in keepers], timeout=_ANSWER_SECONDS)
-        except ray.exceptions.RayError:
-            return False
-        return True
+        return self.stats.fingerprint
 
     def __repr__(self) -> str:
         return f"Blocks({self.num_rows:,} rows of {', '.join(self.schema.names)})"
 
 
-def cut(table: pa.Table) -> Iterator[pa.Table]:
-    """Splits a table into tables of about BLOCK_BYTES, with one chunk a column."""
+def is_intact(blocks: Blocks) -> bool:
+    """Returns whether all the blocks still exist. A block is lost when its owner dies."""
+    import ray
+
+    try:
+        ray.get([owner.ping.remote() for owner in blocks.owners], timeout=OWNER_TIMEOUT_SECONDS)
+    except ray.exceptions.RayError:
+        return False
+    return True
+
+
+def split_into_blocks(table: pa.Table) -> Iterator[pa.Table]:
+    """Splits a table into tables of about BLOCK_BYTES, each with one chunk for each column."""
     step = max(1, table.num_rows * BLOCK_BYTES // max(1, table.nbytes))
     for start in range(0, table.num_rows, step):
         yield table.slice(start, step).combine_chunks()

@@ -19,9 +19,9 @@ import pyarrow as pa
 import ray
 
 from learn.data.table_stats import TableStats
-from orca.data._blocks.blocks import BLOCK_BYTES, cut
+from orca.data._blocks import limits
+from orca.data._blocks.blocks import BLOCK_BYTES, split_into_blocks
 from orca.data._blocks.stream import Batches, Endpoint, Receiver
-from orca.data._convert import limits
 from ray_context import object_store
 from ray_context.errors import NodeLostError
 
@@ -105,7 +105,11 @@ class BlockOwner:
         whole = TableStats()
         while True:
             with _GATHERING:
-                stored = [_put(names, each) for table in islice(gathered, 1) for each in cut(table)]
+                stored = [
+                    _put(names, each)
+                    for table in islice(gathered, 1)
+                    for each in split_into_blocks(table)
+                ]
             if not stored:
                 return Part(schema, blocks, zlib.compress(pickle.dumps(whole), 1))
             schema = self._shared(stored[0][0])

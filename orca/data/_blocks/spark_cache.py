@@ -11,7 +11,7 @@ from py4j.protocol import Py4JError
 from pyspark.sql import DataFrame
 
 from orca.data._blocks.blocks import Blocks
-from orca.data._convert import spark_names
+from orca.data._convert import spark_columns
 
 # Spark tells Python nothing when a DataFrame is unpersisted, so its blocks are freed by polling.
 _POLL_SECONDS = 1.0
@@ -46,7 +46,7 @@ class CachedConversions:
         with self._lock:
             entry = self._entries.setdefault((sc.applicationId, rdd.id()), _Entry(sc, rdd))
         # The same cache serves DataFrames that differ only in the names of their columns.
-        key = tuple(zip(spark_names.places(df, columns), columns, strict=True))
+        key = tuple(zip(spark_columns.positions(df, columns), columns, strict=True))
         if key not in entry.blocks:
             entry.blocks[key] = convert()
         return entry.blocks[key]

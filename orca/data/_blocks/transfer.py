@@ -20,12 +20,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from learn.data.table_stats import TableStats
 from learn.errors import InputError
-from orca.data._blocks import stream
+from orca.data._blocks import limits, schemas, stream
 from orca.data._blocks.blocks import Blocks
 from orca.data._blocks.locations import Home, OwnerDealer, live_homes
 from orca.data._blocks.owner import BlockOwner, Part
 from orca.data._blocks.spark_cache import CachedConversions
-from orca.data._convert import limits, schemas, spark_names
+from orca.data._convert import spark_columns
 from ray_context import object_store
 from ray_context.context import RayContext
 from ray_context.errors import ContextError, NodeLostError, ResourceError
@@ -53,7 +53,7 @@ def spark_to_blocks(df: DataFrame, columns: list[str], ctx: RayContext) -> Block
     transfers.forget_lost()
 
     def route(homes: list[Home], keeper_at: OwnerAt) -> Placed:
-        selected = spark_names.plain(df, columns)
+        selected = spark_columns.select_with_safe_names(df, columns)
         sc = df.sparkSession.sparkContext
 
         def send(sender: stream.Sender) -> list[Any]:
@@ -91,7 +91,15 @@ def _convert(route: Route, schema: pa.Schema, ctx: RayContext) -> Blocks:
     keepers = [(home.node, keeper_at(home)) for home, part in parts for _ in part.blocks]
     dealer = OwnerDealer([ref for ref, _ in blocks], keepers) if len(homes) > 1 else None
     survey = sum((part.survey for _, part in parts), TableStats())
-    return Blocks._of(schema, blocks, survey, [*dict(keepers).values(), ctx._connection], dealer)
+    return Blocks(
+        schema=schema,
+        refs=tuple(ref for ref, _ in blocks),
+        block_rows=tuple(rows for _, rows in blocks),
+        stats=survey,
+        connection=ctx._connection,
+        owners=tuple(dict(keepers).values()),
+        remote_blocks=dealer,
+    )
 
 
 def _cast(parts: Placed, schema: pa.Schema, keeper_at: OwnerAt) -> Placed:
@@ -292,5 +300,5 @@ def _answer(asked: Any) -> Any:
 
 
 def arrow_schema(df: DataFrame, columns: list[str]) -> pa.Schema:
-    kinds = spark_names.arrow_types(spark_names.fields(df, columns))
+    kinds = spark_columns.arrow_types(spark_columns.fields(df, columns))
     return pa.schema(zip(columns, kinds, strict=True))

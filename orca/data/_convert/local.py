@@ -11,7 +11,7 @@ import pyarrow as pa
 from learn.data.arrow_types import is_list
 from learn.data.columns import ColumnGroup, Selection
 from learn.errors import ArgumentError, DataError
-from orca.data._convert.selection import AllColumns, Columns
+from orca.data._convert.selection import AllColumns, ColumnArguments
 
 _FORMS = "(x, y), (x, y, weights) or {'x': x, 'y': y}"
 
@@ -20,10 +20,10 @@ def is_local(data: Any) -> bool:
     return isinstance(data, pd.DataFrame | Mapping | list | tuple) or hasattr(data, "__array__")
 
 
-def table_of(data: Any, columns: Columns, *, labelled: bool) -> tuple[pa.Table, Selection]:
+def table_of(data: Any, columns: ColumnArguments, *, labelled: bool) -> tuple[pa.Table, Selection]:
     if not isinstance(data, pd.DataFrame):
         return arrays_table(data, columns, labelled=labelled)
-    selection = columns.among([str(name) for name in data.columns])
+    selection = columns.resolve([str(name) for name in data.columns])
     return frame_table(data, selection.names), selection
 
 
@@ -47,13 +47,15 @@ def frame_table(frame: pd.DataFrame, names: list[str]) -> pa.Table:
     return pa.table({name: _arrow(name, frame.iloc[:, places[name]]) for name in names})
 
 
-def arrays_table(data: Any, columns: Columns, *, labelled: bool) -> tuple[pa.Table, Selection]:
+def arrays_table(
+    data: Any, columns: ColumnArguments, *, labelled: bool
+) -> tuple[pa.Table, Selection]:
     """Each of x and y is an array, or a list, tuple or dict of them."""
     if isinstance(data, Mapping) and (
         columns.names_arrays_in(data) or isinstance(columns, AllColumns)
     ):
         arrays = {str(name): array for name, array in data.items()}
-        selection = columns.among(list(arrays))
+        selection = columns.resolve(list(arrays))
         return _table({name: arrays[name] for name in selection.names}), selection
     for argument in ("feature_cols", "label_cols", "weight_col"):
         if getattr(columns, argument) is not None and not isinstance(data, Mapping):
@@ -67,7 +69,7 @@ def arrays_table(data: Any, columns: Columns, *, labelled: bool) -> tuple[pa.Tab
     return _table(arrays), columns.select(features, labels, None if weights is None else "weight")
 
 
-def _parts(data: Any, columns: Columns, labelled: bool) -> tuple[Any, Any, Any]:
+def _parts(data: Any, columns: ColumnArguments, labelled: bool) -> tuple[Any, Any, Any]:
     if isinstance(data, Mapping):
         if "x" not in data and not labelled:
             return data, None, None

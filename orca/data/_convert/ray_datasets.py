@@ -26,7 +26,7 @@ from orca.data._blocks import transfer
 from orca.data._blocks.blocks import Blocks
 from orca.data._blocks.locations import Home
 from orca.data._convert import inputs, local
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from ray_context.context import RayContext
 from ray_context.errors import ResourceError
 
@@ -43,24 +43,24 @@ def spark_df_to_ray_dataset(df: Any) -> Dataset:
 
     Spark ML vectors become arrays of doubles.
     """
-    if not inputs.is_spark(df):
+    if not inputs.is_spark_frame(df):
         raise ArgumentError(f"spark_df_to_ray_dataset takes a Spark DataFrame, not {type(df)}.")
     # These load pyspark, which a Ray Dataset as an estimator's input does not need.
     from pyspark.ml.functions import vector_to_array
 
-    from orca.data._convert import spark_names
+    from orca.data._convert import spark_columns
 
-    plain = spark_names.positional(df)
+    plain = spark_columns.with_positional_names(df)
     columns = (vector_to_array(plain[n]) if t == "vector" else plain[n] for n, t in plain.dtypes)
     blocks = inputs.to_blocks(plain.select(*columns).toDF(*df.columns))
     _free_a_core()
     if not blocks.num_rows:
         return ray.data.from_arrow(blocks.schema.empty_table())
-    return ray.data.from_arrow_refs(list(blocks._refs))
+    return ray.data.from_arrow_refs(list(blocks.refs))
 
 
 class DatasetRows:
-    def __init__(self, dataset: Dataset, columns: Columns) -> None:
+    def __init__(self, dataset: Dataset, columns: ColumnArguments) -> None:
         OrcaContext.get_ray_context()
         self._given = dataset
         # A deep copy has a context of its own. Without the setting, blocks come as they are ready.
@@ -71,7 +71,7 @@ class DatasetRows:
         if (schema := self._dataset.schema()) is None:
             raise DataError("The data is empty: the Ray Dataset has no rows. Check its filters.")
         self._names = schema.names
-        self.selection = columns.among(self._names)
+        self.selection = columns.resolve(self._names)
 
     def to_blocks(self, context: RayContext) -> Blocks:
         self._make_room()

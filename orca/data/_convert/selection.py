@@ -15,7 +15,7 @@ _SHOWN_NAMES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Columns:
+class ColumnArguments:
     """The column arguments of a call, as the user gave them."""
 
     feature_cols: Any = None
@@ -39,12 +39,12 @@ class Columns:
                 f"transform= takes a function of a dict of arrays, not {self.transform!r}."
             )
 
-    def among(self, available: Sequence[str]) -> Selection:
+    def resolve(self, available: Sequence[str]) -> Selection:
         weight = self.weight_col
         return self.select(
             self._groups("feature_cols", available, needed=True),
             self._groups("label_cols", available, needed=self.needs_labels),
-            None if weight is None else checked_name("weight_col", weight, available),
+            None if weight is None else check_column_name("weight_col", weight, available),
         )
 
     def names_arrays_in(self, arrays: Mapping[Any, Any]) -> bool:
@@ -90,12 +90,12 @@ class Columns:
         )
 
 
-class AllColumns(Columns):
+class AllColumns(ColumnArguments):
     """Takes every column where none is named."""
 
-    def among(self, available: Sequence[str]) -> Selection:
+    def resolve(self, available: Sequence[str]) -> Selection:
         wanted = list(available) if self.feature_cols is None else self.feature_cols
-        return Columns(feature_cols=wanted).among(available)
+        return ColumnArguments(feature_cols=wanted).resolve(available)
 
 
 def as_argument(groups: tuple[ColumnGroup, ...]) -> Any:
@@ -136,7 +136,7 @@ def _groups(argument: str, given: Any, available: Sequence[str]) -> tuple[Column
             raise ArgumentError(
                 f"{argument}= holds an empty list. Name the columns to stack in it."
             )
-        names = tuple(checked_name(argument, member, available) for member in members)
+        names = tuple(check_column_name(argument, member, available) for member in members)
         groups.append(ColumnGroup(names, "stacked" if _is_several(item) else "single"))
     return tuple(groups)
 
@@ -149,7 +149,7 @@ def _is_several(value: Any) -> bool:
     )
 
 
-def checked_name(argument: str, name: Any, available: Sequence[str]) -> str:
+def check_column_name(argument: str, name: Any, available: Sequence[str]) -> str:
     if not isinstance(name, str | Integral):  # pandas may have numbers for names
         raise ArgumentError(f"{argument}= takes column names, not {name!r}.")
     name = str(name)

@@ -17,7 +17,7 @@ from orca._predict.scoring import ScoringSpec
 from orca.data._blocks import stream, transfer
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert import shard_tasks
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from orca.data._shards import stage
 from orca.data.shard import SparkXShards
 from ray_context.context import RayContext
@@ -27,7 +27,7 @@ class ShardRows:
     def __init__(
         self,
         shards: SparkXShards,
-        columns: Columns,
+        columns: ColumnArguments,
         *,
         labelled: bool,
         prepare: Callable[[Any], Any] | None = None,

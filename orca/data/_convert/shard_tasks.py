@@ -15,14 +15,14 @@ from orca._predict import output_columns
 from orca._predict.scoring import Scorer
 from orca.data._blocks import stream
 from orca.data._convert import local
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from orca.data._shards import rows
 
 ToTable = Callable[[Any], pa.Table | None]  # None for a shard with no rows
 
 
 def read(
-    columns: Columns, labelled: bool, prepare: Callable[[Any], Any] | None, shard: Any
+    columns: ColumnArguments, labelled: bool, prepare: Callable[[Any], Any] | None, shard: Any
 ) -> tuple[pa.Table, Selection] | None:
     if shard is None or rows.count(shard) == 0:
         return None

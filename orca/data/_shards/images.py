@@ -49,8 +49,8 @@ def read_images(
         for name, file in images:
             if name not in targets:
                 raise DataError(
-                    f"{file.shown} has no target {name}{target_type} in "
-                    f"{storage.resolve(target_path).shown}. Add it, or check target_type."
+                    f"{file.redacted} has no target {name}{target_type} in "
+                    f"{storage.resolve(target_path).redacted}. Add it, or check target_type."
                 )
         files, load = [(file, targets[name]) for name, file in images], _with_target
     elif label_func is not None:
@@ -74,7 +74,7 @@ def _listed(path: Any, endings: tuple[str, ...]) -> list[tuple[str, storage.Loca
     """Each file, with its name within the folder and without its ending."""
     root = storage.resolve(path)
     if (entry := storage.entry(root)) is None:
-        raise ArgumentError(f"There is nothing at {root.shown}. Check the path.")
+        raise ArgumentError(f"There is nothing at {root.redacted}. Check the path.")
     if not entry.is_folder:
         return [(posixpath.splitext(root.name)[0], root)]
     found = [
@@ -85,7 +85,7 @@ def _listed(path: Any, endings: tuple[str, ...]) -> list[tuple[str, storage.Loca
     ]
     if not found:
         raise ArgumentError(
-            f"{root.shown} has no files that end in {' or '.join(endings)}. Check the path, "
+            f"{root.redacted} has no files that end in {' or '.join(endings)}. Check the path, "
             "image_type and target_type."
         )
     return found
@@ -109,7 +109,7 @@ def _with_target(
 
 
 def _image(access: TaskAccess, file: storage.Location, mode: str | None = "RGB") -> Any:
-    with access.applied(file):
+    with access.activate(file):
         pillow, content = _pillow(), storage.read(file)
     try:
         with pillow.open(io.BytesIO(content)) as image:
@@ -117,7 +117,7 @@ def _image(access: TaskAccess, file: storage.Location, mode: str | None = "RGB")
     except Exception as error:  # each format's decoder has errors of its own
         cause = "its format is unknown" if "BytesIO" in str(error) else error
         raise DataError(
-            f"{file.shown} is damaged or is not an image: {cause}. Replace it, or remove it."
+            f"{file.redacted} is damaged or is not an image: {cause}. Replace it, or remove it."
         ) from None
 
 

@@ -21,7 +21,7 @@ _RECORD = "_orca.json"  # Hadoop passes over such a name. Orca's own folders hav
 def save(stage: Stage, path: Any, batch_size: int, contents: Contents) -> None:
     folder = storage.resolve(path)
     if storage.entry(folder) is not None:
-        raise ArgumentError(f"{folder.shown} exists already. Remove it, or give another path.")
+        raise ArgumentError(f"{folder.redacted} exists already. Remove it, or give another path.")
     address = storage.for_spark(folder)
     stage = stage.steady()
     record = {"format": FORMAT_VERSION, "holds": contents.kept(stage.survey()).value}
@@ -44,7 +44,7 @@ def load(sc: SparkContext, path: Any, min_partitions: int | None, *, trusted: bo
         found = storage.entries(source) if storage.is_folder(source) else []
         files = [entry.location for entry in found if entry.location.name.startswith("part-")]
     if not files:
-        raise ArgumentError(f"{source.shown} has no saved shards. Give a path from save_pickle.")
+        raise ArgumentError(f"{source.redacted} has no saved shards. Give a path from save_pickle.")
     # One by one, since Hadoop lists a folder in any order. It takes each for a glob, and has no
     # way to escape a comma.
     files.sort(key=lambda file: (len(file.name), file.name))
@@ -65,4 +65,6 @@ def _record(folder: storage.Location) -> dict[str, Any]:
 
 def _check_format(folder: storage.Location) -> None:
     if _record(folder).get("format", FORMAT_VERSION) > FORMAT_VERSION:
-        raise CheckpointError(f"{folder.shown} was saved by a newer orca. Upgrade orca to load it.")
+        raise CheckpointError(
+            f"{folder.redacted} was saved by a newer orca. Upgrade orca to load it."
+        )

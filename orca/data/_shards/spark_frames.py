@@ -15,7 +15,7 @@ from pyspark.sql.types import IntegralType, UserDefinedType
 
 from learn.errors import ArgumentError
 from orca.common import OrcaContext
-from orca.data._convert import spark_names
+from orca.data._convert import spark_columns
 from orca.data._shards import forms, zones
 from orca.data._shards.stage import Stage, collect
 from orca.data.shard import SparkXShards
@@ -40,10 +40,10 @@ def from_spark_df(df: DataFrame) -> SparkXShards:
         raise ArgumentError(f"Give a Spark DataFrame that has columns, not {df!r}.")
     fields = df.schema.fields
     no_rows = pa.table(
-        {str(n): pa.array([], t) for n, t in enumerate(spark_names.arrow_types(fields))}
+        {str(n): pa.array([], t) for n, t in enumerate(spark_columns.arrow_types(fields))}
     )
     # Arrow reaches an RDD only inside a column. mapInPandas would round integers with nulls.
-    packed = spark_names.positional(df).mapInArrow(_pack, "batch binary").rdd
+    packed = spark_columns.with_positional_names(df).mapInArrow(_pack, "batch binary").rdd
     if not packed.getNumPartitions():
         packed = packed.context.parallelize([], 1)
     tables = Stage(packed.mapPartitions(partial(_unpack, OrcaContext._shard_size)))

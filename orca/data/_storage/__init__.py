@@ -43,6 +43,6 @@ def address_for_spark(location: Location) -> str:
     else:
         return str(location)
     raise ArgumentError(
-        f"Spark's executors must reach {location.shown} themselves, and this session has no "
+        f"Spark's executors must reach {location.redacted} themselves, and this session has no "
         f"connector for it. {remedy}."
     )

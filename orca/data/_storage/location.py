@@ -72,7 +72,7 @@ class Location:
         return replace(self, path=posixpath.dirname(self.path))
 
     @property
-    def shown(self) -> str:
+    def redacted(self) -> str:
         """For messages: without a password, which may hold a slash, or a web address's query."""
         text = str(self)
         if re.search(r":(?!\d+$)", self.host):

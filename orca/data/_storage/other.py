@@ -30,12 +30,14 @@ class FsspecStore(Store):
         import fsspec  # only now, since it looks through every installed package for plugins
 
         if "::" in str(location):
-            raise ArgumentError(f"fsspec reads the '::' in {location.shown} as a chain. Rename it.")
+            raise ArgumentError(
+                f"fsspec reads the '::' in {location.redacted} as a chain. Rename it."
+            )
         try:
             fsspec.get_filesystem_class(location.scheme)
         except (ValueError, ImportError) as error:
             raise ArgumentError(
-                f"Neither a running Spark nor fsspec has a store for {location.shown}: {error}. "
+                f"Neither a running Spark nor fsspec has a store for {location.redacted}: {error}. "
                 "Check the scheme, and install its package or give Spark its connector."
             ) from None
         self._files = _ask(partial(fsspec.url_to_fs, str(location), **(options or {})))[0]

@@ -65,7 +65,7 @@ def replace_all(
             _undo(store, placed, olds)
         except OSError:
             if olds:
-                kept = ", ".join(old.shown for old in olds.values())
+                kept = ", ".join(old.redacted for old in olds.values())
                 raise OSError(f"{error}. Old files that are missing lie at {kept}") from error
         raise
     discard(store, olds.values())

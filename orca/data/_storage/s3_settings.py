@@ -64,7 +64,7 @@ class S3Settings:
     def of(location: Location) -> S3Settings:
         if not location.host or "@" in location.host or ":" in location.host:
             raise ArgumentError(
-                f"{location.shown} must begin with a bucket's name alone: s3://bucket/key. Give "
+                f"{location.redacted} must begin with a bucket's name alone: s3://bucket/key. Give "
                 "an endpoint as AWS_ENDPOINT_URL, and keys as AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY."
             )

@@ -26,17 +26,17 @@ class TaskAccess:
                 self._factories[key] = store_of(file).factory_for_tasks()
             except OSError as error:
                 raise DataError(
-                    f"Cannot give Spark's tasks access to {file.shown}: {error}."
+                    f"Cannot give Spark's tasks access to {file.redacted}: {error}."
                 ) from None
 
     @contextmanager
-    def applied(self, file: Location) -> Iterator[None]:
+    def activate(self, file: Location) -> Iterator[None]:
         """Within this context, `storage` reaches the file's store with the driver's settings."""
         key = file.scheme, file.host
         try:
             DRIVERS_STORES[key] = self._factories[key]()
         except OSError as error:
-            raise DataError(f"An executor cannot read {file.shown}: {error}.") from None
+            raise DataError(f"An executor cannot read {file.redacted}: {error}.") from None
         try:
             yield
         finally:

@@ -27,7 +27,7 @@ class File:
     keys: tuple[tuple[str, str], ...] = ()  # from the key=value folders above it
 
     def __str__(self) -> str:
-        return self.location.shown
+        return self.location.redacted
 
 
 def find(paths: Any, *, recursive: bool | None = None, pattern: str | None = None) -> list[File]:
@@ -40,8 +40,9 @@ def find(paths: Any, *, recursive: bool | None = None, pattern: str | None = Non
         with as_data_error():
             if (entry := storage.entry(location)) is None:
                 raise DataError(
-                    f"There is no file or folder {location.shown}. Check the path. It is never a "
-                    "pattern: for some of a folder's files, pass a list or pathGlobFilter='*.csv'."
+                    f"There is no file or folder {location.redacted}. Check the path. It is never "
+                    "a pattern: for some of a folder's files, pass a list or "
+                    "pathGlobFilter='*.csv'."
                 )
             if entry.is_folder:
                 found = list(_within(location, recursive))
@@ -50,7 +51,8 @@ def find(paths: Any, *, recursive: bool | None = None, pattern: str | None = Non
                 found = [File(location, entry.size)] if entry.size else []
         if not found and (entry.is_folder or len(given) == 1):
             raise DataError(
-                f"{location.shown} holds no data{f' that matches {pattern!r}' if pattern else ''}. "
+                f"{location.redacted} holds no data"
+                f"{f' that matches {pattern!r}' if pattern else ''}. "
                 "Empty files, and names that begin with '_' or '.', do not count. Check the path."
             )
         files.update((str(file.location), file) for file in found)
@@ -76,8 +78,8 @@ def _within(
             yield from _within(entry.location, recursive, (*keys, (unquote(key), unquote(value))))
         elif recursive is None and any(_within(entry.location, True)):
             raise DataError(
-                f"{folder.shown} holds the folder {name!r}. Pass recursiveFileLookup=True to read "
-                "the files in it too, or recursiveFileLookup=False to leave them out."
+                f"{folder.redacted} holds the folder {name!r}. Pass recursiveFileLookup=True to "
+                "read the files in it too, or recursiveFileLookup=False to leave them out."
             )
 
 

@@ -71,7 +71,7 @@ def _cut(sc: SparkContext, reading: Reading) -> RDD:
     def pieces(numbered: tuple[int, File]) -> Iterator[Any]:
         number, file = numbered
         try:
-            with access.applied(file.location):
+            with access.activate(file.location):
                 check_is_here(file)
                 for place, piece in enumerate(form.cut(file, limit)):
                     yield (number, place), piece

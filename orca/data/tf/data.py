@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from learn.errors import ArgumentError, DataError
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from orca.data.shard import SparkXShards
 
 __all__ = ["Dataset"]
@@ -47,7 +47,7 @@ class Dataset:
 
 
 def _elements(
-    functions: tuple[Callable[..., Any], ...], columns: Columns, labelled: bool, shard: Any
+    functions: tuple[Callable[..., Any], ...], columns: ColumnArguments, labelled: bool, shard: Any
 ) -> Any:
     """One shard's elements, stacked."""
     import tensorflow as tf  # only in the executors

@@ -61,7 +61,7 @@ class CheckpointFolder:
         return sorted(files, key=lambda file: file.number, reverse=True)
 
     def read(self, file: CheckpointFile) -> SavedRun:
-        return unpack(storage.read(file.location), file.location.shown, self._states)
+        return unpack(storage.read(file.location), file.location.redacted, self._states)
 
     def write_soon(self, run: Run, point: SavedRun) -> None:
         """Queues the checkpoint in place of any older one of its run that still waits."""
@@ -84,7 +84,7 @@ class CheckpointFolder:
             self.wait(seconds)
         if self._writer is not None:
             raise CheckpointError(
-                f"Writing a checkpoint to {self.location.shown} has taken over {seconds:g} s. "
+                f"Writing a checkpoint to {self.location.redacted} has taken over {seconds:g} s. "
                 "Check the store, or pass a larger timeout=."
             )
         if self.failure is not None:
@@ -123,6 +123,6 @@ class CheckpointFolder:
                     storage.remove(file.location)
             if not self._is_swept:
                 self._is_swept = True
-                storage.sweep(self.location)
+                storage.remove_temporary_files(self.location)
         except Exception as error:  # nothing is lost, and the next write prunes again
             _LOG.warning("Old checkpoints were not removed. %s", error)

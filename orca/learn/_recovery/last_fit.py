@@ -10,7 +10,7 @@ from typing import Any
 
 from learn.data.columns import Selection
 from learn.errors import ArgumentError
-from orca.data._convert.selection import Columns, as_argument
+from orca.data._convert.selection import ColumnArguments, as_argument
 
 
 class Omitted(Enum):
@@ -57,7 +57,9 @@ def checked_transform(transform: Any, data: Any, metadata: Mapping[str, Any]) ->
     return None
 
 
-def with_last_columns(columns: Columns, metadata: Mapping[str, Any], *, labelled: bool) -> Columns:
+def with_last_columns(
+    columns: ColumnArguments, metadata: Mapping[str, Any], *, labelled: bool
+) -> ColumnArguments:
     return replace(
         columns,
         last_feature_cols=metadata.get("feature_cols"),

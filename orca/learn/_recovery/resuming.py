@@ -62,7 +62,7 @@ def find_resume_point(
     if files:
         _LOG.warning(
             "resume=True starts a new run in %s, because %s.",
-            folder.location.shown,
+            folder.location.redacted,
             reasons.get(files[0].run_id) or _why_another_run(files[0], identity),
         )
     return None
@@ -78,7 +78,7 @@ def _newest_whole(folder: CheckpointFolder, files: list[CheckpointFile]) -> Save
             damages.append(str(damage).rstrip(". "))
             continue
         if damages:
-            _LOG.warning("%s. Resuming from %s.", "; ".join(damages), file.location.shown)
+            _LOG.warning("%s. Resuming from %s.", "; ".join(damages), file.location.redacted)
         return point
     raise CheckpointError(
         f"No checkpoint can be resumed: {'; '.join(damages)}. Restore one of these files, or "
@@ -98,7 +98,7 @@ def _why_out_of_date(finished: SavedRun, identity: RunIdentity, knows_rows: bool
 
 def _why_another_run(newest: CheckpointFile, identity: RunIdentity) -> str:
     try:
-        saved = identity_in(storage.read(newest.location), newest.location.shown)
+        saved = identity_in(storage.read(newest.location), newest.location.redacted)
     except DamagedFileError:
         saved = None
     changed = identity.changed_settings(saved) if saved else ["its data or settings"]

@@ -20,7 +20,7 @@ from orca.learn._reporting.redaction import redacted
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-    from orca.data._convert.selection import Columns
+    from orca.data._convert.selection import ColumnArguments
     from orca.learn._estimator import BaseEstimator
 
 _COUNTS = ("epoch", "batch_count", "num_samples")
@@ -181,7 +181,7 @@ class _Record:
                 self._unsent["params"].append(Param(name, value))
 
 
-def call_record(batch_size: int, shuffle: bool | None, columns: Columns) -> dict[str, Any]:
+def call_record(batch_size: int, shuffle: bool | None, columns: ColumnArguments) -> dict[str, Any]:
     """The arguments of fit that every framework has, and that are worth a record."""
     names = {n: getattr(columns, n) for n in ("feature_cols", "label_cols", "weight_col")}
     return {"batch_size": batch_size, "shuffle": shuffle, **names}

@@ -35,7 +35,7 @@ def table_of(estimator: BaseEstimator, *, in_full: bool) -> SummaryTable:
             "parameters": _parameters(framework, snapshot),
             "config": _config(estimator._config),
             "seed": str(snapshot.seed),
-            "model_dir": estimator._model_dir.shown if estimator._model_dir else "",
+            "model_dir": estimator._model_dir.redacted if estimator._model_dir else "",
         }
     return SummaryTable(
         f"{framework} Estimator", {name: text for name, text in rows.items() if text}

@@ -28,7 +28,7 @@ from orca._ported import left_out
 from orca._ported.keywords import renamed
 from orca._ported.paths import old_names
 from orca.data import storage
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
 from orca.learn._estimator import BaseEstimator
 from orca.learn._fit_request import FitRequest
@@ -218,7 +218,7 @@ class Estimator(BaseEstimator):
             _calls.check_fit(self._spec, options.callbacks),
             _calls.data(self._spec, data),
         )
-        columns = Columns(
+        columns = ColumnArguments(
             feature_cols=feature_cols,
             label_cols=label_cols,
             weight_col=weight_col,
@@ -276,7 +276,7 @@ class Estimator(BaseEstimator):
         )
         is_custom = _calls.check_evaluate(self._spec, options.callbacks)
         data = _calls.data(self._spec, data)
-        columns = Columns(
+        columns = ColumnArguments(
             feature_cols=feature_cols,
             label_cols=label_cols,
             weight_col=weight_col,
@@ -317,7 +317,7 @@ class Estimator(BaseEstimator):
         """
         _calls.require(self._spec, "predict", "model")
         hooks, size = _calls.hooks(callbacks), arguments.count("batch_size", batch_size)
-        columns = Columns(
+        columns = ColumnArguments(
             feature_cols=feature_cols,
             transform=self._transform(transform, data),
             allow_nan=arguments.flag("allow_nan", allow_nan),
@@ -371,7 +371,7 @@ class Estimator(BaseEstimator):
             trusted: Allows a file that holds pickled objects, such as a whole module. Loading
                 those runs code from the file.
         """
-        source = storage.resolve(model_path).shown
+        source = storage.resolve(model_path).redacted
         trusted = arguments.trust(trusted)
         saved = checkpoint.read(storage.read(model_path), source, trusted=trusted)
         snapshot = checkpoint.from_state_dict(saved, source, self.seed)
@@ -392,7 +392,7 @@ class Estimator(BaseEstimator):
             strict: As in torch, False allows keys that only the file or only the model has.
             trusted: As for `load`.
         """
-        source, strict = storage.resolve(path).shown, arguments.flag("strict", strict)
+        source, strict = storage.resolve(path).redacted, arguments.flag("strict", strict)
         content = storage.read(path)
         saved = checkpoint.read(content, source, trusted=arguments.trust(trusted))
         loaded = checkpoint.from_state_dict(saved, source, self.seed)
@@ -450,7 +450,7 @@ class Estimator(BaseEstimator):
             else {}
         )
 
-    def _suited(self, columns: Columns) -> Columns:
+    def _suited(self, columns: ColumnArguments) -> ColumnArguments:
         is_collated = self._config.get("collate_fn") is not None
         return replace(columns, takes_text=is_collated, takes_ragged=is_collated)
 

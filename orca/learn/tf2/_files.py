@@ -36,7 +36,7 @@ def read(path: Location, *, weights: bool = False) -> Files:
     if entry is not None and entry.is_folder:
         if not any(storage.is_file(path / name) for name in ("saved_model.pb", "config.json")):
             raise CheckpointError(
-                f"{path.shown} is a folder that holds no saved model. Check the path."
+                f"{path.redacted} is a folder that holds no saved model. Check the path."
             )
         found = [entry.location for entry in storage.walk(path) if not entry.is_folder]
     elif entry is None and storage.is_file(_with_ending(path, ".index")):
@@ -51,7 +51,7 @@ def read(path: Location, *, weights: bool = False) -> Files:
 def write(path: Location, files: Files, *, overwrite: bool, as_latest: bool = False) -> None:
     contents = {_with_ending(path, ending): content for ending, content in files.items()}
     if not overwrite and any(map(storage.entry, contents)):
-        raise CheckpointError(f"{path.shown} exists, and overwrite is False. Give another path.")
+        raise CheckpointError(f"{path.redacted} exists, and overwrite is False. Give another path.")
     if as_latest:
         contents[path.parent / _INDEX] = (
             f"model_checkpoint_path: {json.dumps(path.name, ensure_ascii=False)}\n".encode()

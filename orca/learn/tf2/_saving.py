@@ -70,7 +70,7 @@ class SavingEstimator(BaseEstimator):
         """
         path = storage.resolve(filepath)
         saved = keras_files.SavedModel(
-            source=path.shown,
+            source=path.redacted,
             files=_files.read(path),
             custom_objects=custom_objects,
             compile=arguments.flag("compile", compile),
@@ -121,7 +121,7 @@ class SavingEstimator(BaseEstimator):
             sample_input: Builds a model that has no weights yet, for a file of plain Keras's.
         """
         path = storage.resolve(filepath)
-        files, source = _files.read(path, weights=True), path.shown
+        files, source = _files.read(path, weights=True), path.redacted
         if checkpoints.is_checkpoint(content := files.get("", b"")):
             saved = checkpoints.from_file(content, source, self.seed, trusted=False)
             weights = checkpoints.weights_of(saved).state
@@ -164,7 +164,7 @@ class SavingEstimator(BaseEstimator):
             sample_input: Builds a model that has no weights yet, for a checkpoint of BigDL Orca's.
             trusted: Allows such a checkpoint, which is a pickle. Only its weights are taken.
         """
-        source, trusted = storage.resolve(checkpoint).shown, arguments.trust(trusted)
+        source, trusted = storage.resolve(checkpoint).redacted, arguments.trust(trusted)
         content = storage.read(checkpoint)
         snapshot = checkpoints.from_file(content, source, self.seed, trusted=trusted)
         state = checkpoints.state_of(snapshot)

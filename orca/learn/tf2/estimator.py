@@ -20,7 +20,7 @@ from learn.tf2.saving.worker_state import CODEC
 from learn.tf2.spec import KerasSpec
 from learn.tf2.training import BESTS
 from orca._ported.paths import old_names
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitRequest
 from orca.learn._recovery.checkpoint_file import StateFormat
@@ -312,10 +312,10 @@ class Estimator(SavingEstimator):
 
     def _columns(
         self, data: Any, features: Any, labels: Any, weight: Any, transform: Any, allow_nan: Any
-    ) -> Columns:
+    ) -> ColumnArguments:
         if self._spec.model_creator is None and self._spec.saved is None:
             self._snapshot()  # says so, before any data is converted
-        return Columns(
+        return ColumnArguments(
             feature_cols=features,
             label_cols=labels,
             weight_col=weight,
@@ -324,7 +324,7 @@ class Estimator(SavingEstimator):
             takes_names=True,
         )
 
-    def _suited(self, columns: Columns) -> Columns:
+    def _suited(self, columns: ColumnArguments) -> ColumnArguments:
         return replace(columns, takes_text=True, has_ragged_inputs=self._has_ragged_inputs)
 
     def _has_ragged_inputs(self) -> bool:

@@ -20,7 +20,7 @@ from learn.pytorch.strategy import DistributedStrategy
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca.data._convert.local import arrays_table
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from tests.learn.distributed.seats import worker_infos_on
 
 SIZE = 3
@@ -52,7 +52,7 @@ def feed(data, batch_size, shuffle=None):
         return data
     if callable(data):
         return CreatorFeed(creator=Serialized.of(data), batch_size=batch_size, shuffle=shuffle)
-    table, selection = arrays_table(data, Columns(), labelled=True)
+    table, selection = arrays_table(data, ColumnArguments(), labelled=True)
     blocks = [table.slice(start, 5) for start in range(0, table.num_rows, 5)]
     return TableFeed(
         refs=tuple(blocks),

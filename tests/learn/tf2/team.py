@@ -21,7 +21,7 @@ from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec
 from orca.data._convert import local
-from orca.data._convert.selection import Columns
+from orca.data._convert.selection import ColumnArguments
 from tests.learn.distributed.seats import worker_infos_on
 
 SIZE = 3
@@ -58,9 +58,9 @@ def creator(make, keras):
 def feed(data, batch_size, shuffle=False, **columns):
     if callable(data):
         return CreatorFeed(creator=Serialized.of(data), batch_size=batch_size)
-    columns = Columns(**columns, takes_text=True, takes_names=True)
+    columns = ColumnArguments(**columns, takes_text=True, takes_names=True)
     if isinstance(data, pd.DataFrame):
-        selection = columns.among(list(data.columns))
+        selection = columns.resolve(list(data.columns))
         table = local.frame_table(data, selection.names)
     else:
         table, selection = local.arrays_table(data, columns, labelled=True)

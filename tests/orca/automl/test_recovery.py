@@ -35,7 +35,7 @@ def test_a_trial_whose_process_is_lost_goes_on_from_its_last_epoch(ending, tmp_p
 
 
 def test_rows_that_are_lost_with_a_trial_are_converted_again(frames, tmp_path):
-    keeper = to_blocks(frames[0])._owners[0]
+    keeper = to_blocks(frames[0]).owners[0]
     pid = ray.get(keeper.__ray_call__.remote(lambda _: os.getpid()))
 
     def lose_both():

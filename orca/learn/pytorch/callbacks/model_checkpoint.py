@@ -55,8 +55,8 @@ class ModelCheckpoint(Reporter):
         path = storage.resolve(dirname) / LAST
         if not storage.is_file(path):
             raise CheckpointError(
-                f"{path.parent.shown} holds no {LAST}. fit writes one there as it ends, when that "
-                "is its model_dir= or a ModelCheckpoint's folder."
+                f"{path.parent.redacted} holds no {LAST}. fit writes one there as it ends, when "
+                "that is its model_dir= or a ModelCheckpoint's folder."
             )
         return str(path)
 
@@ -84,7 +84,7 @@ class ModelCheckpoint(Reporter):
         began = run.estimator._manager.snapshot
         if not (run.resume or began.epoch or began.global_step) and self._finds_checkpoints():
             raise ArgumentError(
-                f"{self._folder.shown} holds checkpoints, which this new model's would replace. "
+                f"{self._folder.redacted} holds checkpoints, which this new model's would replace. "
                 "Give another folder, or load one of them first to train on from it."
             )
         check_folder(self._folder)

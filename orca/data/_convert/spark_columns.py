@@ -19,7 +19,7 @@ def column_names(df: DataFrame) -> list[str]:
     return df.columns if is_sensitive else CaseInsensitiveNames(df.columns)
 
 
-def places(df: DataFrame, columns: Sequence[str]) -> list[int]:
+def positions(df: DataFrame, columns: Sequence[str]) -> list[int]:
     """Returns the position of each of these columns, whose names have been checked already."""
     names = CaseInsensitiveNames(df.columns)
     exact = {name: place for place, name in enumerate(names)}
@@ -27,32 +27,32 @@ def places(df: DataFrame, columns: Sequence[str]) -> list[int]:
 
 
 def fields(df: DataFrame, columns: Sequence[str]) -> list[StructField]:
-    return [df.schema.fields[place] for place in places(df, columns)]
+    return [df.schema.fields[place] for place in positions(df, columns)]
 
 
-def quoted(name: str) -> str:
+def quote(name: str) -> str:
     """The name as Spark SQL must be given it, so that a dot or a backtick is just a character."""
     return "`" + name.replace("`", "``") + "`"
 
 
-def are_plain(names: Sequence[str]) -> bool:
+def are_safe_names(names: Sequence[str]) -> bool:
     """Whether Spark finds each by its bare name. Then nothing needs renaming, which takes time."""
     is_distinct = len({name.lower() for name in names}) == len(names)
     return is_distinct and all(name.isascii() and name.isidentifier() for name in names)
 
 
-def plain(df: DataFrame, columns: Sequence[str] | None = None) -> DataFrame:
+def select_with_safe_names(df: DataFrame, columns: Sequence[str] | None = None) -> DataFrame:
     """These columns, by default all, in this order, under whatever names mapInArrow can take."""
-    renamed = df if are_plain(df.columns) else positional(df)
+    renamed = df if are_safe_names(df.columns) else with_positional_names(df)
     if columns is None or list(columns) == df.columns:
         return renamed
-    names, chosen = renamed.columns, places(df, columns)
-    selected = renamed.selectExpr(*(quoted(names[place]) for place in chosen))
+    names, chosen = renamed.columns, positions(df, columns)
+    selected = renamed.selectExpr(*(quote(names[place]) for place in chosen))
     # One column may have been asked for under two spellings.
-    return selected if len(set(chosen)) == len(chosen) else positional(selected)
+    return selected if len(set(chosen)) == len(chosen) else with_positional_names(selected)
 
 
-def positional(df: DataFrame) -> DataFrame:
+def with_positional_names(df: DataFrame) -> DataFrame:
     """The same columns under plain names. Spark cannot tell "x" from "X", even when quoted."""
     return df.toDF(*(f"_{index}" for index in range(len(df.columns))))
 
@@ -60,7 +60,11 @@ def positional(df: DataFrame) -> DataFrame:
 def select(df: DataFrame, columns: Sequence[str]) -> DataFrame:
     """Exactly these columns, in this order. Each must exist."""
     names = df.columns
-    return positional(df).select(*(f"_{names.index(name)}" for name in columns)).toDF(*columns)
+    return (
+        with_positional_names(df)
+        .select(*(f"_{names.index(name)}" for name in columns))
+        .toDF(*columns)
+    )
 
 
 def arrow_types(fields: Iterable[StructField]) -> list[pa.DataType]:
