@@ -45,7 +45,7 @@ s3a: install
 	$(BIN)/python -m tests.storage.fetch
 
 pretrained: install
-	$(BIN)/python -m tests.train.fetch
+	$(BIN)/python -m tests.orca.train.fetch
 
 test-pretrained: pretrained
 	$(PYTEST) -m pretrained

@@ -17,6 +17,6 @@ def test_parts_are_consecutive_rows_on_any_number_of_workers(rows, workers, inte
     ]
     for start, own in zip(range(0, rows, 4), zip(*parts, strict=True), strict=True):
         pieces = [share[cut] for share, (cut, _) in zip(shares, own, strict=True)]
-        places = own[0][1].places(list(map(len, pieces)))
+        places = own[0][1].positions(list(map(len, pieces)))
         assert [[start + n for n in place] for place in places] == pieces
         assert sum(map(len, pieces)) == min(4, rows - start)

@@ -23,9 +23,9 @@ from orca.train import Checkpoint, _saving
 from orca.train._datasets import Datasets
 from orca.train._inside import inside
 from orca.train._workers import Team
-from tests.train import alone
+from tests.orca.train import fake_worker as alone
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 CONFIG = {"epochs": 2, "rate": 1}
 
 

@@ -15,7 +15,7 @@ from orca import OrcaContext
 from orca.errors import ArgumentError, CheckpointError
 from orca.train import Checkpoint
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def rewritten(path, change):

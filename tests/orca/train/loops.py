@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 
 from orca import train
-from tests.train.alone import ids, shard
+from tests.orca.train.fake_worker import ids, shard
 
 EPOCHS, SEED = 3, 5
 _X = np.random.default_rng(0).normal(size=(92, 2))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from orca import train
-from tests.train import fetch
+from tests.orca.train import fetch
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def flat(weights):

@@ -13,7 +13,7 @@ from learn.data import plan
 from learn.own_loop.link import Stopped
 from orca import train
 from orca.errors import ArgumentError, DataError
-from tests.train.alone import ids, shard, worker
+from tests.orca.train.fake_worker import ids, shard, worker
 
 HUNDRED = {"id": np.arange(100)}
 

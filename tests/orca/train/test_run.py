@@ -13,7 +13,7 @@ from orca.data import to_blocks
 from orca.errors import ArgumentError, DataError, ResourceError
 from orca.train._worker import LINGER_SECONDS
 from tests import faults
-from tests.train import loops
+from tests.orca.train import loops
 from tests.waiting import eventually
 
 QUIET = {"workers_per_node": 2, "progress_bar": False}

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from learn.data.row_hash import unordered_hash
-from tests.learn.test_survey import SCHEMA, rows
+from tests.learn.data.test_table_stats import SCHEMA, rows
 
 
 @given(st.lists(rows, min_size=1, max_size=8), st.integers(0, 8), st.randoms())

@@ -5,8 +5,8 @@ import pytest
 
 from orca import train
 from orca.errors import ArgumentError
-from tests.train.alone import ids, worker
-from tests.train.test_restarts import HUNDRED, counting_loop, saved
+from tests.orca.train.fake_worker import ids, worker
+from tests.orca.train.test_restarts import HUNDRED, counting_loop, saved
 
 STYLES = ["plain", "set_epoch", "iter_epochs"]
 

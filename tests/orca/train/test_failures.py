@@ -14,7 +14,7 @@ from orca.data._blocks.blocks import is_intact
 from orca.errors import WorkerError, WorkerLostError
 from orca.train._datasets import Datasets
 from tests import faults
-from tests.train import loops
+from tests.orca.train import loops
 from tests.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]

@@ -14,7 +14,7 @@ from learn.own_loop.link import Reported
 from orca import train
 from orca.errors import ArgumentError, CheckpointError, ContextError
 from orca.train._record import Bar, Record
-from tests.train.alone import worker
+from tests.orca.train.fake_worker import worker
 
 
 def receive(record, *messages, rank=0, bar=None):

@@ -19,7 +19,7 @@ from orca.errors import ArgumentError, WorkerError, WorkerLostError
 from orca.learn._workers import WorkerSettings
 from orca.train import _worker, _workers
 from ray_context.errors import SilenceError
-from tests.train.alone import ids, shard, worker
+from tests.orca.train.fake_worker import ids, shard, worker
 
 HUNDRED = {"id": np.arange(100)}
 
@@ -492,7 +492,7 @@ def test_the_examples_trainer_resumes_within_an_epoch(tmp_path):
     import transformers
 
     # Only its classes, since the rest starts Spark.
-    code = ast.parse((Path(__file__).parents[2] / "examples/own_loop_huggingface.py").read_text())
+    code = ast.parse((Path(__file__).parents[3] / "examples/own_loop_huggingface.py").read_text())
     code.body = [node for node in code.body if isinstance(node, ast.ClassDef)]
     exec(
         compile(code, "example", "exec"), example := {"transformers": transformers, "train": train}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from learn.data import column_checks
 from learn.data.table_stats import TableStats
 from learn.errors import DataError
-from tests.learn.test_columns import VECTOR, vector
+from tests.learn.data.test_decoded_rows import VECTOR, vector
 
 SCHEMA = pa.schema(
     {

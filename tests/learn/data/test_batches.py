@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from learn.data import batches, columns
+from learn.data import batches, decoded_rows
 from learn.data.batches import TableFeed, TableSource
 from learn.data.columns import ColumnGroup, InputSignature, Selection
 from learn.data.plan import BatchPlan
@@ -21,7 +21,7 @@ TABLE = pa.table({"a": A.astype("f4"), "b": B, "id": np.arange(ROWS, dtype="i2")
 
 @pytest.fixture(autouse=True)
 def small_runs(monkeypatch):
-    monkeypatch.setattr(columns, "_RUN_BYTES", 2000)
+    monkeypatch.setattr(decoded_rows, "_GATHER_BYTES", 2000)
     monkeypatch.setattr(batches, "_ROWS_PLANNED_AHEAD", (0, ROWS))
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from orca.errors import ArgumentError, DataError
-from tests.train.alone import ids, shard
+from tests.orca.train.fake_worker import ids, shard
 
 DATA = {
     "id": pa.array(range(6), pa.int16()),
