@@ -42,7 +42,7 @@ hadoop: install
 	$(BIN)/python -m tests.yarn.fetch
 
 s3a: install
-	$(BIN)/python -m tests.storage.fetch
+	$(BIN)/python -m tests.orca.data.storage.fetch
 
 pretrained: install
 	$(BIN)/python -m tests.orca.train.fetch

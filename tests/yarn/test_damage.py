@@ -7,7 +7,7 @@ import pytest
 from learn.errors import CheckpointError, DamagedFileError
 from orca.data import storage
 from orca.data._storage import jvm
-from tests.storage.places import dead_address, hadoop_environment
+from tests.orca.data.storage.places import dead_address, hadoop_environment
 
 pytestmark = pytest.mark.yarn
 

@@ -10,10 +10,10 @@ from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import file, storage
 from orca.data._storage import jvm
 from orca.errors import CheckpointError
-from tests.storage.contract import *  # noqa: F403
-from tests.storage.estimators import *  # noqa: F403
-from tests.storage.estimators import X, Y, torch_estimator
-from tests.storage.places import Place, hadoop_environment
+from tests.orca.data.storage.contract import *  # noqa: F403
+from tests.orca.data.storage.estimators import *  # noqa: F403
+from tests.orca.data.storage.estimators import X, Y, torch_estimator
+from tests.orca.data.storage.places import Place, hadoop_environment
 from tests.yarn.programs import INSTALLED
 
 pytestmark = [pytest.mark.yarn, pytest.mark.usefixtures("spark")]

@@ -6,7 +6,7 @@ from learn.errors import ArgumentError, DataError
 from orca.data import SparkXShards
 from orca.data.pandas import _job, read_csv, read_json, read_parquet
 from tests.orca.data.pandas.helpers import concat_shards
-from tests.storage import places
+from tests.orca.data.storage import places
 
 pytestmark = pytest.mark.usefixtures("spark")
 

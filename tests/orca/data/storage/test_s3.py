@@ -4,7 +4,7 @@ import pytest
 
 from orca.data import file, storage
 from orca.errors import ArgumentError, CheckpointError
-from tests.storage.places import BUCKET, dead_address
+from tests.orca.data.storage.places import BUCKET, dead_address
 
 
 def test_the_three_schemes_are_one_store(s3):

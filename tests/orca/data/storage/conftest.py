@@ -2,9 +2,11 @@ import uuid
 
 import pytest
 
-from tests.storage import places, prefixes
+from tests.orca.data.storage import object_store, places
 
-pytest.register_assert_rewrite("tests.storage.contract", "tests.storage.estimators")
+pytest.register_assert_rewrite(
+    "tests.orca.data.storage.contract", "tests.orca.data.storage.estimators"
+)
 
 
 @pytest.fixture(scope="package")
@@ -41,7 +43,7 @@ def place(request, tmp_path):
     if kind == "memory":
         return places.in_memory(name)
     if kind == "bucket":
-        return prefixes.in_bucket(name)
+        return object_store.in_bucket(name)
     return request.getfixturevalue("s3").place(kind, name)
 
 

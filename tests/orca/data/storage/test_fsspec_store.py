@@ -9,7 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from orca.data import file, storage
 from orca.errors import ArgumentError, CheckpointError
-from tests.storage.prefixes import Bucket, in_bucket
+from tests.orca.data.storage.object_store import Bucket, in_bucket
 
 
 class Tape(MemoryFileSystem):

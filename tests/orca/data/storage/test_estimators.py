@@ -5,9 +5,9 @@ import pytest
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import file, storage
 from orca.errors import CheckpointError, InputError
-from tests.storage.estimators import *  # noqa: F403
-from tests.storage.estimators import X, Y, keras_estimator, torch_estimator
-from tests.storage.places import BUCKET, dead_address
+from tests.orca.data.storage.estimators import *  # noqa: F403
+from tests.orca.data.storage.estimators import X, Y, keras_estimator, torch_estimator
+from tests.orca.data.storage.places import BUCKET, dead_address
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Downloads Hadoop's s3a connector for the tests: `python -m tests.storage.fetch`."""
+"""Downloads Hadoop's s3a connector for the tests: `python -m tests.orca.data.storage.fetch`."""
 
 import subprocess
 

@@ -6,8 +6,8 @@ import pytest
 
 from learn.errors import CheckpointError, DamagedFileError
 from orca.data import storage
-from tests.storage.places import BUCKET
-from tests.storage.prefixes import Bucket, in_bucket
+from tests.orca.data.storage.object_store import Bucket, in_bucket
+from tests.orca.data.storage.places import BUCKET
 
 
 def failure_of_reading(path, match):

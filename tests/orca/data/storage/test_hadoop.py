@@ -5,7 +5,7 @@ import pytest
 from orca.data import file, storage
 from orca.data._storage.hadoop import HadoopStore
 from orca.errors import CheckpointError
-from tests.storage.places import dead_address, hadoop_environment
+from tests.orca.data.storage.places import dead_address, hadoop_environment
 
 pytestmark = pytest.mark.usefixtures("mounted")
 

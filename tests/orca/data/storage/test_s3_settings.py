@@ -6,7 +6,7 @@ from orca.data import file, storage
 from orca.data._storage import jvm
 from orca.data._storage.s3_settings import S3Settings
 from orca.errors import ArgumentError
-from tests.storage.places import BUCKET
+from tests.orca.data.storage.places import BUCKET
 
 OWN = f"fs.s3a.bucket.{BUCKET}"
 PROVIDER = "fs.s3a.aws.credentials.provider"

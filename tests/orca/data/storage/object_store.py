@@ -4,7 +4,7 @@ import io
 
 import fsspec
 
-from tests.storage.places import Place
+from tests.orca.data.storage.places import Place
 
 
 class Bucket(fsspec.AbstractFileSystem):

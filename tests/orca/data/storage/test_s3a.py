@@ -1,4 +1,4 @@
-"""S3 through Hadoop's real s3a connector, against moto. `python -m tests.storage.fetch` gets it."""
+"""Tests S3 through Hadoop's real s3a connector, against moto. `make test-s3a` fetches its jars."""
 
 import random
 import uuid
@@ -13,9 +13,9 @@ from orca.data import XShards, storage
 from orca.data.pandas import read_csv
 from orca.errors import CheckpointError
 from tests.orca.data.pandas.helpers import concat_shards
-from tests.storage import fetch
-from tests.storage.contract import *  # noqa: F403
-from tests.storage.places import BUCKET
+from tests.orca.data.storage import fetch
+from tests.orca.data.storage.contract import *  # noqa: F403
+from tests.orca.data.storage.places import BUCKET
 
 pytestmark = [pytest.mark.s3a, pytest.mark.slow, pytest.mark.usefixtures("spark")]
 
@@ -25,7 +25,9 @@ KEY_PROVIDER = "org.apache.hadoop.fs.s3a.SimpleAWSCredentialsProvider"
 @pytest.fixture(scope="module")
 def spark(s3_server):
     if not all(jar.exists() for jar in fetch.JARS):
-        pytest.fail("The connector is missing. Run: python -m tests.storage.fetch", pytrace=False)
+        pytest.fail(
+            "The connector is missing. Run: python -m tests.orca.data.storage.fetch", pytrace=False
+        )
     settings = {
         "endpoint": s3_server.endpoint,
         "endpoint.region": "us-east-1",

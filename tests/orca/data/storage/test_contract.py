@@ -1,0 +1,1 @@
+from tests.orca.data.storage.contract import *  # noqa: F403

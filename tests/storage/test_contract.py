@@ -1,1 +1,0 @@
-from tests.storage.contract import *  # noqa: F403
