@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ray_context.environment import versions
@@ -44,11 +45,11 @@ def init_orca_context(
     """
     if parse_mode(cluster_mode, runtime) == "local" and cores in (None, "*"):
         cores = machine_cores()
-    earlier = _context_class()._active
+    earlier = _context_module().active_context()
     from ray_context.spark import jvm  # it loads Spark, which `import orca` must not
 
     jvm.forget_if_ended()
-    context = _context_class()._ensure(
+    context = _context_module().get_or_start(
         runtime, cores, num_nodes, cluster_mode=cluster_mode, memory=memory, **kwargs
     )
     if runtime == "ray":
@@ -58,32 +59,37 @@ def init_orca_context(
             context.init()
         except BaseException:
             if context is not earlier:  # or its application would keep its containers
-                context._close()
+                context.cluster.close()
             raise
     return context.sc
 
 
 def stop_orca_context() -> None:
     """Stops the Ray and the Spark that the context started. Harmless when there is none."""
-    if "ray_context.context" in sys.modules and (context := _context_class()._active):
-        context._close()
+    if context := _active_context():
+        context.cluster.close()
 
 
-def _card() -> SummaryTable:
-    if "ray_context.context" in sys.modules and (context := _context_class()._active):
+def _summary_table() -> SummaryTable:
+    if context := _active_context():
         from ray_context.overview import table_of
 
-        return table_of(context)
+        return table_of(context.cluster)
     return SummaryTable("Orca context", {"state": "none is active"})
 
 
-def _context_class() -> type[RayContext]:
-    """Loads Ray and Spark, which `import orca` must not."""
+def _active_context() -> RayContext | None:
+    """Returns the active context, without importing Ray and Spark if none was ever made."""
+    return _context_module().active_context() if "ray_context.context" in sys.modules else None
+
+
+def _context_module() -> ModuleType:
+    """Imports `ray_context.context`, and with it Ray and Spark, which `import orca` must not."""
     versions.require("ray")
     versions.require("pyspark")
-    from ray_context.context import RayContext
+    from ray_context import context
 
-    return RayContext
+    return context
 
 
 class _Setting(Generic[_T]):
@@ -139,10 +145,10 @@ class _Settings(type):
         Console.log_output = value
 
     def _repr_html_(cls) -> str:
-        return _card().html()
+        return _summary_table().html()
 
     def _repr_pretty_(cls, printer: Any, cycle: bool) -> None:
-        printer.text(str(_card()))
+        printer.text(str(_summary_table()))
 
 
 class OrcaContext(metaclass=_Settings):
@@ -154,7 +160,7 @@ class OrcaContext(metaclass=_Settings):
     @staticmethod
     def get_spark_session() -> SparkSession:
         """Under `runtime="ray"`, the first call starts Spark on Ray."""
-        return _context_class().get(initialize=False)._spark_session()
+        return _context_module().RayContext.get(initialize=False).cluster.spark_session()
 
     @staticmethod
     def get_spark_context() -> SparkContext:
@@ -171,4 +177,4 @@ class OrcaContext(metaclass=_Settings):
     @staticmethod
     def get_ray_context() -> RayContext:
         """The active context, with Ray started."""
-        return _context_class().get()
+        return _context_module().RayContext.get()

@@ -35,5 +35,5 @@ class WorkerLostError(WorkerError):
     """A worker's process died or stopped answering."""
 
 
-class SilenceError(WorkerLostError):
+class WorkerTimeoutError(WorkerLostError):
     """Workers that were alive made no progress in the time allowed."""

@@ -10,30 +10,30 @@ from ray import exceptions
 from ray_context.errors import NodeLostError, StoreFullError
 
 # What Ray raises when a process or a node has gone, and when there is no room.
-LOSSES = (
+LOSS_ERRORS = (
     *(exceptions.RayActorError, exceptions.ActorUnschedulableError, exceptions.ObjectLostError),
     *(exceptions.NodeDiedError, exceptions.LocalRayletDiedError, exceptions.OutOfMemoryError),
     *(exceptions.WorkerCrashedError, exceptions.ActorPlacementGroupRemoved),
 )
-NO_ROOM = (exceptions.OutOfDiskError, exceptions.ObjectStoreFullError)
+STORE_FULL_ERRORS = (exceptions.OutOfDiskError, exceptions.ObjectStoreFullError)
 
 
 def put(value: Any) -> Any:
-    with suppress(*NO_ROOM):
+    with suppress(*STORE_FULL_ERRORS):
         return ray.put(value)
-    raise no_room()
+    raise store_full_error()
 
 
 def get(ref: Any) -> Any:
     try:
         return ray.get(ref)
-    except NO_ROOM:
-        raise no_room() from None
-    except LOSSES as error:
+    except STORE_FULL_ERRORS:
+        raise store_full_error() from None
+    except LOSS_ERRORS as error:
         raise NodeLostError(f"Rows were lost with their node ({type(error).__name__}).") from None
 
 
-def no_room(ip: str | None = None) -> StoreFullError:
+def store_full_error(ip: str | None = None) -> StoreFullError:
     """On this node, unless another's address is given."""
     own = ray.util.get_node_ip_address()
     folder = _spill_folder() if ip in (None, own) else None

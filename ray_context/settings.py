@@ -10,18 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ray_context import modes
+from ray_context.arguments import positive_int, refuse_unknown, size_in_bytes
 from ray_context.environment import libraries, versions
 from ray_context.errors import ContextError
-from ray_context.keywords import refuse_unknown
-from ray_context.sizing import positive, size_in_bytes
 
 RUNTIMES = ("spark", "ray")
 DEFAULT_CORES = 2
-_MODES = (
-    *("local", "yarn-client", "yarn-cluster", "k8s-client", "k8s-cluster"),
-    *("standalone", "spark-submit"),
-)
-_OTHER_NAMES = {"yarn": "yarn-client", "k8s": "k8s-client", "bigdl-submit": "spark-submit"}
 _LOG_LEVELS = ("ALL", "TRACE", "DEBUG", "INFO", "WARN", "ERROR", "FATAL", "OFF")
 # Orca's arguments for parts that do not exist here: Redis, a gateway on each executor.
 _WITHOUT_EFFECT = ("redis_port", "redis_password", "init_executor_gateway")
@@ -146,9 +141,9 @@ def parse_mode(cluster_mode: object, runtime: str) -> str | None:
             "local Ray, or pass address= for a cluster."
         )
     mode = str(cluster_mode).lower()
-    mode = _OTHER_NAMES.get(mode, mode)
-    if mode not in _MODES:
-        valid = ", ".join(f'"{name}"' for name in _MODES)
+    mode = modes.ALIASES.get(mode, mode)
+    if mode not in modes.MODES:
+        valid = ", ".join(f'"{name}"' for name in modes.MODES)
         raise ContextError(f"cluster_mode={cluster_mode!r} is unknown. Use None or {valid}.")
     return mode
 
@@ -185,7 +180,7 @@ def _take_cluster(rest: dict[str, Any]) -> ClusterSettings:
     return ClusterSettings(
         master=text("master"),
         container_image=text("container_image"),
-        driver_cores=positive("driver_cores", rest.pop("driver_cores", 4)),
+        driver_cores=positive_int("driver_cores", rest.pop("driver_cores", 4)),
         driver_memory=size_in_bytes("driver_memory", rest.pop("driver_memory", "2g")),
         ray_memory=size_in_bytes(extra, rest.pop(extra)) if extra in rest else None,
         penv_archive=text("penv_archive"),
@@ -239,7 +234,7 @@ def _take_ray(rest: dict[str, Any], runtime: str) -> RaySettings:
 
 
 def _count(name: str, value: object) -> int | None:
-    return None if value is None else positive(name, value)
+    return None if value is None else positive_int(name, value)
 
 
 def _take_mapping(rest: dict[str, Any], name: str) -> dict[str, Any]:

@@ -1,25 +1,30 @@
-"""Where cores become workers."""
+"""Divides the cluster's cores and GPUs among workers, or explains why they cannot fit."""
 
 from __future__ import annotations
 
+import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 
-from ray_context.errors import ContextError, ResourceError
-
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+from ray_context.arguments import positive_int
+from ray_context.errors import ResourceError
 
 
 @dataclass(frozen=True)
 class WorkerShape:
+    """The number of workers in a group, and the resources of each."""
+
     nodes: int
     workers: int  # on all nodes together
     cores: int  # of each worker
     gpus: int = 0  # of each worker
-    fewest: int | None = None  # workers that will do, where not all can be had
+    min_workers: int | None = None  # if set, a group may have as few workers as this
+
+    @property
+    def required_workers(self) -> int:
+        """The smallest number of workers with which the group may start."""
+        return self.min_workers or self.workers
 
 
 def shape_workers(
@@ -27,29 +32,31 @@ def shape_workers(
     *,
     nodes: int,
     node_cores: int,
-    cpus: Sequence[int],
-    held: int = 0,
+    node_cpus: Sequence[int],
+    spark_cpus: int = 0,
     workers: int | None = None,
-    fewest: int | None = None,
+    min_workers: int | None = None,
 ) -> WorkerShape:
-    """Splits `nodes` x `node_cores` among workers, or says why they can never be placed.
+    """Splits `nodes` x `node_cores` among workers. Raises ResourceError if they can never fit.
 
-    `cpus` is what each node really has. Spark's executors hold `held` of those for good, and the
-    workers share the rest. `workers` overrides `workers_per_node`.
+    `node_cpus` has the CPUs that each of Ray's nodes really has. Spark's executors hold
+    `spark_cpus` of them permanently, and the workers share the rest. `workers` is the total, and
+    overrides `workers_per_node`.
     """
-    workers_per_node = positive("workers_per_node", workers_per_node)
+    workers_per_node = positive_int("workers_per_node", workers_per_node)
     if workers is not None:
-        if (fewest or workers) > nodes * node_cores:
+        if (min_workers or workers) > nodes * node_cores:
             raise ResourceError(
-                f"{fewest or workers} workers need a core each, and the context has {nodes} "
+                f"{min_workers or workers} workers need a core each, and the context has {nodes} "
                 f"node(s) of {node_cores}. Ask for fewer workers, or start a larger context."
             )
-        workers_per_node = min(-(-workers // nodes), node_cores)
+        workers_per_node = min(math.ceil(workers / nodes), node_cores)
     workers = min(workers or nodes * workers_per_node, nodes * workers_per_node)
-    if (fewest or 0) > workers:
+    required = min_workers or workers
+    if required > workers:
         raise ResourceError(
-            f"min_workers is {fewest}, and the context makes only {workers} worker(s). Lower it, "
-            "or raise num_workers or workers_per_node."
+            f"min_workers is {min_workers}, and the context makes only {workers} worker(s). Lower "
+            "it, or raise num_workers or workers_per_node."
         )
     if workers_per_node > node_cores:
         raise ResourceError(
@@ -57,65 +64,50 @@ def shape_workers(
             f"the context has {node_cores}. Ask for fewer workers, or start the context with "
             f"cores={workers_per_node}."
         )
-    if held:
-        free = sum(cpus) - held
-        if free < (fewest or workers):
+    if spark_cpus:
+        free = sum(node_cpus) - spark_cpus
+        if free < required:
             raise ResourceError(
                 f"{workers} worker(s) need at least {workers} CPU(s), and {max(free, 0)} of Ray's "
-                f"{sum(cpus)} are free: raydp's executors hold {held}. Start Spark with "
+                f"{sum(node_cpus)} are free: raydp's executors hold {spark_cpus}. Start Spark with "
                 "OrcaContext.get_spark_session(), or pass raydp.init_spark "
                 "configs={'spark.ray.raydp_spark_executor.actor.resource.cpu': '0'}."
             )
         node_cores = min(node_cores, free // nodes)
     cores = max(1, node_cores // workers_per_node)
-    if sum(have // cores for have in cpus) < (fewest or workers):
-        workers = fewest or workers
+    if sum(cpus // cores for cpus in node_cpus) < required:
         raise ResourceError(
-            f"{workers} worker(s) of {cores} core(s) need {workers * cores} CPUs, and Ray's nodes "
-            f"have {' + '.join(map(str, cpus)) or 0}. Lower cores or num_nodes, or leave them out "
-            "to use what the cluster has."
+            f"{required} worker(s) of {cores} core(s) need {required * cores} CPUs, and Ray's "
+            f"nodes have {' + '.join(map(str, node_cpus)) or 0}. Lower cores or num_nodes, or "
+            "leave them out to use what the cluster has."
         )
-    return WorkerShape(nodes, workers, cores, fewest=fewest)
+    return WorkerShape(nodes, workers, cores, min_workers=min_workers)
 
 
 def with_gpus(shape: WorkerShape, gpus: int, nodes: Sequence[Mapping[str, float]]) -> WorkerShape:
-    """Gives each worker so many GPUs, or says why not. `nodes` are Ray's resources on each."""
-    have = [int(node.get("GPU", 0)) for node in nodes if node.get("CPU")]
-    if not any(have):
+    """Returns `shape` with `gpus` for each worker. Raises ResourceError if they can never fit.
+
+    `nodes` has Ray's resources on each node.
+    """
+    node_gpus = [int(node.get("GPU", 0)) for node in nodes if node.get("CPU")]
+    if not any(node_gpus):
         raise ResourceError(
             "use_gpu=True needs a GPU, and Ray has none. On a cluster, give Spark's executors "
             "theirs with conf={'spark.executor.resource.gpu.amount': ...} and a discovery script, "
             "or start Ray's nodes with --num-gpus. To train on CPUs, leave use_gpu out."
         )
-    room = (min(n.get("GPU", 0) // gpus, n.get("CPU", 0) // shape.cores) for n in nodes)
-    if sum(room) < (workers := shape.fewest or shape.workers):
+    capacity = sum(min(n.get("GPU", 0) // gpus, n.get("CPU", 0) // shape.cores) for n in nodes)
+    if capacity < shape.required_workers:
         raise ResourceError(
-            f"{workers} worker(s) need {gpus} GPU(s) and {shape.cores} core(s) each, and Ray's "
-            f"nodes have {' + '.join(map(str, have))} GPU(s). Set workers_per_node to the GPUs of "
-            "one node, or num_workers to those of all."
+            f"{shape.required_workers} worker(s) need {gpus} GPU(s) and {shape.cores} core(s) "
+            f"each, and Ray's nodes have {' + '.join(map(str, node_gpus))} GPU(s). Set "
+            "workers_per_node to the GPUs of one node, or num_workers to those of all."
         )
     return replace(shape, gpus=gpus)
 
 
 def machine_cores() -> int:
-    """The cores that this process may run on."""
+    """Returns the number of cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def positive(name: str, value: object) -> int:
-    """A count from the caller. Text is accepted, as command lines and Spark settings give it."""
-    if isinstance(value, str) and value.isdecimal():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ContextError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(value)
-
-
-def size_in_bytes(name: str, value: object) -> int:
-    """Reads a number of bytes, or a size such as "250m" or "2GB"."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)b?", str(value).strip().lower())
-    if not found or not float(found[1]):
-        raise ContextError(f'{name} must be a size such as "250m" or "2g", not {value!r}.')
-    return int(float(found[1]) * _UNITS[found[2]])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from html import escape
 
 # Classes within which a notebook does not take text between dollar signs for a formula.
-VERBATIM = "tex2jax_ignore mathjax_ignore"
+NO_MATH_CLASSES = "tex2jax_ignore mathjax_ignore"
 
 _LEFT = 'style="text-align: left"'
 
@@ -30,10 +30,12 @@ class SummaryTable:
             for name, cell in cells.items()
         )
         head = f'<tr><th colspan="2" {_LEFT}>{escape(self.title)}</th></tr>'
-        return f'<table class="{VERBATIM}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+        return (
+            f'<table class="{NO_MATH_CLASSES}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+        )
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 

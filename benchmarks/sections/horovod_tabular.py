@@ -18,7 +18,7 @@ from benchmarks.models import OPTIMIZER, make_model
 from benchmarks.options import Options
 from benchmarks.turns import alternate
 from benchmarks.workloads import TABULAR, WORKERS
-from ray_context.horovod.rendezvous import rank_variables, serving
+from ray_context.horovod.rendezvous import rank_variables, running_server
 
 PEER = "hand-written Horovod"
 _LOOPBACK = "127.0.0.1"
@@ -37,7 +37,7 @@ def run(options: Options, folder: Path) -> Figures:
 
 
 def _hand_written(job: Job) -> Figures:
-    with tempfile.TemporaryDirectory() as scratch, serving(_LOOPBACK) as port:
+    with tempfile.TemporaryDirectory() as scratch, running_server(_LOOPBACK) as port:
         mp.spawn(_work, (job, port, result := Path(scratch, "trained.pt")), WORKERS)
         return job.figures(PEER, ddp.load(result))
 

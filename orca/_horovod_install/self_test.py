@@ -11,7 +11,7 @@ from pathlib import Path
 from orca._horovod_install.errors import InstallError
 from orca._horovod_install.processes import POLL_SECONDS, failure, started
 from ray_context.errors import ContextError
-from ray_context.horovod.rendezvous import rank_variables, serving
+from ray_context.horovod.rendezvous import rank_variables, running_server
 
 _SIZE = 2
 _LOOPBACK = "127.0.0.1"
@@ -22,7 +22,7 @@ _REMEDY = "Run `orca install-horovod --force` to build Horovod again."
 def run_self_test(framework: str, log: Path, timeout: int = 240) -> None:
     with ExitStack() as stack:
         try:
-            port = stack.enter_context(serving(_LOOPBACK))
+            port = stack.enter_context(running_server(_LOOPBACK))
         except ContextError as error:
             raise InstallError(
                 f"Horovod cannot be imported ({error.__cause__}). {_REMEDY}"

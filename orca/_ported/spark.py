@@ -6,7 +6,7 @@ from typing import Any
 
 from orca.common import OrcaContext, init_orca_context
 from orca.data import SparkXShards, storage
-from ray_context.context import RayContext
+from ray_context.context import RayContext, active_context
 
 _SUMMED = ("num_samples", "val_num_samples")
 
@@ -28,7 +28,7 @@ def init_nncontext(
     conf: Any = None, spark_log_level: str = "WARN", redirect_spark_log: bool = True
 ) -> Any:
     """The running SparkContext, or a new one. `conf` is a name, a dict or a SparkConf."""
-    if RayContext._active is not None:
+    if active_context() is not None:
         return OrcaContext.get_spark_context()
     if isinstance(conf, str):
         conf = {"spark.app.name": conf}

@@ -115,9 +115,9 @@ class _RunnerCache:
             self._entries.clear()
             if scorer.script_folder not in sys.path:  # Ray's workers import from there too.
                 sys.path.append(scorer.script_folder)
-            if stale_modules.any_edited(self._imported_since):
+            if stale_modules.any_modified(self._imported_since):
                 self._imported_since = time.time()
-                stale_modules.forget_users_modules()
+                stale_modules.unload_user_modules()
             scoring = scorer.fetch()
             worker_info, gpus = scorer.worker_info(scoring)
             with _visible_gpus(gpus):

@@ -21,7 +21,7 @@ from learn.prediction.outputs import Array, Output, Ragged, RowShape, empty_arra
 from orca._predict import broadcasts, output_columns
 from orca._predict.scoring import Scorer, ScoringSpec
 from orca.data._convert import spark_columns
-from ray_context.spark.probe import forget_archives
+from ray_context.spark.probe import clear_zip_importers
 from ray_context.spark.session import retry_after_dead_workers
 
 
@@ -141,7 +141,7 @@ class _ScoringJob:
 def _score_partition(
     job: _ScoringJob, batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    forget_archives()
+    clear_zip_importers()
     pending: deque[pa.RecordBatch] = deque()
 
     def tables() -> Iterator[pa.Table]:

@@ -32,7 +32,7 @@ from orca.learn import _arguments as arguments
 from orca.learn._output_folder import check_folder
 from orca.learn._reporting.progress import Display
 from orca.learn._reporting.screens import Status
-from ray_context.summary_table import counted
+from ray_context.summary_table import pluralize
 
 if TYPE_CHECKING:
     from orca.automl._keras import KerasKit
@@ -260,7 +260,7 @@ def _keeping_the_cell() -> Iterator[None]:
 def _status(ledger: TrialResults, trials: int) -> Status:
     records, best = list(ledger.records.values()), ledger.best
     trials = max(trials, len(records))
-    facts = [counted(sum(record.epochs for record in records), "epoch")]
+    facts = [pluralize(sum(record.epochs for record in records), "epoch")]
     if best is not None:
         facts.append(f"best {ledger.goal.name}={best.score:.4g}")
     return Status(f"trial {len(records)}/{trials}", max(len(records) - 1, 0) / trials, tuple(facts))

@@ -29,7 +29,7 @@ class Contact:
 
 
 def worker_info_of(worker: Worker) -> WorkerInfo:
-    place = worker.place
+    place = worker.slot
     return WorkerInfo(
         rank=place.rank,
         size=place.size,
@@ -50,7 +50,7 @@ def prepare(worker: Worker, factory: RunnerFactory) -> Contact:
     factory.initialize()
     factory.spec.open()
     # The worker holds the open socket until `build`, so that no other process can take its port.
-    worker.hosted, url = listen(worker.place.ip)
+    worker.instance, url = listen(worker.slot.ip)
     return Contact(url, secrets.token_bytes(32))
 
 
@@ -62,7 +62,7 @@ def build(
     timeout: float,
 ) -> Snapshot | None:
     """Gives the first weights, from rank 0, if the creators have just drawn them."""
-    listener, worker.hosted = worker.hosted, None
+    listener, worker.instance = worker.instance, None
     worker_info = replace(
         worker_info_of(worker),
         urls=tuple(contact.url for contact in contacts),
@@ -71,15 +71,15 @@ def build(
         timeout=timeout,
     )
     with listener:
-        worker.hosted = factory.build(worker_info, worker, snapshot)
-    return worker.hosted.snapshot() if snapshot.state is None and worker_info.rank == 0 else None
+        worker.instance = factory.build(worker_info, worker, snapshot)
+    return worker.instance.snapshot() if snapshot.state is None and worker_info.rank == 0 else None
 
 
 def call(
     worker: Worker, method: str, feeds: tuple[Any, ...], options: Serialized[Any], *rest: Any
 ) -> Any:
     try:
-        return getattr(worker.hosted, method)(*feeds, options.open(), *rest)
+        return getattr(worker.instance, method)(*feeds, options.open(), *rest)
     except BaseException:
         _dismiss(worker)
         raise
@@ -87,12 +87,12 @@ def call(
 
 def predict(worker: Worker, feed: TableFeed, options: Serialized[Any]) -> list[Output]:
     """Each worker takes a run of consecutive rows, a block at a time."""
-    selection, place = feed.selection.open(), worker.place
+    selection, place = feed.selection.open(), worker.slot
     rows = np.array_split(np.arange(sum(feed.block_rows)), place.size)[place.rank]
     runs = np.split(rows, np.searchsorted(rows, np.cumsum(feed.block_rows)))
     read, runner, size = (
         feed.block_reader(worker, selection.names).read,
-        worker.hosted,
+        worker.instance,
         feed.batch_size,
     )
     # Every worker probes the data's first row, with copies of the callbacks that are then dropped.
@@ -102,6 +102,6 @@ def predict(worker: Worker, feed: TableFeed, options: Serialized[Any]) -> list[O
 
 
 def _dismiss(worker: Worker) -> None:
-    runner, worker.hosted = worker.hosted, None
+    runner, worker.instance = worker.instance, None
     if runner is not None:
         runner.close()

@@ -86,10 +86,10 @@ class WorkerManager:
 
     def was_lost(self) -> bool:
         """Whether a worker has gone since the last call."""
-        return RayContext.get()._groups.drop_lost(self._tenant)
+        return RayContext.get().cluster.pool.drop_lost(self._tenant)
 
     def await_nodes(self, shape: WorkerShape) -> None:
-        RayContext.get()._await_nodes(shape)
+        RayContext.get().cluster.wait_for_nodes(shape)
 
     @contextmanager
     def starting(self, shape: WorkerShape, *data: ConvertedData | None) -> Iterator[None]:
@@ -120,7 +120,7 @@ class WorkerManager:
     ) -> list[Any]:
         """By rank. Snapshots go to `keep`, and this one stays that from which the call began."""
         with self._built(shape) as lease:
-            held, lease.holds = attempt.latest or self.snapshot, None
+            held, lease.loaded_state = attempt.latest or self.snapshot, None
             display.goes_on_from(held)
 
             def receive(snapshot: Snapshot) -> None:
@@ -144,7 +144,7 @@ class WorkerManager:
                 raise
             # The workers have what the call leaves, and so need no building for the next.
             self.adopt(replace(held, metadata=attempt.metadata))
-            lease.holds = None if held is attempt.midway else self.snapshot
+            lease.loaded_state = None if held is attempt.midway else self.snapshot
             return results
 
     def adopt(self, snapshot: Snapshot) -> None:
@@ -164,7 +164,7 @@ class WorkerManager:
     def remote_workers(self) -> list[RemoteWorker]:
         self.await_nodes(shape := self.shape())
         with self._built(shape) as lease:
-            lease.is_lent = True
+            lease.has_user_handles = True
             return lease.group.remote_workers
 
     def dismiss(self) -> None:
@@ -174,10 +174,10 @@ class WorkerManager:
     def _read(self, shape: WorkerShape, display: Display, *call: Any) -> list[Any]:
         """A call that leaves the model as it is."""
         with self._built(shape) as lease:
-            lease.holds = None  # after a failure, the runners are in no known state
+            lease.loaded_state = None  # after a failure, the runners are in no known state
             files = FileWriter()
             results = self._run(lease, display, lambda snapshot: None, files, *call)
-            lease.holds = self.snapshot
+            lease.loaded_state = self.snapshot
             files.flush()
             return results
 
@@ -198,7 +198,7 @@ class WorkerManager:
 
     def _lease(self, shape: WorkerShape) -> AbstractContextManager[Lease]:
         context = RayContext.get()
-        self._pools.add(context._groups)
+        self._pools.add(context.cluster.pool)
         return lease_workers(context, self._tenant, shape, self.factory.strategy)
 
     @contextmanager
@@ -206,11 +206,11 @@ class WorkerManager:
         try:
             with ExitStack() as stack:
                 lease = stack.enter_context(self._lease(shape))
-                while lease.holds is not self.snapshot and self._is_spent(lease.group):
+                while lease.loaded_state is not self.snapshot and self._is_spent(lease.group):
                     lease.group.close()
                     stack.close()
                     lease = stack.enter_context(self._lease(shape))
-                if lease.holds is not self.snapshot:
+                if lease.loaded_state is not self.snapshot:
                     warn_if_short(lease.group, shape)
                     self._build(lease)
                 yield lease
@@ -225,25 +225,27 @@ class WorkerManager:
         return is_spent is not None and any(group.run(in_worker.ask, Serialized.of(is_spent)))
 
     def _build(self, lease: Lease) -> None:
-        group, settings, lease.holds = lease.group, self.settings, None
+        group, settings, lease.loaded_state = lease.group, self.settings, None
         timeout = max(settings.timeout, START_SECONDS)
         run = partial(group.run, timeout=timeout, echo=settings.log_to_driver)
         contacts = tuple(run(in_worker.prepare, self.factory))
         if self.factory.uses_horovod:
             arrange_rendezvous(group, timeout)
         built = run(in_worker.build, self.factory, self.snapshot, contacts, settings.timeout)
-        lease.holds = self.snapshot = built[0] or self.snapshot
+        lease.loaded_state = self.snapshot = built[0] or self.snapshot
 
 
 def lease_workers(
     context: RayContext, tenant: object, shape: WorkerShape, kind: Hashable
 ) -> AbstractContextManager[Lease]:
     wait = patience_for_cores(context)
-    return context._groups.lease(tenant, shape, kind, wait=wait, runtime_env=context._worker_env)
+    return context.cluster.pool.lease(
+        tenant, shape, kind, wait=wait, runtime_env=context.cluster.worker_env
+    )
 
 
 def warn_if_short(group: WorkerGroup, shape: WorkerShape) -> None:
-    if (workers := len(group.places)) < shape.workers:
+    if (workers := len(group.slots)) < shape.workers:
         _LOG.warning("Going on with %d of %d workers.", workers, shape.workers)
 
 

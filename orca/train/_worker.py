@@ -15,7 +15,7 @@ from learn.serialization import Serialized
 from orca.learn._in_worker import worker_info_of
 from orca.train._inside import inside
 from ray_context.errors import NodeLostError
-from ray_context.workers.messages import Raised
+from ray_context.workers.messages import ErrorReport
 from ray_context.workers.worker import Worker
 
 Loop = Callable[[], Any]
@@ -37,12 +37,12 @@ class Abandoned:
 
 def prepare(worker: Worker, backend: str, loop: Serialized[Loop]) -> str:
     """Imports on every worker first, so that none is left waiting for one whose import fails."""
-    place = worker.place
+    place = worker.slot
     backends.announce(
         worker_info_of(worker), local_size=place.local_size, node_rank=place.node_rank
     )
     backends.load(backend)
-    worker.hosted = loop.open()
+    worker.instance = loop.open()
     return worker.free_url()
 
 
@@ -59,7 +59,7 @@ def train(worker: Worker, job: Job, stored: Any, timeout: float) -> bytes:
     start = None if stored is None else worker.fetch(stored)
     with inside(Session(job, worker_info_of(worker), link, start)):
         try:
-            value = _blaming_peers(worker, worker.hosted)
+            value = _blaming_peers(worker, worker.instance)
         except Exception:
             if link.failure is not None:  # TensorFlow would hide it in an error of its own
                 raise link.failure from None
@@ -81,7 +81,7 @@ def _blaming_peers(worker: Worker, call: Callable[[], Any]) -> Any:
     except Exception as error:
         # Once the driver has asked for the end, the cause lies elsewhere.
         if not worker.stop_requested():
-            if not (backends.is_from_a_peer(error) or Raised.of(error).caused_by_peer):
+            if not (backends.is_from_a_peer(error) or ErrorReport.of(error).caused_by_peer):
                 raise
             if not isinstance(error, NodeLostError):
                 worker.send(Abandoned())

@@ -19,7 +19,7 @@ from orca.learn._workers import WorkerSettings, lease_workers, warn_if_short
 from orca.train import _worker
 from ray_context import object_store
 from ray_context.context import RayContext
-from ray_context.errors import SilenceError, StoreFullError, WorkerError
+from ray_context.errors import StoreFullError, WorkerError, WorkerTimeoutError
 from ray_context.horovod.group import arrange_rendezvous
 from ray_context.sizing import WorkerShape
 from ray_context.workers.call import OnMessage
@@ -42,7 +42,7 @@ class Team:
         return False
 
     def await_nodes(self, shape: WorkerShape) -> None:
-        RayContext.get()._await_nodes(shape)
+        RayContext.get().cluster.wait_for_nodes(shape)
 
     def run(
         self, shape: WorkerShape, job: Job, start: Contents | None, on_message: OnMessage
@@ -83,7 +83,7 @@ class Team:
                 on_message=partial(_watch, on_message, finished),
                 timeout=self.settings.timeout,
             )
-        except SilenceError as error:
+        except WorkerTimeoutError as error:
             # TensorFlow's collectives never fail for a peer that has returned: they only wait.
             if finished:
                 raise WorkerError(

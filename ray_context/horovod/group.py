@@ -11,8 +11,8 @@ from ray_context.horovod.patches import patching_horovod
 from ray_context.horovod.rendezvous import (
     check_host_name,
     rank_variables,
+    running_server,
     server_module,
-    serving,
     takes_an_address,
 )
 from ray_context.workers.group import WorkerGroup
@@ -30,10 +30,10 @@ def arrange_rendezvous(group: WorkerGroup, timeout: float) -> None:
     settings = {"HOROVOD_GLOO_TIMEOUT_SECONDS": str(math.ceil(timeout))}
     settings |= {name: value for name, value in os.environ.items() if name.startswith("HOROVOD")}
     # Not addresses or host names, which two of Ray's nodes may share.
-    hosts = [f"node{place.node_rank}" for place in group.places]
-    has_remote_peers = len({place.ip for place in group.places}) > 1
+    hosts = [f"node{place.node_rank}" for place in group.slots]
+    has_remote_peers = len({place.ip for place in group.slots}) > 1
     port = group.run(_serve, has_remote_peers, secrets.token_bytes(32))[0]
-    group.run(_set_variables, settings, hosts, group.places[0].ip, port)
+    group.run(_set_variables, settings, hosts, group.slots[0].ip, port)
 
 
 def _serve(worker: Worker, has_remote_peers: bool, secret: bytes) -> int | None:
@@ -41,8 +41,10 @@ def _serve(worker: Worker, has_remote_peers: bool, secret: bytes) -> int | None:
     server_module()  # on every rank, so that a node without Horovod is told the remedy
     if not takes_an_address():
         check_host_name(ray.util.get_node_ip_address(), has_remote_peers=has_remote_peers)
-    _rendezvous.enter_context(patching_horovod(secret, worker.place.size))
-    return _rendezvous.enter_context(serving(worker.place.ip)) if worker.place.rank == 0 else None
+    _rendezvous.enter_context(patching_horovod(secret, worker.slot.size))
+    return (
+        _rendezvous.enter_context(running_server(worker.slot.ip)) if worker.slot.rank == 0 else None
+    )
 
 
 def _set_variables(
@@ -51,8 +53,8 @@ def _set_variables(
     variables = {
         "HOROVOD_GLOO_IFACE": os.environ.get("HOROVOD_GLOO_IFACE", worker.interface),
         **settings,
-        "HOROVOD_GLOO_ADDRESS": worker.place.ip,
-        **rank_variables(hosts, worker.place.rank, ip, port),
+        "HOROVOD_GLOO_ADDRESS": worker.slot.ip,
+        **rank_variables(hosts, worker.slot.rank, ip, port),
     }
     for name, value in variables.items():
         if name in os.environ:

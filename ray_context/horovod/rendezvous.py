@@ -27,7 +27,7 @@ def server_module() -> ModuleType:
 
 
 @contextmanager
-def serving(ip: str) -> Iterator[int]:
+def running_server(ip: str) -> Iterator[int]:
     """Runs the server on this one address, and gives its port."""
     http = server_module()
     # Not RendezvousServer, which listens on every interface. And with no plan of the hosts: each

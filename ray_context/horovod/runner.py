@@ -14,14 +14,15 @@ from typing import Any, Self
 
 import ray
 
+from ray_context.arguments import positive_int
 from ray_context.context import RayContext
 from ray_context.errors import ContextError, WorkerError, WorkerLostError
 from ray_context.horovod.group import arrange_rendezvous
 from ray_context.horovod.rendezvous import server_module
-from ray_context.sizing import WorkerShape, positive
+from ray_context.horovod.result_refs import Promise
+from ray_context.sizing import WorkerShape
 from ray_context.workers.call import GRACE_SECONDS
 from ray_context.workers.group import RemoteWorker, WorkerGroup
-from ray_context.workers.promise import Promise
 from ray_context.workers.worker import Worker
 
 _BINDINGS = ("horovod.torch", "horovod.tensorflow")
@@ -112,7 +113,10 @@ class HorovodRayRunner:
         """`run` without waiting. Gives a reference for each rank, all ready when the call ends."""
         bound = _pickled("func", func, args, kwargs)
         self._check_open()
-        promise, earlier = Promise(self.num_workers, self._context._worker_env), self._background
+        promise, earlier = (
+            Promise(self.num_workers, self._context.cluster.worker_env),
+            self._background,
+        )
 
         def call() -> None:
             try:
@@ -144,13 +148,13 @@ class HorovodRayRunner:
 
     def _start(self) -> WorkerGroup:
         context, seconds = self._context, self._start_timeout
-        context._await_nodes(self._shape)
+        context.cluster.wait_for_nodes(self._shape)
         with ExitStack() as stack:
             # A lease that lasts, and of a kind of its own: the pool neither takes these workers
             # away, nor gives us processes that have run other code.
             key = object()
-            leased = context._groups.lease(
-                key, self._shape, key, wait=seconds, runtime_env=context._worker_env
+            leased = context.cluster.pool.lease(
+                key, self._shape, key, wait=seconds, runtime_env=context.cluster.worker_env
             )
             group = stack.enter_context(leased).group
             stack.callback(group.close)
@@ -204,7 +208,7 @@ def _shape(
     context.init()
     if num_workers is not None and workers_per_node != 1:
         raise ContextError("Pass num_workers or workers_per_node, not both.")
-    workers = None if num_workers is None else positive("num_workers", num_workers)
+    workers = None if num_workers is None else positive_int("num_workers", num_workers)
     return context.worker_shape(workers_per_node, workers, gpus=int(use_gpu))
 
 
@@ -243,14 +247,14 @@ def _own_gpus(worker: Worker) -> str:
 
 def _see_gpus_of_node(worker: Worker, gpus_by_rank: list[str]) -> None:
     """Ray shows a worker its own GPU alone, and Horovod scripts pick theirs by local rank."""
-    first = worker.place.rank - worker.place.local_rank
-    of_node = gpus_by_rank[first : first + worker.place.local_size]
+    first = worker.slot.rank - worker.slot.local_rank
+    of_node = gpus_by_rank[first : first + worker.slot.local_size]
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(of_node)
 
 
 def _host(worker: Worker, variables: dict[str, str], make: bytes | None) -> None:
     os.environ.update(variables)
-    worker.hosted = None if make is None else _run(worker, make)
+    worker.instance = None if make is None else _run(worker, make)
 
 
 def _run(worker: Worker, call: bytes) -> Any:
@@ -258,7 +262,7 @@ def _run(worker: Worker, call: bytes) -> Any:
 
 
 def _execute(worker: Worker, call: bytes, ranks: int) -> Any:
-    return ray.cloudpickle.loads(call)(worker.hosted) if worker.place.rank < ranks else None
+    return ray.cloudpickle.loads(call)(worker.instance) if worker.slot.rank < ranks else None
 
 
 def _greet_peers(worker: Worker) -> None:

@@ -1,26 +1,34 @@
-"""A module for each way of starting Spark on a cluster. Each has `started(settings)`."""
+"""The cluster modes: one module for each way to start Spark, chosen by `cluster_mode=`.
 
-from __future__ import annotations
+To add a mode:
+
+1. Add a module to this package with a function `start_spark(settings: Settings)`. It returns a
+   context manager that yields the SparkSession and stops it on exit. `standalone.py` is the
+   shortest example: it takes the usual Spark settings from `spark_conf.from_settings`, sets
+   `spark.master`, and passes them to `ray_context.spark.session.start`.
+2. Add a line for it to `MODES`.
+
+Nothing else has to change: `ray_context.runtime.ray_on_spark` starts Ray in the executors of any
+Spark session. The mode finds `master=`, `jars=` and the like in `settings.cluster`.
+"""
 
 import importlib
-from contextlib import AbstractContextManager
+from types import ModuleType
 
-from pyspark.sql import SparkSession
-
-from ray_context.modes import submitted
-from ray_context.settings import Settings
-
-_MODULES = {
-    "standalone": "standalone",
+# Each value of `cluster_mode=`, and the module of this package that starts its Spark session.
+MODES = {
+    "local": None,  # needs no cluster: see `ray_context.spark.session.start_local`
     "yarn-client": "yarn.session",
     "yarn-cluster": "yarn.session",
     "k8s-client": "kubernetes.session",
     "k8s-cluster": "kubernetes.session",
+    "standalone": "standalone",
+    "spark-submit": "submitted",
 }
+# Other spellings that BigDL Orca accepts.
+ALIASES = {"yarn": "yarn-client", "k8s": "k8s-client", "bigdl-submit": "spark-submit"}
 
 
-def started(settings: Settings) -> AbstractContextManager[SparkSession]:
-    """Under spark-submit, the command has already chosen the cluster, whatever the mode says."""
-    if settings.mode not in _MODULES or submitted.is_submitted():
-        return submitted.started(settings)
-    return importlib.import_module(f"{__name__}.{_MODULES[settings.mode]}").started(settings)
+def load(mode: str) -> ModuleType:
+    """Imports the module of a mode. This waits until now because `import orca` loads no Spark."""
+    return importlib.import_module(f"{__name__}.{MODES[mode]}")

@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 
 from ray_context.environment import versions
 from ray_context.errors import ContextError
-from ray_context.modes import common
+from ray_context.modes import spark_conf
 from ray_context.runtime import memory
 from ray_context.settings import Settings
 from ray_context.spark import session
@@ -22,10 +22,10 @@ _CONNECT_SECONDS = 10.0
 _REMEDY = "Pass the master='spark://host:port' that the master's web page shows."
 
 
-def started(settings: Settings) -> AbstractContextManager[SparkSession]:
+def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
     if settings.cluster.enable_numa_binding:
         warnings.warn("enable_numa_binding has no effect: workers are not pinned.", stacklevel=2)
-    conf, env = common.conf(settings), {}
+    conf, env = spark_conf.from_settings(settings), {}
     executors, cores = int(conf["spark.executor.instances"]), int(conf["spark.executor.cores"])
     # This manager goes by cores, and knows no count of executors.
     conf.setdefault("spark.cores.max", str(executors * cores))
@@ -35,7 +35,7 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
         master = f"local-cluster[{executors},{cores},{memory.executor_heap(conf) // memory.MIB}]"
         env = {"SPARK_SCALA_VERSION": _scala_version()}
     conf["spark.master"] = master
-    return session.started(
+    return session.start(
         session.build, conf, settings.spark, env=env, seconds=settings.cluster.start_timeout
     )
 

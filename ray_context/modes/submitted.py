@@ -15,7 +15,7 @@ from pyspark.sql import SparkSession
 
 from ray_context.environment import libraries
 from ray_context.errors import ContextError
-from ray_context.modes import common
+from ray_context.modes import spark_conf
 from ray_context.modes.kubernetes import session as kubernetes
 from ray_context.modes.yarn import queue_wait
 from ray_context.settings import Settings
@@ -41,7 +41,7 @@ def is_submitted() -> bool:
     return "PYSPARK_GATEWAY_PORT" in os.environ
 
 
-def started(settings: Settings) -> AbstractContextManager[SparkSession]:
+def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
     """The command's settings stand. The arguments of a named mode fill in what it leaves out."""
     if not is_submitted():
         raise ContextError(
@@ -63,7 +63,7 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
             "Pass it --master, or run the program with python."
         )
     else:
-        conf = {**common.conf(settings), **own, **given}
+        conf = {**spark_conf.from_settings(settings), **own, **given}
         if "spark.executor.memoryOverhead" not in {**own, **given}:
             del conf["spark.executor.memoryOverhead"]  # it has to follow the command's sizes
     master = conf.get("spark.master", "local")
@@ -73,7 +73,7 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
         cores = int(conf["spark.executor.instances"]) * int(conf["spark.executor.cores"])
         conf.setdefault("spark.cores.max", str(cores))
     if master.startswith(("yarn", "k8s:")):
-        conf = {**conf, **common.overhead(conf, settings)}
+        conf = {**conf, **spark_conf.overhead(conf, settings)}
 
     # In a container, the driver's own path to Python means nothing to the others.
     python = "python3" if master.startswith(("yarn", "k8s:")) else sys.executable
@@ -82,10 +82,8 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
     if master.startswith("k8s:"):
         return kubernetes.submitted(conf, rest, settings)
     if master == "yarn" and conf.get("spark.submit.deployMode") != "cluster":
-        return session.started(
-            partial(queue_wait.build, settings.cluster.start_timeout), conf, rest
-        )
-    return session.started(session.build, conf, rest)
+        return session.start(partial(queue_wait.build, settings.cluster.start_timeout), conf, rest)
+    return session.start(session.build, conf, rest)
 
 
 def _check_nothing_is_dropped(given: Mapping[str, str], settings: Settings) -> None:

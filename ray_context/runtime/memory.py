@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ray_context.arguments import size_in_bytes
 from ray_context.errors import ResourceError
-from ray_context.sizing import size_in_bytes
 
 MIB = 1 << 20
 _DAEMONS = 512 * MIB  # the raylet, its agents and the keeper

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ray_context.runtime import launch
+from ray_context.runtime import processes as launch
 from ray_context.spark import probe
 
-LABEL = "orca-executor"
+EXECUTOR_LABEL = "orca-executor"
 _STARTED = "Ray runtime started"
 _CONNECT_SECONDS = 15.0
 _TAIL_LINES = 15
@@ -60,7 +60,7 @@ def start(spec: NodeSpec) -> str | None:
     temp = launch.private_folder(Path(given.pop("temp-dir"))) if "temp-dir" in given else folder
     flags = {
         "address": spec.address,
-        "labels": f"{LABEL}={executor}",
+        "labels": f"{EXECUTOR_LABEL}={executor}",
         "temp-dir": temp / "ray",
         "object-spilling-directory": spill / "spill",
         "plasma-directory": spec.store_on_disk and spill,

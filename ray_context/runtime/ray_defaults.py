@@ -10,7 +10,7 @@ from typing import Any
 from ray._common.utils import get_default_system_temp_dir
 from ray._private import ray_constants, services, utils
 
-from ray_context.runtime import launch
+from ray_context.runtime import processes as launch
 
 _DAY_SECONDS = 24 * 3600
 

@@ -19,13 +19,13 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from ray_context.environment import comparison
 from ray_context.errors import ContextError, NodeLostError, ResourceError
-from ray_context.runtime import local_ray, memory, node
+from ray_context.runtime import connection, memory, node
+from ray_context.runtime.connection import Connection
 from ray_context.runtime.gpus import GpuClaims
-from ray_context.runtime.local_ray import Connection
 from ray_context.runtime.memory import NodeMemory
 from ray_context.settings import Settings
 from ray_context.spark import executors, probe
-from ray_context.spark.pins import Pins
+from ray_context.spark.keep_alive import Pins
 
 _PASSED_ON = ("RAY_AUTH_MODE", "RAY_USAGE_STATS_ENABLED")
 _NOTICE_SECONDS = 60.0
@@ -39,7 +39,7 @@ class Layout:
     memory: NodeMemory
 
 
-def layout(sc: SparkContext, settings: Settings) -> Layout:
+def plan_layout(sc: SparkContext, settings: Settings) -> Layout:
     """Ray's size, from Spark's settings. It waits for the executors."""
     conf = dict(sc.getConf().getAll())
     if memory.spark_size(conf, "spark.executor.pyspark.memory"):
@@ -47,15 +47,15 @@ def layout(sc: SparkContext, settings: Settings) -> Layout:
             "spark.executor.pyspark.memory limits the address space of all that a task starts, "
             f"and Ray cannot run under that. Unset it, and add its size to {memory.OVERHEAD}."
         )
-    count = executors.promised(conf)
+    count = executors.requested_count(conf)
     if settings.nodes is not None:
-        if settings.nodes > (most := executors.most(conf) or settings.nodes):
+        if settings.nodes > (most := executors.max_count(conf) or settings.nodes):
             raise ResourceError(
                 f"{settings.nodes} Ray nodes need as many executors, and Spark's settings allow "
                 f"{most}. Leave num_nodes and num_ray_nodes out, or start Spark with more."
             )
         count = settings.nodes
-    found = executors.gathered(sc, count, settings.cluster.start_timeout)
+    found = executors.wait_for(sc, count, settings.cluster.start_timeout)
     if count is None or (executors.is_dynamic(conf) and settings.nodes is None):
         count = len(found)
     cores = settings.node_cores or min(executor.cores for executor in found)
@@ -81,7 +81,7 @@ def _is_contained(sc: SparkContext) -> bool:
     return str(sc.master).startswith("k8s:")
 
 
-class Nodes:
+class ExecutorNodes:
     """One run of Ray on the executors of `sc`."""
 
     def __init__(self, sc: SparkContext, size: Layout, settings: Settings) -> None:
@@ -101,10 +101,10 @@ class Nodes:
         }
 
     @contextmanager
-    def running(self) -> Iterator[Connection]:
+    def start(self) -> Iterator[Connection]:
         with ExitStack() as stack:
             self._pins = stack.enter_context(closing(Pins(self.sc)))
-            found = executors.gathered(self.sc, self._size.nodes, self._seconds)
+            found = executors.wait_for(self.sc, self._size.nodes, self._seconds)
             chosen = self._choose(found, set())
             # Ray reads its token once, and has no public way to read it again.
             AuthenticationTokenLoader.instance().reset_cache()
@@ -116,34 +116,36 @@ class Nodes:
                 node_flags={},
                 node_options={**options, **self._settings.ray.node_options},
             )
-            connection = stack.enter_context(
-                local_ray.head(_address_toward(chosen), own, self._settings.libraries)
+            head = stack.enter_context(
+                connection.start_head(_address_toward(chosen), own, self._settings.libraries)
             )
             self._start(chosen)
-            yield connection
+            yield head
 
-    def top_up(self, *, needed: int) -> None:
+    def replace_lost(self, *, required: int) -> None:
         """Gives nodes to other executors in place of those that Ray has lost.
 
         It waits for the executors that are `needed`, and only briefly for the rest.
         """
         # A node outlives its executor by a moment, and Ray would place workers and rows there.
         deadline = time.monotonic() + _NOTICE_SECONDS
-        while _hosts() - {e.id for e in executors.live(self.sc)} and time.monotonic() < deadline:
+        while (
+            _hosts() - {e.id for e in executors.list_live(self.sc)} and time.monotonic() < deadline
+        ):
             time.sleep(0.2)
-        have = _hosts() & {executor.id for executor in executors.live(self.sc)}
+        have = _hosts() & {executor.id for executor in executors.list_live(self.sc)}
         if len(have) >= self._size.nodes:
             return
         try:
-            executors.gathered(self.sc, needed, self._seconds)
+            executors.wait_for(self.sc, required, self._seconds)
         except ResourceError as error:
             raise ResourceError(f"A Ray node was lost and cannot be replaced. {error}") from None
         with suppress(ResourceError):
-            executors.gathered(self.sc, self._size.nodes, min(self._seconds, _BRIEF_SECONDS))
+            executors.wait_for(self.sc, self._size.nodes, min(self._seconds, _BRIEF_SECONDS))
         try:
-            self._start(self._choose(executors.live(self.sc), have))
+            self._start(self._choose(executors.list_live(self.sc), have))
         except ContextError as error:
-            if len(_hosts()) < needed:
+            if len(_hosts()) < required:
                 raise
             warnings.warn(f"A lost Ray node was not replaced. {error}", stacklevel=1)
 
@@ -190,7 +192,7 @@ class Nodes:
         if "labels" in flags:
             raise ContextError("extra_params cannot set labels: they name each node's executor.")
         self._gpus.keep_only(_hosts())
-        assigned = {e.id: e.gpus for e in executors.live(self.sc) if e.gpus}
+        assigned = {e.id: e.gpus for e in executors.list_live(self.sc) if e.gpus}
         spec = node.NodeSpec(
             cluster=self._name,
             address=ray.get_runtime_context().gcs_address,
@@ -219,7 +221,7 @@ class Nodes:
 def _hosts() -> set[str]:
     """The executors that have a live node."""
     labels = (n["Labels"] for n in ray.nodes() if n["Alive"])
-    return {own[node.LABEL] for own in labels if node.LABEL in own}
+    return {own[node.EXECUTOR_LABEL] for own in labels if node.EXECUTOR_LABEL in own}
 
 
 def _address_toward(chosen: Mapping[str, Any]) -> str:

@@ -68,7 +68,7 @@ def held_cpus(sc: SparkContext) -> int:
 
 
 @contextmanager
-def started(executors: int, cores: int, settings: SparkSettings) -> Iterator[SparkSession]:
+def start_spark(executors: int, cores: int, settings: SparkSettings) -> Iterator[SparkSession]:
     """A session whose executors take no Ray CPUs: Spark and the workers take turns on the cores."""
     raydp = versions.require("raydp")
     _check_jvm_can_load_raydp()
@@ -96,7 +96,7 @@ def started(executors: int, cores: int, settings: SparkSettings) -> Iterator[Spa
         conf |= dict.fromkeys(spark.ON_LOOPBACK, ray.util.get_node_ip_address())
     with (
         _places(executors, settings.memory) as places,
-        spark.started(start, conf, settings, stop=lambda _: raydp.stop_spark()) as session,
+        spark.start(start, conf, settings, stop=lambda _: raydp.stop_spark()) as session,
     ):
         _await_executor(session)
         yield session

@@ -47,7 +47,7 @@ class Visit(NamedTuple):
     partition: int
 
 
-def live(sc: SparkContext) -> list[Executor]:
+def list_live(sc: SparkContext) -> list[Executor]:
     """Oldest first, and the excluded last. pyspark's status tracker does not give their ids."""
     try:
         listed = sc._jsc.sc().statusStore().executorList(True)
@@ -80,7 +80,7 @@ def is_dynamic(conf: Mapping[str, str]) -> bool:
     return conf.get("spark.dynamicAllocation.enabled", "").strip().lower() == "true"
 
 
-def promised(conf: Mapping[str, str]) -> int | None:
+def requested_count(conf: Mapping[str, str]) -> int | None:
     """How many executors Spark's settings ask for, where they say."""
     instances = int(conf.get("spark.executor.instances", 0))
     if is_dynamic(conf):
@@ -94,17 +94,17 @@ def promised(conf: Mapping[str, str]) -> int | None:
     return None
 
 
-def most(conf: Mapping[str, str]) -> int | None:
+def max_count(conf: Mapping[str, str]) -> int | None:
     """How many executors Spark's settings allow, where they say."""
     if not is_dynamic(conf):
-        return promised(conf)
+        return requested_count(conf)
     return int(conf.get("spark.dynamicAllocation.maxExecutors", 0)) or None
 
 
-def gathered(sc: SparkContext, count: int | None, seconds: float) -> list[Executor]:
+def wait_for(sc: SparkContext, count: int | None, seconds: float) -> list[Executor]:
     """Waits for `count` executors, or with None for all that come together."""
     conf = dict(sc.getConf().getAll())
-    deadline, found, changed = time.monotonic() + seconds, live(sc), time.monotonic()
+    deadline, found, changed = time.monotonic() + seconds, list_live(sc), time.monotonic()
     with ExitStack() as stack:
         if count is not None and len(found) < count and is_dynamic(conf):
             # Dynamic allocation adds executors only for tasks that are waiting.
@@ -119,7 +119,7 @@ def gathered(sc: SparkContext, count: int | None, seconds: float) -> list[Execut
             if time.monotonic() > deadline:
                 raise ResourceError(_shortage(conf, count or 1, len(found), seconds))
             time.sleep(_POLL_SECONDS)
-            if (now := live(sc)) != found:
+            if (now := list_live(sc)) != found:
                 found, changed = now, time.monotonic()
     return found
 
@@ -138,7 +138,7 @@ def on_each(
     Not a barrier job: dynamic allocation refuses those, and two tasks may go to one executor.
     """
     deadline, visits = time.monotonic() + seconds, dict[str, Visit]()
-    present = live(sc)
+    present = list_live(sc)
     tasks, pause = len(present), 0.0  # Spark offers one task to each idle executor in turn
     while pending := {e.id for e in present if e.id in wanted and e.id not in visits}:
         rdd = sc.parallelize(range(tasks), tasks).map(partial(probe.visit, task, pending, pause))
@@ -158,7 +158,7 @@ def on_each(
         for partition, (name, result) in enumerate(results):
             if name is not None and (name not in visits or visits[name].result is None):
                 visits[name] = Visit(result, rdd, partition)
-        present = live(sc)
+        present = list_live(sc)
         tasks, pause = sum(_slots(sc, e.cores) for e in present), 0.5
     return visits
 

@@ -30,7 +30,7 @@ def executor() -> tuple[str, int] | None:
     return None
 
 
-def forget_archives() -> None:
+def clear_zip_importers() -> None:
     """Spares this process's next task most of the cost of starting.
 
     Spark invalidates Python's import caches before each task. On Python 3.11, every cached importer

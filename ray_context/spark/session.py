@@ -18,12 +18,12 @@ from pyspark.sql import SparkSession
 
 from ray_context.environment import libraries, versions
 from ray_context.errors import ContextError
-from ray_context.runtime.launch import Launch
+from ray_context.runtime.processes import ChildProcesses
 from ray_context.settings import Console, SparkSettings
 from ray_context.spark import jvm as spark_jvm
 from ray_context.spark import properties
 
-CONNECT_REFUSAL = (
+SPARK_CONNECT_ERROR = (
     "Spark Connect is not supported: Ray has to run beside Spark's own driver. Use a classic "
     "session: unset SPARK_REMOTE, and build it with .master(...) instead of .remote(...)."
 )
@@ -55,7 +55,7 @@ def jvm() -> Any:
     return SparkContext._jvm
 
 
-def local(cores: int, settings: SparkSettings) -> AbstractContextManager[SparkSession]:
+def start_local(cores: int, settings: SparkSettings) -> AbstractContextManager[SparkSession]:
     # A local master ignores this setting, and tries each task once unless its name has a number.
     attempts = settings.conf.get("spark.task.maxFailures", _TASK_ATTEMPTS)
     conf = {
@@ -64,7 +64,7 @@ def local(cores: int, settings: SparkSettings) -> AbstractContextManager[SparkSe
         "spark.driver.memory": f"{settings.memory >> 20}m",
         **ON_LOOPBACK,
     }
-    return started(build, conf, settings)
+    return start(build, conf, settings)
 
 
 def jvm_conf() -> dict[str, str]:
@@ -115,8 +115,8 @@ def retry_after_dead_workers(sc: SparkContext, job: Callable[[], _T]) -> _T:
 
 
 @contextmanager
-def started(
-    start: Callable[[dict[str, Any]], SparkSession],
+def start(
+    build: Callable[[dict[str, Any]], SparkSession],
     conf: dict[str, str],
     settings: SparkSettings,
     stop: Callable[[SparkSession], None] = SparkSession.stop,
@@ -129,7 +129,7 @@ def started(
     Its JVM inherits `env`, and is killed if `start` takes longer than `seconds`.
     """
     if "SPARK_REMOTE" in os.environ or "SPARK_CONNECT_MODE_ENABLED" in os.environ:
-        raise ContextError(CONNECT_REFUSAL)
+        raise ContextError(SPARK_CONNECT_ERROR)
     python = settings.python or os.environ.get("PYSPARK_PYTHON") or sys.executable
     env = {**versions.checked_spark_environment(), "PYSPARK_PYTHON": str(python), **(env or {})}
     progress = {"spark.ui.showConsoleProgress": str(Console.log_output).lower()}
@@ -141,13 +141,13 @@ def started(
         if not is_new_jvm:
             conf.setdefault("spark.ui.enabled", "false")
     with ExitStack() as stack:
-        launch = stack.enter_context(closing(Launch()))
+        launch = stack.enter_context(closing(ChildProcesses()))
         if is_new_jvm:
             env |= properties.environment(launch.folder, conf, env["SPARK_HOME"])
             stack.callback(_end_jvm, launch)
         try:
             with launch.starting(env, quiet=settings.quiet), launch.ending_after(seconds):
-                session = start(conf)
+                session = build(conf)
         except ContextError:
             raise
         except Exception as error:
@@ -162,9 +162,7 @@ def started(
 
 
 @contextmanager
-def joined(
-    sc: SparkContext, python: str | None, *, on_this_machine: bool
-) -> Iterator[SparkSession]:
+def join(sc: SparkContext, python: str | None, *, on_this_machine: bool) -> Iterator[SparkSession]:
     """The session of a context that the user started, and will stop."""
     spark_jvm.explain_its_end()
     release = jvm().System.getProperty("java.version")
@@ -181,7 +179,7 @@ def joined(
         sc.pythonExec = theirs
 
 
-def ship(sc: SparkContext, paths: Sequence[Path]) -> None:
+def ship_libraries(sc: SparkContext, paths: Sequence[Path]) -> None:
     """Makes the modules of `extra_python_lib` importable in Spark's Python workers."""
     if paths:
         # In Spark's own folder: every later task fails if the file goes before the session does.
@@ -197,7 +195,7 @@ def _stop_session(session: SparkSession, stop: Callable[[SparkSession], None]) -
             spark_jvm.forget_session()
 
 
-def _end_jvm(launch: Launch) -> None:
+def _end_jvm(launch: ChildProcesses) -> None:
     if live_context() is None:
         spark_jvm.end()
     else:  # the user has started a session of their own in it

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TextIO
 
 from ray_context.workers import exit_reason
-from ray_context.workers.messages import Printed, Raised, Returned, Warned
-from ray_context.workers.stale_modules import any_edited
-from ray_context.workers.worker import Place, Worker
+from ray_context.workers.messages import ErrorReport, OutputLine, ReturnValue, WarningReport
+from ray_context.workers.stale_modules import any_modified
+from ray_context.workers.worker import Worker, WorkerSlot
 
 _POLL_SECONDS = 0.25
 
@@ -33,12 +33,12 @@ class Host:
     def identity(self) -> exit_reason.Identity:
         return exit_reason.Identity.own()
 
-    def settle(self, place: Place) -> None:
-        self._worker.settle(place)
+    def assign(self, slot: WorkerSlot) -> None:
+        self._worker.assign(slot)
 
     def code_is_current(self) -> bool:
         """False once the file of a module that this process imported has been edited."""
-        return not any_edited(self._born)
+        return not any_modified(self._born)
 
     def start(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         """Begins `function(worker, *args)`. Its last message is a Returned or a Raised."""
@@ -60,23 +60,23 @@ class Host:
 
     def invoke(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a method of the hosted object, for those who hold a RemoteWorker."""
-        return self._thread.submit(getattr(self._worker.hosted, method), *args, **kwargs).result()
+        return self._thread.submit(getattr(self._worker.instance, method), *args, **kwargs).result()
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        outcome: Returned | Raised
+        outcome: ReturnValue | ErrorReport
         with warnings.catch_warnings():
             warnings.showwarning = self._forward_warning
             try:
-                outcome = Returned(function(self._worker, *args))
+                outcome = ReturnValue(function(self._worker, *args))
             except BaseException as error:  # also sys.exit(), which would end only this thread
-                outcome = Raised.of(error)
+                outcome = ErrorReport.of(error)
         self._worker.send(outcome)
 
     def _forward_warning(
         self, message: Warning | str, category: type[Warning], *_: Any, **__: Any
     ) -> None:
         builtin = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
-        self._worker.send(Warned(builtin, str(message)))
+        self._worker.send(WarningReport(builtin, str(message)))
 
 
 class _Lines(io.TextIOBase):
@@ -94,7 +94,7 @@ class _Lines(io.TextIOBase):
         # A carriage return redraws the line, so only its last state counts.
         self._unfinished = unfinished[max(0, unfinished.rfind("\r", 0, -1)) :]
         for line in lines:
-            self._worker.send(Printed(self._name, line.rstrip("\r").rpartition("\r")[2]))
+            self._worker.send(OutputLine(self._name, line.rstrip("\r").rpartition("\r")[2]))
         return len(text)
 
     def writable(self) -> bool:

@@ -13,10 +13,10 @@ from ray.exceptions import RayError
 from tqdm import tqdm
 
 from ray_context import background, object_store
-from ray_context.errors import RayLostError, SilenceError, WorkerError, WorkerLostError
+from ray_context.errors import RayLostError, WorkerError, WorkerLostError, WorkerTimeoutError
 from ray_context.runtime import liveness, termination
 from ray_context.workers import exit_reason, heartbeat
-from ray_context.workers.messages import Printed, Raised, Returned, Warned
+from ray_context.workers.messages import ErrorReport, OutputLine, ReturnValue, WarningReport
 
 # How long workers get to return by themselves after a peer's error or an interrupt.
 GRACE_SECONDS = 3.0
@@ -48,10 +48,10 @@ class Call:
         liveness.check()  # Ray checks nothing before it puts large arguments in the object store
         try:
             self._pending = {a.start.remote(function, args): rank for rank, a in enumerate(actors)}
-        except object_store.NO_ROOM:
-            raise object_store.no_room() from None
-        self._outcomes: dict[int, Returned | Raised | RayError] = {}
-        self._warned: set[Warned] = set()
+        except object_store.STORE_FULL_ERRORS:
+            raise object_store.store_full_error() from None
+        self._outcomes: dict[int, ReturnValue | ErrorReport | RayError] = {}
+        self._warned: set[WarningReport] = set()
         self._inbox: deque[tuple[int, Any]] = deque()  # outlives an interrupt
         self._refusal: Exception | None = None  # why the driver could not handle a message
         self._stopping = False
@@ -83,7 +83,7 @@ class Call:
             raise
         if self._refusal is not None:
             raise self._refusal
-        returned = {r: o.value for r, o in self._outcomes.items() if isinstance(o, Returned)}
+        returned = {r: o.value for r, o in self._outcomes.items() if isinstance(o, ReturnValue)}
         if len(returned) < len(self._actors):
             raise self._root_cause()
         return [returned[rank] for rank in range(len(self._actors))]
@@ -108,7 +108,7 @@ class Call:
                     messages = [error.with_traceback(None)]  # whose frames would hold the rows
                 rank = self._pending.pop(ref)  # only now, so that an interrupted get is repeated
                 self._heartbeat.heard_from(rank)
-                if not any(isinstance(m, Returned | Raised | RayError) for m in messages):
+                if not any(isinstance(m, ReturnValue | ErrorReport | RayError) for m in messages):
                     self._pending[self._actors[rank].poll.remote(self._stopping)] = rank
                 self._inbox.extend((rank, message) for message in messages)
                 self._drain()
@@ -130,14 +130,14 @@ class Call:
     def _receive(self, rank: int, message: Any) -> None:
         if not self._stopping:
             self._seconds_left = self._timeout
-        if isinstance(message, Returned | Raised | RayError):
+        if isinstance(message, ReturnValue | ErrorReport | RayError):
             self._outcomes[rank] = message
-            if not isinstance(message, Returned):
+            if not isinstance(message, ReturnValue):
                 self._stop()
-        elif isinstance(message, Printed):
+        elif isinstance(message, OutputLine):
             if self._echo:
                 tqdm.write(f"[rank {rank}] {message.line}", getattr(sys, message.stream))
-        elif isinstance(message, Warned):
+        elif isinstance(message, WarningReport):
             if message not in self._warned:
                 self._warned.add(message)
                 # This file and its line would say nothing of where the warning came from.
@@ -161,11 +161,11 @@ class Call:
             )
             return WorkerLostError(f"The worker of rank {rank} was lost: {why}", rank)
         for rank, outcome in self._outcomes.items():
-            if isinstance(outcome, object_store.NO_ROOM):
-                return object_store.no_room(workers[rank].ip)
-            if isinstance(outcome, RayError) and not isinstance(outcome, object_store.LOSSES):
+            if isinstance(outcome, object_store.STORE_FULL_ERRORS):
+                return object_store.store_full_error(workers[rank].ip)
+            if isinstance(outcome, RayError) and not isinstance(outcome, object_store.LOSS_ERRORS):
                 return WorkerError(f"The worker of rank {rank} could not answer: {outcome}", rank)
-        raised = [(rank, o) for rank, o in self._outcomes.items() if isinstance(o, Raised)]
+        raised = [(rank, o) for rank, o in self._outcomes.items() if isinstance(o, ErrorReport)]
         began_with_a_death = isinstance(next(iter(self._outcomes.values()), None), RayError)
         for rank, report in raised:
             if not (report.caused_by_peer or began_with_a_death):
@@ -177,7 +177,7 @@ class Call:
             if cause := exit_reason.cause(workers[rank], dead.get(rank)):
                 return WorkerLostError(f"The worker of rank {rank} was lost: {cause}", rank)
         if silent:
-            return SilenceError(
+            return WorkerTimeoutError(
                 f"The workers of rank {silent} stopped making progress and were ended. If one "
                 f"step can take longer than {self._timeout:g} s, pass a larger timeout=."
                 + "".join(f"\nRank {rank} reported {report.summary}" for rank, report in raised),

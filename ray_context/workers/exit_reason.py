@@ -5,23 +5,19 @@ from __future__ import annotations
 import os
 import re
 import signal
-import socket
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ray_context import ray_nodes
 from ray_context.workers import heartbeat
 
-_CONNECT_SECONDS = 3.0
 _ASK_SECONDS = 10.0
-_VERDICT_SECONDS = 90.0
 _TAIL_BYTES = 1 << 16
 _EXIT_NOTE = "orca: exiting with code"
 _FATAL = {
@@ -69,7 +65,8 @@ def cause(worker: Identity, error: RayError | None) -> str | None:
     """`error` is Ray's report. A worker that only fell silent has none, and may have no cause."""
     if isinstance(error, OutOfMemoryError):
         return f"Ray ended it because its node, {worker.ip}, ran out of memory. {_LESS_MEMORY}"
-    if not any(node["NodeID"] == worker.node and _answers(node) for node in _alive()):
+    nodes = [node for node in ray_nodes.live_nodes() if node["NodeID"] == worker.node]
+    if not any(map(ray_nodes.is_reachable, nodes)):
         return f"its node, {worker.ip}, was lost."
     if error is None:
         return None
@@ -98,32 +95,6 @@ def describe(worker: Identity, log: str, memory_kills: int, report: str) -> str:
     if "ray.kill" in report:
         return "it was ended with ray.kill."
     return "it ended without a word, as after SIGKILL (exit code 137)."
-
-
-def await_verdicts() -> None:
-    """Waits for Ray to give up on nodes that do not answer. Until then it would use them."""
-    deadline, nodes = time.monotonic() + _VERDICT_SECONDS, _alive()
-    while nodes and time.monotonic() < deadline:
-        with ThreadPoolExecutor(32) as threads:
-            answers = zip(nodes, threads.map(_answers, nodes), strict=True)
-            silent = {node["NodeID"] for node, answered in answers if not answered}
-        if not silent:
-            return
-        time.sleep(0.25)
-        nodes = [node for node in _alive() if node["NodeID"] in silent]
-
-
-def _alive() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
-
-
-def _answers(node: dict[str, Any]) -> bool:
-    address = node["NodeManagerAddress"], node["NodeManagerPort"]
-    try:
-        socket.create_connection(address, _CONNECT_SECONDS).close()
-    except OSError:
-        return False
-    return True
 
 
 def _remains(log: str) -> tuple[str, int]:

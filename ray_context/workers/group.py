@@ -21,7 +21,7 @@ from ray_context.errors import WorkerLostError
 from ray_context.workers.actor import Host
 from ray_context.workers.call import Call, OnMessage
 from ray_context.workers.exit_reason import Identity
-from ray_context.workers.worker import LOOPBACK, Place
+from ray_context.workers.worker import LOOPBACK, WorkerSlot
 
 START_SECONDS = 300.0
 _PING_SECONDS = 10.0
@@ -46,7 +46,7 @@ class WorkerGroup:
         self._actors: list[Any] = []
         self._identities: list[Identity] = []
         self._call: Call | None = None
-        self.places: list[Place] = []
+        self.slots: list[WorkerSlot] = []
         try:
             self._start(placement, cores, runtime_env)
         except BaseException:
@@ -73,9 +73,9 @@ class WorkerGroup:
         self._actors = [self._actors[bundle] for bundle in order]
         self._identities = [known[bundle] for bundle in order]
         gpus = int(placement.bundle_specs[0].get("GPU", 0))
-        self.places = _places([nodes[bundle] for bundle in order], cores, gpus)
-        for actor, place in zip(self._actors, self.places, strict=True):
-            actor.settle.remote(place)
+        self.slots = _places([nodes[bundle] for bundle in order], cores, gpus)
+        for actor, slot in zip(self._actors, self.slots, strict=True):
+            actor.assign.remote(slot)
 
     @property
     def closed(self) -> bool:
@@ -168,11 +168,11 @@ def _awaited(asked: list[Any], deadline: float) -> list[Any]:
                 raise
 
 
-def _places(nodes: list[tuple[str, str]], cores: int, gpus: int = 0) -> list[Place]:
+def _places(nodes: list[tuple[str, str]], cores: int, gpus: int = 0) -> list[WorkerSlot]:
     """The places of workers on these (ip, node id), which are sorted."""
     sizes = Counter(nodes)
     return [
-        Place(
+        WorkerSlot(
             rank=rank,
             size=len(nodes),
             local_rank=rank - nodes.index(node),

@@ -19,24 +19,24 @@ _PEER_HAS_GONE = re.compile(r"Horovod has been shut down|gloo/transport/")
 
 
 @dataclass(frozen=True)
-class Printed:
+class OutputLine:
     stream: str  # "stdout" or "stderr"
     line: str
 
 
 @dataclass(frozen=True)
-class Warned:
+class WarningReport:
     category: type[Warning]
     text: str
 
 
 @dataclass(frozen=True)
-class Returned:
+class ReturnValue:
     value: Any
 
 
 @dataclass(frozen=True)
-class Raised:
+class ErrorReport:
     summary: str
     trace: str
     # Pickled apart, so that an exception which cannot be rebuilt does not take the report with it.
@@ -44,12 +44,12 @@ class Raised:
     caused_by_peer: bool
 
     @staticmethod
-    def of(error: BaseException) -> Raised:
+    def of(error: BaseException) -> ErrorReport:
         pickled = None
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
         summary = "".join(traceback.format_exception_only(error)).strip()
-        return Raised(
+        return ErrorReport(
             summary=summary,
             trace="".join(traceback.format_exception(error)),
             pickled=pickled,

@@ -14,8 +14,8 @@ from ray.util.placement_group import PlacementGroup
 
 from ray_context import background
 from ray_context.errors import ContextError, ResourceError
+from ray_context.ray_nodes import node_cpus
 from ray_context.runtime import liveness, termination
-from ray_context.runtime.local_ray import node_cpus
 from ray_context.sizing import WorkerShape
 from ray_context.workers import demand
 from ray_context.workers.group import WorkerGroup
@@ -34,9 +34,9 @@ class Lease:
     key: Hashable
     tenant: object = None
     # What the tenant last recorded about the workers' contents. None when they are new to it.
-    holds: object = None
+    loaded_state: object = None
     busy: bool = True
-    is_lent: bool = False  # the user holds its workers' handles, and may be calling them
+    has_user_handles: bool = False  # the user holds its workers' handles, and may be calling them
     caller: threading.Thread = field(default_factory=background.calling_thread)  # who took it last
 
 
@@ -48,6 +48,11 @@ class GroupPool:
         self._queue: list[object] = []  # a ticket for each caller that is waiting for a group
         self._lock = threading.RLock()
         self._watched: str | None = None  # Ray's address, while a thread watches it
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers in all groups, busy or idle."""
+        return sum(len(lease.group.slots) for lease in list(self._leases))
 
     @contextmanager
     def lease(
@@ -149,8 +154,8 @@ class GroupPool:
         """Whether other threads' calls leave too few cores, even once idle groups are ended."""
         if not self._others_are_working():
             return False
-        idle = sum(p.cores for x in list(self._leases) if not x.busy for p in x.group.places)
-        return _free_cpus() + idle < (shape.fewest or shape.workers) * shape.cores
+        idle = sum(p.cores for x in list(self._leases) if not x.busy for p in x.group.slots)
+        return _free_cpus() + idle < shape.required_workers * shape.cores
 
     def _watch(self) -> None:
         if self._watched is None:
@@ -166,7 +171,7 @@ class GroupPool:
                 if not self._leases:
                     self._watched = None
                     return
-                idle = [x for x in self._leases if not (x.busy or x.is_lent)]
+                idle = [x for x in self._leases if not (x.busy or x.has_user_handles)]
                 address = str(self._watched)
             with suppress(Exception):  # Ray may be stopping
                 liveness.check()
@@ -185,21 +190,21 @@ class GroupPool:
     def _take_idle(self, tenant: object, key: Hashable, shape: WorkerShape) -> Lease | None:
         with self._lock:
             idle = [x for x in self._leases if x.key == key and not x.busy]
-            idle = [x for x in idle if _will_do(len(x.group.places), shape)]
-            for lease in sorted(idle, key=lambda x: (-len(x.group.places), x.tenant is not tenant)):
+            idle = [x for x in idle if _will_do(len(x.group.slots), shape)]
+            for lease in sorted(idle, key=lambda x: (-len(x.group.slots), x.tenant is not tenant)):
                 own = lease.tenant is tenant
                 if not (lease.group.is_alive() if own else lease.group.code_is_current()):
                     self._drop(lease)
                     continue
                 if not own:
-                    lease.tenant, lease.holds, lease.is_lent = tenant, None, False
+                    lease.tenant, lease.loaded_state, lease.has_user_handles = tenant, None, False
                 lease.busy, lease.caller = True, background.calling_thread()
                 return lease
         return None
 
     def _place(self, shape: WorkerShape, wait: float) -> PlacementGroup:
         """As many workers as can be had, down to the fewest that will do."""
-        fewest = shape.fewest or shape.workers
+        fewest = shape.required_workers
         workers = min(shape.workers, sum(cpus // shape.cores for cpus in node_cpus()))
         while workers > fewest:
             with suppress(ResourceError):
@@ -231,7 +236,7 @@ class GroupPool:
 
 
 def _will_do(workers: int, shape: WorkerShape) -> bool:
-    if (shape.fewest or shape.workers) <= workers < shape.workers:
+    if shape.required_workers <= workers < shape.workers:
         return _free_cpus() < shape.cores
     return workers == shape.workers
 

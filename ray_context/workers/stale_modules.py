@@ -18,7 +18,7 @@ def module_files() -> dict[str, str]:
     return {name: path for name, path in files.items() if isinstance(path, str)}
 
 
-def any_edited(since: float) -> bool:
+def any_modified(since: float) -> bool:
     """Whether the file of an imported module has changed since that time."""
     for name, path in module_files().items():
         with contextlib.suppress(OSError):
@@ -27,7 +27,7 @@ def any_edited(since: float) -> bool:
     return False
 
 
-def forget_users_modules() -> None:
+def unload_user_modules() -> None:
     """All that are not installed, since one that is unchanged may hold on to an edited one."""
     installed = tuple({sys.prefix + os.sep, sys.base_prefix + os.sep})
     spared = ("__main__", "orca", "learn", "ray_context", "pyspark", "py4j")

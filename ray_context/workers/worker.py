@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class WorkerSlot:
     """Where a worker stands in its group. Ranks on one node are consecutive."""
 
     rank: int
@@ -31,32 +31,32 @@ class Place:
 class Worker:
     """Holds the hosted object, and is its link to the driver."""
 
-    place: Place
+    slot: WorkerSlot
     interface: str  # the network interface that holds `place.ip`
 
     def __init__(self) -> None:
-        self.hosted: Any = None
+        self.instance: Any = None
         self.outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.stopping = threading.Event()
 
-    def settle(self, place: Place) -> None:
-        self.place = place
+    def assign(self, slot: WorkerSlot) -> None:
+        self.slot = slot
         for pool in ("OMP", "MKL", "OPENBLAS"):
-            os.environ[f"{pool}_NUM_THREADS"] = str(place.cores)
-        if not place.gpus:
+            os.environ[f"{pool}_NUM_THREADS"] = str(slot.cores)
+        if not slot.gpus:
             # Ray leaves every GPU visible to an actor that asked for none, and TensorFlow takes
             # all the memory of each one that it sees.
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # Gloo otherwise goes by the host name, which often resolves to loopback.
-        self.interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_of(place.ip)
+        self.interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_of(slot.ip)
         if self.interface:
             os.environ["GLOO_SOCKET_IFNAME"] = self.interface
 
     def free_url(self) -> str:
         """An `ip:port` that this worker can listen on and its peers can reach."""
-        family = socket.AF_INET6 if ":" in self.place.ip else socket.AF_INET
-        with socket.create_server((self.place.ip, 0), family=family) as probe:
-            return f"{self.place.ip}:{probe.getsockname()[1]}"
+        family = socket.AF_INET6 if ":" in self.slot.ip else socket.AF_INET
+        with socket.create_server((self.slot.ip, 0), family=family) as probe:
+            return f"{self.slot.ip}:{probe.getsockname()[1]}"
 
     def fetch(self, ref: Any) -> Any:
         return object_store.get(ref)

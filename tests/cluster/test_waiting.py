@@ -24,7 +24,7 @@ def whole_node(kind="waiting", wait=60):
     """Leases one worker that takes every core."""
     context = RayContext.get()
     shape = context.worker_shape(1)
-    with context._groups.lease(object(), shape, kind, wait=wait, runtime_env={}) as lease:
+    with context.cluster.pool.lease(object(), shape, kind, wait=wait, runtime_env={}) as lease:
         yield lease.group
 
 
@@ -89,7 +89,7 @@ def test_a_call_on_a_second_thread_waits_its_turn_and_takes_the_workers_over():
 def test_the_wait_for_a_stuck_call_ends_with_that_calls_timeout():
     with working_on_another_thread(1000, timeout=2) as first, whole_node("other") as group:
         assert "stopped making progress" in str(first.exception())
-        assert group.run(lambda worker: worker.place.rank) == [0]
+        assert group.run(lambda worker: worker.slot.rank) == [0]
 
 
 def test_an_interrupt_ends_the_wait_and_leaves_the_other_call_alone():

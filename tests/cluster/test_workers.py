@@ -134,7 +134,7 @@ def test_workers_are_not_reused_once_a_module_of_theirs_is_edited(spark, tmp_pat
 
 def test_cores_that_something_else_holds_end_in_an_error(monkeypatch):
     monkeypatch.setattr(_workers, "_LOCAL_WAIT_SECONDS", 1)
-    RayContext.get()._groups.drop_idle()
+    RayContext.get().cluster.pool.drop_idle()
     holder = ray.util.placement_group([{"CPU": 2}])
     assert holder.wait(60)
     try:
@@ -152,7 +152,7 @@ def test_a_message_that_the_driver_cannot_handle_loses_none_of_those_behind_it()
         raise OSError(f"number {number}")
 
     shape = context.worker_shape(1)
-    with context._groups.lease(received, shape, None, wait=60, runtime_env={}) as lease:
+    with context.cluster.pool.lease(received, shape, None, wait=60, runtime_env={}) as lease:
         with pytest.raises(OSError, match="number 0"):
             lease.group.run(lambda worker: [worker.send(n) for n in range(50)], on_message=refuse)
         assert received == list(range(50))

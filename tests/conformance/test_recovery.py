@@ -22,7 +22,7 @@ STEPS = 6
 @pytest.fixture(autouse=True)
 def snapshot_after_every_step(monkeypatch, spark):
     monkeypatch.setattr(state_store, "SNAPSHOT_SECONDS", 0)
-    RayContext.get()._groups.drop_idle()  # those of other frameworks
+    RayContext.get().cluster.pool.drop_idle()  # those of other frameworks
 
 
 def after(steps):

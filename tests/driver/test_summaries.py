@@ -77,7 +77,7 @@ def test_the_context_shows_its_size_before_anything_has_started(context):
         }
         assert text == repr(context)
         assert "cores: 4" in text
-    context._close()
+    context.cluster.close()
     assert shown(context)[0].rows == {"state": "stopped"}
     assert shown(OrcaContext)[0].rows == {"state": "none is active"}
 
@@ -94,7 +94,7 @@ def test_an_estimator_is_shown_without_its_creators_and_with_text_as_text(contex
         workers_per_node=2,
         seed=5,
     )
-    context._close()  # the estimator needs none
+    context.cluster.close()  # the estimator needs none
     table, text = shown(estimator)
     assert table.tags == {"table", "thead", "tbody", "tr", "th", "td"}
     assert table.rows == {

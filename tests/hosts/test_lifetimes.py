@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import to_blocks
 from orca.errors import ContextError, ResourceError
-from ray_context.runtime.launch import Launch
+from ray_context.runtime.processes import ChildProcesses
 from ray_context.spark import session as spark_module
 from tests.cluster.store import table_of
 from tests.hosts import programs
@@ -40,7 +40,7 @@ def leaves_nothing(hosts, master):
 def users_session(master, monkeypatch):
     """Builds a session as a managed notebook would, before orca is asked for anything."""
     monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
-    launch, sessions = Launch(), []
+    launch, sessions = ChildProcesses(), []
 
     def build(conf):
         settings = {**CONF, "spark.master": master, "spark.executor.memory": "600m", **conf}

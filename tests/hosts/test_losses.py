@@ -132,7 +132,7 @@ def test_training_goes_on_without_a_host_and_takes_it_back(spark, hosts, killing
     finally:
         daemon.resume()
     assert not running([executor])
-    assert eventually(lambda: len(executors.live(spark.sparkContext)) == 2, 120)
+    assert eventually(lambda: len(executors.list_live(spark.sparkContext)) == 2, 120)
     stats += kit.fit(estimator, df, **COLUMNS, **IN_ORDER)
     assert len(estimator.remote_workers) == 2
     assert_undisturbed(kit, estimator, stats, [0, 1, 0])

@@ -10,7 +10,7 @@ import pytest
 from ray._raylet import AuthenticationTokenLoader
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from ray_context.runtime.launch import Launch
+from ray_context.runtime.processes import ChildProcesses
 from ray_context.spark import executors
 from tests.hosts.conftest import CONF, free_port
 from tests.hosts.network import DRIVER_IP
@@ -29,7 +29,7 @@ def address(hosts, monkeypatch, tmp_path):
     with ExitStack() as life:
         AuthenticationTokenLoader.instance().reset_cache()
         life.callback(AuthenticationTokenLoader.instance().reset_cache)
-        launch = Launch()
+        launch = ChildProcesses()
         for host in hosts:  # Ray makes the head's temporary folder on every node
             life.callback(shutil.rmtree, f"{host.root}{launch.folder}", ignore_errors=True)
         life.callback(launch.close)
@@ -59,6 +59,6 @@ def test_spark_on_ray_converts_on_each_host_and_trains_across_them(address, host
     assert (context.num_ray_nodes, context.ray_node_cpu_cores) == (2, 1)
     spark = OrcaContext.get_spark_session()
     assert spark.sparkContext.master.startswith("ray://")
-    assert eventually(lambda: len(executors.live(spark.sparkContext)) == 2, 60)
+    assert eventually(lambda: len(executors.list_live(spark.sparkContext)) == 2, 60)
     assert makers_of_blocks_stored_where_made(spark, hosts) == {host.name for host in hosts}
     check_training(BY_NAME["torch"].load(), spark, 1)

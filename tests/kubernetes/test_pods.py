@@ -60,8 +60,8 @@ def shared_memory(pod):
 
 
 def test_what_is_asked_for_and_why_it_never_comes(serve, monkeypatch):
-    wait = executors.gathered  # a start_timeout this short would end a slow JVM's start too
-    monkeypatch.setattr(executors, "gathered", lambda sc, count, seconds: wait(sc, count, 6))
+    wait = executors.wait_for  # a start_timeout this short would end a slow JVM's start too
+    monkeypatch.setattr(executors, "wait_for", lambda sc, count, seconds: wait(sc, count, 6))
     server = serve(nodes.Scripted(UNSCHEDULABLE, NO_IMAGE))
     own = {"name": socket.gethostname(), "uid": "of-the-notebook"}
     ready = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}

@@ -7,7 +7,7 @@ from orca import init_orca_context
 from ray_context.errors import ContextError
 from ray_context.modes.kubernetes import pod_wait
 from ray_context.modes.kubernetes import session as kubernetes
-from ray_context.runtime import local_ray, memory
+from ray_context.runtime import connection, memory
 from ray_context.settings import Settings
 from ray_context.spark import probe, session
 
@@ -32,7 +32,7 @@ SOUND = {"cluster_mode": "k8s", "master": "k8s://127.0.0.1:6443", "container_ima
     ],
 )
 def test_bad_arguments_are_refused_before_spark_starts(monkeypatch, arguments, message):
-    monkeypatch.setattr(session, "started", lambda *args, **kwargs: pytest.fail("Spark started"))
+    monkeypatch.setattr(session, "start", lambda *args, **kwargs: pytest.fail("Spark started"))
     with pytest.raises(ContextError, match=message):
         init_orca_context(**{**SOUND, **arguments})
 
@@ -105,13 +105,15 @@ def test_a_pod_on_its_way_has_no_trouble():
 
 @pytest.mark.parametrize("pod", [1433 << 20, 64 << 30])
 def test_the_heads_store_fits_a_drivers_pod(monkeypatch, tmp_path, pod):
-    for module in (local_ray, ray._common.utils):
+    for module in (connection, ray._common.utils):
         monkeypatch.setattr(module, "get_system_memory", lambda: pod)
     monkeypatch.setattr(ray._private.utils, "get_shared_memory_bytes", lambda: 64 << 20)
-    monkeypatch.setattr(local_ray, "_initialised", lambda options, *_, **__: options)
+    monkeypatch.setattr(connection, "_initialised", lambda options, *_, **__: options)
     settings = Settings.parse("spark", 1, 1, {"object_store_memory": "20g"})
     rays_check = ray._private.services.determine_plasma_store_config
 
     with pytest.raises(ValueError, match="object store"):
         rays_check(20 << 30, str(tmp_path))
-    rays_check(local_ray.head("127.0.0.1", settings.ray, ())["object_store_memory"], str(tmp_path))
+    rays_check(
+        connection.start_head("127.0.0.1", settings.ray, ())["object_store_memory"], str(tmp_path)
+    )

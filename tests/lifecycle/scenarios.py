@@ -44,7 +44,7 @@ def on_spark(function):
 
 
 def on_ray(function):
-    task = ray.remote(function).options(runtime_env=RayContext.get()._worker_env)
+    task = ray.remote(function).options(runtime_env=RayContext.get().cluster.worker_env)
     return ray.get(task.remote(), timeout=60)
 
 

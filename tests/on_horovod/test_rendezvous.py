@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orca.errors import ContextError
-from ray_context.horovod.rendezvous import check_host_name, rank_variables, serving
+from ray_context.horovod.rendezvous import check_host_name, rank_variables, running_server
 
 NAMES = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
 
@@ -58,7 +58,7 @@ def test_the_server_listens_on_one_address_until_the_block_ends():
         sockets = psutil.Process().net_connections()
         return [s.laddr.ip for s in sockets if s.status == "LISTEN" and s.laddr.port == port]
 
-    with serving("127.0.0.1") as port:
+    with running_server("127.0.0.1") as port:
         assert addresses(port) == ["127.0.0.1"]
     assert addresses(port) == []
 

@@ -191,7 +191,7 @@ def test_a_tf_keras_script_matches_one_process(context):
 
 def test_idle_groups_make_room_and_a_runner_keeps_its_cores_until_shutdown(context):
     shape = context.worker_shape(1)
-    with context._groups.lease("an estimator", shape, "kind", wait=30, runtime_env={}) as idle:
+    with context.cluster.pool.lease("an estimator", shape, "kind", wait=30, runtime_env={}) as idle:
         pass
     runner = HorovodRayRunner(context, timeout=1)
     assert idle.group.closed
@@ -236,7 +236,9 @@ def test_a_start_that_fails_is_reported_and_frees_the_cores(context):
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )
 def test_what_cannot_work_is_refused_before_any_worker_starts(context, monkeypatch, wrong, message):
-    monkeypatch.setattr(context._groups, "lease", lambda *_, **__: pytest.fail("asked for workers"))
+    monkeypatch.setattr(
+        context.cluster.pool, "lease", lambda *_, **__: pytest.fail("asked for workers")
+    )
     with pytest.raises(ContextError, match=message):
         HorovodRayRunner(**{"ray_ctx": context, **wrong})
 

@@ -16,7 +16,7 @@ from orca.errors import ContextError
 from orca.ray import OrcaRayContext, RayOnSparkContext
 from ray_context.environment import libraries
 from ray_context.modes import standalone
-from ray_context.runtime import local_ray
+from ray_context.runtime import connection
 from ray_context.settings import Settings
 
 
@@ -137,7 +137,7 @@ def test_sizes_are_known_before_ray_starts():
 
 
 def test_a_server_that_is_not_ray_is_refused(monkeypatch):
-    monkeypatch.setattr(local_ray, "_CONNECT_SECONDS", 0.4)
+    monkeypatch.setattr(connection, "_CONNECT_SECONDS", 0.4)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(ContextError, match=r"No Ray cluster answered.*timed out"):

@@ -7,7 +7,9 @@ from ray.exceptions import OutOfMemoryError
 from ray_context.workers import exit_reason
 
 WORKER = exit_reason.Identity("10.0.0.7", "node", "worker.err", memory_kills=2)
-PRELUDE = "import ctypes, os; from ray_context import autopsy; autopsy.note_exits(); "
+PRELUDE = (
+    "import ctypes, os; from ray_context.workers import exit_reason; exit_reason.note_exits(); "
+)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from orca.errors import ResourceError
-from ray_context.modes import common
+from ray_context.modes import spark_conf
 from ray_context.runtime import memory
 from ray_context.settings import Settings
 from ray_context.spark import executors
@@ -12,7 +12,7 @@ MIB = 1 << 20
 
 
 def conf(cores=2, nodes=3, **arguments):
-    return common.conf(Settings.parse("spark", cores, nodes, arguments))
+    return spark_conf.from_settings(Settings.parse("spark", cores, nodes, arguments))
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,6 @@ def test_the_store_is_what_the_workers_leave_and_never_nothing():
     ],
 )
 def test_how_many_executors_spark_has_asked_for(given, count):
-    assert executors.promised({f"spark.{key}": value for key, value in given.items()}) == count
+    assert (
+        executors.requested_count({f"spark.{key}": value for key, value in given.items()}) == count
+    )

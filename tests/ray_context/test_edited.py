@@ -14,4 +14,4 @@ def test_code_that_tensorflow_generates_is_not_an_edit(tmp_path, monkeypatch, na
     path.touch()
     modules = {name: SimpleNamespace(__file__=str(path))}
     monkeypatch.setattr(stale_modules, "sys", SimpleNamespace(modules=modules))
-    assert stale_modules.any_edited(time.time() - 60) is counts
+    assert stale_modules.any_modified(time.time() - 60) is counts

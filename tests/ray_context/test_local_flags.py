@@ -3,7 +3,7 @@
 import pytest
 
 from ray_context.errors import ContextError
-from ray_context.runtime.local_ray import _as_options
+from ray_context.runtime.connection import _as_options
 
 
 def test_a_misspelt_flag_is_refused_with_the_nearest_one():

@@ -17,9 +17,9 @@ from ray_context.errors import ContextError
 
 PACK = f"""
 import sys
-sys.path.append({str(Path(archives.__file__).parents[1])!r})
-from ray_context import packing_editables, packing_environment
-for bundle in packing_environment.bundle(), packing_editables.bundle():
+sys.path.append({str(Path(archives.__file__).parents[2])!r})
+from ray_context.environment import editables, python_archive
+for bundle in python_archive.bundle(), editables.bundle():
     print(bundle.name)
     if sys.argv[1:]:
         with open(bundle.kind + ".tar", "wb") as file:

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from ray_context.errors import ContextError
-from ray_context.runtime import launch, ray_defaults
+from ray_context.runtime import processes as launch
+from ray_context.runtime import ray_defaults
 
 
 def test_a_folder_that_was_opened_to_others_is_closed_again(tmp_path):

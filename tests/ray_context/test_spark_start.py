@@ -30,12 +30,12 @@ def test_where_authentication_is_turned_on(master, conf, is_on):
 def submit(monkeypatch):
     """Returns the settings of the session that these arguments start under this command."""
     monkeypatch.setenv("PYSPARK_GATEWAY_PORT", "0")
-    monkeypatch.setattr(session, "started", lambda start, conf, settings: conf)
+    monkeypatch.setattr(session, "start", lambda start, conf, settings: conf)
 
     def run(command, **arguments):
         monkeypatch.setattr(session, "jvm_conf", lambda: command)
         arguments["cluster_mode"] = "spark-submit"
-        return submitted.started(Settings.parse("spark", None, None, arguments))
+        return submitted.start_spark(Settings.parse("spark", None, None, arguments))
 
     return run
 

@@ -42,7 +42,7 @@ def configured(tmp_path, monkeypatch):
     ],
 )
 def test_bad_arguments(arguments, message):
-    with pytest.raises(ContextError, match=message), session.started(settings(**arguments)):
+    with pytest.raises(ContextError, match=message), session.start_spark(settings(**arguments)):
         pass
 
 
@@ -50,7 +50,7 @@ def test_bad_arguments(arguments, message):
 def test_no_configuration(monkeypatch):
     monkeypatch.delenv("HADOOP_CONF_DIR")
     with pytest.raises(ContextError, match="Set HADOOP_CONF_DIR, or pass hadoop_conf="):
-        session.started(settings()).__enter__()
+        session.start_spark(settings()).__enter__()
 
 
 @pytest.mark.parametrize(

@@ -10,5 +10,5 @@ from tests.cluster.test_transfer import *  # noqa: F403
 def test_raydp_converts_and_its_executors_take_no_cpus(spark):
     assert spark_on_ray.can_convert(spark.sparkContext)
     assert spark_on_ray.held_cpus(spark.sparkContext) == 0
-    RayContext.get()._groups.drop_idle()
+    RayContext.get().cluster.pool.drop_idle()
     assert ray.get(ray.remote(num_cpus=2)(lambda: "both").remote(), timeout=60) == "both"

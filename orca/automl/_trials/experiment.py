@@ -78,7 +78,7 @@ class Offer:
 
     def share_data(self) -> None:
         """Converts only what is not converted yet, or has been lost since."""
-        self._context._await_nodes()
+        self._context.cluster.wait_for_nodes()
         if self._is_one_set:
             self.depot.share(DATA, [shared(self._supplies[0])] * 2)
         else:
@@ -88,7 +88,7 @@ class Offer:
         site = Site(
             depot=self.depot.name,
             placement=self.demand.placement,
-            worker_env=self._context._worker_env,
+            worker_env=self._context.cluster.worker_env,
             driver_node=None if self._context.is_local else ray.get_runtime_context().get_node_id(),
         )
         return type("trial", (Trial,), {"site": site})

@@ -15,7 +15,7 @@ from orca.learn import _arguments as arguments
 from orca.learn._workers import patience_for_cores
 from ray_context.context import RayContext
 from ray_context.errors import ResourceError
-from ray_context.runtime.local_ray import node_resources
+from ray_context.ray_nodes import node_resources
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ class Demand:
 
     def make_room(self, context: RayContext) -> int:
         """Frees idle workers' cores, and proves that a trial can start. Gives how many fit."""
-        context._await_nodes()
+        context.cluster.wait_for_nodes()
         trials = self.room(node_resources())
-        context._groups.drop_idle()
+        context.cluster.pool.drop_idle()
         wait = patience_for_cores(context)
         probe = ray.util.placement_group([self.each] * self.workers)
         try:

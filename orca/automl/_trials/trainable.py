@@ -28,7 +28,7 @@ from orca.automl._trials.store import TrialStore
 from orca.automl._trials.workers import Quarters
 from orca.learn._recovery.checkpoint_file import SavedRun, pack, unpack
 from ray_context.errors import WorkerError
-from ray_context.workers.messages import Raised
+from ray_context.workers.messages import ErrorReport
 
 JOB, DATA = "job", "data"  # in the depot
 STATE_FILE, MODEL_FILE = "trial.ckpt", "model.ckpt"
@@ -100,7 +100,7 @@ class Trial(tune.Trainable):
             if goal is None:
                 raise
             # Not raised, since Tune would try the user's own error again as it does a loss.
-            report = Raised.of(_origin(error))
+            report = ErrorReport.of(_origin(error))
             self._depot.put((FAILURE, self.trial_id), cloudpickle.dumps((report, _trace(error))))
             return {goal.name: math.nan, FAILURE: report.summary, "done": True}
 
@@ -191,4 +191,4 @@ def _origin(error: Exception) -> BaseException:
 
 
 def _trace(error: Exception) -> str:
-    return str(error) if isinstance(error, WorkerError) else Raised.of(error).trace
+    return str(error) if isinstance(error, WorkerError) else ErrorReport.of(error).trace

@@ -13,12 +13,12 @@ from ray.tune import PlacementGroupFactory
 
 from learn.errors import ArgumentError
 from orca.learn._workers import WorkerManager
+from ray_context import ray_nodes
 from ray_context.sizing import WorkerShape
-from ray_context.workers import exit_reason
 from ray_context.workers.call import OnMessage
 from ray_context.workers.group import START_SECONDS, WorkerGroup
 from ray_context.workers.pool import Lease
-from ray_context.workers.worker import LOOPBACK, Place, Worker
+from ray_context.workers.worker import LOOPBACK, Worker, WorkerSlot
 
 
 class Quarters:
@@ -76,7 +76,7 @@ class TrialWorkerManager(WorkerManager):
         return self._quarters.drop_lost()
 
     def await_nodes(self, shape: WorkerShape) -> None:
-        exit_reason.await_verdicts()
+        ray_nodes.wait_for_failure_detection()
 
     def _lease(self, shape: WorkerShape) -> AbstractContextManager[Lease]:
         return nullcontext(Lease(self._quarters.group(), None))
@@ -90,8 +90,8 @@ class _OwnProcess(Worker):
     def __init__(self, shape: WorkerShape) -> None:
         super().__init__()
         ranks = {"rank": 0, "size": 1, "local_rank": 0, "local_size": 1, "node_rank": 0}
-        self.settle(Place(**ranks, cores=shape.cores, gpus=shape.gpus, ip=LOOPBACK))
-        self.places = [self.place]
+        self.assign(WorkerSlot(**ranks, cores=shape.cores, gpus=shape.gpus, ip=LOOPBACK))
+        self.slots = [self.slot]
         self.deadline = self._timeout = math.inf
         self._on_message: OnMessage | None = None
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import ray
 
 from ray_context import object_store
-from ray_context.runtime.node import LABEL
+from ray_context.runtime.node import EXECUTOR_LABEL
 
 
 class Home(NamedTuple):
@@ -23,7 +23,12 @@ class Home(NamedTuple):
 
 def live_homes() -> list[Home]:
     return [
-        Home(n["NodeID"], n["NodeManagerAddress"], n["Labels"].get(LABEL), "CPU" in n["Resources"])
+        Home(
+            n["NodeID"],
+            n["NodeManagerAddress"],
+            n["Labels"].get(EXECUTOR_LABEL),
+            "CPU" in n["Resources"],
+        )
         for n in ray.nodes()
         if n["Alive"]
     ]

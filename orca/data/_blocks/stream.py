@@ -52,7 +52,7 @@ def sender(endpoints: Sequence[Endpoint]) -> Sender:
         return secrets.choice(here or range(len(hosts)))
 
     def send(batches: Batches) -> Iterator[pa.RecordBatch]:
-        probe.forget_archives()
+        probe.clear_zip_importers()
         batches = iter(batches)
         first = next(batches, None)
         if first is None:

@@ -49,7 +49,7 @@ def spark_to_blocks(df: DataFrame, columns: list[str], ctx: RayContext) -> Block
     """These top-level columns of `df`, in its row order, from one evaluation of it."""
     check_session(df)
     schema = arrow_schema(df, columns)
-    transfers = ctx._companion(_transfers)
+    transfers = ctx.cluster.shared_resource(_transfers)
     transfers.forget_lost()
 
     def route(homes: list[Home], keeper_at: OwnerAt) -> Placed:
@@ -68,17 +68,17 @@ def spark_to_blocks(df: DataFrame, columns: list[str], ctx: RayContext) -> Block
 
 def to_blocks(route: Route, columns: list[str], ctx: RayContext) -> Blocks:
     """For rows whose types are not known until they have been read."""
-    ctx._companion(_transfers).forget_lost()
+    ctx.cluster.shared_resource(_transfers).forget_lost()
     return _convert(route, pa.schema((name, pa.null()) for name in columns), ctx)
 
 
 def row_counter(ctx: RayContext) -> Callable[[], int]:
     """Gives a count that rises while rows are converted. Any thread may ask, and starts nothing."""
-    return ctx._companion(_transfers).rows_stored
+    return ctx.cluster.shared_resource(_transfers).rows_stored
 
 
 def _convert(route: Route, schema: pa.Schema, ctx: RayContext) -> Blocks:
-    homes, keeper_at = live_homes(), ctx._companion(_transfers).keeper
+    homes, keeper_at = live_homes(), ctx.cluster.shared_resource(_transfers).keeper
     try:
         parts = route(homes, keeper_at)
         # The rows' own schema where there are any: it has the session's time zone.
@@ -96,7 +96,7 @@ def _convert(route: Route, schema: pa.Schema, ctx: RayContext) -> Blocks:
         refs=tuple(ref for ref, _ in blocks),
         block_rows=tuple(rows for _, rows in blocks),
         stats=survey,
-        connection=ctx._connection,
+        connection=ctx.cluster.connection,
         owners=tuple(dict(keepers).values()),
         remote_blocks=dealer,
     )
@@ -118,7 +118,7 @@ def _failure(error: Exception) -> RuntimeError:
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, ResourceError | NodeLostError | InputError):
         return cause
-    if isinstance(cause, object_store.LOSSES):
+    if isinstance(cause, object_store.LOSS_ERRORS):
         return NodeLostError("A node or an executor was lost while Spark's rows were converted.")
     return ContextError(
         f"The rows did not reach Ray's object store: {type(cause).__name__}: {cause}"
@@ -128,7 +128,7 @@ def _failure(error: Exception) -> RuntimeError:
 def check_session(df: DataFrame) -> None:
     """Refuses a DataFrame whose session cannot hand out Arrow."""
     if type(df).__module__.startswith("pyspark.sql.connect"):
-        raise ContextError(session.CONNECT_REFUSAL)
+        raise ContextError(session.SPARK_CONNECT_ERROR)
     if not session.is_running(df.sparkSession):
         raise ContextError(
             "This DataFrame's Spark session has stopped. Make it again in the running session."
@@ -245,7 +245,7 @@ def _through_raydp(
     cached = _interruptible(lambda: writer.prepareRecoverableRDD(df._jdf, level))
     rdd, schema, agent = cached.rddId(), cached.schemaJson(), cached.driverAgentUrl()
     hosts = {
-        executor.id: executor.host for executor in executors.live(df.sparkSession.sparkContext)
+        executor.id: executor.host for executor in executors.list_live(df.sparkSession.sparkContext)
     }
     try:
         if any(

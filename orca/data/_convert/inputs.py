@@ -211,7 +211,7 @@ def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
     arrays. `fit` and `evaluate` take the result in its place, also after Spark has stopped.
     """
     if isinstance(data, SparkXShards) or _is_ray_dataset(data):
-        OrcaContext.get_ray_context()._await_nodes()
+        OrcaContext.get_ray_context().cluster.wait_for_nodes()
         rows = _scattered(data, AllColumns(feature_cols=columns), True)
         assert rows is not None
         return _blocks(rows, rows.selection.names)
@@ -227,7 +227,7 @@ def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
         raise ArgumentError("to_blocks needs at least one column.")
     if is_spark_frame(data):
         limits.check_columns(len(names))
-    OrcaContext.get_ray_context()._await_nodes()
+    OrcaContext.get_ray_context().cluster.wait_for_nodes()
     return _blocks(data if is_spark_frame(data) else local.frame_table(data, names), names)
 
 
@@ -247,7 +247,7 @@ def _blocks(rows: Any, names: list[str]) -> Blocks:
 
     context = OrcaContext.get_ray_context()
     if isinstance(rows, Blocks):
-        if rows.connection is not context._connection:
+        if rows.connection is not context.cluster.connection:
             raise DataError("These Blocks went with the Ray that held them. Call to_blocks again.")
         if not is_intact(rows):
             raise DataError(
@@ -268,5 +268,5 @@ def _blocks(rows: Any, names: list[str]) -> Blocks:
         refs=tuple(ref for ref, _ in blocks),
         block_rows=tuple(count for _, count in blocks),
         stats=survey,
-        connection=context._connection,
+        connection=context.cluster.connection,
     )

@@ -132,7 +132,7 @@ def _free_a_core() -> None:
                 f"A Ray Dataset needs a CPU, and after {_WAIT_SECONDS:g} s none of Ray's "
                 f"{ray.cluster_resources().get('CPU', 0):g} is free. End what holds them."
             )
-        RayContext.get()._groups.drop_idle()
+        RayContext.get().cluster.pool.drop_idle()
         time.sleep(0.1)
 
 

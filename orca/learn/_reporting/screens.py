@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from ray_context.summary_table import VERBATIM
+from ray_context.summary_table import NO_MATH_CLASSES
 
 _WIDTH = 16  # of the bar, in characters
 # Text that wrapped in some frames only would shake the rest of the page.
@@ -63,7 +63,7 @@ class Cell:
 
         value = "" if status.fraction is None else f' value="{status.fraction:.3f}"'
         html = (
-            f'<div class="{VERBATIM}" style="font-variant-numeric: tabular-nums{style}">'
+            f'<div class="{NO_MATH_CLASSES}" style="font-variant-numeric: tabular-nums{style}">'
             f'<progress{value} max="1" style="width: 12em; vertical-align: middle"></progress> '
             f"<b>{escape(status.stage)}</b> &nbsp; {escape(' · '.join(status.facts))}</div>"
         )

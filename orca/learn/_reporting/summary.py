@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from learn.state.snapshot import Snapshot
 from orca.learn._reporting.history import scores_among
 from orca.learn._reporting.redaction import redacted
-from ray_context.summary_table import SummaryTable, counted
+from ray_context.summary_table import SummaryTable, pluralize
 
 if TYPE_CHECKING:
     from orca.learn._estimator import BaseEstimator
@@ -22,11 +22,14 @@ def table_of(estimator: BaseEstimator, *, in_full: bool) -> SummaryTable:
     """Counting parameters reads all the weights, which is too much for a mere `repr`."""
     manager, shape, framework = estimator._manager, estimator._shape, estimator._states.name
     snapshot = manager.snapshot
-    each = counted(shape.cores, "core") + (f" and {counted(shape.gpus, 'GPU')}" * bool(shape.gpus))
+    each = pluralize(shape.cores, "core") + (
+        f" and {pluralize(shape.gpus, 'GPU')}" * bool(shape.gpus)
+    )
     rows = {
         "backend": manager.factory.strategy.title,
-        "workers": f"{shape.workers}, with {each} each, on {counted(shape.nodes, 'node')}",
-        "trained": f"{counted(snapshot.epoch, 'epoch')}, {counted(snapshot.global_step, 'step')}",
+        "workers": f"{shape.workers}, with {each} each, on {pluralize(shape.nodes, 'node')}",
+        "trained": f"{pluralize(snapshot.epoch, 'epoch')}, "
+        + pluralize(snapshot.global_step, "step"),
     }
     if in_full:
         last = snapshot.history[-1] if snapshot.history else {}

@@ -32,7 +32,7 @@ from orca.learn.tf2 import _callbacks
 from orca.learn.tf2._building import factory_of
 from orca.learn.tf2._listening import EpochDisplay, listening
 from orca.learn.tf2._saving import Path, SavingEstimator
-from ray_context.keywords import refuse_unknown
+from ray_context.arguments import refuse_unknown
 
 __all__ = ["Estimator"]
 __getattr__ = old_names(__name__)

@@ -26,11 +26,11 @@ _READ_THE_LOG = (
 
 def await_executors(sc: SparkContext, settings: Settings) -> None:
     conf = dict(sc.getConf().getAll())
-    promised = executors.promised(conf) or 1
+    promised = executors.requested_count(conf) or 1
     count, seconds = min(promised, settings.nodes or promised), settings.cluster.start_timeout
     with api.pods(conf) as pods, _Observer(pods, sc.applicationId).running() as seen:
         try:
-            executors.gathered(sc, count, seconds)
+            executors.wait_for(sc, count, seconds)
         except ResourceError as error:
             raise ResourceError(f"{error}\n{seen.report()}") from None
         except (ContextError, Py4JError, OSError):

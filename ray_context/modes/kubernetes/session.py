@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from pyspark.sql import SparkSession
 
 from ray_context.errors import ContextError
-from ray_context.modes import common
+from ray_context.modes import spark_conf
 from ray_context.modes.kubernetes import api, pod_wait
 from ray_context.runtime import memory
 from ray_context.runtime.memory import MIB
@@ -40,7 +40,7 @@ _DEFAULTS = {
 }
 
 
-def started(settings: Settings) -> AbstractContextManager[SparkSession]:
+def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
     """For a program that python has started."""
     if settings.mode == "k8s-cluster":
         raise ContextError(
@@ -48,7 +48,7 @@ def started(settings: Settings) -> AbstractContextManager[SparkSession]:
             "Run: spark-submit --master k8s://https://HOST:PORT --deploy-mode cluster --conf "
             f'{_IMAGE}=IMAGE local:///PATH/IN/IMAGE/job.py, or use cluster_mode="k8s-client".'
         )
-    conf = common.conf(settings)
+    conf = spark_conf.from_settings(settings)
     conf["spark.master"] = master_url(conf.get("spark.master") or settings.cluster.master)
     conf |= _image_conf(conf, settings)
     archive = settings.cluster.penv_archive
@@ -140,11 +140,11 @@ def _running(
     conf: dict[str, str], own: SparkSettings, settings: Settings, archive: str | None
 ) -> Iterator[SparkSession]:
     _check_allocator(conf)
-    store, seconds = common.node_memory(conf, settings).store, settings.cluster.start_timeout
+    store, seconds = spark_conf.node_memory(conf, settings).store, settings.cluster.start_timeout
     with ExitStack() as stack:
         uris = [f"{stack.enter_context(_served(archive))}#{_ENVIRONMENT}"] if archive else []
         start = partial(_build, store, uris)
-        session = stack.enter_context(spark.started(start, conf, own, seconds=seconds))
+        session = stack.enter_context(spark.start(start, conf, own, seconds=seconds))
         pod_wait.await_executors(session.sparkContext, settings)
         yield session
 

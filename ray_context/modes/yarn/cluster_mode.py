@@ -20,7 +20,7 @@ from ray_context.modes.yarn.application import Application, Report
 from ray_context.modes.yarn.hadoop import Hadoop, say, short_lived
 from ray_context.modes.yarn.shipping import ARCHIVES, PYTHON
 from ray_context.modes.yarn.staging import Store
-from ray_context.runtime.launch import Launch
+from ray_context.runtime.processes import ChildProcesses
 from ray_context.settings import Settings
 from ray_context.spark import properties
 
@@ -50,7 +50,7 @@ def submit(
     settings: Settings,
 ) -> None:
     seconds = settings.cluster.start_timeout
-    with closing(Launch()) as launch:
+    with closing(ChildProcesses()) as launch:
         job = _job_archive(launch.folder, f"{store.run_folder}/{_OUTPUT}")
         conf = {
             "spark.yarn.am.waitTime": f"{seconds:.0f}s",  # for the script to reach its context

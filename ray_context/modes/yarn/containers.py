@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ray_context.arguments import positive_int
 from ray_context.errors import ResourceError
-from ray_context.modes import common
+from ray_context.modes import spark_conf
 from ray_context.runtime import memory
 from ray_context.runtime.memory import MIB, NodeMemory
 from ray_context.settings import Settings
-from ray_context.sizing import positive
 
 _ARGUMENTS = {
     "executor": ("memory= or extra_executor_memory_for_ray=", "cores="),
@@ -20,7 +20,7 @@ _ARGUMENTS = {
 def driver_overhead(conf: Mapping[str, str], settings: Settings) -> dict[str, str]:
     """Room in the driver's container for the script and Ray's head, each as large as a worker."""
     heap = memory.spark_size(conf, "spark.driver.memory") or 0
-    head = NodeMemory.of(heap, 2, total=None, store=common.node_memory(conf, settings).store)
+    head = NodeMemory.of(heap, 2, total=None, store=spark_conf.node_memory(conf, settings).store)
     return {"spark.driver.memoryOverhead": f"{(memory.jvm_overhead(heap) + head.total) // MIB}m"}
 
 
@@ -32,7 +32,7 @@ def check_fit(conf: Mapping[str, str], most_mib: int, most_cores: int) -> None:
             (memory.spark_size(conf, f"spark.{role}.{name}") or 0) // MIB
             for name in ("memory", "memoryOverhead")
         )
-        cores = positive(f"spark.{role}.cores", conf[f"spark.{role}.cores"])
+        cores = positive_int(f"spark.{role}.cores", conf[f"spark.{role}.cores"])
         for_memory, for_cores = _ARGUMENTS[role]
         if heap + overhead > most_mib:
             raise ResourceError(

@@ -18,7 +18,7 @@ from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark.java_gateway import launch_gateway
 
 from ray_context.errors import ContextError
-from ray_context.runtime.launch import Launch
+from ray_context.runtime.processes import ChildProcesses
 from ray_context.settings import ClusterSettings
 from ray_context.spark import properties
 
@@ -100,7 +100,7 @@ def connected(env: Mapping[str, str], conf: Mapping[str, str]) -> Iterator[Hadoo
     }
     # In its own session, so that it is there to kill the application after a signal.
     options = {"stdout": subprocess.DEVNULL, "start_new_session": True}
-    with closing(Launch()) as launch:
+    with closing(ChildProcesses()) as launch:
         env = short_lived(env) | properties.environment(launch.folder, own, env["SPARK_HOME"])
         try:
             with launch.starting(env, quiet=True), launch.ending_after(_JVM_SECONDS):

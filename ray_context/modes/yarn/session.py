@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from ray_context.environment import versions
 from ray_context.errors import ContextError
-from ray_context.modes import common
+from ray_context.modes import spark_conf
 from ray_context.modes.yarn import cluster_mode, containers
 from ray_context.modes.yarn import hadoop as yarn_hadoop
 from ray_context.modes.yarn.application import Application
@@ -22,7 +22,7 @@ from ray_context.spark import session as spark
 
 
 @contextmanager
-def started(settings: Settings) -> Iterator[SparkSession]:
+def start_spark(settings: Settings) -> Iterator[SparkSession]:
     """In yarn-cluster mode the rest of the program runs elsewhere, so this exits when that has."""
     is_client = settings.mode == "yarn-client"
     env = yarn_hadoop.environment(settings.cluster)
@@ -54,7 +54,7 @@ def _conf(settings: Settings, is_client: bool) -> dict[str, str]:
         "spark.yarn.maxAppAttempts": "1",  # YARN would run a failed job a second time
         # The context waits for the executors itself, and says why they do not come.
         "spark.scheduler.minRegisteredResourcesRatio": "0",
-        **common.conf(settings),
+        **spark_conf.from_settings(settings),
         "spark.master": "yarn",
         "spark.submit.deployMode": "client" if is_client else "cluster",
     }
@@ -69,9 +69,7 @@ def _client(
     application: Application, conf: dict[str, str], env: Mapping[str, str], settings: Settings
 ) -> Iterator[SparkSession]:
     own = replace(settings.spark, conf={}, python=conf[PYTHON])
-    starting = spark.started(
-        spark.build, conf, own, env=env, seconds=settings.cluster.start_timeout
-    )
+    starting = spark.start(spark.build, conf, own, env=env, seconds=settings.cluster.start_timeout)
     with ExitStack() as stack:
         try:
             session = stack.enter_context(starting)

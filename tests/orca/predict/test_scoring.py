@@ -32,7 +32,7 @@ def test_the_variable_is_set_only_for_the_model(
     resources = {"gpu": SimpleNamespace(addresses=[assigned])} if assigned else {}
     task = SimpleNamespace(resources=lambda: resources, cpus=lambda: 1)
     monkeypatch.setattr(spark.TaskContext, "get", lambda: task)
-    monkeypatch.setattr(scoring.stale_modules, "any_edited", lambda since: False)
+    monkeypatch.setattr(scoring.stale_modules, "any_modified", lambda since: False)
     seen = []
 
     def record(*args, **kwargs):

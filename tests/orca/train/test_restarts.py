@@ -18,7 +18,7 @@ from orca import train
 from orca.errors import ArgumentError, WorkerError, WorkerLostError
 from orca.learn._workers import WorkerSettings
 from orca.train import _worker, _workers
-from ray_context.errors import SilenceError
+from ray_context.errors import WorkerTimeoutError
 from tests.orca.train.fake_worker import ids, shard, worker
 
 HUNDRED = {"id": np.arange(100)}
@@ -381,8 +381,8 @@ def test_first_step_is_refused_on_another_number_of_workers(within_an_epoch):
 @pytest.mark.parametrize(
     ("finished", "raised", "kind"),
     [
-        (True, SilenceError, WorkerError),
-        (False, SilenceError, SilenceError),
+        (True, WorkerTimeoutError, WorkerError),
+        (False, WorkerTimeoutError, WorkerTimeoutError),
         (True, WorkerLostError, WorkerLostError),
     ],
 )

@@ -58,7 +58,7 @@ class Pins:
         while not self._closed.wait(interval) and session.live_context() is self._sc:
             with suppress(Py4JError, OSError):
                 self._sc.setJobDescription("Keep for Ray")
-                alive = {executor.id for executor in executors.live(self._sc)}
+                alive = {executor.id for executor in executors.list_live(self._sc)}
                 for rdd in list(self._rdds):
                     visits = [v for name, v in self._visits.items() if name in alive]
                     if parts := [visit.partition for visit in visits if visit.rdd is rdd]:

@@ -30,7 +30,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray_context.environment import comparison, libraries, versions
 from ray_context.errors import ContextError, RayLostError
 from ray_context.runtime import liveness, ray_defaults, spark_on_ray
-from ray_context.runtime.launch import Launch
+from ray_context.runtime.processes import ChildProcesses
 from ray_context.settings import Console, RaySettings
 from ray_context.spark import probe
 
@@ -68,23 +68,6 @@ class Connection:
         return ray.get_runtime_context().get_worker_id() == self.address_info["worker_id"]
 
 
-def node_resources() -> list[dict[str, float]]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def node_cpus() -> list[int]:
-    """The CPUs of each live node that has any."""
-    cpus = (int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
-    return [count for count in cpus if count]
-
-
-def is_one_machine() -> bool:
-    if not ray.is_initialized():
-        return False
-    here = ray.util.get_node_ip_address()
-    return all(node["NodeManagerAddress"] == here for node in ray.nodes() if node["Alive"])
-
-
 def check_other_nodes() -> None:
     """Compares the driver's environment with that of each other node that can hold a worker."""
     here = ray.get_runtime_context().get_node_id()
@@ -104,7 +87,7 @@ def check_other_nodes() -> None:
     comparison.check(answers)
 
 
-def started(
+def start_local(
     cores: int, settings: RaySettings, paths: Sequence[Path]
 ) -> AbstractContextManager[Connection]:
     """Starts a Ray for this machine alone, which listens on loopback."""
@@ -112,7 +95,7 @@ def started(
     return _initialised({**options, "address": "local"}, settings, paths)
 
 
-def head(
+def start_head(
     ip: str, settings: RaySettings, paths: Sequence[Path]
 ) -> AbstractContextManager[Connection]:
     """For nodes elsewhere to join. It may be in a container, so it leaves no files behind."""
@@ -124,14 +107,14 @@ def head(
     return _initialised({**options, "address": "local"}, settings, paths, is_head=True)
 
 
-def connected(
+def connect(
     address: str, settings: RaySettings, paths: Sequence[Path]
 ) -> AbstractContextManager[Connection]:
     return _initialised({"address": address}, settings, paths)
 
 
 @contextmanager
-def adopted(paths: Sequence[Path]) -> Iterator[Connection]:
+def join(paths: Sequence[Path]) -> Iterator[Connection]:
     """The Ray that the user has initialised, and will shut down."""
     if not paths:
         yield _connection()
@@ -141,7 +124,7 @@ def adopted(paths: Sequence[Path]) -> Iterator[Connection]:
             "extra_python_lib cannot reach other nodes once ray.init has been called. Pass "
             "ray.init runtime_env={'py_modules': [...]}, or leave connecting to init_orca_context."
         )
-    with closing(Launch()) as launch:
+    with closing(ChildProcesses()) as launch:
         libraries.lay_out(paths, launch.folder)
         search = f"{launch.folder}{os.pathsep}${{PYTHONPATH}}"
         yield _connection(worker_env={"env_vars": {"PYTHONPATH": search}})
@@ -158,7 +141,7 @@ def _initialised(
     is_local = own_node and not is_head
     env = ray_defaults.variables(starts_node=own_node) | versions.java_on_path() | settings.env
     with ExitStack() as stack:
-        launch = stack.enter_context(closing(Launch()))
+        launch = stack.enter_context(closing(ChildProcesses()))
         if not loud:
             _skip_reports_of_deaths(stack)
         if is_head:  # Ray opens this folder to all users, but the one around it stays private.

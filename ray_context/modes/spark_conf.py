@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ray_context.arguments import positive_int
 from ray_context.runtime import memory
 from ray_context.runtime.memory import MIB, NodeMemory
 from ray_context.settings import DEFAULT_CORES, Settings
-from ray_context.sizing import positive
 
 
-def conf(settings: Settings) -> dict[str, str]:
+def from_settings(settings: Settings) -> dict[str, str]:
     """With the user's own `conf` laid over it, so that the overhead follows their sizes."""
     cluster = settings.cluster
     result = {
@@ -39,7 +39,7 @@ def overhead(given: Mapping[str, str], settings: Settings) -> dict[str, str]:
 
 def node_memory(given: Mapping[str, str], settings: Settings) -> NodeMemory:
     """Ray's memory on an executor that is about to be asked for with these Spark settings."""
-    cores = positive("spark.executor.cores", given.get("spark.executor.cores", "1"))
+    cores = positive_int("spark.executor.cores", given.get("spark.executor.cores", "1"))
     is_set = memory.OVERHEAD in given
     return NodeMemory.of(
         memory.executor_heap(given),

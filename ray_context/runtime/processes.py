@@ -43,7 +43,7 @@ def private_folder(parent: Path) -> Path:
     return folder
 
 
-class Launch:
+class ChildProcesses:
     """Owns every process started inside `starting`. They end at `close`, or with the driver."""
 
     def __init__(self) -> None:
