@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from orca import stop_orca_context
-from tests.kubernetes import nodes
-from tests.kubernetes.api_server import ApiServer
+from tests.ray_context.modes.kubernetes import nodes
+from tests.ray_context.modes.kubernetes.api_server import ApiServer
 
 
 @pytest.fixture(autouse=True)

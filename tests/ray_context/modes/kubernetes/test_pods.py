@@ -15,8 +15,8 @@ from ray_context.environment import versions
 from ray_context.errors import ContextError, ResourceError
 from ray_context.modes.kubernetes import api
 from ray_context.spark import executors
-from tests.kubernetes import job, nodes
-from tests.kubernetes.api_server import NAMESPACE, TOKEN
+from tests.ray_context.modes.kubernetes import job, nodes
+from tests.ray_context.modes.kubernetes.api_server import NAMESPACE, TOKEN
 
 pytestmark = pytest.mark.slow
 

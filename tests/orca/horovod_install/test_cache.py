@@ -5,7 +5,7 @@ import pytest
 
 from orca._horovod_install.cache import CacheEntry, default_cache_dir
 from orca._horovod_install.errors import InstallError
-from tests.horovod_install.test_target import TARGET
+from tests.orca.horovod_install.test_target import TARGET
 
 
 def test_the_default_folder_follows_xdg(monkeypatch):

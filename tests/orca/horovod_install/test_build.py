@@ -8,7 +8,7 @@ import pytest
 from orca._horovod_install.build import build_environment, compile_wheel, default_jobs
 from orca._horovod_install.errors import InstallError
 from orca._horovod_install.toolchain import Toolchain
-from tests.horovod_install.test_target import TARGET
+from tests.orca.horovod_install.test_target import TARGET
 
 
 def test_only_the_installed_framework_is_built_whatever_the_shell_says(tmp_path, monkeypatch):
