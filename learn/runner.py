@@ -11,8 +11,8 @@ from learn.distributed.channel import Channel, LocalChannel
 from learn.distributed.worker_info import WorkerInfo
 from learn.prediction.outputs import Output as Output
 from learn.serialization import Serialized
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
 
 
 class Runner(Protocol):

@@ -39,8 +39,8 @@ from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
 from learn.pytorch.training import Training
 from learn.runner import Output
-from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
+from learn.state.resume_point import ResumePoint
+from learn.state.snapshot import Snapshot, StateHandle
 
 
 class TorchRunner:
@@ -252,7 +252,7 @@ class TorchRunner:
             global_step=self.global_step,
             history=self._history,
             metadata=self._metadata,
-            state=state_dicts.capture(self._singles(), self._changes, **self._parts()),
+            state=StateHandle(state_dicts.capture(self._singles(), self._changes, **self._parts())),
         )
 
     def close(self) -> None:

@@ -37,8 +37,9 @@ from learn.pytorch.saving.worker_state import WorkerState, encode_stats
 from learn.pytorch.seeding import reseed, seeded
 from learn.pytorch.steps import Steps
 from learn.pytorch.validation import Validation
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import FitPosition, Snapshot
-from learn.state.snapshotter import ResumePoint, Snapshotter, position_of
+from learn.state.snapshotter import Snapshotter, position_of
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
@@ -107,10 +108,10 @@ class Training(Loop):
                 stats = self._epoch(train, validation)
             results += [] if stats is None else [self._for_driver(stats)]
         if self._hooks.overrides("after_run"):
-            self.notebook.recall.refuse_missed_before("after_run")
+            self.notebook.recall.raise_if_needed_by("after_run")
         self._hooks.call("after_run", runner)
         if self._hooks.overrides("before_run", "after_run") or self.interrupted:
-            snapshotter.conclude(interrupted=self.interrupted)
+            snapshotter.publish_final(interrupted=self.interrupted)
         return results
 
     def is_last(self, steps: int) -> bool:
@@ -144,7 +145,8 @@ class Training(Loop):
         self.runner._restore(snapshot)
         self.runner.stop = position_of(snapshot).stopped
         self.notebook.restore(
-            self.snapshotter.own_notes(snapshot), self.snapshotter.fresh_hooks(snapshot)
+            self.snapshotter.own_worker_state(snapshot),
+            self.snapshotter.rank_dependent_hooks(snapshot),
         )
 
     def _epoch(self, train: BatchSource[Any], validation: BatchSource[Any] | None) -> Stats | None:
@@ -154,7 +156,7 @@ class Training(Loop):
             self._hooks.call("before_train_epoch", runner)
             if self._hooks.overrides("before_epoch", "before_train_epoch"):
                 self._structure.check()
-                self.notebook.recall.notice("epoch")
+                self.notebook.recall.record_hook("epoch")
             steps = Steps(self, train, *self._open(train))
             report = steps.run()
         self._structure.check()
@@ -196,7 +198,7 @@ class Training(Loop):
             self._conclude(stats, checked)
         runner._record(stats.overall)
         if not self.interrupted:
-            snapshotter.record(encode_stats(stats))
+            snapshotter.record_epoch_stats(encode_stats(stats))
             snapshotter.publish(self.notebook.between_epochs, stop=bool(runner.stop))
         return stats
 
@@ -232,21 +234,23 @@ class Training(Loop):
         """The epoch's tally so far, and the shares that are left."""
         runner, snapshotter = self.runner, self.snapshotter
         if (midway := snapshotter.take_midway()) is None:
-            self.notebook.recall.refuse_missed(epoch_has_begun=True)
+            self.notebook.recall.raise_if_incomplete(epoch_has_begun=True)
             if (
                 start := snapshotter.resume_point.start
             ) is not None and start.epoch == runner.epochs:
-                self.notebook.refuse_lost_hooks(snapshotter.own_notes(start))
+                self.notebook.refuse_lost_hooks(snapshotter.own_worker_state(start))
             return Meter(), source.epoch(runner.epochs)
         steps = position_of(midway).step
         _, shares = snapshotter.skip(source, runner.epochs, steps)
         self._restore(midway)
-        self.notebook.recall.refuse_missed()
-        self.notebook.refuse_lost_hooks(snapshotter.own_notes(midway))
-        if snapshotter.has_same_size(midway):
-            self.notebook.restore_random(snapshotter.own_notes(midway))
+        self.notebook.recall.raise_if_incomplete()
+        self.notebook.refuse_lost_hooks(snapshotter.own_worker_state(midway))
+        if snapshotter.has_same_world_size(midway):
+            self.notebook.restore_random(snapshotter.own_worker_state(midway))
         else:
             reseed(derive_seed(runner._seed, runner.epochs, runner.rank, steps))
-        earlier = (CODEC.loads(notes["meter"]) for notes in snapshotter.inherited_notes(midway))
+        earlier = (
+            CODEC.loads(notes["meter"]) for notes in snapshotter.inherited_worker_states(midway)
+        )
         meters = [Meter(steps=steps, seconds=1e-9), *map(Meter.from_plain, earlier)]
         return Meter.merged(meters), shares

@@ -1,4 +1,7 @@
-"""Everything that training has made. Workers are a disposable cache of it."""
+"""A snapshot is a copy of everything that training has produced so far.
+
+The driver holds the latest one, and any number of new workers can be built from it.
+"""
 
 from __future__ import annotations
 
@@ -6,46 +9,67 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-# What one worker holds besides the model, by name, each encoded by a learn.plain.Codec.
+# The state that one worker holds besides the model, such as its random generators and its
+# callbacks' attributes. Each entry is encoded by a `learn.plain.Codec`.
 EncodedWorkerState = dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class StateHandle:
+    """Refers to the serialized models, optimizers and schedulers, in their framework's own form.
+
+    The bytes travel inside the handle today. Code that only passes snapshots around never reads
+    them, so a handle could instead refer to shards that stay on the workers or in storage.
+    """
+
+    _content: bytes = field(repr=False)
+
+    def read(self) -> bytes:
+        return self._content
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FitPosition:
-    """Where a call of fit stands."""
+    """Records how far one call of fit has come, so that other workers can continue that call."""
 
-    first_epoch: int  # the snapshot's counters when the call began
+    # The snapshot's `epoch` and `global_step` when the call began.
+    first_epoch: int
     first_step: int
     step: int = 0  # steps finished in the current epoch
     stopped: bool = False  # a callback has asked to end the call
     finished: bool = False
-    fits_any_size: bool = True  # False where each worker reads batches of its own
-    # For each epoch that the call has finished, each worker's statistics.
+    # Whether another number of workers can continue the epoch. It cannot if each worker reads
+    # batches of its own.
+    fits_any_size: bool = True
+    # The encoded statistics of the epochs that the call has finished, as results[epoch][rank].
     results: tuple[tuple[bytes, ...], ...] = field(default=(), repr=False)
-    # Rank 0's notes, then what each other rank has in their place. None: it has no such note.
-    notes: tuple[Mapping[str, bytes | None], ...] = field(default=({},), repr=False)
+    # Rank 0's whole worker state, and then for each other rank the entries that differ from it.
+    # None marks an entry that the rank does not have.
+    worker_states: tuple[Mapping[str, bytes | None], ...] = field(default=({},), repr=False)
 
     @property
-    def workers(self) -> int:
-        return len(self.notes)
+    def world_size(self) -> int:
+        """The number of workers that took the snapshot."""
+        return len(self.worker_states)
 
-    def notes_of(self, rank: int) -> EncodedWorkerState:
-        merged = {**self.notes[0], **self.notes[rank]}
-        return {key: content for key, content in merged.items() if content is not None}
+    def worker_state_of(self, rank: int) -> EncodedWorkerState:
+        entries = {**self.worker_states[0], **self.worker_states[rank]}
+        return {key: content for key, content in entries.items() if content is not None}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Snapshot:
-    """Between epochs it needs no random state: each is seeded from the seed, its number and the
-    rank. That is what lets a snapshot continue on any number of workers.
+    """Holds the weights, the optimizers' state, the counters and the history at one moment.
+
+    A snapshot between two epochs needs no random state, because each epoch is seeded from the
+    seed, the epoch's number and the rank. It can therefore continue on any number of workers.
     """
 
     seed: int
     epoch: int = 0  # finished epochs
     global_step: int = 0  # finished steps
-    history: tuple[dict[str, Any], ...] = ()
-    # Models, optimizers and schedulers, in the framework's form. None: as the creators make them.
-    state: bytes | None = field(default=None, repr=False)
-    position: FitPosition | None = None  # if a call of fit can be taken up again from here
+    history: tuple[dict[str, Any], ...] = ()  # the statistics of each finished epoch
+    state: StateHandle | None = None  # None means the state in which the creators make the model
+    position: FitPosition | None = None  # set if a call of fit can continue from this snapshot
     # What the driver knows about the last fit, such as its columns. It holds only JSON's types.
     metadata: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The workers' side of surviving a loss: when to take a snapshot, and how to go on from one."""
+"""The workers' side of recovery: when to take a snapshot, and how to continue from one."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import itertools
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from learn.data.batches import BatchSource, Share
@@ -15,41 +15,27 @@ from learn.distributed.channel import Channel, Progress, ProgressThrottle
 from learn.distributed.worker_info import WorkerInfo
 from learn.finite import FiniteCheck
 from learn.state.callback_state import Hook
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import EncodedWorkerState, FitPosition, Snapshot
 
 T = TypeVar("T")
 
-# EncodedWorkerState with this prefix repeat, on rank 0, what the snapshot's state holds.
-UNSHARED = "unshared "
+# Marks an entry of the worker state that can differ between ranks, and whose value on rank 0 is
+# already part of the model's state, such as a buffer. A snapshot keeps it only for the other ranks.
+PER_RANK_PREFIX = "unshared "
 
-_MOST_SECONDS = 30.0
-_WORK_PER_COST = 100
-_LOOK_SECONDS = 1.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResumePoint:
-    """What an earlier attempt at this call of fit has done.
-
-    The runner is always built as the call found it. The hooks that began the call and the epoch
-    then run again on the state that they first saw, since they may open files and add parameters.
-    """
-
-    start: Snapshot | None = None  # of the current epoch, unless that is the call's first
-    midway: Snapshot | None = None
-    restarts: Mapping[int, int] = field(default_factory=dict)  # by the call's epochs, from 0
-    snapshot_seconds: float = 5.0  # the least between two in an epoch
-    metadata: Mapping[str, Any] = field(default_factory=dict)  # for the files that workers save
-
-    @property
-    def latest(self) -> Snapshot | None:
-        return self.midway or self.start
+# The time between two snapshots is this many times the cost of one, up to the longest interval.
+_INTERVAL_PER_COST = 100
+_LONGEST_INTERVAL_SECONDS = 30.0
+# Deciding whether a snapshot is due takes a collective, so the ranks do it only about this often.
+_CHECK_SECONDS = 1.0
 
 
 class Snapshotter:
-    """Takes the snapshots of one fit, and sends none whose weights are not finite.
+    """Takes periodic snapshots during one fit, and helps the loop to continue from an earlier one.
 
-    All ranks must call `is_due`, `record`, `publish` and `conclude` together.
+    It sends no snapshot whose weights are not finite. All ranks must call `is_due`,
+    `record_epoch_stats`, `publish` and `publish_final` together.
     """
 
     def __init__(
@@ -57,92 +43,117 @@ class Snapshotter:
         resume_point: ResumePoint,
         worker_info: WorkerInfo,
         channel: Channel,
-        gather: Callable[[Any], list[Any]],
-        snapshot: Callable[[], Snapshot],
-        begun: FitPosition,
+        all_gather: Callable[[Any], list[Any]],
+        take_snapshot: Callable[[], Snapshot],
+        first_position: FitPosition,
         finite: FiniteCheck,
         check_restorable: Callable[[], None],
     ) -> None:
-        """`check_restorable` raises if training has made a change that no snapshot can hold."""
-        self._check_restorable = check_restorable
-        self.resume_point, self._worker_info, self._channel = resume_point, worker_info, channel
-        self._gather, self._snapshot, self._finite = gather, snapshot, finite
-        latest, self._midway = resume_point.latest, resume_point.midway
-        self.position = latest.position if latest and latest.position else begun
-        self._taken = self._looked = time.monotonic()
-        self._cost, self._stride, self._countdown = 0.0, 1, 1
+        """Prepares for one attempt at a call of fit.
 
-    def is_due(self) -> bool:
-        """Asked after each step. Workers compare clocks only about once a second."""
-        self._countdown -= 1
-        if self._countdown:
-            return False
-        now, least = time.monotonic(), self.resume_point.snapshot_seconds
-        interval = max(least, min(_MOST_SECONDS, _WORK_PER_COST * self._cost)) if least else 0
-        steps = self._stride * min(_LOOK_SECONDS, interval) / max(now - self._looked, 1e-9)
-        own = now - self._taken >= interval, max(1, min(2 * self._stride, int(steps)))
-        is_due, self._stride = self._gather(own)[0]
-        self._looked, self._countdown = now, self._stride
-        return is_due
+        Args:
+            all_gather: Exchanges one Python object among all ranks.
+            first_position: The position of a call that has not trained yet.
+            check_restorable: Raises if training has made a change that no snapshot can hold.
+        """
+        self.resume_point = resume_point
+        latest = resume_point.latest
+        self.position = latest.position if latest and latest.position else first_position
+        self._worker_info = worker_info
+        self._channel = channel
+        self._all_gather = all_gather
+        self._take_snapshot = take_snapshot
+        self._finite = finite
+        self._check_restorable = check_restorable
+        self._midway = resume_point.midway
+        self._last_snapshot_time = self._last_check_time = time.monotonic()
+        self._snapshot_cost = 0.0  # in seconds
+        self._steps_per_check = self._steps_until_check = 1
 
     @property
     def restarts(self) -> int:
-        """In the current epoch."""
+        """How often the workers have been restarted in the current epoch."""
         return self.resume_point.restarts.get(len(self.position.results), 0)
 
-    def record(self, stats: bytes) -> None:
-        """This worker's statistics of an epoch that has ended."""
-        results = (*self.position.results, tuple(self._gather(stats)))
+    def is_due(self) -> bool:
+        """Returns whether it is time for a snapshot. The loop asks after each step.
+
+        Rank 0's clock decides for all ranks. It also decides how many steps pass until the next
+        check, so that most steps need no collective.
+        """
+        self._steps_until_check -= 1
+        if self._steps_until_check:
+            return False
+        now, interval = time.monotonic(), self._interval()
+        steps_per_second = self._steps_per_check / max(now - self._last_check_time, 1e-9)
+        steps = int(steps_per_second * min(_CHECK_SECONDS, interval))
+        decision = (
+            now - self._last_snapshot_time >= interval,
+            max(1, min(2 * self._steps_per_check, steps)),
+        )
+        is_due, self._steps_per_check = self._all_gather(decision)[0]
+        self._last_check_time, self._steps_until_check = now, self._steps_per_check
+        return is_due
+
+    def record_epoch_stats(self, stats: bytes) -> None:
+        """Adds each rank's encoded statistics of the epoch that has just ended to the position."""
+        results = (*self.position.results, tuple(self._all_gather(stats)))
         self.position = replace(self.position, results=results)
 
     def publish(
         self,
-        notes: Callable[[], EncodedWorkerState],
+        capture_worker_state: Callable[[], EncodedWorkerState],
         *,
         stop: bool,
         step: int = 0,
         fits_any_size: bool = True,
     ) -> None:
+        """Takes a snapshot with every rank's worker state, which rank 0 sends to the driver.
+
+        Args:
+            stop: Whether a callback on this rank has asked to end the call.
+            step: The steps finished in the current epoch, or 0 between two epochs.
+            fits_any_size: Whether another number of workers could continue the epoch.
+        """
         began = time.monotonic()
-        self._check()
-        own = notes()
-        digests = {key: (len(content), zlib.crc32(content)) for key, content in own.items()}
-        stops, all_digests = zip(*self._gather((stop, digests)), strict=True)
-        first = all_digests[0]
-        apart = {key: own.get(key) for key in digests | first if digests.get(key) != first.get(key)}
-        # Most notes are alike everywhere, and may be as large as the model.
-        others = self._gather(apart)[1:]
+        self._check_state()
+        own = capture_worker_state()
+        # Most entries are equal on all ranks and may be as large as the model. So the ranks compare
+        # checksums first, and then exchange only the entries that differ from rank 0's.
+        checksums = {key: (len(content), zlib.crc32(content)) for key, content in own.items()}
+        stops, checksums_by_rank = zip(*self._all_gather((stop, checksums)), strict=True)
+        rank_0 = checksums_by_rank[0]
+        differences = {
+            key: own.get(key) for key in checksums | rank_0 if checksums.get(key) != rank_0.get(key)
+        }
+        other_ranks = self._all_gather(differences)[1:]
+        common = {key: value for key, value in own.items() if not key.startswith(PER_RANK_PREFIX)}
         self.position = replace(
             self.position,
             step=step,
             stopped=any(stops),
             finished=False,
             fits_any_size=fits_any_size,
-            notes=({k: v for k, v in own.items() if not k.startswith(UNSHARED)}, *others),
+            worker_states=(common, *other_ranks),
         )
         self._send(self.position)
         self._finite.record_snapshot()
-        self._taken = time.monotonic()
-        self._cost = self._taken - began
+        self._last_snapshot_time = time.monotonic()
+        self._snapshot_cost = self._last_snapshot_time - began
 
-    def conclude(self, *, interrupted: bool) -> None:
-        """After the hooks that end the call, which may restore the best weights."""
-        self._check()
-        is_done = self.position.results and not interrupted
-        self._send(replace(self.position, step=0, finished=True) if is_done else None)
+    def publish_final(self, *, interrupted: bool) -> None:
+        """Sends the call's last snapshot.
 
-    def _check(self) -> None:
-        self._check_restorable()
-        self._finite.raise_if_any_failed()
-
-    def _send(self, position: FitPosition | None) -> None:
-        if self._worker_info.rank == 0:
-            self._channel.send(replace(self._snapshot(), position=position))
+        Call it after the hooks that end the call, because those may restore the best weights.
+        """
+        self._check_state()
+        is_finished = self.position.results and not interrupted
+        self._send(replace(self.position, step=0, finished=True) if is_finished else None)
 
     def take_midway(self) -> Snapshot | None:
-        """Where the first epoch of this attempt is to go on from."""
+        """Returns the snapshot from which this attempt continues its first epoch, only once."""
         midway, self._midway = self._midway, None
-        if midway is None or self.position.fits_any_size or self.has_same_size(midway):
+        if midway is None or self.position.fits_any_size or self.has_same_world_size(midway):
             return midway
         warnings.warn(
             f"Epoch {midway.epoch + 1} starts again, since the number of workers has changed and "
@@ -151,49 +162,70 @@ class Snapshotter:
         )
         return None
 
-    def has_same_size(self, snapshot: Snapshot) -> bool:
-        return position_of(snapshot).workers == self._worker_info.size
+    def has_same_world_size(self, snapshot: Snapshot) -> bool:
+        return position_of(snapshot).world_size == self._worker_info.size
 
-    def own_notes(self, snapshot: Snapshot) -> EncodedWorkerState:
-        """This worker's, or rank 0's if the workers are others."""
-        return position_of(snapshot).notes_of(
-            self._worker_info.rank if self.has_same_size(snapshot) else 0
-        )
+    def own_worker_state(self, snapshot: Snapshot) -> EncodedWorkerState:
+        """Returns this rank's saved state, or rank 0's if the number of workers has changed."""
+        rank = self._worker_info.rank if self.has_same_world_size(snapshot) else 0
+        return position_of(snapshot).worker_state_of(rank)
 
-    def fresh_hooks(self, snapshot: Snapshot) -> tuple[Hook, ...]:
-        """Those that have just run, if what they set for the earlier workers may not suit these."""
-        if self.has_same_size(snapshot):
+    def inherited_worker_states(self, snapshot: Snapshot) -> list[EncodedWorkerState]:
+        """Returns the saved states of the earlier ranks whose running totals this rank continues.
+
+        Each earlier rank goes to exactly one present rank, so no row counts twice in a metric.
+        """
+        position, worker = position_of(snapshot), self._worker_info
+        ranks = range(worker.rank, position.world_size, worker.size)
+        return [position.worker_state_of(rank) for rank in ranks]
+
+    def rank_dependent_hooks(self, snapshot: Snapshot) -> tuple[Hook, ...]:
+        """Returns the hooks that have just run again, and whose new results replace the saved ones.
+
+        There are none unless the number of workers has changed. Then what a hook computed for the
+        earlier workers, perhaps from their rank, may not suit the present ones.
+        """
+        if self.has_same_world_size(snapshot):
             return ()
         return ("call", "epoch") if position_of(snapshot).step else ("call",)
-
-    def inherited_notes(self, snapshot: Snapshot) -> list[EncodedWorkerState]:
-        """Those of the earlier workers whose tallies this one carries on. Each has one heir."""
-        mark = position_of(snapshot)
-        return [
-            mark.notes_of(r)
-            for r in range(self._worker_info.rank, mark.workers, self._worker_info.size)
-        ]
 
     def skip(
         self, source: BatchSource[T], epoch: int, steps: int
     ) -> tuple[Share[T] | None, Iterator[Share[T]]]:
-        """The share of the last step that is done, and those that follow it.
+        """Skips an epoch's first steps. Returns the last skipped batch and the remaining ones.
 
-        Reading that one again makes the source draw what it draws when it starts, before the
-        generators are put back.
+        Even a source that can seek reads the last skipped batch again. It then draws whatever
+        random numbers it needs to start now, before the caller restores the random generators.
         """
         first = steps - 1 if source.can_seek else 0
         shares = source.epoch(epoch, first)
         return self.drain(itertools.islice(shares, steps - first)), shares
 
     def drain(self, shares: Iterator[Share[T]]) -> Share[T] | None:
-        share, pace = None, ProgressThrottle()
-        for share in shares:  # noqa: B007
-            if pace.is_due():
+        """Reads all the batches and returns the last, reporting progress to avoid a timeout."""
+        last, throttle = None, ProgressThrottle()
+        for share in shares:
+            last = share
+            if throttle.is_due():
                 self._channel.send(Progress())
-        return share
+        return last
+
+    def _interval(self) -> float:
+        """Returns the seconds between two snapshots. With 0, every step is followed by one."""
+        shortest = self.resume_point.snapshot_seconds
+        affordable = min(_LONGEST_INTERVAL_SECONDS, _INTERVAL_PER_COST * self._snapshot_cost)
+        return max(shortest, affordable) if shortest else 0
+
+    def _check_state(self) -> None:
+        self._check_restorable()
+        self._finite.raise_if_any_failed()
+
+    def _send(self, position: FitPosition | None) -> None:
+        if self._worker_info.rank == 0:
+            self._channel.send(replace(self._take_snapshot(), position=position))
 
 
 def position_of(snapshot: Snapshot) -> FitPosition:
+    """Returns the position of a snapshot that is known to have one."""
     assert snapshot.position is not None
     return snapshot.position

@@ -19,8 +19,8 @@ from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Array, Output, Ragged, map_arrays
 from learn.serialization import Serialized
-from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
+from learn.state.resume_point import ResumePoint
+from learn.state.snapshot import Snapshot, StateHandle
 from learn.tf2.adapters.library import is_compiled
 from learn.tf2.adapters.sandbox import Sandbox
 from learn.tf2.callbacks import Callbacks
@@ -121,7 +121,9 @@ class TFRunner:
             epoch=self.epoch,
             global_step=self.global_step,
             history=self._history,
-            state=checkpoint.pack(model_state.capture(self.model, self.steps, self.origin)),
+            state=StateHandle(
+                checkpoint.pack(model_state.capture(self.model, self.steps, self.origin))
+            ),
         )
 
     def build(self, sample_input: Any) -> None:

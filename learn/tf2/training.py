@@ -28,8 +28,9 @@ from learn.data.plan import derive_seed
 from learn.errors import ArgumentError
 from learn.finite import FiniteCheck
 from learn.seeding import seed_python, seeded_python
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import EncodedWorkerState, FitPosition
-from learn.state.snapshotter import ResumePoint, Snapshotter, position_of
+from learn.state.snapshotter import Snapshotter, position_of
 from learn.tf2.data.sources import reads_on, skip_passes
 from learn.tf2.distributed import replicas
 from learn.tf2.loop import Loop, Options, Tally
@@ -70,7 +71,7 @@ class Training(Loop):
             self._finite,
             self._check_restorable,
         )
-        self._callbacks.save_only_if(self._finite.passes)
+        self._callbacks.save_only_if(self._finite.weights_are_finite)
         self._notebook = WorkerState(runner, self._callbacks)
         self._optimizer = runner.model.optimizer
         self._logs: Logs | None = None  # of the last epoch
@@ -96,7 +97,7 @@ class Training(Loop):
                     break
             if self._logs is not None and hasattr(model.optimizer, "finalize_variable_values"):
                 model.optimizer.finalize_variable_values(model.trainable_variables)
-            self._notebook.recall.refuse_missed_before("on_train_end")
+            self._notebook.recall.raise_if_needed_by("on_train_end")
             self._hooks.on_train_end(self._logs)  # may restore the best weights
             self._callbacks.send_files()
         if snapshotter.resume_point.latest and runner.steps.has_random_ops:
@@ -108,7 +109,7 @@ class Training(Loop):
             )
         runner.check_weights()
         replicas.share_variables(model, runner.strategy)
-        snapshotter.conclude(interrupted=self._interrupted)
+        snapshotter.publish_final(interrupted=self._interrupted)
         if history and (bests := [getattr(c, "best", None) for c in self._callbacks.checkpoints]):
             history[-1][BESTS] = bests
         return history
@@ -116,16 +117,17 @@ class Training(Loop):
     def _begin(self, train: BatchSource[Any], validation: BatchSource[Any] | None) -> None:
         snapshotter, start = self._snapshotter, self._snapshotter.resume_point.start
         if start is not None:
-            self._notebook.restore_tables(snapshotter.own_notes(start))
+            self._notebook.restore_tables(snapshotter.own_worker_state(start))
         self._hooks.on_train_begin()
         self._check_restorable()
         self._runner.steps.changes.notice()
-        self._notebook.recall.notice("call")
+        self._notebook.recall.record_hook("call")
         self._non_finite.allow_new()
         if start is not None:
             self._runner.restore(start)
             self._notebook.restore(
-                notes := snapshotter.own_notes(start), snapshotter.fresh_hooks(start)
+                notes := snapshotter.own_worker_state(start),
+                snapshotter.rank_dependent_hooks(start),
             )
             self._logs = CODEC.loads(notes["logs"])
             for epoch in (
@@ -143,7 +145,7 @@ class Training(Loop):
         model.reset_metrics()
         self._hooks.on_epoch_begin(epoch)
         self._check_restorable()
-        self._notebook.recall.notice("epoch")
+        self._notebook.recall.record_hook("epoch")
         tally = self._train_steps(train, epoch)
         self._finite.raise_if_any_failed()  # before validation and the callbacks see the weights
         if self._interrupted:
@@ -159,7 +161,7 @@ class Training(Loop):
         self._logs = self._callbacks.end_epoch(epoch, logs)
         ended = self._logs | stats | {"restarts": snapshotter.restarts}
         runner.end_epoch(ended)
-        snapshotter.record(CODEC.dumps_entries(ended))
+        snapshotter.record_epoch_stats(CODEC.dumps_entries(ended))
         snapshotter.publish(self._notes_between_epochs, stop=bool(model.stop_training))
         return ended
 
@@ -201,7 +203,7 @@ class Training(Loop):
         """The epoch's tally so far, and the shares that are left."""
         runner, snapshotter = self._runner, self._snapshotter
         if (midway := snapshotter.take_midway()) is None:
-            self._notebook.recall.refuse_missed(epoch_has_begun=True)
+            self._notebook.recall.raise_if_incomplete(epoch_has_begun=True)
             return Tally(), source.epoch(runner.epoch)
         steps, seed = (
             position_of(midway).step,
@@ -213,13 +215,16 @@ class Training(Loop):
         if last is not None:
             self._prepare("train", self._data("train", last), seed)
         runner.restore(midway)
-        own, inherited = snapshotter.own_notes(midway), snapshotter.inherited_notes(midway)
+        own, inherited = (
+            snapshotter.own_worker_state(midway),
+            snapshotter.inherited_worker_states(midway),
+        )
         self._notebook.restore_midway(own, inherited)
-        self._notebook.restore(own, snapshotter.fresh_hooks(midway))
-        self._notebook.recall.refuse_missed()
+        self._notebook.restore(own, snapshotter.rank_dependent_hooks(midway))
+        self._notebook.recall.raise_if_incomplete()
         self._model.stop_training = position_of(midway).stopped
         earlier = [Tally.from_plain(CODEC.loads(notes["tally"])) for notes in inherited]
-        if snapshotter.has_same_size(midway):
+        if snapshotter.has_same_world_size(midway):
             self._notebook.restore_random(own)
             return earlier[0], shares
         seed_python(seed)

@@ -17,8 +17,8 @@ from learn.errors import ArgumentError, InputError
 from learn.prediction.outputs import Output, concatenate
 from learn.runner import RunnerFactory
 from learn.serialization import Serialized
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
 from orca.learn import _arguments as arguments
 from orca.learn import _in_worker as in_worker
 from orca.learn._converted_data import ConvertedData

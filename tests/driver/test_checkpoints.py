@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from learn.state.snapshot import FitPosition, Snapshot
+from learn.state.snapshot import FitPosition, Snapshot, StateHandle
 from orca.data import storage
 from orca.data._storage.local import LocalStore
 from orca.errors import CheckpointError
@@ -18,7 +18,7 @@ from orca.learn._recovery.identity import Run, RunIdentity
 from orca.learn._recovery.resuming import find_resume_point
 from orca.learn._recovery.state_store import StateStore
 
-STATES = StateFormat("torch", lambda snapshot: snapshot.state, lambda content, _: content)
+STATES = StateFormat("torch", lambda snapshot: snapshot.state.read(), lambda content, _: content)
 
 
 def run(number, rate=0.1, loss="mse"):
@@ -32,7 +32,7 @@ def snapshot(epoch, step=0, finished=False):
     results = ((b"stats",),) * epoch
     mark = FitPosition(first_epoch=0, first_step=0, step=step, results=results, finished=finished)
     state = b"weights %d" % epoch * 99
-    return Snapshot(seed=1, epoch=epoch, global_step=epoch, state=state, position=mark)
+    return Snapshot(seed=1, epoch=epoch, global_step=epoch, state=StateHandle(state), position=mark)
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ def test_a_slow_store_holds_nothing_up_and_gets_the_newest(tmp_path):
     def slowly(snapshot):
         entered.set()
         assert released.wait(60)
-        return snapshot.state
+        return snapshot.state.read()
 
     folder = CheckpointFolder(storage.resolve(tmp_path), replace(STATES, to_file=slowly))
     for epoch in range(1, 6):

@@ -45,7 +45,7 @@ def test_a_setting_is_the_new_programs_and_what_has_changed_is_the_old_ones():
     old, new = Stopper(3), Stopper(5)
     recall = CallbackState({"only": old}, CODEC, list)
     old.phase = new.phase = "begun"
-    recall.notice("call")
+    recall.record_hook("call")
     old.waited, old.phase = 2, "idle"
     CallbackState({"only": new}, CODEC, list).restore(recall.capture())
     assert vars(new) == {"patience": 5, "waited": 2, "phase": "idle"}

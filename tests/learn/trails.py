@@ -1,7 +1,7 @@
 """The attempts that a driver could make from what an undisturbed call of fit has sent."""
 
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
 from orca.learn._recovery.checkpoint_file import SavedRun, pack, unpack
 
 EVERY_STEP = ResumePoint(snapshot_seconds=0)

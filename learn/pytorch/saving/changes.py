@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from learn.pytorch.adapters.compiled import is_wrapper, plain_name
 from learn.pytorch.saving.codec import CODEC
-from learn.state.callback_state import is_looked_into
+from learn.state.callback_state import is_traversable
 
 # Encoded values by the keys of their slots. None stands for a value that was removed.
 Changes = dict[str, bytes | None]
@@ -82,7 +82,7 @@ class ChangeTracker:
         for name, holder in list(holders.items()):
             for attribute, value in vars(holder).items():  # such as a transformer's config
                 is_object = not isinstance(value, (dict, list, tuple, nn.Module, *_GENERATORS))
-                if is_object and id(value) not in seen and is_looked_into(value):
+                if is_object and id(value) not in seen and is_traversable(value):
                     seen.add(id(value))
                     holders[f"{name}.{attribute}"] = value
         return holders

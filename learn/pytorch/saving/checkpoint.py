@@ -17,7 +17,7 @@ from learn.data.plan import ORDER_VERSION
 from learn.errors import CheckpointError
 from learn.pytorch.adapters.compiled import with_plain_keys
 from learn.pytorch.saving.state_dicts import PARTS, SINGLES, dumps, parts_of
-from learn.state.snapshot import Snapshot
+from learn.state.snapshot import Snapshot, StateHandle
 
 FORMAT_VERSION = 2
 _METADATA = "orca_metadata"  # the attribute that holds it in a whole pickled module
@@ -33,7 +33,7 @@ def to_state_dict(snapshot: Snapshot) -> dict[str, Any]:
 
 def weights_of(snapshot: Snapshot) -> Snapshot:
     kept = _only(parts_of(snapshot), "models", "operator", "model_changes")
-    return replace(snapshot, history=(), state=dumps(kept))
+    return replace(snapshot, history=(), state=StateHandle(dumps(kept)))
 
 
 def weights_state(loaded: Snapshot, own: Snapshot | None, source: str) -> bytes:
@@ -170,7 +170,7 @@ def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
         global_step=extra.get("global_step", 0),
         history=tuple(extra.get("history", ())),
         metadata=extra.get("metadata", {}),
-        state=dumps(
-            {part: saved[part] for part in PARTS if saved.get(part)} | _only(saved, *SINGLES)
+        state=StateHandle(
+            dumps({part: saved[part] for part in PARTS if saved.get(part)} | _only(saved, *SINGLES))
         ),
     )

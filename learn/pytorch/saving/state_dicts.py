@@ -22,7 +22,8 @@ SINGLES = ("operator", "scaler", "schedule", *CHANGES)  # each is saved only if 
 
 def parts_of(snapshot: Snapshot) -> dict[str, Any]:
     # Our own bytes. What came from a file has been through `read`.
-    return torch.load(io.BytesIO(snapshot.state or b""), map_location="cpu", weights_only=False)
+    content = snapshot.state.read() if snapshot.state else b""
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
 
 
 def capture(singles: Mapping[str, Any], tracker: ChangeTracker, **parts: list[Any]) -> bytes:

@@ -20,12 +20,12 @@ from learn.pytorch.saving.changes import Changes
 from learn.pytorch.saving.codec import CODEC
 from learn.state.callback_state import CallbackState, Hook
 from learn.state.snapshot import EncodedWorkerState
-from learn.state.snapshotter import UNSHARED
+from learn.state.snapshotter import PER_RANK_PREFIX
 
 if TYPE_CHECKING:
     from learn.pytorch.runner import TorchRunner
 
-_OWN_CHANGES = f"{UNSHARED}changes"
+_OWN_CHANGES = f"{PER_RANK_PREFIX}changes"
 
 
 def encode_stats(stats: Stats) -> bytes:
@@ -60,7 +60,7 @@ class WorkerState:
 
     def notice_before_run(self) -> None:
         """Records what `before_run` has set, which may depend on the number of workers."""
-        self.recall.notice("call")
+        self.recall.record_hook("call")
         self._after_before_run = self._runner._changes.capture()
 
     def between_epochs(self) -> EncodedWorkerState:
@@ -84,7 +84,9 @@ class WorkerState:
         if self._runner.device.type == "cuda":
             values["random"]["cuda"] = torch.cuda.get_rng_state()
         if self._runner.size > 1:
-            values |= {f"{UNSHARED}{n}": {"buffer": b} for n, b in enumerate(self._buffers())}
+            values |= {
+                f"{PER_RANK_PREFIX}{n}": {"buffer": b} for n, b in enumerate(self._buffers())
+            }
         return {key: CODEC.dumps_entries(v) for key, v in values.items()} | self.between_epochs()
 
     @torch.no_grad()
@@ -99,9 +101,9 @@ class WorkerState:
             if number in gradients:
                 parameter.grad = devices.moved(gradients[number], parameter.device)
         for number, buffer in enumerate(self._buffers()):
-            if own := notes.get(f"{UNSHARED}{number}"):
+            if own := notes.get(f"{PER_RANK_PREFIX}{number}"):
                 buffer.copy_(CODEC.loads(own).get("buffer", buffer))
-        self.recall.restore(notes, fresh=fresh)
+        self.recall.restore(notes, keep_from=fresh)
 
     def restore_random(self, notes: EncodedWorkerState) -> None:
         states = CODEC.loads(notes["random"])

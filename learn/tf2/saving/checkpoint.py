@@ -16,7 +16,7 @@ import numpy as np
 
 from learn.data.plan import ORDER_VERSION
 from learn.errors import CheckpointError
-from learn.state.snapshot import Snapshot
+from learn.state.snapshot import Snapshot, StateHandle
 from learn.tf2.saving import containers
 from learn.tf2.saving.model_state import State
 from learn.tf2.saving.optimizers import OptimizerState
@@ -57,21 +57,21 @@ def pack(state: State, **progress: Any) -> bytes:
 
 
 def state_of(snapshot: Snapshot) -> State:
-    return State() if snapshot.state is None else _unpack(snapshot.state)[0]
+    return State() if snapshot.state is None else _unpack(snapshot.state.read())[0]
 
 
 def weights_of(snapshot: Snapshot) -> Snapshot:
     return replace(
         snapshot,
         history=(),
-        state=pack(replace(state_of(snapshot), optimizers=[], origin={}, settings={})),
+        state=StateHandle(pack(replace(state_of(snapshot), optimizers=[], origin={}, settings={}))),
     )
 
 
 def with_optimizers_of(other: Snapshot, snapshot: Snapshot) -> Snapshot:
     theirs = state_of(other)
     state = replace(state_of(snapshot), optimizers=theirs.optimizers, settings=theirs.settings)
-    return replace(snapshot, state=pack(state))
+    return replace(snapshot, state=StateHandle(pack(state)))
 
 
 def record(snapshot: Snapshot) -> bytes:
@@ -79,7 +79,9 @@ def record(snapshot: Snapshot) -> bytes:
 
     Keras keeps no epoch or seed, and the optimizer's state only in some formats, for some models.
     """
-    return to_file(replace(snapshot, state=pack(replace(state_of(snapshot), weights=[]))))
+    return to_file(
+        replace(snapshot, state=StateHandle(pack(replace(state_of(snapshot), weights=[]))))
+    )
 
 
 def continued(recorded: Snapshot, loaded: Snapshot, path: str, ignored: Sequence[str]) -> Snapshot:
@@ -90,7 +92,7 @@ def continued(recorded: Snapshot, loaded: Snapshot, path: str, ignored: Sequence
         state = replace(
             own, optimizers=saved.optimizers, origin=saved.origin, settings=saved.settings
         )
-        return replace(recorded, state=pack(state))
+        return replace(recorded, state=StateHandle(pack(state)))
     warnings.warn(
         f"{path} was trained with other settings than this creator's ({', '.join(others)}), so "
         "only its weights were loaded, and the optimizer starts afresh.",
@@ -130,7 +132,7 @@ def from_file(content: bytes, path: str, seed: int, *, trusted: bool) -> Snapsho
     try:
         if is_pickle:  # BigDL Orca's checkpoint
             weights = [np.asarray(weight) for weight in pickle.loads(content)["weights"]]
-            return Snapshot(seed=seed, state=pack(State(weights=weights)))
+            return Snapshot(seed=seed, state=StateHandle(pack(State(weights=weights))))
         state, index = _unpack(content, path)
         return Snapshot(
             seed=int(index["seed"]),
@@ -138,7 +140,7 @@ def from_file(content: bytes, path: str, seed: int, *, trusted: bool) -> Snapsho
             global_step=int(index["global_step"]),
             history=tuple(index["history"]),
             metadata=index.get("metadata", {}),
-            state=pack(state),
+            state=StateHandle(pack(state)),
         )
     except CheckpointError:
         raise

@@ -10,7 +10,7 @@ import numpy as np
 from learn import seeding
 from learn.state.callback_state import CallbackState, Hook
 from learn.state.snapshot import EncodedWorkerState
-from learn.state.snapshotter import UNSHARED
+from learn.state.snapshotter import PER_RANK_PREFIX
 from learn.tf2.adapters.library import layers_of, weights_of
 from learn.tf2.callbacks import Callbacks
 from learn.tf2.saving import optimizers
@@ -19,7 +19,7 @@ from learn.tf2.saving.codec import CODEC
 if TYPE_CHECKING:
     from learn.tf2.runner import TFRunner
 
-_OWN_CHANGES = f"{UNSHARED}changes"
+_OWN_CHANGES = f"{PER_RANK_PREFIX}changes"
 
 
 class WorkerState:
@@ -42,7 +42,7 @@ class WorkerState:
             "random": {"layers": steps.noise.capture(), "python": seeding.python_state()},
         }
         if self._runner.worker_info.size > 1:
-            values |= {f"{UNSHARED}{n}": {"value": w.numpy()} for n, w in self._untrained()}
+            values |= {f"{PER_RANK_PREFIX}{n}": {"value": w.numpy()} for n, w in self._untrained()}
         return {key: CODEC.dumps_entries(v) for key, v in values.items()} | self.between_epochs()
 
     def restore_tables(self, notes: EncodedWorkerState) -> None:
@@ -52,7 +52,7 @@ class WorkerState:
     def restore(self, notes: EncodedWorkerState, fresh: tuple[Hook, ...]) -> None:
         if _OWN_CHANGES in notes:  # the snapshot has given this worker rank 0's attributes
             self._runner.steps.changes.restore(CODEC.loads(notes[_OWN_CHANGES]))
-        self.recall.restore(notes, fresh=fresh)
+        self.recall.restore(notes, keep_from=fresh)
         for callback in self._callbacks.by_name.values():
             # Keras 3 gives min_delta its sign when it picks the comparison, which it will again.
             if getattr(callback, "monitor_op", True) is None and hasattr(callback, "min_delta"):
@@ -62,7 +62,7 @@ class WorkerState:
         self, notes: EncodedWorkerState, inherited: list[EncodedWorkerState]
     ) -> None:
         for number, weight in self._untrained():
-            own = notes.get(f"{UNSHARED}{number}")
+            own = notes.get(f"{PER_RANK_PREFIX}{number}")
             if own and isinstance(value := CODEC.loads(own).get("value"), np.ndarray | np.generic):
                 weight.assign(value)
         self._runner.steps.scores.restore([CODEC.loads(own["metrics"]) for own in inherited])

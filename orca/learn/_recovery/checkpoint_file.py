@@ -12,7 +12,7 @@ from typing import Any
 
 from learn.data.plan import ORDER_VERSION
 from learn.errors import CheckpointError, DamagedFileError
-from learn.state.snapshot import FitPosition, Snapshot
+from learn.state.snapshot import FitPosition, Snapshot, StateHandle
 from orca.learn._recovery.identity import RunIdentity
 
 FORMAT_VERSION = 2
@@ -59,8 +59,9 @@ def pack(point: SavedRun, states: StateFormat) -> bytes:
 
         def marked(mark: FitPosition) -> dict[str, Any]:
             results = [list(map(stored, ranks)) for ranks in mark.results]
-            notes = [{key: stored(note) for key, note in own.items()} for own in mark.notes]
-            return vars(mark) | {"results": results, "notes": notes}
+            notes = [{key: stored(note) for key, note in own.items()} for own in mark.worker_states]
+            fields = {key: value for key, value in vars(mark).items() if key != "worker_states"}
+            return fields | {"results": results, "notes": notes}
 
         def described(snapshot: Snapshot) -> dict[str, Any]:
             state, mark = stored(states.to_file(snapshot)), snapshot.position
@@ -93,9 +94,11 @@ def unpack(content: bytes, path: str, states: StateFormat) -> SavedRun:
         def built(saved: dict[str, Any]) -> Snapshot:
             if mark := saved.pop("bookmark"):
                 results = tuple(tuple(parts[name] for name in ranks) for ranks in mark["results"])
-                notes = tuple({k: parts[name] for k, name in own.items()} for own in mark["notes"])
-                mark = FitPosition(**mark | {"results": results, "notes": notes})
-            state = saved["state"] and states.from_file(parts[saved["state"]], path)
+                notes = tuple(
+                    {k: parts[name] for k, name in own.items()} for own in mark.pop("notes")
+                )
+                mark = FitPosition(**mark | {"results": results, "worker_states": notes})
+            state = saved["state"] and StateHandle(states.from_file(parts[saved["state"]], path))
             own = {"history": tuple(saved["history"]), "state": state, "position": mark}
             return Snapshot(**saved | own)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
 from orca.learn._recovery.checkpoint_file import SavedRun
 
 SNAPSHOT_SECONDS = 5.0

@@ -23,7 +23,7 @@ from learn.pytorch.saving.worker_state import decode_stats
 from learn.pytorch.spec import TorchSpec
 from learn.runner import RunnerFactory
 from learn.serialization import Serialized
-from learn.state.snapshot import Snapshot
+from learn.state.snapshot import Snapshot, StateHandle
 from orca._ported import left_out
 from orca._ported.keywords import renamed
 from orca._ported.paths import old_names
@@ -399,7 +399,7 @@ class Estimator(BaseEstimator):
         own = None if strict else self._snapshot()
         weights = Snapshot(
             seed=self.seed,
-            state=checkpoint.weights_state(loaded, own, source),
+            state=StateHandle(checkpoint.weights_state(loaded, own, source)),
             metadata=inputs_in(loaded.metadata) if strict else {},
         )
         self._restore(weights, partly_from=None if strict else content)

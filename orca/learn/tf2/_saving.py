@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from learn.runner import RunnerFactory
-from learn.state.snapshot import Snapshot
+from learn.state.snapshot import Snapshot, StateHandle
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint as checkpoints
 from learn.tf2.saving import description, keras_files
@@ -172,7 +172,7 @@ class SavingEstimator(BaseEstimator):
             runner = self._runner(Snapshot(seed=self.seed))
             runner.build(sample_input)
             state = replace(state, builds=runner.steps.builds)
-            snapshot = replace(snapshot, state=checkpoints.pack(state))
+            snapshot = replace(snapshot, state=StateHandle(checkpoints.pack(state)))
         self._load(snapshot, source)
 
     @staticmethod

@@ -41,7 +41,11 @@ __getattr__ = old_names(__name__)
 class Estimator(SavingEstimator):
     """Trains a Keras model on Ray actors. Make one with `Estimator.from_keras`."""
 
-    _states = StateFormat("Keras", lambda snapshot: snapshot.state, lambda content, _: content)
+    _states = StateFormat(
+        "Keras",
+        lambda snapshot: snapshot.state.read() if snapshot.state else None,
+        lambda content, _: content,
+    )
     _describer: ClassVar[Describer] = description
 
     @staticmethod

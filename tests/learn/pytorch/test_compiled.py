@@ -17,6 +17,7 @@ from learn.pytorch.saving.codec import dumps
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
 from learn.serialization import Serialized
+from learn.state.snapshot import StateHandle
 from learn.step_options import StepOptions
 from orca.learn._recovery.digest import digest
 from orca.learn.pytorch._building import factory_of, module_of
@@ -108,7 +109,7 @@ def test_an_older_file_with_the_wrappers_in_its_keys_opens(make, reader, monkeyp
     saved = parts_of(snapshot) | {"models": [runner.model.state_dict()]}
     assert any("_orig_mod" in key for key in saved["model_changes"])
     assert any("_orig_mod" in key for key in saved["models"][0])
-    snapshot = replace(snapshot, state=dumps(saved))
+    snapshot = replace(snapshot, state=StateHandle(dumps(saved)))
     for loaded in (snapshot, through_file(snapshot)):
         assert_same_weights(trained(reader, 1, loaded), trained(plain, 2))
     own = build(spec_of(reader)).snapshot()

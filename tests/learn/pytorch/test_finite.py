@@ -20,8 +20,8 @@ from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
 from learn.step_options import StepOptions
 from tests.learn.pytorch.team import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP

@@ -12,8 +12,8 @@ from learn.errors import DataError
 from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback
 from learn.pytorch.data.sources import _to_numpy
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_exchange import SGD, assert_matches, mlp, plain_loop
 from tests.learn.pytorch.test_loop import SPEC

@@ -20,8 +20,8 @@ from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import checkpoint, description, state_dicts
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
-from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
+from learn.state.resume_point import ResumePoint
+from learn.state.snapshot import Snapshot, StateHandle
 from tests.learn.pytorch.team import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
 
@@ -43,7 +43,7 @@ def fit(runner, data, epochs, callbacks, resume_point=None):
 
 def through_checkpoint(snapshot):
     content = checkpoint.state_to_file(snapshot)
-    return replace(snapshot, state=checkpoint.state_from_file(content, "file"))
+    return replace(snapshot, state=StateHandle(checkpoint.state_from_file(content, "file")))
 
 
 def through_file(snapshot):

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from learn.errors import CheckpointError
 from learn.pytorch.callbacks import Callback, MainCallback
 from learn.pytorch.saving import checkpoint
-from learn.state.snapshot import Snapshot
+from learn.state.snapshot import Snapshot, StateHandle
 from orca.learn.pytorch import Estimator
 from tests.learn.pytorch.team import regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
@@ -153,9 +153,11 @@ def test_an_epoch_that_was_declared_the_last_is_finished(team):
 def test_a_state_may_hold_arrays_and_one_that_cannot_be_read_back_is_not_written():
     def saved(value):
         state = checkpoint.dumps({"schedulers": [{"table": value}]})
-        return checkpoint.state_to_file(Snapshot(seed=0, state=state))
+        return checkpoint.state_to_file(Snapshot(seed=0, state=StateHandle(state)))
 
-    loaded = Snapshot(seed=0, state=checkpoint.state_from_file(saved(np.arange(3.0)), "file"))
+    loaded = Snapshot(
+        seed=0, state=StateHandle(checkpoint.state_from_file(saved(np.arange(3.0)), "file"))
+    )
     assert checkpoint.parts_of(loaded)["schedulers"][0]["table"].tolist() == [0, 1, 2]
     with pytest.raises(CheckpointError, match=r"holds .*Patience"):
         saved(Patience())

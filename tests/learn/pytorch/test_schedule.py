@@ -22,8 +22,8 @@ from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
 from learn.pytorch.options import Options
 from learn.pytorch.spec import TorchSpec
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from learn.state.snapshotter import ResumePoint
 from learn.step_options import StepOptions
 from tests.learn.pytorch.team import feed, regression
 from tests.learn.pytorch.test_restoring import (
