@@ -11,7 +11,7 @@ __all__ = ["KerasEstimator", "KerasModel", "TorchEstimator", "TorchModel"]
 
 
 def __getattr__(name: str) -> Any:
-    """A stage loads its own framework, and only when it is asked for."""
+    """Imports a stage on first use, so that only its own framework has to be installed."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "pytorch" if name.startswith("Torch") else "tf2"

@@ -19,9 +19,11 @@ from orca.data._storage.location import Location
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
-_OURS = ("orca", "learn", "ray_context")
-# Where users get the classes that their code may hold. Those are defined in private modules.
-_PUBLIC = (
+_OWN_PACKAGES = ("orca", "learn", "ray_context")
+# The modules from which users import the orca classes that their code may refer to. A pickle names
+# such a class by this public path, since the private module that defines it may move. These paths
+# are therefore part of the stored format.
+_PUBLIC_MODULES = (
     "orca",
     "orca.errors",
     "orca.learn.metrics",
@@ -33,24 +35,25 @@ _PUBLIC = (
 
 
 @dataclass(frozen=True)
-class Code:
-    """A pickled dict, by name, of what the user gave."""
+class PickledCode:
+    """A pickled dict of the user's creators, config and similar objects."""
 
     content: bytes = field(repr=False)
-    python: str | None  # the version whose bytecode it holds, if it holds any
+    python: str | None  # The Python version of any bytecode in the pickle.
 
     @staticmethod
-    def of(parts: dict[str, Any]) -> Code:
+    def of(parts: dict[str, Any]) -> PickledCode:
         pickler = _Pickler(buffer := io.BytesIO(), protocol=5)
         try:
             pickler.dump(parts)
         except Exception:
-            Serialized.of(parts)  # says which variable is at fault
+            Serialized.of(parts)  # This raises an error that names the unpicklable variable.
             raise
-        return Code(buffer.getvalue(), PYTHON if pickler.has_bytecode else None)
+        return PickledCode(buffer.getvalue(), PYTHON if pickler.has_bytecode else None)
 
-    def open(self, source: str = "The model") -> dict[str, Any]:
-        if self.python not in (None, PYTHON):  # another version's bytecode can crash the process
+    def load(self, source: str = "The model") -> dict[str, Any]:
+        """Unpickles the dict. `source` names its origin in error messages."""
+        if self.python not in (None, PYTHON):  # Another version's bytecode can crash the process.
             raise CheckpointError(
                 f"{source} holds functions or classes as Python {self.python}'s bytecode, and this "
                 f"is Python {PYTHON}. Load it with {self.python}. A stage whose code is all in "
@@ -66,6 +69,8 @@ class Code:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Refers to orca's classes only by public paths, and notes whether it pickled bytecode."""
+
     has_bytecode = False
 
     def reducer_override(self, obj: Any) -> Any:
@@ -73,15 +78,17 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, type | FunctionType) and (name := _public_name(obj)):
             return pkgutil.resolve_name, (name,)
         if isinstance(obj, Location):
-            return storage.resolve, (str(obj),)  # so that name is part of the saved format
-        if _public_name(type(obj)) and hasattr(obj, "_made_by"):
-            return obj._made_by, ()
+            return storage.resolve, (str(obj),)  # This function's path is stored too.
+        # A stock metric is stored as its constructor call, because its state has private classes.
+        if _public_name(type(obj)) and hasattr(obj, "constructor_call"):
+            return obj.constructor_call, ()
         return super().reducer_override(obj)
 
 
-def _public_name(thing: type | FunctionType) -> str | None:
-    if str(thing.__module__).partition(".")[0] in _OURS:
-        for path in _PUBLIC:
-            if path in sys.modules and vars(sys.modules[path]).get(thing.__name__) is thing:
-                return f"{path}:{thing.__name__}"
+def _public_name(obj: type | FunctionType) -> str | None:
+    """Returns "module:name" for a public class or function of orca's, and otherwise None."""
+    if str(obj.__module__).partition(".")[0] in _OWN_PACKAGES:
+        for path in _PUBLIC_MODULES:
+            if path in sys.modules and vars(sys.modules[path]).get(obj.__name__) is obj:
+                return f"{path}:{obj.__name__}"
     return None

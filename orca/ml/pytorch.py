@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-from orca.learn.pytorch import Estimator, _calls  # isort: skip (first: it names a missing extra)
+from orca.learn.pytorch import Estimator, _calls  # isort: skip (its ImportError names the extra)
 
 from torch import nn
 
@@ -21,8 +21,9 @@ from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 from orca.learn.pytorch._building import factory_of, module_of
 from orca.ml._estimator import BaseStage
-from orca.ml._model import BaseModel, Predicting
-from orca.ml._params import function, param
+from orca.ml._model import BaseModel
+from orca.ml._params import as_callable, param
+from orca.ml._predictor import Predictor
 
 __all__ = ["TorchEstimator", "TorchModel"]
 
@@ -30,6 +31,7 @@ _PREDICTING_HOOKS = (
     *("before_pred_epoch", "before_pred_iter", "on_pred_forward"),
     *("after_pred_iter", "after_pred_epoch"),
 )
+# Maps the kind of scores that a loss expects to the stage's outputType.
 _OUTPUT_TYPES = {
     "class logits": "logits",
     "logits": "multilabel logits",
@@ -39,21 +41,10 @@ _OUTPUT_TYPES = {
 }
 
 
-class TorchModel(BaseModel):
-    """What `TorchEstimator.fit` gives. It transforms batches and streams, and needs no Ray.
+class _TorchPredictor(Predictor):
+    weights_file = "weights.pt"
 
-    It has the estimator's columns and training settings as Params. `transform` adds
-    `predictionCol`, and for a classifier `rawPredictionCol` and `probabilityCol`.
-    """
-
-    _kind, _weights_file = "TorchModel", "weights.pt"
-
-    def getModel(self) -> nn.Module:
-        """A new module with the trained weights, in eval mode."""
-        return module_of(self._predicting.factory, self._fitted.snapshot)
-
-    @staticmethod
-    def _predicting_with(parts: dict[str, Any], backend: str) -> Predicting:
+    def configure(self, parts: dict[str, Any], backend: str) -> None:
         spec = TorchSpec(
             model=parts["model"],
             optimizer=parts.get("optimizer"),
@@ -64,21 +55,32 @@ class TorchModel(BaseModel):
             step_options=StepOptions(precision=parts["precision"]),
         )
         is_collated = spec.config.get("collate_fn") is not None
-        return Predicting(
-            factory=factory_of(spec, backend, parts["initialization_hook"]),
-            options=Serialized.of(Options(callbacks=_calls.hooks(parts["callbacks"]))),
-            column_rules={"takes_text": is_collated, "takes_ragged": is_collated},
-            row_by_row=is_collated,  # a collate function may sort its rows
-        )
+        self.factory = factory_of(spec, backend, parts["initialization_hook"])
+        self.options = Serialized.of(Options(callbacks=_calls.hooks(parts["callbacks"])))
+        self.column_options = {"takes_text": is_collated, "takes_ragged": is_collated}
+        self.row_by_row = is_collated  # A collate function may reorder the rows of a batch.
 
-    @staticmethod
-    def _to_file(snapshot: Snapshot) -> bytes:
+    def weights_to_file(self, snapshot: Snapshot) -> bytes:
         return checkpoint.to_file(snapshot)
 
-    @staticmethod
-    def _from_file(content: bytes, source: str) -> Snapshot:
-        # Trusted as the code beside it is, for a module whose extra state holds objects.
+    def weights_from_file(self, content: bytes, source: str) -> Snapshot:
+        # A module's extra state may hold pickled objects. The user has already chosen to trust the
+        # stage's code, so this file is trusted too.
         return checkpoint.from_state_dict(checkpoint.read(content, source, trusted=True), source, 0)
+
+
+class TorchModel(BaseModel):
+    """The result of `TorchEstimator.fit`. It transforms batches and streams, and needs no Ray.
+
+    It has the estimator's columns and training settings as Params. `transform` adds
+    `predictionCol`, and for a classifier `rawPredictionCol` and `probabilityCol`.
+    """
+
+    _kind, _predictor_class = "TorchModel", _TorchPredictor
+
+    def getModel(self) -> nn.Module:
+        """Returns a new module with the trained weights, in eval mode."""
+        return module_of(self._predictor.factory, self._result.snapshot)
 
 
 class TorchEstimator(BaseStage[TorchModel]):
@@ -97,21 +99,21 @@ class TorchEstimator(BaseStage[TorchModel]):
             `seed`, `config`, `workersPerNode` and the others in docs/spark-ml.md.
     """
 
-    model = param("model", "a function of the config that makes a module, or a module", function)
+    model = param("model", "a function of the config that makes a module, or a module", as_callable)
     optimizer = param("optimizer", "a function of the model and the config, or a class")
-    loss = param("loss", "a loss, or a function of the config that makes one", function)
+    loss = param("loss", "a loss, or a function of the config that makes one", as_callable)
     metrics = param("metrics", "one metric, a list, or a dict by name")
-    schedulerCreator = param("schedulerCreator", "a function of optimizer and config", function)
+    schedulerCreator = param("schedulerCreator", "a function of optimizer and config", as_callable)
 
-    _kind, _model_class, _factory = "TorchEstimator", TorchModel, Estimator.from_torch
-    _creators = {  # noqa: RUF012 (a ClassVar of the base)
+    _kind, _model_class, _predictor_class = "TorchEstimator", TorchModel, _TorchPredictor
+    _make_estimator = staticmethod(Estimator.from_torch)
+    _creator_keywords: ClassVar[Mapping[str, str]] = {
         "model": "model",
         "optimizer": "optimizer",
         "loss": "loss",
         "metrics": "metrics",
         "scheduler_creator": "schedulerCreator",
     }
-    _pickled = (*BaseStage._pickled, *_creators.values())
 
     def __init__(
         self,
@@ -126,29 +128,32 @@ class TorchEstimator(BaseStage[TorchModel]):
         super().__init__(model=model, optimizer=optimizer, loss=loss, metrics=metrics, **params)
         self.setParams(schedulerCreator=schedulerCreator)
 
-    def _parts(self, estimator: Estimator, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _prediction_parts(
+        self, estimator: Estimator, estimator_args: Mapping[str, Any]
+    ) -> dict[str, Any]:
         spec = estimator._spec
-        given = _calls.hooks(self._value("callbacks"))
+        callbacks = _calls.hooks(self._value("callbacks"))
         parts = {
             "model": spec.model,
             "config": spec.config,
             "precision": spec.step_options.precision,
             "training_operator_cls": spec.operator,
-            "initialization_hook": settings.get("initialization_hook"),
-            "callbacks": list(filter(_has_a_say_in_predicting, given)),
+            "initialization_hook": estimator_args.get("initialization_hook"),
+            "callbacks": list(filter(_affects_predictions, callbacks)),
         }
         if spec.operator is None:
             return parts
-        # An operator's setup may use any of them.
+        # An operator's `setup` may use the training creators too, even when it only predicts.
         return parts | {n: getattr(spec, n) for n in ("optimizer", "loss", "scheduler_creator")}
 
     def _output_type(self, estimator: Estimator) -> str:
         factory = estimator._manager.factory
         with seeded(estimator.seed), factory.lone_strategy(WorkerInfo()).creating():
             loss = estimator._spec.build_loss()
-        is_known = callable(loss) and not isinstance(loss, nn.SoftMarginLoss)  # of labels -1 and 1
+        # SoftMarginLoss takes the labels -1 and 1, which are not Spark's classes 0 and 1.
+        is_known = callable(loss) and not isinstance(loss, nn.SoftMarginLoss)
         return _OUTPUT_TYPES[LossWrapper(loss).scores if is_known else None]
 
 
-def _has_a_say_in_predicting(callback: Callback) -> bool:
+def _affects_predictions(callback: Callback) -> bool:
     return CallbackList([callback]).overrides(*_PREDICTING_HOOKS)

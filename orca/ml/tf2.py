@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
-from orca.learn.tf2 import Estimator  # isort: skip (first: it names a missing extra)
+from orca.learn.tf2 import Estimator  # isort: skip (its ImportError names the extra)
 
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
@@ -18,47 +18,47 @@ from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec
 from orca.learn.tf2._building import factory_of
 from orca.ml._estimator import BaseStage
-from orca.ml._model import BaseModel, Predicting
-from orca.ml._params import function, param
+from orca.ml._model import BaseModel
+from orca.ml._params import as_callable, param
+from orca.ml._predictor import Predictor
 
 __all__ = ["KerasEstimator", "KerasModel"]
 
 
-class KerasModel(BaseModel):
-    """What `KerasEstimator.fit` gives. It transforms batches and streams, and needs no Ray.
+class _KerasPredictor(Predictor):
+    weights_file = "weights.ckpt"
 
-    It has the estimator's columns and training settings as Params. `transform` adds
-    `predictionCol`, and for a classifier `rawPredictionCol` and `probabilityCol`.
-    """
-
-    _kind, _weights_file = "KerasModel", "weights.ckpt"
-
-    def getModel(self) -> Any:
-        """A new, plain Keras model with the trained weights."""
-        runner = self._predicting.factory.build_alone(self._fitted.snapshot, predict_only=True)
-        return cast(TFRunner, runner).model
-
-    @staticmethod
-    def _predicting_with(parts: dict[str, Any], backend: str) -> Predicting:
+    def configure(self, parts: dict[str, Any], backend: str) -> None:
         spec = KerasSpec(
             model_creator=parts["model_creator"],
             config=parts["config"],
             step_options=StepOptions(precision=parts["precision"]),
             registered=parts["registered"],
         )
-        return Predicting(
-            factory=factory_of(spec, backend),
-            options=Serialized.of(Options(callbacks=(), verbose=0)),
-            column_rules={"takes_text": True, "takes_names": True},
-        )
+        self.factory = factory_of(spec, backend)
+        self.options = Serialized.of(Options(callbacks=(), verbose=0))
+        self.column_options = {"takes_text": True, "takes_names": True}
 
-    @staticmethod
-    def _to_file(snapshot: Snapshot) -> bytes:
+    def weights_to_file(self, snapshot: Snapshot) -> bytes:
         return checkpoint.to_file(snapshot)
 
-    @staticmethod
-    def _from_file(content: bytes, source: str) -> Snapshot:
+    def weights_from_file(self, content: bytes, source: str) -> Snapshot:
         return checkpoint.from_file(content, source, 0, trusted=False)
+
+
+class KerasModel(BaseModel):
+    """The result of `KerasEstimator.fit`. It transforms batches and streams, and needs no Ray.
+
+    It has the estimator's columns and training settings as Params. `transform` adds
+    `predictionCol`, and for a classifier `rawPredictionCol` and `probabilityCol`.
+    """
+
+    _kind, _predictor_class = "KerasModel", _KerasPredictor
+
+    def getModel(self) -> Any:
+        """Returns a new, plain Keras model with the trained weights."""
+        runner = self._predictor.factory.build_alone(self._result.snapshot, predict_only=True)
+        return cast(TFRunner, runner).model
 
 
 class KerasEstimator(BaseStage[KerasModel]):
@@ -67,37 +67,40 @@ class KerasEstimator(BaseStage[KerasModel]):
     Every keyword is a Param, with a getter and a setter. `explainParams()` lists them all.
 
     Args:
-        modelCreator: `f(config)`, giving a model of Keras 3 or of tf_keras. A stock cross-entropy
+        modelCreator: `f(config)`, which returns a Keras 3 or tf_keras model. A stock cross-entropy
             as its loss makes the stage a classifier; for any other, set `outputType`.
-        compileArgsCreator: `f(config)`, giving `compile`'s arguments for a model without.
+        compileArgsCreator: `f(config)`, which returns the arguments of `compile` if the model is
+            not compiled.
         **params: `featuresCol`, `labelCol`, `weightCol`, `predictionCol`, `epochs`, `batchSize`,
             `seed`, `config`, `workersPerNode` and the others in docs/spark-ml.md.
     """
 
-    modelCreator = param("modelCreator", "a function of the config that makes a model", function)
+    modelCreator = param("modelCreator", "a function of the config that makes a model", as_callable)
     compileArgsCreator = param(
-        "compileArgsCreator", "a function of the config that gives compile's arguments", function
+        "compileArgsCreator", "a function of the config that gives compile's arguments", as_callable
     )
 
-    _kind, _model_class, _factory = "KerasEstimator", KerasModel, Estimator.from_keras
-    _creators = {  # noqa: RUF012 (a ClassVar of the base)
+    _kind, _model_class, _predictor_class = "KerasEstimator", KerasModel, _KerasPredictor
+    _make_estimator = staticmethod(Estimator.from_keras)
+    _creator_keywords: ClassVar[Mapping[str, str]] = {
         "model_creator": "modelCreator",
         "compile_args_creator": "compileArgsCreator",
     }
-    _pickled = (*BaseStage._pickled, *_creators.values())
 
     def __init__(
         self, *, modelCreator: Any = None, compileArgsCreator: Any = None, **params: Any
     ) -> None:
         super().__init__(modelCreator=modelCreator, compileArgsCreator=compileArgsCreator, **params)
 
-    def _parts(self, estimator: Estimator, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def _prediction_parts(
+        self, estimator: Estimator, estimator_args: Mapping[str, Any]
+    ) -> dict[str, Any]:
         spec = estimator._spec
         # tf_keras registers classes of its own, whose private paths must not be saved.
         registered = {
-            library: own
+            library: custom
             for library, objects in spec.registered.items()
-            if (own := {key: value for key, value in objects.items() if not is_stock(value)})
+            if (custom := {key: value for key, value in objects.items() if not is_stock(value)})
         }
         return {
             "model_creator": spec.model_creator,
@@ -107,10 +110,11 @@ class KerasEstimator(BaseStage[KerasModel]):
         }
 
     def _output_type(self, estimator: Estimator) -> str:
-        return _output_type(estimator.get_model(set_weights=False))
+        return infer_output_type(estimator.get_model(set_weights=False))
 
 
-def _output_type(model: Any) -> str:
+def infer_output_type(model: Any) -> str:
+    """Returns the outputType that a compiled model's loss and last activation imply."""
     loss: Any = getattr(model, "loss", None)
     if isinstance(loss, Mapping | list | tuple) and len(loss) == 1:
         [loss] = loss.values() if isinstance(loss, Mapping) else loss

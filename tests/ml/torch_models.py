@@ -1,4 +1,4 @@
-"""The saved sample in tests/fixtures names `linear`."""
+"""Models for the stages' tests. Saved stages in tests/fixtures name this module and `linear`."""
 
 from torch import nn, optim
 

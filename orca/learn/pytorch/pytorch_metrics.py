@@ -46,7 +46,7 @@ class _Stock(Accumulator, PytorchMetric):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Takes the arguments of its namesake in `orca.learn.metrics`."""
         super().__init__(self._kind(*args, **kwargs))
-        self._made_by = partial(type(self), *args, **kwargs)  # a saved stage holds this alone
+        self.constructor_call = partial(type(self), *args, **kwargs)  # A saved stage pickles this.
 
 
 def _of(kind: type[metrics.StockMetric], name: str | None = None) -> Any:

@@ -9,7 +9,7 @@ SPARK_CONF = {"spark.sql.shuffle.partitions": 1, "spark.ui.enabled": False}
 
 @pytest.fixture(scope="package")
 def spark():
-    """One local Spark, with Ray beside it, for all the tests of this folder."""
+    """Starts one local Spark and Ray for all the tests of this folder."""
     init_orca_context(cluster_mode="local", cores=2, conf=SPARK_CONF)
     yield OrcaContext.get_spark_session()
     stop_orca_context()
@@ -22,11 +22,11 @@ def trusting(monkeypatch):
 
 @pytest.fixture(scope="package")
 def store(tmp_path_factory):
-    """A client of MLflow's local store."""
+    """Returns a client of a local MLflow store."""
     import mlflow
 
     folder = tmp_path_factory.mktemp("mlflow")
-    with contextlib.chdir(folder):  # the store keeps its files under where it was first opened
+    with contextlib.chdir(folder):  # The store keeps its files in the folder where it is opened.
         mlflow.set_tracking_uri(f"sqlite:///{folder}/runs.db")
         mlflow.set_experiment("tests")
     yield mlflow.MlflowClient()

@@ -1,4 +1,4 @@
-"""The rows that the stages are fitted on, and what a linear model learns from them."""
+"""Provides the rows that the stages are fitted on, and what a linear model learns from them."""
 
 import importlib
 
@@ -9,12 +9,12 @@ from tests.conformance import reference
 ROWS = 30
 FRAMEWORKS = ("torch", "keras")
 # Each epoch is one step on all rows, whatever their order.
-WHOLE = {"labelCol": "y", "epochs": 3, "batchSize": 64}
+FULL_BATCH = {"labelCol": "y", "epochs": 3, "batchSize": 64}
 
 
 def stage(framework, loss, **params):
     models = importlib.import_module(f"tests.ml.{framework}_models")
-    return models.stage(loss, **{**WHOLE, **params})
+    return models.stage(loss, **{**FULL_BATCH, **params})
 
 
 def table(spark, loss, **extra):
@@ -25,7 +25,7 @@ def table(spark, loss, **extra):
 
 
 def outputs(x, y, loss, rows=slice(None), epochs=3, **arguments):
-    """For all of `x`, of the model that is trained on these rows."""
+    """Trains the NumPy reference model on `rows`, and returns its outputs for all of `x`."""
     first = np.zeros((3, 3 if loss == "ce" else 1))
     batches = [np.arange(len(x))[rows]] * epochs
     weights, bias = reference.descend(first, x, y, loss, batches, **arguments)

@@ -1,4 +1,4 @@
-"""The MLflow callbacks, against a real local store."""
+"""Tests the MLflow callbacks against a real local store."""
 
 import importlib
 import time
@@ -21,11 +21,11 @@ from tests.orca.ml.tables import ROWS, outputs, stage, table
 pytestmark = pytest.mark.slow
 
 X, Y, _ = problem(ROWS)
-WHOLE = {"data": (X, Y), "batch_size": 64}
+FULL_BATCH = {"data": (X, Y), "batch_size": 64}
 CONFIG = {"outputs": 1, "lr": 0.1, "loss": "mse"}
-# Or MLflow finds them by loading the model in a new process.
-QUICK = {"pip_requirements": ["numpy"]}
-# An epoch is one step, and its loss that of the weights before it.
+# Without this, MLflow infers the requirements by loading the model in a new process.
+MODEL_ARGS = {"pip_requirements": ["numpy"]}
+# An epoch is one step, so its loss is that of the weights from before the epoch.
 LOSSES = [np.mean((outputs(X, Y, "mse", epochs=done)[:, 0] - Y) ** 2) for done in range(5)]
 
 
@@ -52,15 +52,15 @@ def assert_curve(store, run_id, name, epochs):
 
 
 def test_torch_logs_each_epoch_once_across_a_restart(spark, store, tmp_path):
-    callback = MLflowCallback("own", run_name="first", tags={"a": "b"}, model_args=QUICK)
-    # After the callback has told of epoch 2, and before that epoch's snapshot.
+    callback = MLflowCallback("own", run_name="first", tags={"a": "b"}, model_args=MODEL_ARGS)
+    # The worker dies after the callback has reported epoch 2, and before that epoch's snapshot.
     fault = Fault(tmp_path / "fault", times=(2,))
 
     def slowly():
-        time.sleep(0.5)  # for the notice to leave
+        time.sleep(0.5)  # This lets the callback's message reach the driver.
         fault()
 
-    torch_estimator().fit(epochs=3, callbacks=[callback, AfterEpoch(slowly)], **WHOLE)
+    torch_estimator().fit(epochs=3, callbacks=[callback, AfterEpoch(slowly)], **FULL_BATCH)
     fault.assert_fired()
     assert fault.count == 4
 
@@ -78,15 +78,15 @@ def test_torch_logs_each_epoch_once_across_a_restart(spark, store, tmp_path):
 def test_an_active_run_takes_several_calls_and_stays_open(spark, store):
     estimator, example = torch_estimator(), X.astype("float32")
     with mlflow.start_run() as run:
-        estimator.fit(epochs=1, callbacks=[MLflowCallback(log_model=False)], **WHOLE)
+        estimator.fit(epochs=1, callbacks=[MLflowCallback(log_model=False)], **FULL_BATCH)
         assert not store.get_run(run.info.run_id).outputs.model_outputs
-        callback = MLflowCallback("unused", model_args=QUICK | {"input_example": example[:4]})
-        estimator.fit(epochs=2, callbacks=[callback], **WHOLE)
+        callback = MLflowCallback("unused", model_args=MODEL_ARGS | {"input_example": example[:4]})
+        estimator.fit(epochs=2, callbacks=[callback], **FULL_BATCH)
         assert mlflow.active_run().info.run_id == callback.run_id == run.info.run_id
         found = store.get_run(callback.run_id)
         assert found.info.status == "RUNNING"
         with pytest.raises(ArgumentError, match="is for the run other"):
-            estimator.fit(callbacks=[MLflowCallback(run_id="other")], **WHOLE)
+            estimator.fit(callbacks=[MLflowCallback(run_id="other")], **FULL_BATCH)
     assert (found.data.params["epochs"], found.data.params["epochs_2"]) == ("1", "2")
     assert "batch_size_2" not in found.data.params
     assert_curve(store, callback.run_id, "train_loss", 3)
@@ -98,8 +98,8 @@ def test_a_failed_call_is_marked_and_is_resumed_in_its_run(spark, store, tmp_pat
     def fail():
         raise ValueError("scripted")
 
-    fault, callback = Fault(tmp_path / "fault", (2,), fail), MLflowCallback(model_args=QUICK)
-    call = {"epochs": 3, "resume": True, **WHOLE}
+    fault, callback = Fault(tmp_path / "fault", (2,), fail), MLflowCallback(model_args=MODEL_ARGS)
+    call = {"epochs": 3, "resume": True, **FULL_BATCH}
     with pytest.raises(WorkerError, match="scripted"):
         torch_estimator(model_dir=tmp_path).fit(callbacks=[callback, AfterEpoch(fault)], **call)
     assert (store.get_run(callback.run_id).info.status, callback.model_uri) == ("FAILED", None)
@@ -132,10 +132,12 @@ def test_keras_logs_each_epoch_once_and_its_model(spark, store, tmp_path, librar
     killer = importlib.import_module(library).callbacks.LambdaCallback(
         on_epoch_end=lambda epoch, logs: fault()
     )
-    callback = KerasMLflowCallback(model_args=QUICK)
+    callback = KerasMLflowCallback(model_args=MODEL_ARGS)
     with mlflow.start_run():
-        estimator.fit(epochs=2, callbacks=[KerasMLflowCallback(log_model=False), killer], **WHOLE)
-        estimator.fit(epochs=1, callbacks=[callback], **WHOLE)
+        estimator.fit(
+            epochs=2, callbacks=[KerasMLflowCallback(log_model=False), killer], **FULL_BATCH
+        )
+        estimator.fit(epochs=1, callbacks=[callback], **FULL_BATCH)
     fault.assert_fired()
     assert_curve(store, callback.run_id, "loss", 3)
     assert store.get_run(callback.run_id).data.params["config.library"] == library
@@ -150,7 +152,7 @@ def test_a_mistaken_keyword_is_refused_before_training(spark, store):
         (MLflowCallback(model_args={"signatur": 1}), "Did you mean 'signature'"),
     ]:
         with pytest.raises(ArgumentError, match=message):
-            torch_estimator().fit(callbacks=[callback], **WHOLE)
+            torch_estimator().fit(callbacks=[callback], **FULL_BATCH)
         assert callback.run_id is None
 
 

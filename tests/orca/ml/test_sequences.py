@@ -1,4 +1,4 @@
-"""A stage whose model gives a score for each token."""
+"""Tests a stage whose model returns a score for each token."""
 
 import numpy as np
 import pytest

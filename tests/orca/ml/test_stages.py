@@ -1,4 +1,4 @@
-"""The stages in Spark's pipelines and validators, beside NumPy and scikit-learn."""
+"""Tests the stages in Spark's pipelines and validators against NumPy and scikit-learn."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 ABC = {"featuresCols": ["a", "b", "c"]}
 
 
-def assembled(last):
+def with_assembler(last):
     return Pipeline(stages=[VectorAssembler(inputCols=list("abc"), outputCol="features"), last])
 
 
@@ -45,7 +45,7 @@ def test_a_parallel_cross_validator_finds_the_best_and_saves(spark, framework, t
     net, rates = stage(framework, "mse"), [0.01, 0.2]
     configs = [net.getConfig() | {"lr": rate} for rate in rates]
     fitted = CrossValidator(
-        estimator=assembled(net),
+        estimator=with_assembler(net),
         estimatorParamMaps=ParamGridBuilder().addGrid(net.config, configs).build(),
         evaluator=RegressionEvaluator(labelCol="y", metricName="mse"),
         numFolds=2,
@@ -74,8 +74,8 @@ def test_two_classes_with_weights_and_a_threshold(spark, framework):
     logits = outputs(x, y, "bce", row_weights=weights)[:, 0]
     scored = model.transform(df).cache()
     assert scored.columns == [*df.columns, "rawPrediction", "probability", "prediction"]
-    chances = np.c_[expit(-logits), expit(logits)]
-    assert_close(columns(scored, "probability", "prediction"), [chances, logits > 0])
+    probs = np.c_[expit(-logits), expit(logits)]
+    assert_close(columns(scored, "probability", "prediction"), [probs, logits > 0])
     area = BinaryClassificationEvaluator(labelCol="y").evaluate(scored)
     assert area == pytest.approx(metrics.roc_auc_score(y, logits))
 
@@ -90,21 +90,21 @@ def test_three_classes_with_rows_held_out(spark, framework):
     held = np.arange(ROWS) % 3 == 0
     df, x, y = table(spark, "ce", **{"held.out": held})
     df = df.withColumn("y", df.y.cast("double"))  # as StringIndexer gives them
-    model = assembled(stage(framework, "ce", validationIndicatorCol="held.out")).fit(df)
-    chances = softmax(outputs(x, y, "ce", ~held), axis=1)
+    model = with_assembler(stage(framework, "ce", validationIndicatorCol="held.out")).fit(df)
+    probs = softmax(outputs(x, y, "ce", ~held), axis=1)
     scored, net = model.transform(df).cache(), model.stages[-1]
     expected = {
-        "accuracy": metrics.accuracy_score(y, chances.argmax(1)),
-        "logLoss": metrics.log_loss(y, chances),
+        "accuracy": metrics.accuracy_score(y, probs.argmax(1)),
+        "logLoss": metrics.log_loss(y, probs),
     }
     for name, value in expected.items():
         evaluator = MulticlassClassificationEvaluator(labelCol="y", metricName=name)
         assert evaluator.evaluate(scored) == pytest.approx(value, rel=1e-5)
     assert net.history["num_samples"].tolist() == [(~held).sum()] * 3
-    assert_close([net.history["val_loss"].iloc[-1]], [metrics.log_loss(y[held], chances[held])])
+    assert_close([net.history["val_loss"].iloc[-1]], [metrics.log_loss(y[held], probs[held])])
     with torch.no_grad():
         plain = net.getModel()(torch.tensor(x).float() if framework == "torch" else x)
-    assert_close([softmax(np.asarray(plain), axis=1)], [chances])
+    assert_close([softmax(np.asarray(plain), axis=1)], [probs])
     with pytest.raises(ArgumentError, match="epochs was settled by fit"):
         net.setParams(epochs=2)
     assert (net.getEpochs(), hasattr(net, "setEpochs"), net.getSeed() >= 0) == (3, False, True)
@@ -176,11 +176,13 @@ def test_a_batch_transform_and_a_hook_travel_with_the_model(spark, tmp_path, tru
     ],
 )
 def test_what_cannot_work_is_refused_before_training(spark, params, message):
-    def untouched(model, config):
+    def failing_optimizer(model, config):
         raise AssertionError("training began")
 
     with pytest.raises(ArgumentError, match=message):
-        stage("torch", "mse", optimizer=untouched, **ABC | params).fit(table(spark, "mse")[0])
+        stage("torch", "mse", optimizer=failing_optimizer, **ABC | params).fit(
+            table(spark, "mse")[0]
+        )
 
 
 def test_data_that_cannot_be_fitted_is_refused(spark):

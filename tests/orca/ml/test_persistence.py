@@ -1,4 +1,4 @@
-"""Saved stages: in another process, from an earlier release, and damaged."""
+"""Tests loading stages in another process, from an earlier release, and from damaged files."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tf_keras  # noqa: F401  (it registers classes, which a Keras 3 model must not save)
 import torch
-from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml import Pipeline
 from pyspark.ml.feature import StandardScaler, VectorAssembler
 from scipy.special import softmax
 
@@ -45,10 +45,10 @@ def test_a_pipeline_scores_batches_and_streams_in_a_new_process(spark, tmp_path)
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
     assert not ended.returncode, ended.stderr[-5000:]
     found = json.loads((tmp_path / "found.json").read_text())
-    chances = softmax(outputs(x / x.std(axis=0, ddof=1), y, "ce"), axis=1)
-    for own in map(found.get, FRAMEWORKS):
-        assert own["triggers"] >= 2
-        assert_close([own["batch"], own["stream"]], [chances, chances])
+    probs = softmax(outputs(x / x.std(axis=0, ddof=1), y, "ce"), axis=1)
+    for result in map(found.get, FRAMEWORKS):
+        assert result["triggers"] >= 2
+        assert_close([result["batch"], result["stream"]], [probs, probs])
     assert "java" in found["processes"]
     assert not found["ray"] and not {"raylet", "gcs_server"} & set(found["processes"])
 
@@ -67,13 +67,23 @@ def test_an_estimator_of_format_1_still_fits(spark, trusting):
     assert_close(columns(model.transform(df), "rawPrediction"), [outputs(x, y, "ce")])
 
 
-def test_loading_needs_trust(spark, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("orca.OrcaContext.trust_saved_code", True)
-        PipelineModel([TorchModel.load(SAMPLES / "torch-model")]).save(str(tmp_path / "all"))
-    monkeypatch.setattr("orca.ml._code.Code.open", lambda *_: pytest.fail("the code was opened"))
+def test_no_saved_code_runs_without_trust(spark, tmp_path, monkeypatch):
+    marker, path = tmp_path / "unpickled", str(tmp_path / "pipeline")
+
+    class TouchesMarker:
+        def __reduce__(self):
+            return marker.touch, ()
+
+    Pipeline(stages=[TorchEstimator(config={"value": TouchesMarker()})]).save(path)
     with pytest.raises(CheckpointError, match=r"Set OrcaContext\.trust_saved_code = True"):
-        PipelineModel.load(str(tmp_path / "all"))
+        Pipeline.load(path)
+    with pytest.raises(CheckpointError, match=r"Set OrcaContext\.trust_saved_code = True"):
+        TorchModel.load(SAMPLES / "torch-model")
+    assert not marker.exists()
+
+    monkeypatch.setattr("orca.OrcaContext.trust_saved_code", True)
+    Pipeline.load(path)
+    assert marker.exists()
 
 
 def test_a_path_is_text_and_is_not_overwritten_unasked(spark, tmp_path, trusting):
@@ -98,11 +108,11 @@ def test_a_store_that_only_spark_knows(spark, tmp_path, trusting):
         TorchModel.load("nowhere://a/b")
 
 
-def changed(**own):
+def with_metadata(**values):
     def change(folder):
         [file] = (folder / "metadata").glob("part-*")
         metadata = json.loads(file.read_text())
-        file.write_text(json.dumps(metadata | {"orca": metadata["orca"] | own}))
+        file.write_text(json.dumps(metadata | {"orca": metadata["orca"] | values}))
 
     return change
 
@@ -110,9 +120,9 @@ def changed(**own):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (changed(format=2), "saved by a newer orca"),
-        (changed(python="3.4"), r"Load it with 3\.4"),
-        (changed(kind="KerasModel"), "not a TorchModel"),
+        (with_metadata(format=2), "saved by a newer orca"),
+        (with_metadata(python="3.4"), r"Load it with 3\.4"),
+        (with_metadata(kind="KerasModel"), "not a TorchModel"),
         (lambda folder: (folder / "weights.pt").write_bytes(b"PK"), r"weights\.pt in .* damaged"),
         (lambda folder: (folder / "code.pkl").unlink(), r"Cannot read code\.pkl"),
         (lambda folder: shutil.rmtree(folder / "metadata"), "holds no saved stage"),
