@@ -1,4 +1,7 @@
-"""Calls the user's creators with as many arguments as they ask for."""
+"""Calls the user's creators: the functions and classes that make a model, an optimizer or data.
+
+A creator need not take all the arguments that orca offers, so each call goes by its signature.
+"""
 
 import contextlib
 import functools
@@ -17,24 +20,32 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 def create(creator: Callable[..., Any], **offered: Any) -> Any:
-    """Passes the offered values by position, as far as the creator takes them."""
+    """Calls the creator with as many of the offered values as it takes, by position."""
     return creator(*list(offered.values())[: count_arguments(creator, "The creator", *offered)])
 
 
 def data_creator_lock(
     one_at_a_time: bool, timeout: float
 ) -> contextlib.AbstractContextManager[Any]:
-    """Held round a data creator, so that the workers on a machine do not all download at once."""
+    """Returns a lock to hold while a data creator runs, or a no-op unless `one_at_a_time`.
+
+    It keeps the workers of one machine from all downloading the same files at once.
+    """
     if not one_at_a_time:
         return contextlib.nullcontext()
     return FileLock(Path(tempfile.gettempdir(), f"orca-data-creator-{os.getuid()}.lock"), timeout)
 
 
 def count_arguments(creator: Callable[..., Any], role: str, *offered: str) -> int:
-    """A class gets only what it requires or names, since `Net(hidden=32)` wants no config."""
+    """Returns how many of the offered arguments to pass, or raises if the creator needs others.
+
+    A function gets as many as it accepts. A class gets only those that it requires or that it
+    names, because `def __init__(self, hidden=32)` does not want the config as `hidden`. `role` is
+    what the error calls the creator.
+    """
     try:
         parameters = list(inspect.signature(creator).parameters.values())
-    except ValueError:  # written in C
+    except ValueError:  # A function that is written in C may have no signature.
         return len(offered)
     positional = [p for p in parameters if p.kind in _POSITIONAL]
     required = [p for p in parameters if p.default is p.empty and not _is_variadic(p)]
@@ -53,7 +64,7 @@ def count_arguments(creator: Callable[..., Any], role: str, *offered: str) -> in
 
 
 def takes_exactly(function: Callable[..., Any], count: int) -> bool:
-    """Whether `function` requires `count` positional arguments and has no *args."""
+    """Returns whether `function` requires `count` positional arguments and has no *args."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (ValueError, TypeError):
@@ -63,6 +74,7 @@ def takes_exactly(function: Callable[..., Any], count: int) -> bool:
 
 
 def unwrap_partial(creator: Any) -> Any:
+    """Returns the function or class inside any number of `functools.partial`s."""
     while isinstance(creator, functools.partial):
         creator = creator.func
     return creator

@@ -1,4 +1,7 @@
-"""What bad input raises. All are RuntimeErrors, the type that Orca programs catch."""
+"""The errors that code in a worker raises.
+
+All are RuntimeErrors, because that is the type that programs written for BigDL Orca catch.
+"""
 
 
 class InputError(RuntimeError):
@@ -28,9 +31,9 @@ class NonFiniteError(InputError):
 class PeerError(RuntimeError):
     """A collective failed because of another worker."""
 
-    # Read by the worker group, which reports the peer's own error in preference to this one.
+    # The worker group reads this, and reports the peer's own error rather than this one.
     caused_by_peer = True
 
 
 class OutOfStepError(PeerError):
-    """Another worker has come to a different collective than this one."""
+    """Another worker has called a different collective than this worker has."""

@@ -1,4 +1,4 @@
-"""What a worker asks of the machine that it runs on."""
+"""Counts the cores that a worker may use, and tunes its memory allocator."""
 
 import ctypes
 import os
@@ -6,23 +6,27 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
-_CGROUP = Path("/sys/fs/cgroup")
-_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # version 2, and 1
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # These are options of mallopt, from glibc's malloc.h.
+# The files that hold the CPU quota and its period, in cgroups v2 and in v1.
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
-def usable_cores() -> float:
-    """A container's quota counts too."""
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """Returns the number of cores that this process may run on, or its container's lower quota."""
     cores = len(os.sched_getaffinity(0))
-    for files in _QUOTAS:
+    for files in _QUOTA_FILES:
         with suppress(OSError, ValueError):  # "max" and -1 stand for no quota
-            quota, period = map(int, " ".join((_CGROUP / f).read_text() for f in files).split())
+            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
             return min(cores, quota / period) if quota > 0 else cores
     return cores
 
 
 def keep_freed_memory() -> None:
-    """glibc would give a step's activations back to the kernel, and fault them in at the next."""
+    """Makes glibc keep freed memory for reuse, unless the user has tuned its thresholds.
+
+    By default it returns a step's activations to the kernel, and the next step then page-faults on
+    all of them.
+    """
     is_tuned = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
         mallopt = ctypes.CDLL(None).mallopt

@@ -33,7 +33,7 @@ class MetricMemory:
 
 
 def check_metric_memory(metric: str, nbytes: int) -> None:
-    """Call it with the sum of the workers' `kept_bytes` before their rows are gathered."""
+    """Raises if the bytes exceed the limit. Pass the workers' total before gathering their rows."""
     if nbytes > MAX_BYTES:
         raise DataError(
             f"The metric {metric!r} needs the predictions and labels of all rows at once. They "

@@ -1,4 +1,8 @@
-"""Names for metrics. They hold settings only, and need no framework until they are used."""
+"""Declares the metrics that `orca.learn.metrics` exports.
+
+These classes hold only settings, so they can be made without importing torch.
+`learn.pytorch.metrics` computes them.
+"""
 
 import pkgutil
 from typing import Any
@@ -6,38 +10,41 @@ from typing import Any
 from learn.errors import ArgumentError
 
 # torch's implementation of the stock metrics. It is loaded by name, because torch is optional and
-# because the frameworks' packages import this module.
+# because `learn.pytorch` imports this module.
 _PYTORCH_METRIC = "learn.pytorch.metrics.collection:Accumulator"
 
 
 class Metric:
-    """Subclass it and define `get_pytorch_metric` for a metric of your own."""
+    """The base of all metrics. For one of your own, subclass it and define `get_pytorch_metric`."""
 
     def get_name(self) -> str:
-        """The metric's key in the results."""
+        """Returns the metric's key in the results."""
         return type(self).__name__
 
     def get_pytorch_metric(self) -> Any:
-        """A torchmetrics object, or any object with `__call__(preds, targets)` and `compute()`."""
+        """Returns a torchmetrics object, or any with `__call__(preds, targets)` and `compute()`."""
         raise NotImplementedError
 
 
 class StockMetric(Metric):
-    """One that each framework implements itself."""
+    """A metric that comes with orca."""
 
     def get_pytorch_metric(self) -> Any:
         return pkgutil.resolve_name(_PYTORCH_METRIC)(self)
 
 
 class ScoreMetric(StockMetric):
-    """Reads class scores. `from_logits=None` decides what they are from the loss."""
+    """A metric of class scores. With `from_logits=None`, the loss tells whether they are logits."""
 
     def __init__(self, *, from_logits: bool | None = None) -> None:
         self.from_logits = from_logits
 
 
 class Accuracy(ScoreMetric):
-    """Of the highest score if there is a score for each class, else of scores cut at 0.5."""
+    """The share of correct predictions.
+
+    With a score for each class, the highest is the prediction. Otherwise scores are cut at 0.5.
+    """
 
     def __init__(self, zero_based_label: bool = True, *, from_logits: bool | None = None) -> None:
         super().__init__(from_logits=from_logits)
@@ -45,15 +52,15 @@ class Accuracy(ScoreMetric):
 
 
 class BinaryAccuracy(ScoreMetric):
-    """Of each score, cut at a probability of 0.5."""
+    """The share of scores that match their labels when they are cut at a probability of 0.5."""
 
 
 class CategoricalAccuracy(ScoreMetric):
-    """Of the highest score, against one-hot labels."""
+    """The share of rows whose highest score is that of the label, for one-hot labels."""
 
 
 class SparseCategoricalAccuracy(ScoreMetric):
-    """Of the highest score, against class numbers."""
+    """The share of rows whose highest score is that of the label, for class numbers as labels."""
 
 
 class Top5Accuracy(ScoreMetric):
@@ -61,7 +68,10 @@ class Top5Accuracy(ScoreMetric):
 
 
 class AveragedMetric(ScoreMetric):
-    """`average=None` is the positive class's score for two classes, and "micro" for more."""
+    """A metric that is averaged over the classes.
+
+    `average=None` gives the positive class's score for two classes, and means "micro" for more.
+    """
 
     def __init__(self, *, average: str | None = None, from_logits: bool | None = None) -> None:
         if average not in (None, "micro", "macro", "weighted"):
@@ -85,7 +95,7 @@ class F1Score(AveragedMetric):
 class AUC(ScoreMetric):
     """The area under the ROC curve: exact, or from `threshold_num` thresholds in fixed memory.
 
-    With more than two classes, or several labels a row, the mean over those that occur.
+    With more than two classes, or several labels a row, it is the mean over those that occur.
     """
 
     def __init__(
@@ -100,23 +110,23 @@ class AUC(ScoreMetric):
 
 
 class ROC(ScoreMetric):
-    """(false positive rates, true positive rates, thresholds)."""
+    """The ROC curve, as (false positive rates, true positive rates, thresholds)."""
 
 
 class PrecisionRecallCurve(ScoreMetric):
-    """(precisions, recalls, thresholds)."""
+    """The precision-recall curve, as (precisions, recalls, thresholds)."""
 
 
 class BinaryCrossEntropy(ScoreMetric):
-    """The mean over all scores, with probabilities kept 1e-7 away from 0 and 1."""
+    """The mean cross-entropy of all scores, with probabilities kept 1e-7 away from 0 and 1."""
 
 
 class CategoricalCrossEntropy(ScoreMetric):
-    """The mean over rows, against one-hot labels."""
+    """The mean cross-entropy of the rows, for one-hot labels."""
 
 
 class SparseCategoricalCrossEntropy(ScoreMetric):
-    """The mean over rows, against class numbers."""
+    """The mean cross-entropy of the rows, for class numbers as labels."""
 
 
 class KLDivergence(ScoreMetric):

@@ -1,4 +1,11 @@
-"""Plain values as bytes that are safe to read from a file: containers, numbers, text and arrays."""
+"""Pickles plain values in a way that is safe to load from an untrusted file.
+
+Plain values are the built-in containers, numbers, text, NumPy arrays and a framework's tensors.
+Loading refuses every other class and function, so it runs no code from the file.
+
+Saved files refer to `learn.plain.unpack_array`, `unpack_scalar` and `unpack_tensor` by name. This
+module must therefore stay at this path, and those functions must keep their names.
+"""
 
 import collections
 import io
@@ -8,42 +15,43 @@ from typing import Any
 
 import numpy as np
 
-_KINDS = (
+_PLAIN_TYPES = (
     *(collections.OrderedDict, collections.Counter, collections.defaultdict, collections.deque),
     *(list, dict, set, int, float, complex),
 )
 
 
 class Codec:
-    """A framework adds its tensors, and its way to save the objects that hold state."""
+    """Encodes plain values. A framework subclasses it to add its tensors and stateful objects."""
 
     def dumps(self, value: Any) -> bytes | None:
-        """None unless the value is plain all through."""
+        """Returns the encoded value, or None if any part of it is not plain."""
         buffer = io.BytesIO()
         try:
-            _Writer(buffer, self).dump(value)
+            _Pickler(buffer, self).dump(value)
         except (pickle.PicklingError, ValueError, TypeError, RuntimeError):
             return None
         return buffer.getvalue()
 
     def dumps_entries(self, entries: dict[Any, Any]) -> bytes:
-        """Leaves out those that are not plain."""
+        """Encodes a dict without those of its entries that are not plain."""
         if (whole := self.dumps(entries)) is not None:
             return whole
         return self.dumps_entries({k: v for k, v in entries.items() if self.dumps((k, v))})
 
     def loads(self, content: bytes) -> Any:
-        return _Reader(io.BytesIO(content), self).load()
+        return _Unpickler(io.BytesIO(content), self).load()
 
     def pack_tensor(self, value: Any) -> Any:
-        """A plain value. None for what is no tensor."""
+        """Returns a tensor as a plain value, or None if the value is not a tensor."""
         return None
 
     def unpack_tensor(self, packed: Any) -> Any:
+        """Returns the tensor that `pack_tensor` has packed."""
         raise NotImplementedError
 
     def state_of(self, thing: Any) -> Any:
-        """None for an object that has no way to give and take its state."""
+        """Returns the state of a random generator or of an object with a state dict, else None."""
         if isinstance(thing, np.random.Generator):
             return thing.bit_generator.state
         if isinstance(thing, np.random.RandomState):
@@ -54,6 +62,7 @@ class Codec:
         return thing.state_dict() if has_both else None
 
     def set_state(self, thing: Any, state: Any) -> None:
+        """Restores, in place, a state that `state_of` returned."""
         if isinstance(thing, np.random.Generator):
             thing.bit_generator.state = state
         elif isinstance(thing, np.random.RandomState):
@@ -79,18 +88,18 @@ def unpack_scalar(content: bytes) -> Any:
 
 
 def unpack_tensor(packed: Any) -> Any:
-    """Stands, in the bytes, for the method of the codec that reads them."""
+    """A placeholder that pickles refer to. Loading calls the codec's `unpack_tensor` instead."""
     raise NotImplementedError
 
 
-_NAMED = (*_KINDS, unpack_array, unpack_scalar, unpack_tensor)
+_ALLOWED_GLOBALS = (*_PLAIN_TYPES, unpack_array, unpack_scalar, unpack_tensor)
 
 
-class _Writer(pickle.Pickler):
+class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, codec: Codec) -> None:
         super().__init__(file, 5)
         self._codec = codec
-        self.fast = True  # no memo, so that equal values give equal bytes
+        self.fast = True  # Without the memo, equal values always give equal bytes.
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
@@ -99,18 +108,18 @@ class _Writer(pickle.Pickler):
             return unpack_scalar, (pack_array(value),)
         if (packed := self._codec.pack_tensor(value)) is not None:
             return unpack_tensor, (packed,)
-        if type(value) in _KINDS or any(value is named for named in _NAMED):
+        if type(value) in _PLAIN_TYPES or any(value is allowed for allowed in _ALLOWED_GLOBALS):
             return NotImplemented
         raise pickle.PicklingError("not plain")
 
 
-class _Reader(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, codec: Codec) -> None:
         super().__init__(file)
         self._codec = codec
 
     def find_class(self, module: str, name: str) -> Any:
-        for named in _NAMED:
-            if (named.__module__, named.__name__) == (module, name):
-                return self._codec.unpack_tensor if named is unpack_tensor else named
+        for allowed in _ALLOWED_GLOBALS:
+            if (allowed.__module__, allowed.__name__) == (module, name):
+                return self._codec.unpack_tensor if allowed is unpack_tensor else allowed
         raise pickle.UnpicklingError(f"{module}.{name} is not a plain type")

@@ -1,4 +1,4 @@
-"""Seeds the global generators that every framework's user code draws from."""
+"""Seeds and saves the global random generators of Python and NumPy, for both frameworks."""
 
 import random
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ import numpy as np
 
 @contextmanager
 def seeded_python(seed: int) -> Iterator[None]:
-    """Python's and NumPy's. Puts them back afterwards, since this also runs on the driver."""
-    found = python_state()
+    """Seeds both generators for the block, and then restores them, since it may be the driver's."""
+    previous = python_state()
     seed_python(seed)
     try:
         yield
     finally:
-        set_python_state(found)
+        set_python_state(previous)
 
 
 def seed_python(seed: int) -> None:

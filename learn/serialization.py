@@ -1,4 +1,4 @@
-"""Carries the user's functions and classes to other processes, and explains why it cannot."""
+"""Pickles the user's functions and classes for other processes, with errors that name the cause."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ _DRIVER_ONLY = ("SparkSession", "SparkContext", "SQLContext", "DataFrame", "RDD"
 
 @dataclass(frozen=True)
 class Serialized(Generic[T]):
-    """A copy taken now, and opened where an error can be reported."""
+    """A value that was pickled at once, and is unpickled only when `open` is called.
+
+    Later changes to the original do not reach it. Passing it to a worker cannot fail, so a missing
+    module is reported by `open`, with its remedy.
+    """
 
     content: bytes = field(repr=False)
 
@@ -34,7 +38,7 @@ class Serialized(Generic[T]):
             _Pickler(buffer).dump(value)
             return Serialized(buffer.getvalue())
         except Exception as error:
-            raise ArgumentError(_explain(value, error)) from None
+            raise ArgumentError(_explain_failure(value, error)) from None
 
     def open(self) -> T:
         try:
@@ -49,19 +53,19 @@ class Serialized(Generic[T]):
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks need
+        # cloudpickle would drop the name of the code's file, which tracebacks need.
+        if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 
-def _explain(value: Any, error: Exception) -> str:
+def _explain_failure(value: Any, error: Exception) -> str:
+    """Follows references down to the object that cannot be pickled, and returns a message."""
     path: list[str] = []
     seen = {id(value)}
-    while not _is_spark(value):
-        found = next(
-            ((n, part) for n, part in _parts(value) if id(part) not in seen and not _pickles(part)),
-            None,
-        )
+    while not _is_driver_only(value):
+        unseen = ((name, part) for name, part in _references(value) if id(part) not in seen)
+        found = next(((name, part) for name, part in unseen if not _is_picklable(part)), None)
         if found is None:
             break
         path.append(found[0])
@@ -69,7 +73,7 @@ def _explain(value: Any, error: Exception) -> str:
         seen.add(id(value))
     culprit = f"{path[-1]!r}, a {type(value).__name__}" if path else f"a {type(value).__name__}"
     route = f" (reached by {' -> '.join(path)})" if len(path) > 1 else ""
-    if _is_spark(value):
+    if _is_driver_only(value):
         return (
             f"Code that runs on the workers refers to {culprit}{route}, which exists only on the "
             "driver. Compute what it needs beforehand, and pass plain values in config=."
@@ -80,11 +84,11 @@ def _explain(value: Any, error: Exception) -> str:
     )
 
 
-def _is_spark(value: Any) -> bool:
+def _is_driver_only(value: Any) -> bool:
     return type(value).__module__.startswith("pyspark.") and type(value).__name__ in _DRIVER_ONLY
 
 
-def _pickles(value: Any) -> bool:
+def _is_picklable(value: Any) -> bool:
     try:
         cloudpickle.dumps(value)
     except Exception:
@@ -92,14 +96,14 @@ def _pickles(value: Any) -> bool:
     return True
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    """What pickling `value` drags along, under the names that the user knows."""
+def _references(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the objects that are pickled with `value`, under the names that the user knows."""
     if inspect.isfunction(value):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # a variable that is not bound yet
                 yield name, cell.cell_contents
         scope = value.__globals__
-        yield from ((name, scope[name]) for name in _names(value.__code__) if name in scope)
+        yield from ((name, scope[name]) for name in _names_used(value.__code__) if name in scope)
         yield from ((p.name, p.default) for p in inspect.signature(value).parameters.values())
     elif inspect.ismethod(value):
         yield from (("self", value.__self__), (value.__name__, value.__func__))
@@ -116,8 +120,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             yield type(value).__name__, type(value)
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _names_used(code: CodeType) -> Iterator[str]:
+    """Yields the global and attribute names that the code and its nested functions use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _names_used(constant)

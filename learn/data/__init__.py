@@ -1,1 +1,5 @@
-"""Turns Arrow blocks into batches of NumPy arrays, in an order that no framework decides."""
+"""Turns Arrow blocks into batches of NumPy arrays, in the same way for every framework.
+
+`plan` decides which rows make up each batch. `block_reader` fetches them from the blocks a window
+at a time, `decoded_rows` converts each window to NumPy, and `batches` puts those three together.
+"""

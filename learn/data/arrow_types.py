@@ -8,7 +8,7 @@ _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 def is_vector(kind: pa.DataType) -> bool:
-    """Whether this is a Spark ML vector: `type` is 0 in a sparse row and 1 in a dense one."""
+    """Returns whether this is a Spark ML vector. Its field `type` is 0 if sparse, 1 if dense."""
     return pa.types.is_struct(kind) and [member.name for member in kind] == _VECTOR_FIELDS
 
 
@@ -28,35 +28,36 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def element_type(kind: pa.DataType) -> pa.DataType:
-    """The type inside any depth of lists and dictionary encoding."""
+    """Returns the innermost type, under any depth of lists and dictionary encoding."""
     while is_list(kind) or pa.types.is_dictionary(kind):
         kind = kind.value_type
     return kind
 
 
 def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One plain array, copied only if it has to be."""
+    """Returns the column as one array without dictionary encoding, copying only if it must."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
-    """A flat array's values. The result may be a read-only view."""
+    """Converts an array that is not nested. The result may be a read-only view."""
     if pa.types.is_decimal(array.type):
-        # Through text, because Arrow's direct cast does not always give the nearest double.
+        # It goes through text, because Arrow's direct cast does not always give the nearest double.
         array = array.cast(pa.string()).cast(pa.float64())
     return array.to_numpy(zero_copy_only=False)
 
 
 def vector_sizes(vectors: pa.StructArray) -> np.ndarray:
+    """Returns the length of each Spark ML vector."""
     is_dense = pc.equal(vectors.field("type"), 1)
     stored = pc.list_value_length(vectors.field("values"))
     return to_numpy(pc.if_else(is_dense, stored, vectors.field("size")))
 
 
 def map_parts(maps: pa.MapArray) -> tuple[np.ndarray, pa.Array, pa.Array]:
-    """Each row's number of entries, then all the keys and all the values, in row order."""
+    """Returns each row's number of entries, and all the keys and all the values in row order."""
     offsets = to_numpy(maps.offsets)
     entries = slice(offsets[0], offsets[-1])
     return np.diff(offsets), maps.keys[entries], maps.items[entries]

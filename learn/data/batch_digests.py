@@ -1,4 +1,8 @@
-"""Checksums of a user's batches, which are equal in every process for equal content."""
+"""Computes checksums of a user's batches, so that workers can tell whether theirs are equal.
+
+A batch may be any nest of tensors, arrays, plain values and simple objects. Equal content gives an
+equal checksum in every process.
+"""
 
 import numbers
 import zlib
@@ -10,10 +14,11 @@ import numpy as np
 # Turns one of a framework's tensors into NumPy arrays, and returns anything else as it is.
 ToNumpy = Callable[[Any], Any]
 
-_MOST_NESTED_OBJECTS = 3
+_MAX_OBJECT_DEPTH = 3
 
 
 def batch_digest(batch: Any, to_numpy: ToNumpy) -> int:
+    """Returns a checksum of the whole batch."""
     digest = 0
     for leaf in _leaves(batch, to_numpy):
         digest = _checksum(leaf, digest)
@@ -21,7 +26,7 @@ def batch_digest(batch: Any, to_numpy: ToNumpy) -> int:
 
 
 def rows_digest(batch: Any, rows: int, to_numpy: ToNumpy) -> int:
-    """Returns a sum over the rows, so that a total over batches does not depend on their order."""
+    """Returns the sum of the rows' checksums, so that a total does not depend on their order."""
     digests = [0] * rows
     for leaf in _leaves(batch, to_numpy):
         if np.ndim(leaf) and len(leaf) == rows:
@@ -40,15 +45,15 @@ def _checksum(leaf: Any, start: int) -> int:
     return zlib.crc32(content, start)
 
 
-def _leaves(nest: Any, to_numpy: ToNumpy, objects: int = 0) -> Iterator[Any]:
-    """Yields arrays and plain values. `objects` counts the custom objects that hold this one."""
+def _leaves(nest: Any, to_numpy: ToNumpy, depth: int = 0) -> Iterator[Any]:
+    """Yields the arrays and plain values in a nest. `depth` counts the objects around it."""
     nest = to_numpy(nest)
     members: Any = ()
     if _is_plain(nest) or (isinstance(nest, np.ndarray) and nest.dtype != object):
         yield nest
     elif isinstance(nest, np.ndarray | list | tuple):
         members = nest.ravel() if isinstance(nest, np.ndarray) else nest
-        if all(map(_is_plain, members)):  # It is a column, such as of texts.
+        if all(map(_is_plain, members)):  # This is one column, such as a list of texts.
             yield np.asarray(nest, object)
             return
     elif isinstance(nest, Mapping):
@@ -57,10 +62,10 @@ def _leaves(nest: Any, to_numpy: ToNumpy, objects: int = 0) -> Iterator[Any]:
         members = sorted(nest, key=str)
     elif hasattr(nest, "__array__"):
         members = [np.asarray(nest)]
-    elif objects < _MOST_NESTED_OBJECTS:
-        yield from _leaves(getattr(nest, "__dict__", None), to_numpy, objects + 1)
+    elif depth < _MAX_OBJECT_DEPTH:
+        yield from _leaves(getattr(nest, "__dict__", None), to_numpy, depth + 1)
     for member in members:
-        yield from _leaves(member, to_numpy, objects)
+        yield from _leaves(member, to_numpy, depth)
 
 
 def _is_plain(value: Any) -> bool:

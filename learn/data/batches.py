@@ -1,42 +1,47 @@
-"""What a loop reads: for each step, this worker's share of the global batch."""
+"""What a training loop reads: for each step, this worker's share of the global batch.
+
+The driver sends each worker a `Feed`, which says where the data is. The worker opens it as a
+`BatchSource`, which yields one `Share` for each step.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from learn.data.block_reader import BlockReader, RemoteBlocks
+from learn.data import prefetch
+from learn.data.block_reader import BlockReader, RemoteBlocks, WindowLoader
 from learn.data.columns import Batch, InputSignature, Selection
 from learn.data.decoded_rows import DecodedRows
 from learn.data.plan import BatchPlan, Window
-from learn.data.prefetch import begun, prefetch
 from learn.distributed.channel import Channel
 from learn.distributed.worker_info import WorkerInfo
 from learn.serialization import Serialized
 
-T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-# Of one worker. Fewer are not worth a thread, and more would take too much memory twice.
+# The next epoch is shuffled on another thread if a worker's number of rows is in this range. Fewer
+# rows are not worth a thread, and for more, holding two epochs' orders takes too much memory.
 _ROWS_PLANNED_AHEAD = (10_000, 4_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableFeed:
-    """Rows in blocks, as the driver describes them."""
+    """Describes rows that lie in the object store as Arrow blocks, and how to batch them."""
 
     refs: tuple[Any, ...]
     block_rows: tuple[int, ...]
-    row_bytes: int
+    row_bytes: int  # the mean size of a row
     selection: Serialized[Selection]
-    batch_size: int
+    batch_size: int  # of the global batch
     shuffle: bool = False
     drop_last: bool = False
-    remote_blocks: RemoteBlocks | None = None  # where blocks may lie on other nodes
+    remote_blocks: RemoteBlocks | None = None  # None if all blocks are on one node
 
     def block_reader(self, channel: Channel, names: list[str]) -> BlockReader:
         return BlockReader(self.refs, self.block_rows, names, channel, self.remote_blocks)
@@ -44,12 +49,12 @@ class TableFeed:
 
 @dataclass(frozen=True, kw_only=True)
 class CreatorFeed:
-    """A function that makes the framework's own kind of data set on each worker."""
+    """Describes a data creator: the user's function that makes a data set on each worker."""
 
     creator: Serialized[Callable[..., Any]]
     batch_size: int
-    shuffle: bool | None = None  # None: as the data set says
-    one_at_a_time: bool = False  # on each machine, for creators that download
+    shuffle: bool | None = None  # None leaves it to the data set
+    one_at_a_time: bool = False  # whether a machine's workers call it in turn, as for a download
 
 
 Feed = TableFeed | CreatorFeed
@@ -57,36 +62,44 @@ Feed = TableFeed | CreatorFeed
 
 @dataclass(frozen=True)
 class Share(Generic[T_co]):
+    """One worker's part of a global batch.
+
+    Every worker must take every step. A worker that has no rows in a step gets `rows == 0` and a
+    filler batch, which it runs with a weight of 0.
+    """
+
     batch: T_co
-    # 0 when the share is empty. The batch is then a filler, to be run at weight 0.
     rows: int
 
 
 def own_rows(rows: int, worker_info: WorkerInfo) -> tuple[slice, int]:
-    """Returns a worker's slice of a whole global batch, and the `rows` of its Share."""
+    """Returns a worker's slice of a global batch of so many rows, and the `rows` of its Share."""
     count = len(range(worker_info.rank, rows, worker_info.size))
     return slice(worker_info.rank, None, worker_info.size) if count else slice(1), count
 
 
 class BatchSource(Protocol[T_co]):
-    """In training, every worker gets the same number of shares."""
+    """Yields a worker's shares. In training, every worker gets the same number of them."""
 
     @property
     def steps(self) -> int | None:
-        """Steps in an epoch, where that is known beforehand."""
+        """The number of steps in an epoch, or None if it is not known beforehand."""
 
     @property
     def can_seek(self) -> bool:
-        """If not, an epoch is always read from its first step."""
+        """Whether `epoch` honours `first_step`. If not, it always starts at the first step."""
 
     @property
     def fits_any_size(self) -> bool:
         """Whether the global batches are the same on any number of workers."""
 
-    def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[T_co]]: ...
+    def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[T_co]]:
+        """Yields the shares of the epoch with this number, counted from 0."""
 
 
 class TableSource:
+    """The `BatchSource` of a `TableFeed`. It yields NumPy batches in the order of a `BatchPlan`."""
+
     can_seek = fits_any_size = True
 
     def __init__(
@@ -98,14 +111,11 @@ class TableSource:
         seed: int,
         whole_batches: bool = False,
     ) -> None:
-        """With `whole_batches`, a share is the whole global batch, to be cut by `own_rows`."""
+        """With `whole_batches`, it yields global batches, for the caller to cut with `own_rows`."""
         self.selection = feed.selection.open()
-        self._pieces, self._input_signature = (
-            feed.block_reader(channel, self.selection.names),
-            input_signature,
-        )
+        self.rows = sum(feed.block_rows)
         self._plan = BatchPlan(
-            rows=sum(feed.block_rows),
+            rows=self.rows,
             batch_size=feed.batch_size,
             shuffle=feed.shuffle,
             drop_last=feed.drop_last,
@@ -114,11 +124,14 @@ class TableSource:
             workers=1 if whole_batches else worker_info.size,
             row_bytes=feed.row_bytes,
         )
-        self._kept: DecodedRows | None = None
-        self._first: DecodedRows | None = None
-        self._all: DecodedRows | None = None
-        self._coming: dict[BatchPlan, Future[list[Window]]] = {}
-        self.rows = self._plan.rows
+        self._blocks = feed.block_reader(channel, self.selection.names)
+        self._decode = partial(
+            DecodedRows, selection=self.selection, input_signature=input_signature
+        )
+        self._loader = WindowLoader(self._blocks, self._plan, self._decode)
+        self._first_row: DecodedRows | None = None
+        self._all_rows: DecodedRows | None = None
+        self._planned_ahead: dict[BatchPlan, Future[list[Window]]] = {}
 
     @property
     def steps(self) -> int:
@@ -126,44 +139,34 @@ class TableSource:
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Batch]]:
         plan = replace(self._plan, epoch=epoch, first_step=first_step)
-        known = self._coming.pop(plan, None)
-        loaded = map(self._load, known.result() if known else plan.windows())
-        for batches, rows in loaded if plan.is_one_window else prefetch(loaded):
-            self._plan_next(plan)
-            filled = [positions for positions in batches if len(positions)]
-            gathered = iter(()) if rows is None else rows.batches(filled)
-            for count in map(len, batches):
-                yield Share(next(gathered) if count else self.filler(), count)
-            del batches, filled, gathered, rows  # or three windows would be held at once
-
-    def _plan_next(self, plan: BatchPlan) -> None:
-        """Where an epoch is one window, the next one's order is worked out meanwhile."""
-        least, most = _ROWS_PLANNED_AHEAD
-        if plan.shuffle and plan.is_one_window and least <= plan.rows / plan.workers <= most:
-            following = replace(plan, epoch=plan.epoch + 1, first_step=0)
-            self._coming = {following: begun(lambda: list(following.windows()))}
+        planned = self._planned_ahead.pop(plan, None)
+        windows = iter(planned.result()) if planned else plan.windows()
+        for positions, rows in self._loader.load(windows):
+            self._plan_next_epoch(plan)
+            batches = iter(()) if rows is None else rows.batches(list(filter(len, positions)))
+            for count in map(len, positions):
+                yield Share(next(batches) if count else self.filler(), count)
+            del positions, batches, rows  # Otherwise three windows would be held at once.
 
     def take(self, numbers: np.ndarray) -> Batch:
-        """Any rows, in any order. Data of more than one window is read anew for each batch."""
+        """Returns any rows in any order. Data larger than a window is fetched for each call."""
         if self._plan.is_one_window:
-            self._all = self._all or self._decode(np.arange(self.rows))
-            return self._all.batch(numbers)
+            self._all_rows = self._all_rows or self._read(np.arange(self.rows))
+            return self._all_rows.batch(numbers)
         distinct, positions = np.unique(numbers, return_inverse=True)
-        return self._decode(distinct).batch(positions)
-
-    def _load(self, window: Window) -> tuple[list[np.ndarray], DecodedRows | None]:
-        rows = self._kept
-        if rows is None and len(window.rows):
-            rows = self._decode(window.rows, None if self._plan.is_one_window else self._plan)
-            self._kept = rows if self._plan.is_one_window else None
-        return window.batches, rows
+        return self._read(distinct).batch(positions)
 
     def filler(self) -> Batch:
-        """The data's first row."""
+        """Returns the batch for a step without rows, which holds the data's first row."""
         first = np.zeros(1, np.int64)
-        self._first = self._first or self._decode(first)
-        return self._first.batch(first)
+        self._first_row = self._first_row or self._read(first)
+        return self._first_row.batch(first)
 
-    def _decode(self, numbers: np.ndarray, again: BatchPlan | None = None) -> DecodedRows:
-        tables = self._pieces.tables(numbers, again)
-        return DecodedRows(tables, len(numbers), self.selection, self._input_signature)
+    def _plan_next_epoch(self, plan: BatchPlan) -> None:
+        least, most = _ROWS_PLANNED_AHEAD
+        if plan.shuffle and plan.is_one_window and least <= plan.rows / plan.workers <= most:
+            next_plan = replace(plan, epoch=plan.epoch + 1, first_step=0)
+            self._planned_ahead = {next_plan: prefetch.submit(lambda: list(next_plan.windows()))}
+
+    def _read(self, numbers: np.ndarray) -> DecodedRows:
+        return self._decode(self._blocks.tables(numbers), len(numbers))

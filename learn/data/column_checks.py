@@ -1,4 +1,8 @@
-"""Refuses columns that cannot become tensors, by type on the driver and by value wherever found."""
+"""Raises DataError for columns that cannot become tensors.
+
+The driver checks a column's Arrow type and its statistics. A worker checks what a transform
+returns, by the same rules and with the same messages.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +15,11 @@ from learn.data.decode import Value, decode
 from learn.data.table_stats import ColumnStats, TableStats
 from learn.errors import DataError
 
-_CAST = "Cast it to a number, an array or a vector first, or convert it with transform=."
+_CAST_ADVICE = "Cast it to a number, an array or a vector first, or convert it with transform=."
 
 
-def check_type(name: str, kind: pa.DataType, shown: str, *, takes_text: bool) -> None:
-    """`shown` is the type as the user's own library spells it."""
+def check_type(name: str, kind: pa.DataType, type_name: str, *, takes_text: bool) -> None:
+    """Checks a column's type. `type_name` is that type as the user's own library spells it."""
     if pa.types.is_map(kind) and types.is_text(kind.key_type) and types.is_list(kind.item_type):
         kind = kind.item_type
     element = types.element_type(kind)
@@ -24,35 +28,38 @@ def check_type(name: str, kind: pa.DataType, shown: str, *, takes_text: bool) ->
     if pa.types.is_null(element):
         raise DataError(f"Column {name!r} holds only nulls. Fill it or leave it out.")
     if not types.is_text(element):
-        raise DataError(f"Column {name!r} has the type {shown}, which a model cannot take. {_CAST}")
+        raise DataError(
+            f"Column {name!r} has the type {type_name}, which a model cannot take. {_CAST_ADVICE}"
+        )
     if not takes_text:
-        raise _text_error(name, f" of type {shown}")
+        raise _text_error(name, f" of type {type_name}")
 
 
 def check_values(
-    name: str, survey: ColumnStats, *, allow_nan: bool, allow_ragged: bool = False
+    name: str, stats: ColumnStats, *, allow_nan: bool, allow_ragged: bool = False
 ) -> None:
-    if survey.nulls:
-        raise _null_error(name, survey.nulls)
-    for shortest, longest in survey.lengths.values():
+    """Checks a column for nulls, for rows of different lengths, and for NaN and infinity."""
+    if stats.nulls:
+        raise _null_error(name, stats.nulls)
+    for shortest, longest in stats.lengths.values():
         if shortest != longest and not allow_ragged:
             raise ragged_error(name, shortest, longest)
-    if survey.nans and not allow_nan:
-        raise _nan_error(name, survey.nans)
+    if stats.nans and not allow_nan:
+        raise _nan_error(name, stats.nans)
 
 
 def validate_transform_output(
     name: str, value: Any, rows: int, *, allow_nan: bool, takes_text: bool, takes_ragged: bool
 ) -> Value:
-    """The same rules, for what `transform=` returned."""
+    """Checks a column that `transform=` returned, and returns it as an array or a dict of them."""
     if isinstance(value, Mapping):
         rules = {"allow_nan": allow_nan, "takes_text": takes_text, "takes_ragged": takes_ragged}
         return {
             key: validate_transform_output(f"{name}.{key}", each, rows, **rules)
             for key, each in value.items()
         }
-    array = _lists(name, value, allow_nan) if takes_ragged else None
-    array = _regular(name, value) if array is None else array
+    array = _ragged_array(name, value, allow_nan) if takes_ragged else None
+    array = _rectangular_array(name, value) if array is None else array
     if array.shape[:1] != (rows,):
         raise DataError(
             f"transform= returned the shape {array.shape} for column {name!r}, from a batch of "
@@ -63,48 +70,48 @@ def validate_transform_output(
             raise _text_error(name, " after transform=")
         return array.astype(object, copy=False)
     if array.dtype.kind not in "biuf":
-        raise DataError(f"Column {name!r} has the type {array.dtype} after transform=. {_CAST}")
-    if (
-        not allow_nan
-        and array.dtype.kind == "f"
-        and (nans := np.count_nonzero(~np.isfinite(array)))
-    ):
+        raise DataError(
+            f"Column {name!r} has the type {array.dtype} after transform=. {_CAST_ADVICE}"
+        )
+    must_be_finite = array.dtype.kind == "f" and not allow_nan
+    if must_be_finite and (nans := np.count_nonzero(~np.isfinite(array))):
         raise _nan_error(name, int(nans))
     return array
 
 
-def _lists(name: str, value: Any, allow_nan: bool) -> np.ndarray | None:
-    """Decodes rows that are lists, of any lengths, as a column is. Returns None for other rows."""
+def _ragged_array(name: str, value: Any, allow_nan: bool) -> np.ndarray | None:
+    """Decodes rows that are lists of any lengths, as a list column is. Returns None for others."""
     if isinstance(value, np.ndarray) and value.dtype != object:
         return None
-    cells = _nested_lists(value.to_list() if hasattr(value, "to_list") else value)  # a RaggedTensor
+    # `to_list` is how a tf.RaggedTensor gives its rows.
+    cells = _to_nested_lists(value.to_list() if hasattr(value, "to_list") else value)
     if not isinstance(cells, list) or not all(isinstance(cell, list) for cell in cells):
         return None
     try:
         column = pa.array(cells)
     except (pa.ArrowException, OverflowError) as error:
         raise DataError(f"Column {name!r} has mixed values after transform=: {error}.") from None
-    survey = TableStats.of(pa.table({name: column}), digest=False).columns[name]
-    check_values(name, survey, allow_nan=allow_nan, allow_ragged=True)
+    stats = TableStats.of(pa.table({name: column}), digest=False).columns[name]
+    check_values(name, stats, allow_nan=allow_nan, allow_ragged=True)
     return np.asarray(decode(column))
 
 
-def _nested_lists(value: Any) -> Any:
+def _to_nested_lists(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype != object:
         return value.tolist()
     is_sequence = isinstance(value, list | tuple | np.ndarray)
-    return [_nested_lists(member) for member in value] if is_sequence else value
+    return [_to_nested_lists(member) for member in value] if is_sequence else value
 
 
-def _regular(name: str, value: Any) -> np.ndarray:
-    """An array that has the type object only if it holds text."""
+def _rectangular_array(name: str, value: Any) -> np.ndarray:
+    """Converts rows of equal length to an array, whose dtype is object only if it holds text."""
     if not isinstance(value, list | tuple) and (value := np.asarray(value)).dtype != object:
         return value
     cells = value.tolist() if isinstance(value, np.ndarray) else value
     try:
         array = np.array(cells, object)
         leaves = array.ravel().tolist()
-    except ValueError:  # arrays that agree on their first axis only
+    except ValueError:  # The rows are arrays that have only their first axis in common.
         leaves = [row for cell in cells for row in cell]
     if nulls := sum(leaf is None for leaf in leaves):
         raise _null_error(name, nulls)
@@ -115,7 +122,7 @@ def _regular(name: str, value: Any) -> np.ndarray:
     numbers = np.array(array.tolist())
     if numbers.dtype.kind not in "biuf":
         found = " and ".join(sorted({type(leaf).__name__ for leaf in leaves}))
-        raise DataError(f"Column {name!r} holds {found} values after transform=. {_CAST}")
+        raise DataError(f"Column {name!r} holds {found} values after transform=. {_CAST_ADVICE}")
     return numbers
 
 

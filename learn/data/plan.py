@@ -1,8 +1,16 @@
-"""Which rows make up each batch. Pure NumPy on row numbers.
+"""Decides which rows make up each batch. This is pure NumPy on row numbers, with no I/O.
 
-Rows are numbered in the data's order and dealt, a round of `batch_size` at a time, one to each of
-`batch_size` lanes. A batch takes one row from each lane, and lane j belongs to worker j mod W. So
-the batches depend on neither the worker count nor the partitions, and a row never changes worker.
+Rows are numbered in the data's order. Picture them in a table that is `batch_size` wide:
+
+- A *round* is a line of that table: `batch_size` consecutive rows, rotated by the seed.
+- A *lane* is a column of it. Lane j belongs to worker `j % workers`, and a batch takes one row from
+  each lane.
+- A *chunk* is about CHUNK_BYTES of consecutive rounds. Each epoch permutes the chunks.
+- A *window* is about WINDOW_BYTES of chunks, which the workers hold in memory together. Each lane
+  is shuffled within its window.
+
+So the global batches depend on neither the number of workers nor the partitions, and a row stays
+with the same worker in every epoch.
 """
 
 from __future__ import annotations
@@ -12,27 +20,31 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# Stored in checkpoints. Any change to the order that a seed gives needs a new number.
+# Checkpoints store this number. Any change to the order that a seed gives must increase it.
 ORDER_VERSION = 1
 
 CHUNK_BYTES = 16 << 20
 WINDOW_BYTES = 512 << 20
 # Lanes are shuffled a few at a time, so that the work stays in the CPU's cache.
 _CACHED_ROWS = 1 << 15
+# Each of the three random choices has a stream of its own.
+_ROTATION, _CHUNK_ORDER, _LANE_ORDER = 0, 1, 2
 
 
 @dataclass(frozen=True)
 class Window:
     """One worker's part of the rows that are shuffled together."""
 
-    rows: np.ndarray  # (n,) row numbers, ascending: what the worker must hold
+    rows: np.ndarray  # (n,) the ascending numbers of the rows that the worker must hold
     batches: list[np.ndarray]  # for each step, positions in `rows`; empty for an empty share
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchPlan:
+    """One worker's batches in one epoch, as a pure function of these fields."""
+
     rows: int
-    batch_size: int
+    batch_size: int  # of the global batch
     shuffle: bool = False
     drop_last: bool = False
     seed: int = 0
@@ -40,22 +52,23 @@ class BatchPlan:
     first_step: int = 0
     rank: int = 0
     workers: int = 1
-    row_bytes: int = 1
+    row_bytes: int = 1  # the mean size of a row, which decides how many rows fit in a window
 
     @property
     def steps(self) -> int:
-        """Steps in a whole epoch, the same on every worker."""
-        return self.rows // self.batch_size if self.drop_last else self._rounds
+        """The number of steps in a whole epoch, which is the same on every worker."""
+        return self.rows // self.batch_size if self.drop_last else self._num_rounds
 
     @property
     def is_one_window(self) -> bool:
-        """If so, the worker holds the same rows in every epoch."""
-        return self._chunks <= self._window_chunks
+        """Whether all the data fits in one window, whose rows are then the same in every epoch."""
+        return self._num_chunks <= self._chunks_per_window
 
     def windows(self) -> Iterator[Window]:
+        """Yields the windows that have steps from `first_step` on, with only those steps."""
         step = 0
-        for first in range(0, self._chunks, self._window_chunks):
-            rounds = self._rounds_of(first, min(first + self._window_chunks, self._chunks))
+        for first in range(0, self._num_chunks, self._chunks_per_window):
+            rounds = self._rounds_of(first, min(first + self._chunks_per_window, self._num_chunks))
             wanted = slice(max(0, self.first_step - step), self.steps - step)
             step += len(rounds)
             if wanted.start < min(wanted.stop, len(rounds)):
@@ -63,60 +76,67 @@ class BatchPlan:
                 yield Window(window.rows, window.batches[wanted])
 
     def own_rows(self, start: int, stop: int) -> np.ndarray:
-        """This worker's row numbers in that range, ascending. They are the same in every epoch."""
-        dealt = self._dealt(np.arange(start // self.batch_size, -(-stop // self.batch_size)))
-        return np.sort(dealt[(start <= dealt) & (dealt < stop)])
+        """Returns this worker's ascending row numbers in that range. No epoch changes them."""
+        rounds = np.arange(start // self.batch_size, -(-stop // self.batch_size))
+        lane_rows = self._lane_rows(rounds)
+        return np.sort(lane_rows[(start <= lane_rows) & (lane_rows < stop)])
 
     @property
-    def _rounds(self) -> int:
+    def _num_rounds(self) -> int:
         return -(-self.rows // self.batch_size)
 
     @property
-    def _chunk_rounds(self) -> int:
+    def _rounds_per_chunk(self) -> int:
         return max(1, CHUNK_BYTES // (self.batch_size * self.row_bytes))
 
     @property
-    def _chunks(self) -> int:
-        return -(-self._rounds // self._chunk_rounds)
+    def _num_chunks(self) -> int:
+        return -(-self._num_rounds // self._rounds_per_chunk)
 
     @property
-    def _window_chunks(self) -> int:
-        return max(1, WINDOW_BYTES // (self._chunk_rounds * self.batch_size * self.row_bytes))
+    def _chunks_per_window(self) -> int:
+        return max(1, WINDOW_BYTES // (self._rounds_per_chunk * self.batch_size * self.row_bytes))
 
     def _rounds_of(self, first: int, last: int) -> np.ndarray:
-        """The rounds, ascending, of the chunks at these positions in the epoch."""
+        """Returns the ascending rounds of the chunks at the positions `first:last` of the epoch."""
         chunks = np.arange(first, last)
         if self.shuffle:
             # The last chunk stays last, since only the last batch may be short.
-            moved = chunks < self._chunks - 1
-            chunks[moved] = _permuted(chunks[moved], self._chunks - 1, self._key(1, self.epoch))
-        rounds = np.sort(chunks)[:, None] * self._chunk_rounds + np.arange(self._chunk_rounds)
-        return rounds[rounds < self._rounds]
+            moved = chunks < self._num_chunks - 1
+            key = self._key(_CHUNK_ORDER, self.epoch)
+            chunks[moved] = _permute(chunks[moved], self._num_chunks - 1, key)
+        first_rounds = np.sort(chunks) * self._rounds_per_chunk
+        rounds = first_rounds[:, None] + np.arange(self._rounds_per_chunk)
+        return rounds[rounds < self._num_rounds]
 
-    def _dealt(self, rounds: np.ndarray) -> np.ndarray:
+    def _lane_rows(self, rounds: np.ndarray) -> np.ndarray:
+        """Returns the row numbers in this worker's L lanes of these R rounds."""
         size = self.batch_size
         lanes = np.arange(self.rank, min(size, self.rows), self.workers)  # (L,)
         widths = np.minimum(size, self.rows - rounds * size)[:, None]  # (R, 1)
-        turns = 0
-        if self.shuffle:  # by the seed alone, so that nothing moves between epochs
-            turns = (_mix(rounds, self._key(0)) % np.uint64(size)).astype(np.int64)[:, None]
-        dealt = rounds[:, None] * size + (lanes + turns) % widths  # (R, L) row numbers
-        dealt[lanes >= widths] = self.rows  # lanes that a short last round misses; sorts last
-        return dealt
+        rotations = 0
+        if self.shuffle:  # The epoch plays no part, so that no row ever changes its worker.
+            hashes = _mix(rounds, self._key(_ROTATION))
+            rotations = (hashes % np.uint64(size)).astype(np.int64)[:, None]  # (R, 1)
+        lane_rows = rounds[:, None] * size + (lanes + rotations) % widths  # (R, L) row numbers
+        # The lanes that a short last round leaves empty get a number that sorts last.
+        lane_rows[lanes >= widths] = self.rows
+        return lane_rows
 
     def _window(self, rounds: np.ndarray) -> Window:
-        dealt = self._dealt(rounds)
-        by_row = np.argsort(dealt, axis=None, kind="stable")  # (R * L,)
+        """Returns this worker's part of these rounds, with each lane shuffled."""
+        lane_rows = self._lane_rows(rounds)
+        by_row = np.argsort(lane_rows, axis=None, kind="stable")  # (R * L,)
         positions = np.empty_like(by_row)
         positions[by_row] = np.arange(len(by_row))
-        positions = positions.reshape(dealt.shape)  # (R, L) positions in `rows`
-        rows = dealt.ravel()[by_row[: np.count_nonzero(dealt < self.rows)]]
+        positions = positions.reshape(lane_rows.shape)  # (R, L) positions in `rows`
+        rows = lane_rows.ravel()[by_row[: np.count_nonzero(lane_rows < self.rows)]]
 
-        key, step = self._key(2, self.epoch), max(8, _CACHED_ROWS // len(rounds))
-        for first in range(0, dealt.shape[1], step) if self.shuffle else ():
-            lanes = np.s_[:, first : first + step]
-            numbers = np.ascontiguousarray(dealt[lanes].T)  # (step, R)
-            keys = _mix(numbers, key)  # all different
+        key, lanes_at_once = self._key(_LANE_ORDER, self.epoch), max(8, _CACHED_ROWS // len(rounds))
+        for first in range(0, lane_rows.shape[1], lanes_at_once) if self.shuffle else ():
+            lanes = np.s_[:, first : first + lanes_at_once]
+            numbers = np.ascontiguousarray(lane_rows[lanes].T)  # (lanes_at_once, R)
+            keys = _mix(numbers, key)  # These are all different, so the sort has no ties.
             keys[numbers == self.rows] = np.iinfo(np.uint64).max
             positions[lanes] = np.take_along_axis(positions[lanes].T, np.argsort(keys), 1).T
         batches = list(positions)
@@ -128,27 +148,34 @@ class BatchPlan:
 
 
 def derive_seed(seed: int, *parts: int) -> int:
-    """A 64-bit seed of its own for each tuple of parts."""
+    """Returns an independent 64-bit seed for each tuple of parts, such as an epoch and a rank."""
     for part in parts:
         seed = int(_mix(np.array([part]), int(_mix(np.array([0]), seed)[0]))[0])
     return seed
 
 
 def _mix(values: np.ndarray, key: int) -> np.ndarray:
-    """SplitMix64, one to one. Unlike NumPy's generators it is ours to keep the same for good."""
+    """Hashes each value with SplitMix64, which is one to one.
+
+    NumPy's generators are not used, because their streams may change between its releases.
+    """
     x = (values.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
 
 
-def _permuted(indices: np.ndarray, size: int, key: int) -> np.ndarray:
-    """Some entries of a permutation of range(size), without making the rest (a Feistel network)."""
+def _permute(indices: np.ndarray, size: int, key: int) -> np.ndarray:
+    """Returns some entries of a random permutation of `range(size)`, without making the rest.
+
+    It uses a Feistel network, which permutes a range whose size is a power of four. An entry that
+    lands outside `range(size)` is permuted again until it is inside.
+    """
     bits = max(1, (size.bit_length() + 1) // 2)
     mask = (1 << bits) - 1
     result = indices.copy()
     outside = np.ones(len(indices), bool)
-    while outside.any():  # it permutes a power of four, so repeat until each is back in range
+    while outside.any():
         left, right = result[outside] >> bits, result[outside] & mask
         for stage in range(6):
             noise = _mix(right, derive_seed(key, stage)) & np.uint64(mask)

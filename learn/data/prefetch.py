@@ -1,4 +1,4 @@
-"""Work done on another thread before it is asked for."""
+"""Prepares data on another thread before the training loop asks for it."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,20 +7,24 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def begun(work: Callable[[], T]) -> Future[T]:
-    thread = ThreadPoolExecutor(1, "prefetch")
-    result = thread.submit(work)
-    thread.shutdown(wait=False)
-    return result
-
-
 def prefetch(items: Iterator[T]) -> Iterator[T]:
-    """Makes the next item while the caller uses this one."""
-    thread = ThreadPoolExecutor(1, "prefetch")
+    """Yields the items, computing each on another thread while the caller uses the one before.
+
+    No item may be None.
+    """
+    executor = ThreadPoolExecutor(1, "prefetch")
     try:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
+        future = executor.submit(next, items, None)
+        while (item := future.result()) is not None:
+            future = executor.submit(next, items, None)
             yield item
     finally:
-        thread.shutdown(wait=False)
+        executor.shutdown(wait=False)
+
+
+def submit(function: Callable[[], T]) -> Future[T]:
+    """Calls the function on a thread that ends with it."""
+    executor = ThreadPoolExecutor(1, "prefetch")
+    future = executor.submit(function)
+    executor.shutdown(wait=False)
+    return future

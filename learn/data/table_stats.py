@@ -1,4 +1,8 @@
-"""What is in a table, found block by block and merged, so that the driver never reads a row."""
+"""Computes the statistics and hashes of a table that the driver needs.
+
+They are computed for each block where it is stored, and then merged, so the driver reads no rows.
+Checkpoints store `fingerprint`, so the way in which it is computed must not change.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,13 @@ from learn.data.row_hash import unordered_hash
 
 _MODULUS = 2**64
 _BASE = 0x9E3779B97F4A7C15
-_STRIDE = 1 << 16
-_POWERS = np.cumprod(np.full(_STRIDE, _BASE, np.uint64))
+_WORDS_AT_ONCE = 1 << 16
+_POWERS = np.cumprod(np.full(_WORDS_AT_ONCE, _BASE, np.uint64))
 
 
 @dataclass(frozen=True)
 class _Digest:
-    """A polynomial hash of a run of words. Two runs' digests add up to the whole run's."""
+    """A polynomial hash of a sequence of words. `a + b` is the hash of their concatenation."""
 
     value: int = 0
     words: int = 0
@@ -28,11 +32,11 @@ class _Digest:
 
     @staticmethod
     def of(values: np.ndarray) -> _Digest:
-        # Words of 32 bits at most: the product keeps too few bits of a double's exponent.
+        # Words have at most 32 bits, since a product would keep too little of a double's exponent.
         words = np.ascontiguousarray(values).view(f"u{min(values.itemsize, 4)}")
         digest = _Digest()
-        for start in range(0, len(words), _STRIDE):
-            run = words[start : start + _STRIDE]
+        for start in range(0, len(words), _WORDS_AT_ONCE):
+            run = words[start : start + _WORDS_AT_ONCE]
             digest += _Digest(int(np.dot(run, _POWERS[: len(run)])), len(run), run.nbytes)
         return digest
 
@@ -43,12 +47,13 @@ class _Digest:
 
 @dataclass(frozen=True)
 class ColumnStats:
-    """The facts that decide whether a column can become a tensor."""
+    """The statistics that decide whether a column can become a tensor, and its hashes."""
 
     nulls: int = 0
-    nans: int = 0  # with the infinite values
+    nans: int = 0  # Infinite values count too.
     # For each axis after the batch axis, the shortest and the longest length seen.
     lengths: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # A hash for each flat array inside the column, such as its values or its lists' sizes.
     digests: dict[str, _Digest] = field(default_factory=dict)
 
     def __add__(self, later: ColumnStats) -> ColumnStats:
@@ -63,7 +68,7 @@ class ColumnStats:
 
 @dataclass(frozen=True)
 class TableStats:
-    """Facts about consecutive rows. `earlier + later` does not depend on where they were cut."""
+    """The statistics of consecutive rows. `earlier + later` is the same wherever they were cut."""
 
     rows: int = 0
     columns: dict[str, ColumnStats] = field(default_factory=dict)
@@ -71,9 +76,10 @@ class TableStats:
 
     @staticmethod
     def of(table: pa.Table, *, digest: bool = True) -> TableStats:
+        """Computes a table's statistics. `digest=False` leaves out the hashes and the sizes."""
         columns = {}
         for name, column in zip(table.column_names, table.columns, strict=True):
-            parts = _survey(types.contiguous(column), "", digest)
+            parts = _partial_stats(types.contiguous(column), "", digest)
             columns[name] = sum(parts, ColumnStats())
         return TableStats(table.num_rows, columns, unordered_hash(table) if digest else 0)
 
@@ -85,13 +91,13 @@ class TableStats:
         return TableStats(self.rows + later.rows, columns, total)
 
     def row_bytes(self, names: list[str]) -> int:
-        """The mean width of a row of these columns."""
+        """Returns the mean size of a row of these columns."""
         total = sum(d.nbytes for name in names for d in self.columns[name].digests.values())
         return max(1, total // max(1, self.rows))
 
     @property
     def fingerprint(self) -> str:
-        """Differs when a value or the order of the rows differs."""
+        """A hash that differs when a value or the order of the rows differs."""
         total = self.rows
         for column in self.columns.values():
             for _, digest in sorted(column.digests.items()):
@@ -99,8 +105,10 @@ class TableStats:
         return f"{total:016x}"
 
 
-def _survey(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnStats]:
-    def hashed(stream: str, values: np.ndarray) -> ColumnStats:
+def _partial_stats(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnStats]:
+    """Yields statistics that add up to the array's. `path` is its place inside the column."""
+
+    def digest_of(stream: str, values: np.ndarray) -> ColumnStats:
         return ColumnStats(digests={path + stream: _Digest.of(values)} if digest else {})
 
     def lengths(sizes: np.ndarray) -> ColumnStats:
@@ -111,7 +119,7 @@ def _survey(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnStats]:
         if pa.types.is_null(array.type):
             return
     if digest and not path:
-        # Where the nulls are. It is no part of a row's width.
+        # This hashes the positions of the nulls. It adds no bytes to the size of a row.
         nulls = _Digest(words=len(array))
         if array.null_count:
             nulls = _Digest(_Digest.of(types.to_numpy(array.is_null())).value, len(array))
@@ -125,32 +133,32 @@ def _survey(array: pa.Array, path: str, digest: bool) -> Iterator[ColumnStats]:
     if types.is_vector(kind):
         yield lengths(types.vector_sizes(array))
         for part in ("indices", "values"):
-            for found in _survey(array.field(part).drop_null(), f"{path}.{part}", digest):
+            for found in _partial_stats(array.field(part).drop_null(), f"{path}.{part}", digest):
                 yield ColumnStats(nans=found.nans, digests=found.digests)
     elif pa.types.is_map(kind):
         sizes, keys, items = types.map_parts(array)
         yield lengths(sizes)
-        yield from _survey(keys, f"{path}.keys", digest)
+        yield from _partial_stats(keys, f"{path}.keys", digest)
         for key in pc.unique(keys):
-            yield from _survey(items.filter(pc.equal(keys, key)), f"{path}[{key}]", digest)
+            yield from _partial_stats(items.filter(pc.equal(keys, key)), f"{path}[{key}]", digest)
     elif types.is_list(kind):
         sizes = types.to_numpy(pc.list_value_length(array)).astype(np.int32, copy=False)
         yield lengths(sizes)
-        yield hashed(".sizes", sizes)
-        yield from _survey(array.flatten(), f"{path}[]", digest)
+        yield digest_of(".sizes", sizes)
+        yield from _partial_stats(array.flatten(), f"{path}[]", digest)
     elif pa.types.is_struct(kind):
         for member, values in zip(kind, array.flatten(), strict=True):
-            yield from _survey(types.contiguous(values), f"{path}.{member.name}", digest)
+            yield from _partial_stats(types.contiguous(values), f"{path}.{member.name}", digest)
     elif types.is_text(kind):
         if digest:
             binary = array.cast(pa.large_binary())
             _, ends, content = binary.buffers()
             offsets = np.frombuffer(ends, np.int64, len(binary) + 1, binary.offset * 8)
-            yield hashed(".sizes", np.diff(offsets).astype(np.int32))
-            yield hashed("", np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]])
+            yield digest_of(".sizes", np.diff(offsets).astype(np.int32))
+            yield digest_of("", np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]])
     else:
         values = types.to_numpy(array)
         if values.dtype.kind == "f":
             yield ColumnStats(nans=int(np.count_nonzero(~np.isfinite(values))))
         if values.dtype != object:
-            yield hashed("", values)
+            yield digest_of("", values)

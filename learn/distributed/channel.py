@@ -1,4 +1,4 @@
-"""A runner's only link outward, and what it sends through it."""
+"""The channel through which a worker talks to the driver, and the messages that it sends."""
 
 import time
 from dataclasses import dataclass, field
@@ -8,62 +8,65 @@ _PROGRESS_SECONDS = 0.25
 
 
 class Channel(Protocol):
+    """A worker's only link to the driver and the object store. It hides Ray from this package."""
+
     def fetch(self, ref: Any) -> Any:
-        """The Arrow table that a block's reference stands for."""
+        """Returns the Arrow table that a block's reference points to."""
 
     def send(self, message: Any) -> None:
         """Sends a Progress, a File, a Notice or a Snapshot to the driver, without waiting."""
 
     def stop_requested(self) -> bool:
-        """Whether the driver wants the call to end early."""
+        """Returns whether the driver wants the call to end early."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """Also the sign of life that the driver's timeout waits for."""
+    """Reports how far a pass has come. It also resets the driver's timeout."""
 
-    epoch: int | None = None  # from 1, while training
-    epochs: int | None = None  # the number of the call's last
+    epoch: int | None = None  # counted from 1; None outside training
+    epochs: int | None = None  # the number of the call's last epoch
     step: int = 0
     steps: int | None = None
-    rows: int | None = None  # of this pass so far, if every worker has had as many as this one
+    rows: int | None = None  # in this pass so far, assuming that every worker has read as many
     loss: float | None = None
     sent: float = field(default_factory=time.monotonic, compare=False)  # on the worker's clock
 
 
 @dataclass(frozen=True)
 class File:
-    """The driver writes all files, so a local path is one on the driver's machine."""
+    """Asks the driver to write a file. A local path is therefore one on the driver's machine."""
 
     path: str
     content: bytes
     append: bool = False  # for a log that grows
-    companions: tuple["File", ...] = ()  # the rest of one model, written with it or not at all
+    # The other files of the same model. Either all are written, or none is.
+    companions: tuple["File", ...] = ()
 
 
 @dataclass(frozen=True)
 class Notice:
-    """From a callback's copy in a worker to the original on the driver."""
+    """A message from a callback's copy in a worker to the original callback on the driver."""
 
     key: str
     content: Any
 
 
 class ProgressThrottle:
-    """Keeps progress reports off most steps."""
+    """Limits progress reports to a few a second, so that most steps send none."""
 
     def __init__(self) -> None:
-        self._next = 0.0
+        self._next_report = 0.0
 
     def is_due(self) -> bool:
-        if (now := time.monotonic()) < self._next:
+        if (now := time.monotonic()) < self._next_report:
             return False
-        self._next = now + _PROGRESS_SECONDS
+        self._next_report = now + _PROGRESS_SECONDS
         return True
 
 
 class LocalChannel:
-    """For a runner with no driver behind it. A block's reference is the table itself."""
+    """The channel of a runner that has no driver. A block's reference is the table itself."""
 
     def fetch(self, ref: Any) -> Any:
         return ref

@@ -1,4 +1,4 @@
-"""Sends messages among a group's workers, over TCP connections that have checked its secret."""
+"""Sends messages among a group's workers over authenticated TCP connections."""
 
 import select
 import socket
@@ -14,15 +14,15 @@ from learn.distributed.handshake import close_everywhere, connect_to_peers
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import OutOfStepError, PeerError
 
-_HEADER = struct.Struct("!qQ")  # the collective's label, and the number of bytes that follow
-_OBJECTS = -1  # the label of all_gather. An all-reduce uses label_of its array.
+_HEADER = struct.Struct("!qQ")  # the collective's tag, and the number of bytes that follow
+_ALL_GATHER_TAG = -1  # the tag of all_gather; an all-reduce uses `array_tag`
 
 
 class Connections:
     """One worker's connections to all its peers.
 
     All ranks must make one together. By the time it is made, every rank has closed its listener, so
-    another server may use the ports of `seat.urls`.
+    another server may use the ports of `worker_info.urls`.
     """
 
     def __init__(self, worker_info: WorkerInfo) -> None:
@@ -37,18 +37,18 @@ class Connections:
     def all_gather(self, value: Any) -> list[Any]:
         """Returns a copy of every worker's value, by rank."""
         own = np.frombuffer(cloudpickle.dumps(value), np.uint8)
-        pickles = self.exchange(dict.fromkeys(self._sockets, own), _OBJECTS)
+        pickles = self.exchange(dict.fromkeys(self._sockets, own), _ALL_GATHER_TAG)
         return [cloudpickle.loads(pickles.get(rank, own)) for rank in range(self.worker_info.size)]
 
-    def exchange(self, messages: Mapping[int, np.ndarray], label: int) -> dict[int, np.ndarray]:
+    def exchange(self, messages: Mapping[int, np.ndarray], tag: int) -> dict[int, np.ndarray]:
         """Sends a flat array to each of some ranks, and returns the bytes that each sends back.
 
-        The other side must give the same label. After any failure the connections are closed, since
+        The other side must give the same tag. After any failure the connections are closed, since
         a part of a message may have been sent.
         """
         if self._is_closed:
             raise collective_error("this worker has left the group after an earlier failure")
-        transfers = [_Transfer(r, self._sockets[r], sent, label) for r, sent in messages.items()]
+        transfers = [_Transfer(r, self._sockets[r], sent, tag) for r, sent in messages.items()]
         try:
             self._complete(transfers)
         except BaseException:
@@ -63,6 +63,7 @@ class Connections:
             close_everywhere(connection)
 
     def _complete(self, transfers: list["_Transfer"]) -> None:
+        """Advances all the transfers side by side until each is done."""
         unfinished = {transfer.socket.fileno(): transfer for transfer in transfers}
         ready, poll = list(unfinished), select.poll()
         for descriptor in ready:
@@ -87,14 +88,14 @@ class Connections:
 class _Transfer:
     """Sends one message and receives one. Doing both at once keeps full buffers from blocking."""
 
-    def __init__(self, rank: int, connection: socket.socket, sent: np.ndarray, label: int) -> None:
-        self.rank, self.socket, self._label = rank, connection, label
-        self._unsent = [memoryview(_HEADER.pack(label, sent.nbytes)), sent.view(np.uint8).data]
+    def __init__(self, rank: int, connection: socket.socket, sent: np.ndarray, tag: int) -> None:
+        self.rank, self.socket, self._tag = rank, connection, tag
+        self._unsent = [memoryview(_HEADER.pack(tag, sent.nbytes)), sent.view(np.uint8).data]
         self.received = np.empty(_HEADER.size, np.uint8)  # first the header, then the content
         self._unfilled, self._has_header = self.received.data, False
 
     def advance(self) -> int:
-        """Goes on until it would block. Returns the poll events to wait for, or 0 when done."""
+        """Transfers until it would block. Returns the poll events to wait for, or 0 when done."""
         try:
             with suppress(BlockingIOError):
                 self._send()
@@ -116,23 +117,24 @@ class _Transfer:
                 raise ConnectionError("it closed the connection")
             self._unfilled = self._unfilled[count:]
             if not (self._unfilled or self._has_header):
-                label, length = _HEADER.unpack(self.received.data)
-                if label != self._label:
+                tag, length = _HEADER.unpack(self.received.data)
+                if tag != self._tag:
                     cause = "is in another collective, or its tensor has another size"
                     raise collective_error(f"rank {self.rank} {cause}", OutOfStepError)
                 self.received = np.empty(length, np.uint8)
                 self._unfilled, self._has_header = self.received.data, True
 
 
-def label_of(array: np.ndarray) -> int:
+def array_tag(array: np.ndarray) -> int:
     """Returns a number for an array's size and type, which all workers in a sum must share."""
     return array.nbytes << 8 | ord(array.dtype.kind)
 
 
 def collective_error(cause: str, kind: type[PeerError] = PeerError) -> PeerError:
+    """Returns the error for a collective that a peer has not completed."""
     return kind(f"Another worker did not take part in a collective: {cause}.")
 
 
 def poll_timeout(worker_info: WorkerInfo) -> float:
-    """Returns the seat's timeout in milliseconds, of which poll() takes a 32-bit number."""
+    """Returns the worker's timeout in milliseconds, of which poll() takes a 32-bit number."""
     return min(worker_info.timeout * 1000, 2**31 - 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from learn.errors import ArgumentError
 
-# Every worker holds this much of outputs and labels, and as much again of gradients.
+# The limit on a global batch's outputs and labels. Every worker holds them, and their gradients.
 MAX_BYTES = 256 << 20
 
 _ADVICE = (
@@ -39,12 +39,15 @@ class RowOrder:
 
 
 class GlobalRows(NamedTuple):
+    """The arrays of a global batch, as `gather_rows` returns them."""
+
     arrays: list[np.ndarray]
     own: slice  # where this worker's rows are in each array
     rows: int
 
 
 def global_batch_error(cause: str) -> ArgumentError:
+    """Returns the error for a loss whose outputs and labels cannot be joined."""
     return ArgumentError(
         f"The loss is not a stock one, so it is computed on the whole global batch, but {cause}. "
         + _ADVICE
@@ -67,41 +70,44 @@ def gather_rows(
     such as how the arrays are nested. `refuse` makes the error for arrays that cannot be joined.
     """
     nbytes = size * sum(array.nbytes for array in arrays) if rows else 0
-    sent = list(map(_packed, arrays)) if rows and nbytes <= MAX_BYTES else []
+    sent = list(map(_pack, arrays)) if rows and nbytes <= MAX_BYTES else []
     counts, sizes, forms, shares = zip(*gather((rows, nbytes, form, sent)), strict=True)
     if max(sizes) > MAX_BYTES:
         raise refuse(
             f"the outputs and labels of a batch take {max(sizes) >> 20} MiB, and the limit is "
             f"{MAX_BYTES >> 20} MiB"
         )
-    places = [slice(p.start, p.stop, p.step) for p in order.positions(counts)]
-    present = [r for r, count in enumerate(counts) if count]
-    if len({(len(shares[r]), forms[r]) for r in present}) > 1:
+    positions = [slice(p.start, p.stop, p.step) for p in order.positions(counts)]
+    ranks_with_rows = [r for r, count in enumerate(counts) if count]
+    if len({(len(shares[r]), forms[r]) for r in ranks_with_rows}) > 1:
         raise refuse("the workers' outputs or labels differ in a value that is not a tensor")
     joined = []
-    for column in zip(*(shares[r] for r in present), strict=True):
-        pieces = _with_row_axis(list(map(_unpacked, column)), [counts[r] for r in present], refuse)
+    for packed in zip(*(shares[r] for r in ranks_with_rows), strict=True):
+        pieces = _with_row_axis(list(map(_unpack, packed)), list(filter(None, counts)), refuse)
         whole = np.empty((sum(counts), *pieces[0].shape[1:]), np.result_type(*pieces))
-        for r, piece in zip(present, pieces, strict=True):
-            whole[places[r]] = piece
+        for r, piece in zip(ranks_with_rows, pieces, strict=True):
+            whole[positions[r]] = piece
         joined.append(whole)
-    return GlobalRows(joined, places[rank], sum(counts))
+    return GlobalRows(joined, positions[rank], sum(counts))
 
 
-def _packed(array: np.ndarray) -> Any:
+def _pack(array: np.ndarray) -> Any:
     """Returns the array as plain values, which pickle several times faster than a small array."""
     is_plain = array.dtype.isbuiltin == 1 and not array.dtype.hasobject
     return (array.shape, array.dtype.str, array.tobytes()) if is_plain else array
 
 
-def _unpacked(packed: Any) -> np.ndarray:
+def _unpack(packed: Any) -> np.ndarray:
     return np.ndarray(*packed) if isinstance(packed, tuple) else packed
 
 
 def _with_row_axis(
     pieces: Sequence[np.ndarray], counts: list[int], refuse: Callable[[str], Exception]
 ) -> list[np.ndarray]:
-    """Checks that the pieces can be joined. A model's squeeze() takes the axis of a single row."""
+    """Checks that the workers' arrays can be joined, and returns them with the rows on axis 0.
+
+    That axis is restored where a model's `squeeze()` has removed it from a single row.
+    """
     restored = []
     for piece, count in zip(pieces, counts, strict=True):
         if count > 1 and piece.shape[:1] != (count,):

@@ -5,7 +5,6 @@ caller's rank, a second challenge and an HMAC of them all. It answers with an HM
 secret itself is never sent, and an answer is of no use on another connection.
 """
 
-import hmac
 import secrets
 import selectors
 import socket
@@ -14,12 +13,15 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
+from learn.distributed.signing import SIGNATURE_BYTES, is_signed, sign
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import PeerError
 
-_TOKEN_BYTES = 32  # the length of a challenge, and of an HMAC
+_TOKEN_BYTES = SIGNATURE_BYTES  # the length of a challenge, and of an HMAC
 _ANSWER = struct.Struct(f"!I{_TOKEN_BYTES}s{_TOKEN_BYTES}s")  # rank, challenge, HMAC
-_LONGEST_WAIT = 2e6  # seconds; poll() takes a 32-bit number of milliseconds
+# Each side signs its role too, so that neither side's proof can be replayed as the other's.
+_CALLER, _LISTENER = b"caller", b"listener"
+_MAX_WAIT_SECONDS = 2e6  # poll() takes a 32-bit number of milliseconds
 
 
 def listen(ip: str) -> tuple[socket.socket, str]:
@@ -33,7 +35,7 @@ def connect_to_peers(worker_info: WorkerInfo) -> dict[int, socket.socket]:
     """Returns a socket for each other rank, and closes the listener. All ranks must call it."""
     if worker_info.size > 1 and not worker_info.secret:
         raise ValueError("A group of several workers needs a secret.")
-    deadline = time.monotonic() + min(worker_info.timeout, _LONGEST_WAIT)
+    deadline = time.monotonic() + min(worker_info.timeout, _MAX_WAIT_SECONDS)
     peers: dict[int, socket.socket] = {}
     try:
         for rank in range(worker_info.rank):
@@ -62,33 +64,36 @@ def _close_all(connections: Iterable[socket.socket]) -> None:
 
 
 def _connect(worker_info: WorkerInfo, rank: int, deadline: float) -> socket.socket:
-    host, _, port = worker_info.urls[rank].rpartition(":")
+    """Connects to the worker of a lower rank, as the caller of the handshake."""
+    url, secret = worker_info.urls[rank], worker_info.secret
+    host, _, port = url.rpartition(":")
     try:
         with ExitStack() as stack:
             connection = socket.create_connection((host, int(port)), _seconds_left(deadline))
             stack.callback(connection.close)
             theirs, ours = _read_token(connection, deadline), secrets.token_bytes(_TOKEN_BYTES)
-            caller_proof, listener_proof = _proofs(
-                worker_info.secret, worker_info.rank, rank, theirs + ours
-            )
-            connection.sendall(_ANSWER.pack(worker_info.rank, ours, caller_proof))
-            if not hmac.compare_digest(_read_token(connection, deadline), listener_proof):
+            transcript = _transcript(worker_info.rank, rank, theirs + ours)
+            proof = sign(secret, _CALLER + transcript)
+            connection.sendall(_ANSWER.pack(worker_info.rank, ours, proof))
+            if not is_signed(secret, _LISTENER + transcript, _read_token(connection, deadline)):
                 raise ConnectionError("it does not know the group's secret")
             stack.pop_all()
             return connection
     except OSError as error:
         raise PeerError(
-            f"The worker of rank {worker_info.rank} could not connect to rank {rank} at "
-            f"{worker_info.urls[rank]}: {error}. If that worker is alive, "
-            "check that the nodes can reach "
-            "each other on all TCP ports."
+            f"The worker of rank {worker_info.rank} could not connect to rank {rank} at {url}: "
+            f"{error}. If that worker is alive, check that the nodes can reach each other on all "
+            "TCP ports."
         ) from None
 
 
 def _accept_higher_ranks(
     worker_info: WorkerInfo, peers: dict[int, socket.socket], deadline: float
 ) -> None:
-    """Adds them to `peers`. Callers are served side by side, so a silent one delays no other."""
+    """Accepts the workers of the higher ranks, and adds their sockets to `peers`.
+
+    Callers are served side by side, so a silent stranger delays no worker.
+    """
     listener = worker_info.listener
     assert listener is not None
     listener.setblocking(False)
@@ -102,10 +107,9 @@ def _accept_higher_ranks(
             if time.monotonic() > deadline:
                 raise PeerError(
                     f"The workers of rank {sorted(missing)} did not connect to rank "
-                    f"{worker_info.rank} "
-                    f"at {worker_info.urls[worker_info.rank]} in {worker_info.timeout:g} s. "
-                    "If they are alive, check "
-                    "that the nodes can reach each other on all TCP ports."
+                    f"{worker_info.rank} at {worker_info.urls[worker_info.rank]} in "
+                    f"{worker_info.timeout:g} s. If they are alive, check that the nodes can reach "
+                    "each other on all TCP ports."
                 )
             for key, _ in selector.select(_seconds_left(deadline)):
                 if key.data is listener:
@@ -137,22 +141,16 @@ def _admit(
 ) -> int | None:
     """Returns the caller's rank and sends it our proof, or returns None if its own is wrong."""
     rank, theirs, proof = _ANSWER.unpack(answer)
-    caller_proof, listener_proof = _proofs(
-        worker_info.secret, rank, worker_info.rank, challenge + theirs
-    )
-    if not hmac.compare_digest(proof, caller_proof):
+    transcript = _transcript(rank, worker_info.rank, challenge + theirs)
+    if not is_signed(worker_info.secret, _CALLER + transcript, proof):
         return None
-    caller.sendall(listener_proof)
+    caller.sendall(sign(worker_info.secret, _LISTENER + transcript))
     return rank
 
 
-def _proofs(secret: bytes, caller: int, listener: int, challenges: bytes) -> tuple[bytes, bytes]:
-    """Returns the HMACs that the caller and the listener must send."""
-    message = struct.pack("!II", caller, listener) + challenges
-    return (
-        hmac.digest(secret, b"caller" + message, "sha256"),
-        hmac.digest(secret, b"listener" + message, "sha256"),
-    )
+def _transcript(caller_rank: int, listener_rank: int, challenges: bytes) -> bytes:
+    """Returns what both sides sign, each after its own role."""
+    return struct.pack("!II", caller_rank, listener_rank) + challenges
 
 
 def _read_token(connection: socket.socket, deadline: float) -> bytes:

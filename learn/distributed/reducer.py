@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from learn.distributed.connections import Connections, collective_error, label_of
+from learn.distributed.connections import Connections, array_tag, collective_error
 from learn.distributed.shared_sum import SharedSum, add_in_order
 
-# While a node would send no more than this in all, an exchange costs mostly its latency.
+# If a node would send no more than this in all, the time of an exchange is mostly latency.
 _DIRECT_BYTES = 1 << 19
 # A larger array goes between nodes a part at a time, which bounds the memory for what arrives.
 _PART_BYTES = 1 << 24
@@ -25,10 +25,10 @@ class Reducer:
 
     def __init__(self, connections: Connections) -> None:
         self._connections, self._rank = connections, connections.worker_info.rank
-        self._life, self._is_closed = ExitStack(), False
-        self._width = _LENGTH_BYTES  # of a row in all_gather, the same on every worker
+        self._resources, self._is_closed = ExitStack(), False
+        self._width = _LENGTH_BYTES  # of a row in all_gather; the same on every worker
         self._shared, self._leaders = SharedSum.join(
-            connections.worker_info, connections.all_gather, self._life
+            connections.worker_info, connections.all_gather, self._resources
         )
 
     def all_reduce(self, array: np.ndarray) -> None:
@@ -44,11 +44,11 @@ class Reducer:
             if self._rank in self._leaders:
                 length = _PART_BYTES // flat.itemsize
                 for start in range(0, len(flat), length):
-                    self._sum_between_nodes(flat[start : start + length], label_of(flat))
+                    self._sum_between_nodes(flat[start : start + length], array_tag(flat))
             if self._shared is not None:
                 self._shared.broadcast(flat)
         except BaseException:
-            self.close()  # so that the workers that wait for this one get an error too
+            self.close()  # The workers that wait for this one then get an error too.
             raise
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -59,7 +59,8 @@ class Reducer:
         """
         own = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         own = len(own).to_bytes(_LENGTH_BYTES) + own
-        while True:  # The rows are as wide as the last call needed, and else it is done again.
+        # The rows are as wide as the last call needed. If that is too narrow, it is repeated.
+        while True:
             rows = np.zeros((self._connections.worker_info.size, self._width), np.uint8)
             rows[self._rank, : len(own)] = np.frombuffer(own, np.uint8)[: self._width]
             self.all_reduce(rows)
@@ -75,15 +76,16 @@ class Reducer:
     def close(self) -> None:
         """Leaves the group, and closes the connections."""
         self._shared, self._is_closed = None, True
-        self._life.close()
+        self._resources.close()
         self._connections.close()
 
-    def _sum_between_nodes(self, part: np.ndarray, label: int) -> None:
+    def _sum_between_nodes(self, part: np.ndarray, tag: int) -> None:
+        """Replaces the values of `part` with their sums over the leaders, by TCP."""
         leaders, own = self._leaders, self._rank
         others = [rank for rank in leaders if rank != own]
 
         def exchange(messages: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-            received = self._connections.exchange(messages, label)
+            received = self._connections.exchange(messages, tag)
             return {rank: content.view(part.dtype) for rank, content in received.items()}
 
         # Each leader adds everything up if that costs little. Otherwise each adds up one slice and

@@ -36,9 +36,8 @@ def test_a_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
     (tmp_path / "cpu").mkdir()
     for name, content in files.items():
         (tmp_path / name).write_text(content)
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    assert machine.usable_cores() == cores
+    assert machine.usable_cores(tmp_path) == cores
 
 
 def test_a_step_reuses_the_last_ones_pages_unless_the_user_has_tuned_malloc():

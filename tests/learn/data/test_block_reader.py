@@ -1,4 +1,4 @@
-"""Rows of blocks on other nodes: the right ones, and no more than those, cross the network."""
+"""Only a worker's own rows of a block on another node cross the network."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from learn.data.plan import BatchPlan
 from learn.distributed.channel import LocalChannel
 
 
-class EveryOtherBlockIsFar:
+class EveryOtherBlockIsRemote:
     def __init__(self, blocks):
         self.blocks, self.moved = blocks, []
 
@@ -22,9 +22,9 @@ class EveryOtherBlockIsFar:
         return block % 2 == 1
 
     def take_rows(self, block, names, rows):
-        piece = self.blocks[block].select(names).take(rows)
-        self.moved += piece["id"].to_pylist()
-        return piece
+        table = self.blocks[block].select(names).take(rows)
+        self.moved += table["id"].to_pylist()
+        return table
 
     def store_locally(self, table):
         return table
@@ -34,25 +34,27 @@ class EveryOtherBlockIsFar:
     sizes=st.lists(st.integers(1, 30), min_size=2, max_size=24),
     batch_size=st.integers(1, 9),
     workers=st.integers(1, 4),
-    keeps=st.booleans(),
+    caches=st.booleans(),
 )
-def test_a_far_row_goes_to_its_own_worker_alone(sizes, batch_size, workers, keeps):
+def test_a_remote_row_goes_only_to_its_own_worker(sizes, batch_size, workers, caches):
     ids = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
     blocks = [pa.table({"id": part, "unused": part}) for part in ids]
-    dealer, epochs = EveryOtherBlockIsFar(blocks), 2
-    # A far block's own reference is never fetched.
-    refs = [None if dealer.is_remote(number) else block for number, block in enumerate(blocks)]
+    remote_blocks, epochs = EveryOtherBlockIsRemote(blocks), 2
+    # A remote block's own reference is never fetched.
+    refs = [
+        None if remote_blocks.is_remote(number) else block for number, block in enumerate(blocks)
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan_module, "CHUNK_BYTES", 16)
         patch.setattr(plan_module, "WINDOW_BYTES", 48)
         for rank in range(workers):
-            pieces = BlockReader(refs, sizes, ["id"], LocalChannel(), dealer)
+            reader = BlockReader(refs, sizes, ["id"], LocalChannel(), remote_blocks)
             plan = BatchPlan(
                 rows=sum(sizes), batch_size=batch_size, shuffle=True, rank=rank, workers=workers
             )
             for window in (w for e in range(epochs) for w in replace(plan, epoch=e).windows()):
                 if len(window.rows):
-                    table = pieces.read(window.rows, plan if keeps else None)
+                    table = reader.read(window.rows, plan if caches else None)
                     assert table.to_pydict() == {"id": window.rows.tolist()}
-    far = np.concatenate(ids[1::2]).tolist()
-    assert sorted(dealer.moved) == sorted(far * (1 if keeps else epochs))
+    remote_rows = np.concatenate(ids[1::2]).tolist()
+    assert sorted(remote_blocks.moved) == sorted(remote_rows * (1 if caches else epochs))

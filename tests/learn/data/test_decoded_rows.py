@@ -33,18 +33,18 @@ def vector(values, sparse):
 
 def batch(columns, features=None, positions=None, input_signature=None, **settings):
     table = pa.table(columns)
-    slots = features or [ColumnGroup((name,)) for name in table.column_names]
+    groups = features or [ColumnGroup((name,)) for name in table.column_names]
     rows = DecodedRows(
         [table],
         len(table),
-        Selection(features=tuple(slots), **settings),
+        Selection(features=tuple(groups), **settings),
         input_signature or InputSignature(),
     )
     return rows.batch(np.arange(table.num_rows) if positions is None else np.array(positions, int))
 
 
 @st.composite
-def in_pieces(draw, array):
+def in_chunks(draw, array):
     """The same values as slices of a longer array, as blocks and Arrow batches are."""
     padded = pa.concat_arrays([array[:1], array])
     cuts = sorted(draw(st.lists(st.integers(0, len(array)), max_size=3)))
@@ -63,7 +63,7 @@ def test_numbers_and_arrays_of_any_depth_keep_their_values(data):
     for _ in values.shape[1:]:
         kind = pa.list_(kind)
     positions = data.draw(st.lists(st.integers(0, len(values) - 1), min_size=1))
-    column = data.draw(in_pieces(pa.array(values.tolist(), kind)))
+    column = data.draw(in_chunks(pa.array(values.tolist(), kind)))
 
     [found] = batch({"x": column}, positions=positions).features
     assert found.dtype == {"f": np.float32, "b": bool}.get(dtype.kind, np.int64)
@@ -78,7 +78,7 @@ def test_any_mix_of_dense_and_sparse_vectors_is_one_matrix(data):
     rows = [vector(row.astype(float), data.draw(st.booleans())) for row in values]
     positions = data.draw(st.lists(st.integers(0, len(values) - 1), min_size=1))
     [found] = batch(
-        {"x": data.draw(in_pieces(pa.array(rows, VECTOR)))}, positions=positions
+        {"x": data.draw(in_chunks(pa.array(rows, VECTOR)))}, positions=positions
     ).features
     np.testing.assert_array_equal(found, values[positions], strict=True)
 
@@ -95,10 +95,10 @@ def test_columns_are_stacked_in_the_order_given(order, count):
     columns = {name: [row[0] for row in values[name]] for name in ("number", "count", "flag")}
     columns["pair"] = values["pair"]
     columns["vector"] = pa.array([vector(row, sparse=True) for row in values["vector"]], VECTOR)
-    slots = [ColumnGroup((name,)) for name in order[:count]]
+    groups = [ColumnGroup((name,)) for name in order[:count]]
     expected = np.hstack([values[name] for name in order[:count]]).astype(np.float32)[::-1]
     for transform in (None, dict):
-        found = batch(columns, slots, [1, 0], InputSignature(one_input=True), transform=transform)
+        found = batch(columns, groups, [1, 0], InputSignature(one_input=True), transform=transform)
         np.testing.assert_array_equal(found.features[0], expected, strict=True)
 
 

@@ -2,6 +2,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +11,7 @@ from learn.data.plan import CHUNK_BYTES, ORDER_VERSION, BatchPlan
 
 plans = st.builds(
     BatchPlan,
-    rows=st.integers(0, 300),
+    rows=st.integers(0, 50),
     batch_size=st.integers(1, 20),
     shuffle=st.booleans(),
     drop_last=st.booleans(),
@@ -23,7 +24,7 @@ plans = st.builds(
 
 
 def shares(plan):
-    """[rank][step] -> row numbers."""
+    """Returns the row numbers, indexed by rank and then by step."""
     ranks = (replace(plan, rank=rank) for rank in range(plan.workers))
     return [[w.rows[b].tolist() for w in own.windows() for b in w.batches] for own in ranks]
 
@@ -83,6 +84,22 @@ def test_a_window_lists_its_rows_in_order_and_is_bounded(plan):
         assert (np.diff(window.rows) > 0).all()
         limit = max(plan_module.WINDOW_BYTES, plan.batch_size * plan.row_bytes)
         assert len(window.rows) * plan.row_bytes <= limit
+
+
+@pytest.mark.slow
+@given(plans, st.integers(0, 300), st.integers(0, 40))
+def test_the_same_holds_for_more_rows(plan, rows, step):
+    plan = replace(plan, rows=rows)
+    test_resuming_is_an_offset.hypothesis.inner_test(plan, step)
+    for test in (
+        test_each_row_comes_once_in_full_batches,
+        test_batches_do_not_depend_on_the_worker_count,
+        test_shares_differ_by_at_most_one_row,
+        test_no_row_changes_worker_between_epochs,
+        test_without_shuffling_the_order_is_the_datas,
+        test_a_window_lists_its_rows_in_order_and_is_bounded,
+    ):
+        test.hypothesis.inner_test(plan)
 
 
 def test_data_that_fits_has_one_order_whatever_its_width():

@@ -30,11 +30,11 @@ rows = st.fixed_dictionaries(
 
 
 @given(st.lists(rows, min_size=1, max_size=8), st.integers(0, 8))
-def test_a_survey_does_not_depend_on_the_cuts(listed, cut):
+def test_statistics_do_not_depend_on_where_the_table_is_cut(listed, cut):
     table = pa.Table.from_pylist(listed, SCHEMA)
-    whole, pieced = TableStats.of(table), TableStats.of(table[:cut]) + TableStats.of(table[cut:])
-    assert pieced == whole
-    assert pieced.fingerprint == whole.fingerprint
+    whole, merged = TableStats.of(table), TableStats.of(table[:cut]) + TableStats.of(table[cut:])
+    assert merged == whole
+    assert merged.fingerprint == whole.fingerprint
     assert whole.columns["n"].nulls == sum(row["n"] is None for row in listed)
     assert whole.columns["real"].nans == sum(row["real"] != row["real"] for row in listed)
 
@@ -50,14 +50,16 @@ def test_a_survey_does_not_depend_on_the_cuts(listed, cut):
     ],
 )
 def test_the_fingerprint_tells_order_and_structure(first, second):
-    prints = {TableStats.of(pa.table({"x": values})).fingerprint for values in (first, second)}
-    assert len(prints) == 2
+    fingerprints = {
+        TableStats.of(pa.table({"x": values})).fingerprint for values in (first, second)
+    }
+    assert len(fingerprints) == 2
 
 
 def test_row_width_is_that_of_the_values():
-    survey = TableStats.of(pa.table({"a": pa.array([1, 2], pa.float32()), "b": [[1.0, 2.0]] * 2}))
-    assert survey.row_bytes(["a"]) == 4
-    assert survey.row_bytes(["a", "b"]) == 4 + 2 * 8 + 4
+    stats = TableStats.of(pa.table({"a": pa.array([1, 2], pa.float32()), "b": [[1.0, 2.0]] * 2}))
+    assert stats.row_bytes(["a"]) == 4
+    assert stats.row_bytes(["a", "b"]) == 4 + 2 * 8 + 4
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_faults_inside_arrays_and_vectors_are_found(values, message):
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()])
-def test_text_in_a_slice_is_surveyed_as_on_its_own(kind):
+def test_text_in_a_slice_has_the_statistics_of_a_copy(kind):
     words = ["first", "", "żółć", "last"]
     sliced, own = pa.array(words, kind)[1:3], pa.array(words[1:3], kind)
     assert TableStats.of(pa.table({"x": sliced})) == TableStats.of(pa.table({"x": own}))

@@ -5,7 +5,14 @@ from learn.distributed.worker_info import WorkerInfo
 
 
 def worker_infos_on(nodes, timeout=100):
-    """Returns a group's seats. `nodes` has the last number of each worker's loopback address."""
+    """Returns a group's WorkerInfos. `nodes` has the last byte of each one's loopback address."""
     listeners, urls = zip(*(listen(f"127.0.0.{node}") for node in nodes), strict=True)
-    alike = {"size": len(urls), "urls": urls, "secret": secrets.token_bytes(32), "timeout": timeout}
-    return [WorkerInfo(rank=r, threads=1, listener=own, **alike) for r, own in enumerate(listeners)]
+    common = {
+        "size": len(urls),
+        "urls": urls,
+        "secret": secrets.token_bytes(32),
+        "timeout": timeout,
+    }
+    return [
+        WorkerInfo(rank=r, threads=1, listener=own, **common) for r, own in enumerate(listeners)
+    ]

@@ -19,8 +19,8 @@ from learn.errors import PeerError
 from tests.learn.distributed.seats import worker_infos_on
 
 
-def on_each(seats, work):
-    """Returns `work(rank, connections, reducer)` or the PeerError of each seat."""
+def on_each(workers, work):
+    """Returns `work(rank, connections, reducer)` or the PeerError of each worker."""
 
     def worker(worker_info):
         try:
@@ -29,8 +29,8 @@ def on_each(seats, work):
         except PeerError as error:
             return error
 
-    with ThreadPoolExecutor(len(seats)) as threads:
-        return list(threads.map(worker, seats))
+    with ThreadPoolExecutor(len(workers)) as threads:
+        return list(threads.map(worker, workers))
 
 
 def gather_ranks(rank, connections, sums):
@@ -103,20 +103,22 @@ def test_the_reducer_gathers_values_that_grow_and_shrink(nodes):
 
 
 def test_nothing_listens_once_the_workers_are_connected():
-    seats = worker_infos_on([1, 1, 2])
-    listeners = on_each(seats, lambda *_: [worker_info.listener.fileno() for worker_info in seats])
+    workers = worker_infos_on([1, 1, 2])
+    listeners = on_each(
+        workers, lambda *_: [worker_info.listener.fileno() for worker_info in workers]
+    )
     assert listeners == [[-1] * 3] * 3
 
 
 def test_callers_without_the_secret_are_turned_away_and_delay_nobody(monkeypatch):
-    seats, unpickled = worker_infos_on([1, 2], timeout=20), []
+    workers, unpickled = worker_infos_on([1, 2], timeout=20), []
     monkeypatch.setattr("cloudpickle.loads", lambda p: unpickled.append(v := pickle.loads(p)) or v)
     with ExitStack() as stack:
         messages = [b"", b"\0\0\0\1", b"\0\0\0\1" + bytes(64) + pickle.dumps("unwanted")]
         for message in messages:  # a silent caller, an unfinished answer and a wrong one
-            stack.enter_context(socket.create_connection(address_of(seats[0]))).sendall(message)
-        socket.create_connection(address_of(seats[0])).close()
-        assert on_each(seats, gather_ranks) == [[0, 1], [0, 1]]
+            stack.enter_context(socket.create_connection(address_of(workers[0]))).sendall(message)
+        socket.create_connection(address_of(workers[0])).close()
+        assert on_each(workers, gather_ranks) == [[0, 1], [0, 1]]
     assert 1 in unpickled
     assert "unwanted" not in unpickled
 
@@ -148,11 +150,11 @@ def test_a_group_needs_a_secret():
 @pytest.mark.parametrize("is_dead", [False, True])
 @pytest.mark.parametrize("absent", [0, 1, 2])
 def test_a_peer_that_never_joins_is_given_up_on(absent, is_dead):
-    seats = worker_infos_on([1, 1, 2], timeout=0.2)
-    with seats.pop(absent).listener as listener:
+    workers = worker_infos_on([1, 1, 2], timeout=0.2)
+    with workers.pop(absent).listener as listener:
         if is_dead:
             listener.close()
-        assert_all_failed(on_each(seats, gather_ranks))
+        assert_all_failed(on_each(workers, gather_ranks))
 
 
 @pytest.mark.parametrize("collective", [gather_ranks, sum_ones])

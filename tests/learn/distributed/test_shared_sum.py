@@ -19,24 +19,24 @@ SIZE = 3
 
 
 def on_each(work, timeout=20, tamper=lambda rank, value: value, nodes="a" * SIZE, leaders=(0,)):
-    """The results of `work(rank, its SharedSum or None)`. It leaves no descriptor open."""
+    """Returns each rank's `work(rank, its SharedSum or None)`. No descriptor may leak."""
     size, urls = len(nodes), tuple(f"{node}:1" for node in nodes)
-    barrier, board = threading.Barrier(size, timeout=20), [None] * size
+    barrier, offers = threading.Barrier(size, timeout=20), [None] * size
 
     def worker(rank):
         def gather(value):
-            board[rank] = tamper(rank, value)
+            offers[rank] = tamper(rank, value)
             barrier.wait()
-            seen = list(board)
+            seen = list(offers)
             barrier.wait()
             return seen
 
-        with ExitStack() as life:
+        with ExitStack() as resources:
             worker_info = WorkerInfo(rank=rank, size=size, urls=urls, timeout=timeout)
-            team, found = SharedSum.join(worker_info, gather, life)
+            shared, found = SharedSum.join(worker_info, gather, resources)
             assert found == list(leaders)
             try:
-                return work(rank, team)
+                return work(rank, shared)
             except PeerError as error:
                 return str(error)
 
@@ -49,7 +49,7 @@ def on_each(work, timeout=20, tamper=lambda rank, value: value, nodes="a" * SIZE
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 def test_every_worker_gets_the_sum_in_rank_order_round_after_round(dtype):
-    # The last two are added a stretch by each, and one of them takes several slots.
+    # The last two are added a slice by each worker, and one of them exceeds a slot.
     widths = [1, 999, 7, 50_000] * 25 + [200_001, 1_500_001] * 2
     rounds = [
         np.random.default_rng(width).normal(size=(SIZE, width)).astype(dtype) for width in widths
@@ -94,14 +94,14 @@ def test_none_joins_if_a_process_number_stands_for_another_machines_process():
     def from_elsewhere(rank, offer):
         if rank != 0 or not (isinstance(offer, tuple) and isinstance(offer[1], dict)):
             return offer
-        memory, doors = offer
-        return memory._replace(identity=("another boot", *memory.identity[1:])), doors
+        memory = offer.memory._replace(identity=("another boot", *offer.memory.identity[1:]))
+        return offer._replace(memory=memory)
 
-    teams = on_each(lambda rank, shared: shared, tamper=from_elsewhere, leaders=range(SIZE))
-    assert teams == [None] * SIZE
+    results = on_each(lambda rank, shared: shared, tamper=from_elsewhere, leaders=range(SIZE))
+    assert results == [None] * SIZE
 
 
-def test_each_node_is_a_team_and_one_that_is_short_of_memory_falls_back_alone(monkeypatch):
+def test_each_node_sums_alone_and_only_one_that_is_short_of_memory_falls_back(monkeypatch):
     allocate, own, refused = os.posix_fallocate, threading.local(), []
 
     def remember(rank, value):
@@ -115,11 +115,11 @@ def test_each_node_is_a_team_and_one_that_is_short_of_memory_falls_back_alone(mo
         allocate(*arguments)
 
     def work(rank, shared):
-        summed, told = np.array([10.0**rank]), np.full(700_000, float(rank))
+        summed, received = np.array([10.0**rank]), np.full(700_000, float(rank))
         if shared is not None:
             shared.all_reduce(summed)
-            shared.broadcast(told)
-        return summed.item(), np.unique(told).item()
+            shared.broadcast(received)
+        return summed.item(), np.unique(received).item()
 
     monkeypatch.setattr(os, "posix_fallocate", short_on_the_second_node)
     results = on_each(work, tamper=remember, nodes="aabbcdd", leaders=[0, 2, 3, 4, 5])
@@ -138,5 +138,5 @@ def test_it_spins_only_with_a_core_for_each_worker(monkeypatch, cores):
 
 
 def test_it_can_be_switched_off(monkeypatch):
-    monkeypatch.setenv(shared_sum.SWITCH, "0")
+    monkeypatch.setenv("ORCA_SHARED_MEMORY", "0")
     assert on_each(lambda rank, shared: shared, leaders=range(SIZE)) == [None] * SIZE
