@@ -1,6 +1,7 @@
-"""Orca's helpers for files on any store. docs/storage.md has the rule for paths.
+"""Reads and copies files on any store. docs/storage.md says which paths are accepted.
 
-They act in the process that calls them: in a creator, a local path is on that worker's machine.
+These functions run in the process that calls them. So inside a creator, a local path refers to
+that worker's machine.
 """
 
 import io
@@ -27,22 +28,22 @@ _Path = str | os.PathLike[str]
 
 
 def exists(path: _Path) -> bool:
-    """Whether a file or a folder is there. A store that cannot be asked is an error."""
+    """Returns whether a file or folder exists. A store that cannot be reached raises an error."""
     return storage.entry(path) is not None
 
 
 def listdir(path: _Path) -> list[str]:
-    """The whole path of each file and folder that is directly in it, sorted."""
+    """Returns the full paths of the files and folders directly inside a folder, sorted."""
     return [str(entry.location) for entry in storage.entries(path)]
 
 
 def makedirs(path: _Path) -> None:
-    """Makes the folder and its parents, unless they are there."""
+    """Creates a folder and its parents, unless they exist."""
     storage.make_folder(path)
 
 
 def open_text(path: _Path) -> list[str]:
-    """The lines of a UTF-8 file, without their line ends."""
+    """Returns the lines of a UTF-8 file, without their line ends."""
     try:
         text = storage.read(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -54,11 +55,11 @@ def open_text(path: _Path) -> list[str]:
 
 
 def load_numpy(path: _Path) -> Any:
-    """What `numpy.load` gives for a `.npy` or `.npz` file. Nothing is unpickled."""
+    """Loads a `.npy` or `.npz` file as `numpy.load` does. Pickled objects are refused."""
     content = io.BytesIO(storage.read(path))
     try:
         return np.load(content, allow_pickle=False)
-    except Exception as error:  # NumPy, zipfile and the header's parser each have their own
+    except Exception as error:  # NumPy, zipfile and the header's parser raise different types.
         raise DataError(
             f"{storage.resolve(path).redacted} is damaged, is not NumPy's, or holds pickled "
             "objects. If you trust it, copy it with get_remote_file_to_local and use numpy.load. "
@@ -67,21 +68,27 @@ def load_numpy(path: _Path) -> Any:
 
 
 def put_local_file_to_remote(local_path: _Path, remote_path: _Path) -> None:
-    """Copies a file, or what a folder holds, over what is there. A file goes into a folder."""
-    _copy(_local("local_path", local_path), storage.resolve(remote_path), remote_path)
+    """Uploads a file, or the content of a folder, and replaces files of the same name.
+
+    If `remote_path` is a folder or ends in a slash, a file is put inside it.
+    """
+    _copy(_resolve_local("local_path", local_path), storage.resolve(remote_path), remote_path)
 
 
 def get_remote_file_to_local(remote_path: _Path, local_path: _Path) -> None:
-    """Copies a file, or what a folder holds, over what is there. A file goes into a folder."""
-    _copy(storage.resolve(remote_path), _local("local_path", local_path), local_path)
+    """Downloads a file, or the content of a folder, and replaces files of the same name.
+
+    If `local_path` is a folder or ends in a slash, a file is put inside it.
+    """
+    _copy(storage.resolve(remote_path), _resolve_local("local_path", local_path), local_path)
 
 
 def get_remote_dir_to_local(remote_dir: _Path, local_dir: _Path) -> None:
-    """Copies what `remote_dir` holds, at any depth, into `local_dir`."""
-    _copy_folder(storage.resolve(remote_dir), _local("local_dir", local_dir))
+    """Downloads the content of `remote_dir`, at any depth, into `local_dir`."""
+    _copy_folder(storage.resolve(remote_dir), _resolve_local("local_dir", local_dir))
 
 
-def _local(argument: str, path: _Path) -> storage.Location:
+def _resolve_local(argument: str, path: _Path) -> storage.Location:
     if not (location := storage.resolve(path)).is_local:
         raise ArgumentError(
             f"{argument} must be on this machine, and is {location.redacted}. Check the order of "
@@ -90,23 +97,23 @@ def _local(argument: str, path: _Path) -> storage.Location:
     return location
 
 
-def _copy(source: storage.Location, target: storage.Location, as_given: _Path) -> None:
-    if (found := storage.entry(source)) is None:
+def _copy(source: storage.Location, target: storage.Location, target_argument: _Path) -> None:
+    if (entry := storage.entry(source)) is None:
         raise CheckpointError(f"Cannot copy {source.redacted}: nothing is there. Check the path.")
-    if found.is_folder:
+    if entry.is_folder:
         _copy_folder(source, target)
     else:
-        is_folder = str(as_given).endswith("/") or storage.is_folder(target)
+        is_folder = str(target_argument).endswith("/") or storage.is_folder(target)
         storage.copy(source, target / source.name if is_folder else target)
 
 
 def _copy_folder(source: storage.Location, target: storage.Location) -> None:
-    """Each file by itself, so that the workers of one machine can fill one folder at once."""
-    found = list(storage.walk(source))  # first, since the target may lie in the source
+    """Copies file by file, so that several workers on a machine can fill one folder at once."""
+    entries = list(storage.walk(source))  # List first, since the target may be inside the source.
     storage.make_folder(target)
-    for entry in found:
-        place = target / entry.location.path.removeprefix(source.path).lstrip("/")
+    for entry in entries:
+        destination = target / entry.location.path.removeprefix(source.path).lstrip("/")
         if entry.is_folder:
-            storage.make_folder(place)
+            storage.make_folder(destination)
         else:
-            storage.copy(entry.location, place)
+            storage.copy(entry.location, destination)

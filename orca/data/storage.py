@@ -1,63 +1,66 @@
-"""Reads, writes, lists and removes files, by one rule for paths and alike on every store.
+"""Reads, writes, lists and removes files, in the same way on every kind of store.
 
-Each function takes what `resolve` takes. A store's failure is a CheckpointError.
+Every function takes a path as a str, a Path or a Location, and raises a store's failure as a
+CheckpointError. docs/storage.md says which store serves which scheme.
 """
 
 import errno
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from learn.errors import CheckpointError, DamagedFileError
-from orca.data._storage import address_for_spark, replacing, store_of
+from orca.data._storage import atomic_write, routing
 from orca.data._storage.location import Location
-from orca.data._storage.store import DAMAGED, Content, Entry, Store
+from orca.data._storage.store import ERRNO_DAMAGED, Content, Entry, Store, os_error
 
-_CHECK = "Check the path."
-_WRITABLE = "Give the path of a file in a writable folder with enough space."
+_WRITE_REMEDY = "Give the path of a file in a writable folder with enough space."
 
 
 def resolve(path: Any) -> Location:
-    """Takes a str, a Path or a Location, and touches no store. A local one becomes absolute."""
+    """Parses a path without contacting its store. A local path becomes absolute.
+
+    Saved Spark ML pipelines refer to this function by name, so it must not be moved or renamed.
+    """
     return Location.of(path)
 
 
 def for_spark(path: Any) -> str:
-    """Returns the address under which Spark itself reaches the path. It must have a connector."""
-    with _using(path, "reach", _CHECK) as (_, location):
-        return address_for_spark(location)
+    """Returns the address by which Spark itself reaches the path. Spark needs a connector."""
+    with _open_store(path, "reach") as (_, location):
+        return routing.address_for_spark(location)
 
 
 def entry(path: Any) -> Entry | None:
-    """None if nothing is there. A store that cannot be asked is an error."""
-    with _using(path, "look for", _CHECK) as (store, location):
+    """Returns the file or folder at the path, or None. A store that cannot be reached raises."""
+    with _open_store(path, "look for") as (store, location):
         return store.entry(location)
 
 
 def is_file(path: Any) -> bool:
-    return (found := entry(path)) is not None and not found.is_folder
+    return (existing := entry(path)) is not None and not existing.is_folder
 
 
 def is_folder(path: Any) -> bool:
-    return (found := entry(path)) is not None and found.is_folder
+    return (existing := entry(path)) is not None and existing.is_folder
 
 
 def entries(folder: Any) -> list[Entry]:
-    """What is directly in it, by name. A write that is under way, or was cut short, is not."""
-    with _using(folder, "list", _CHECK) as (store, location):
-        found = store.entry(location)
-        if found is None or not found.is_folder:
-            raise _error(errno.ENOTDIR if found else errno.ENOENT)
-        return sorted(e for e in store.entries(location) if not replacing.is_scratch(e.location))
+    """Lists a folder's direct children by name, without the temporary files of writes."""
+    with _open_store(folder, "list") as (store, location):
+        existing = store.entry(location)
+        if existing is None or not existing.is_folder:
+            raise os_error(errno.ENOTDIR if existing else errno.ENOENT)
+        children = store.entries(location)
+        return sorted(child for child in children if not atomic_write.is_temporary(child.location))
 
 
 def walk(folder: Any) -> Iterator[Entry]:
-    """All that is in it at any depth, each folder before what it holds."""
-    for found in entries(folder):
-        yield found
-        if found.is_folder:
-            yield from walk(found.location)
+    """Yields everything under a folder, at any depth. A subfolder comes before its content."""
+    for child in entries(folder):
+        yield child
+        if child.is_folder:
+            yield from walk(child.location)
 
 
 def read(path: Any) -> bytes:
@@ -70,91 +73,92 @@ def read(path: Any) -> bytes:
 
 
 def stream(path: Any) -> Iterator[bytes]:
-    """A few megabytes at a time, so that a reader may stop after a file's head."""
-    with _using(path, "read", _CHECK) as (store, file):
+    """Yields the file's content a few megabytes at a time, so that the caller can stop early."""
+    with _open_store(path, "read") as (store, file):
         yield from store.read(file)
 
 
 def write(path: Any, content: bytes) -> None:
-    """All or nothing: a failure leaves the old file whole. Missing folders are made."""
+    """Writes a file and creates any missing folders. A failure leaves the old file intact."""
     write_all({path: content})
 
 
 def write_all(contents: Mapping[Any, Content]) -> None:
-    """Like `write`, for files on one store that belong together. They appear in the order given.
+    """Writes files that belong together on one store. They appear in the order given.
 
-    None is replaced until all are stored, and a failure after that puts the old ones back.
+    No file is replaced until all are stored, and a failure after that restores the old ones.
     """
-    located = {resolve(path): content for path, content in contents.items()}
-    with _using(next(iter(located)), "write", _WRITABLE) as (store, _):
-        replacing.write_all(store, located)
+    by_location = {resolve(path): content for path, content in contents.items()}
+    with _open_store(next(iter(by_location)), "write", _WRITE_REMEDY) as (store, _):
+        atomic_write.write_all(store, by_location)
 
 
 def append(path: Any, content: bytes) -> None:
-    """For a log. A remote file is written anew, so each call costs its whole length."""
-    with _using(path, "add to", _WRITABLE) as (store, file):
-        if not store.append(file, content):
-            old = store.read(file) if store.entry(file) else ()
-            replacing.write_all(store, {file: b"".join([*old, content])})
+    """Appends to a log. A remote file is rewritten, so each call transfers its whole length."""
+    with _open_store(path, "add to", _WRITE_REMEDY) as (store, file):
+        if not store.try_append(file, content):
+            old_chunks = store.read(file) if store.entry(file) else ()
+            atomic_write.write_all(store, {file: b"".join([*old_chunks, content])})
 
 
 def copy(source: Any, target: Any) -> None:
-    """One file, between any two stores, as `write` would, and without holding it in memory."""
+    """Copies a file between any two stores, atomically and without holding it in memory."""
     write_all({target: stream(source)})
 
 
 def make_folder(folder: Any) -> None:
-    with _using(folder, "make the folder", "Give a writable place.") as (store, location):
-        if (found := store.entry(location)) is None:
+    """Creates a folder and its parents, unless they exist."""
+    with _open_store(folder, "make the folder", "Give a writable place.") as (store, location):
+        if (existing := store.entry(location)) is None:
             store.make_folder(location)
-        elif not found.is_folder:
-            raise _error(errno.EEXIST)
+        elif not existing.is_folder:
+            raise os_error(errno.EEXIST)
 
 
 def remove(path: Any) -> None:
-    """A file, or a folder with all that is in it. It may be gone already."""
-    with _using(path, "remove", "Check its permissions.") as (store, location):
-        if (found := store.entry(location)) is not None:
-            with suppress(FileNotFoundError):  # another process has just removed it
-                (store.remove_folder if found.is_folder else store.remove_file)(location)
+    """Deletes a file, or a folder with everything in it. A missing path is not an error."""
+    with _open_store(path, "remove", "Check its permissions.") as (store, location):
+        if (existing := store.entry(location)) is not None:
+            with suppress(FileNotFoundError):  # Another process has just removed it.
+                (store.remove_folder if existing.is_folder else store.remove_file)(location)
 
 
 def remove_temporary_files(folder: Any) -> None:
-    """Removes what writes that were cut short have left in a folder that nobody else writes to."""
-    # On an object store, a folder is gone as soon as its last file is.
-    with _using(folder, "list", _CHECK) as (store, location), suppress(FileNotFoundError):
-        files = (found.location for found in store.entries(location))
-        replacing.discard(store, list(filter(replacing.is_scratch, files)))
+    """Deletes what interrupted writes have left in a folder. Nobody else may be writing there."""
+    # On an object store, a folder ceases to exist with its last file.
+    with _open_store(folder, "list") as (store, location), suppress(FileNotFoundError):
+        files = (child.location for child in store.entries(location))
+        atomic_write.try_remove(store, list(filter(atomic_write.is_temporary, files)))
 
 
 def check_writable(folder: Any) -> None:
-    """Writes a file there by all the steps of a save, and removes it."""
-    with _using(folder, "write in", "Give a writable folder.") as (store, location):
-        if (found := store.entry(location)) is not None and not found.is_folder:
-            raise _error(errno.ENOTDIR)
-        probe = replacing.scratch(location, "probe")
-        replacing.write_all(store, {probe: b"\n"})  # HDFS stores an empty file with no DataNode
-        replacing.discard(store, [probe])
+    """Checks that saving in a folder will work, by writing a small file there and removing it."""
+    with _open_store(folder, "write in", "Give a writable folder.") as (store, location):
+        if (existing := store.entry(location)) is not None and not existing.is_folder:
+            raise os_error(errno.ENOTDIR)
+        probe = atomic_write.temporary_file(location, "probe")
+        # The file is not empty, because HDFS can store an empty one even with no DataNode.
+        atomic_write.write_all(store, {probe: b"\n"})
+        atomic_write.try_remove(store, [probe])
 
 
 @contextmanager
-def _using(path: Any, action: str, remedy: str) -> Iterator[tuple[Store, Location]]:
+def _open_store(
+    path: Any, action: str, remedy: str = "Check the path."
+) -> Iterator[tuple[Store, Location]]:
+    """Yields the path's store and location, and turns an OSError into a message for the user."""
     location, store = resolve(path), None
     try:
-        store = store_of(location)
+        store = routing.store_for(location)
         yield store, location
     except OSError as error:
         cause = (error.strerror or str(error) or type(error).__name__).rstrip(". ")
-        if action == "read" and error.errno == DAMAGED:
+        if action == "read" and error.errno == ERRNO_DAMAGED:
             raise DamagedFileError(
                 f"The store reports that {location.redacted} is damaged: {cause}. Restore it from "
                 "a copy."
             ) from None
-        advice = store.advice if store else "Check the address, and the store's settings."
+        hint = store.error_hint if store else "Check the address, and the store's settings."
         raise CheckpointError(
-            f"Cannot {action} {location.redacted}: {cause}. {remedy} {advice}"
+            f"Cannot {action} {location.redacted}: {cause}. {remedy} {hint}"
         ) from None
-
-
-def _error(number: int) -> OSError:
-    return OSError(number, os.strerror(number))

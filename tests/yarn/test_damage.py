@@ -6,7 +6,7 @@ import pytest
 
 from learn.errors import CheckpointError, DamagedFileError
 from orca.data import storage
-from orca.data._storage import jvm
+from orca.data._storage.hadoop import jvm
 from tests.orca.data.storage.places import dead_address, hadoop_environment
 
 pytestmark = pytest.mark.yarn
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.yarn
 @pytest.fixture
 def configuration(hdfs):
     with hadoop_environment(hdfs.conf_dir):
-        found = jvm.own().configuration
+        found = jvm.standalone().configuration
         found.set("dfs.client.retry.window.base", "1000")  # milliseconds
         yield found
 

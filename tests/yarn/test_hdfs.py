@@ -8,7 +8,7 @@ import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca.data import file, storage
-from orca.data._storage import jvm
+from orca.data._storage.hadoop import jvm
 from orca.errors import CheckpointError
 from tests.orca.data.storage.contract import *  # noqa: F403
 from tests.orca.data.storage.estimators import *  # noqa: F403
@@ -28,7 +28,7 @@ def spark(hdfs):
     with hadoop_environment(hdfs.conf_dir):
         init_orca_context(cluster_mode="local", cores=1, conf=conf)
         yield OrcaContext.get_spark_session()
-        assert not jvm._OWN  # all went through Spark's
+        assert not jvm.STANDALONE_JVMS  # all went through Spark's
         stop_orca_context()
 
 

@@ -1,4 +1,8 @@
-"""This machine's disk, and whatever is mounted on it."""
+"""Reads and writes this machine's disk, including anything that is mounted on it.
+
+It calls `os` directly. pyarrow's LocalFileSystem has no fsync, which the atomic write needs, and
+fails to list a folder in which any name is not valid UTF-8.
+"""
 
 import os
 import shutil
@@ -8,12 +12,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from orca.data._storage.location import Location
-from orca.data._storage.store import PIECE_BYTES, Content, Entry, Store, pieces
+from orca.data._storage.store import CHUNK_BYTES, Content, Entry, Store, chunks
 
 
 class LocalStore(Store):
     def __init__(self) -> None:
-        self.advice = (
+        self.error_hint = (
             f"A path with no scheme is on this machine, {socket.gethostname()}, whatever Spark's "
             "default file system is."
         )
@@ -30,13 +34,13 @@ class LocalStore(Store):
 
     def read(self, file: Location) -> Iterator[bytes]:
         with open(file.path, "rb") as stream:
-            while piece := stream.read(PIECE_BYTES):
-                yield piece
+            while chunk := stream.read(CHUNK_BYTES):
+                yield chunk
 
     def write(self, file: Location, content: Content) -> None:
         self.make_folder(file.parent)
         with open(file.path, "wb") as stream:
-            stream.writelines(pieces(content))
+            stream.writelines(chunks(content))
             stream.flush()
             os.fsync(stream.fileno())
 
@@ -52,14 +56,14 @@ class LocalStore(Store):
     def remove_folder(self, folder: Location) -> None:
         (os.unlink if os.path.islink(folder.path) else shutil.rmtree)(folder.path)
 
-    def followed(self, location: Location) -> Location:
+    def resolve_links(self, location: Location) -> Location:
         return Location.of(os.path.realpath(location.path))
 
-    def copy_permissions(self, old: Location, new: Location) -> None:
-        with suppress(OSError):  # a mounted bucket has none
-            shutil.copymode(old.path, new.path)
+    def copy_permissions(self, source: Location, target: Location) -> None:
+        with suppress(OSError):  # A mounted bucket has no permissions.
+            shutil.copymode(source.path, target.path)
 
-    def append(self, file: Location, content: bytes) -> bool:
+    def try_append(self, file: Location, content: bytes) -> bool:
         self.make_folder(file.parent)
         with open(file.path, "ab") as stream:
             stream.write(content)

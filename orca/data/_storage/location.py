@@ -1,4 +1,4 @@
-"""The one rule for paths: a scheme chooses the store, and all that follows the host is text."""
+"""Parses paths. The scheme selects the store, and everything after the host is literal text."""
 
 from __future__ import annotations
 
@@ -11,25 +11,29 @@ from typing import Any
 
 from learn.errors import ArgumentError
 
-# Not urlsplit, which would take "?" and "#" out of a name. Hadoop also writes "hdfs:/a".
+# urlsplit is no use here, since it cuts a name at "?" or "#". Hadoop also writes "hdfs:/a".
 _ADDRESS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(?://([^/]*)|(?=/))(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True, order=True)
 class Location:
-    """Not a PathLike, so that a remote one can never be opened as a local file."""
+    """The address of a file or folder on any store.
+
+    It is deliberately not an os.PathLike, so that a remote one cannot be opened as a local file.
+    """
 
     scheme: str  # empty for this machine's disk
-    host: str  # with any user and port; or a bucket
+    host: str  # a bucket, or a host with any user and port
     path: str  # absolute
 
     @staticmethod
-    def of(given: Any) -> Location:
-        if isinstance(given, Location):
-            return given
-        text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    def of(value: Any) -> Location:
+        """Parses a str or a Path. A Location is returned as it is."""
+        if isinstance(value, Location):
+            return value
+        text = os.fspath(value) if isinstance(value, os.PathLike) else value
         if not isinstance(text, str) or not text or "\0" in text:
-            raise ArgumentError(f"A path must be a non-empty str or a Path, not {given!r}.")
+            raise ArgumentError(f"A path must be a non-empty str or a Path, not {value!r}.")
         if (address := _ADDRESS.fullmatch(text)) is None:
             if "://" in text:
                 raise ArgumentError(
@@ -45,7 +49,7 @@ class Location:
                     "and then its absolute path, which makes three slashes."
                 )
             return _local(path)
-        if isinstance(given, PurePath):
+        if isinstance(value, PurePath):
             raise ArgumentError(f"Path() has dropped a slash from {text}. Pass addresses as str.")
         return Location(scheme, host, posixpath.normpath(f"/{path.lstrip('/')}"))
 
@@ -73,8 +77,9 @@ class Location:
 
     @property
     def redacted(self) -> str:
-        """For messages: without a password, which may hold a slash, or a web address's query."""
+        """The address for use in messages, without any password or a web address's query."""
         text = str(self)
+        # A colon in the host starts a port or a password. The password may contain a slash.
         if re.search(r":(?!\d+$)", self.host):
             text = re.sub(r"(://[^:/]*):.*@", r"\1:***@", text, count=1)
         if self.scheme in ("http", "https"):

@@ -1,6 +1,6 @@
-"""Lets a Spark task reach a store as the driver does.
+"""Lets a Spark task reach a store in the same way as the driver.
 
-A Python worker has neither the session's Hadoop settings nor its connectors and tokens, so the
+A task's Python worker has none of the session's Hadoop settings, connectors or tokens, so the
 driver sends them with the task.
 """
 
@@ -10,20 +10,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from learn.errors import DataError
-from orca.data._storage import DRIVERS_STORES, store_of
 from orca.data._storage.location import Location
+from orca.data._storage.routing import STORES_FROM_DRIVER, store_for
 from orca.data._storage.store import Store
 
 
 class TaskAccess:
-    """Is made on the driver, for the stores that hold the given files."""
+    """Carries the settings of the stores that hold some files. Create it on the driver."""
 
     def __init__(self, files: Iterable[Location]) -> None:
-        by_store = {(file.scheme, file.host): file for file in files}
+        one_file_per_store = {(file.scheme, file.host): file for file in files}
         self._factories: dict[tuple[str, str], Callable[[], Store]] = {}
-        for key, file in by_store.items():
+        for key, file in one_file_per_store.items():
             try:
-                self._factories[key] = store_of(file).factory_for_tasks()
+                self._factories[key] = store_for(file).factory_for_tasks()
             except OSError as error:
                 raise DataError(
                     f"Cannot give Spark's tasks access to {file.redacted}: {error}."
@@ -31,13 +31,13 @@ class TaskAccess:
 
     @contextmanager
     def activate(self, file: Location) -> Iterator[None]:
-        """Within this context, `storage` reaches the file's store with the driver's settings."""
+        """Makes `storage` use the driver's settings for this file's store, inside the block."""
         key = file.scheme, file.host
         try:
-            DRIVERS_STORES[key] = self._factories[key]()
+            STORES_FROM_DRIVER[key] = self._factories[key]()
         except OSError as error:
             raise DataError(f"An executor cannot read {file.redacted}: {error}.") from None
         try:
             yield
         finally:
-            DRIVERS_STORES.pop(key, None)  # the worker goes on to other tasks
+            STORES_FROM_DRIVER.pop(key, None)  # Spark reuses this process for other tasks.

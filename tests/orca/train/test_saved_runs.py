@@ -16,7 +16,7 @@ from learn.errors import DamagedFileError
 from learn.own_loop.session import Session
 from orca import train
 from orca.data import storage
-from orca.data._storage import replacing
+from orca.data._storage import atomic_write
 from orca.errors import CheckpointError, DataError, InputError, WorkerLostError
 from orca.learn import _output_folder
 from orca.train import Checkpoint, _saving
@@ -51,7 +51,7 @@ def path(tmp_path):
 @pytest.fixture
 def disk(monkeypatch):
     """Fills up when its `is_full` is set, and counts the writes that it `refused`."""
-    state, write_all = mock.Mock(is_full=False, refused=0), replacing.write_all
+    state, write_all = mock.Mock(is_full=False, refused=0), atomic_write.write_all
 
     def write(*arguments):
         if state.is_full:
@@ -59,7 +59,7 @@ def disk(monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         write_all(*arguments)
 
-    monkeypatch.setattr(replacing, "write_all", write)
+    monkeypatch.setattr(atomic_write, "write_all", write)
     return state
 
 

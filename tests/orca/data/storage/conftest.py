@@ -25,15 +25,18 @@ def s3(s3_server):
 
 @pytest.fixture(scope="package")
 def mounted(tmp_path_factory):
-    """The folder that viewfs://test/mount leads to. It needs Hadoop's client, and no daemon."""
+    """Returns the folder behind viewfs://test/mount, which uses Hadoop's client but no daemon."""
     folder, conf = tmp_path_factory.mktemp("mounted"), tmp_path_factory.mktemp("conf")
     places.write_core_site(conf, {"fs.viewfs.mounttable.test.link./mount": folder.as_uri()})
     with places.hadoop_environment(conf):
         yield folder
 
 
-@pytest.fixture(params=["local", "s3", "viewfs", "memory", "bucket"])
+@pytest.fixture(
+    params=["local", "s3", pytest.param("viewfs", marks=pytest.mark.slow), "memory", "bucket"]
+)
 def place(request, tmp_path):
+    """Returns an empty folder on each kind of store. test_hadoop.py has viewfs's quick cases."""
     kind, name = request.param, uuid.uuid4().hex
     if kind == "local":
         return places.on_disk(f"{tmp_path}/{name}", tmp_path / name)

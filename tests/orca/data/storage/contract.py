@@ -1,4 +1,4 @@
-"""What holds on every store. A module that imports these gives them a `place`."""
+"""Tests that must pass on every store. A module that imports them provides the `place` fixture."""
 
 import io
 import random
@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 from orca.data import file, storage
-from orca.data._storage import store_of
-from orca.data._storage.store import PIECE_BYTES
+from orca.data._storage.routing import store_for
+from orca.data._storage.store import CHUNK_BYTES
 from orca.errors import CheckpointError
 
-# Beside each name that could be read as a pattern or an escape lies the one that it would become.
+# Each name that could be misread as a pattern or an escape is next to the name it would become.
 NAMES = ["a b", "a%20b", "100%", "m[01]", "m0", "m*", "m?v=1#top", "{m0,x}", "a+b", "模型 é.gz"]
 
 
 def test_files_are_written_replaced_and_read(place):
-    big = random.Random(0).randbytes(PIECE_BYTES + 3)
+    big = random.Random(0).randbytes(CHUNK_BYTES + 3)
     for content in (b"first", big, b""):
         storage.write(f"{place.url}/new/folder/m.pt", content)
         assert place.files() == {"new/folder/m.pt": content}
@@ -24,7 +24,7 @@ def test_files_are_written_replaced_and_read(place):
         assert storage.entry(f"{place.url}/new/folder/m.pt").size == len(content)
 
 
-def test_names_stay_text(place):
+def test_special_characters_in_names_are_literal(place):
     folder = f"{place.url}/run [1] %41*"
     for content in (b"old ", b"new "):
         for name in NAMES:
@@ -53,7 +53,7 @@ def test_listing_and_pruning(place):
 
 def test_only_the_newest_checkpoints_are_kept(place):
     folder = f"{place.url}/checkpoints"
-    storage.remove_temporary_files(folder)  # which is not there yet
+    storage.remove_temporary_files(folder)  # The folder does not exist yet.
     storage.write(f"{folder}/.orca-{'0' * 32}.partial", b"of a driver that was killed")
     for number in range(4):
         older = storage.entries(folder) if storage.is_folder(folder) else []
@@ -64,7 +64,7 @@ def test_only_the_newest_checkpoints_are_kept(place):
     assert sorted(place.files()) == ["checkpoints/2.ckpt", "checkpoints/3.ckpt"]
     for entry in storage.entries(folder):
         storage.remove(entry.location)
-    storage.remove_temporary_files(folder)  # which an object store may no longer have
+    storage.remove_temporary_files(folder)  # On an object store, the folder is gone by now.
     assert place.files() == {}
 
 
@@ -75,18 +75,18 @@ def test_a_folder_that_was_made_empty_is_removed(place):
     assert not file.exists(f"{place.url}/run")
 
 
-def test_a_log_grows(place):
+def test_append_adds_to_a_file(place):
     for line in (b"1\n", b"2\n"):
         storage.append(f"{place.url}/logs/log.csv", line)
     assert place.files() == {"logs/log.csv": b"1\n2\n"}
 
 
-def test_the_check_for_writing_leaves_no_file(place):
+def test_check_writable_leaves_no_file(place):
     storage.check_writable(f"{place.url}/new")
     assert place.files() == {}
 
 
-def test_the_wrong_kind_of_thing_is_named(place):
+def test_errors_tell_files_folders_and_missing_paths_apart(place):
     storage.write(f"{place.url}/folder/file", b"kept")
     for message, call in {
         "read .*/missing": lambda: storage.read(f"{place.url}/missing"),
@@ -117,11 +117,11 @@ def test_a_write_that_is_cut_short_leaves_the_old_file(place, fault):
 
 @pytest.mark.parametrize("took_effect", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_files_that_belong_together_change_together(place, monkeypatch, took_effect):
-    """Each move fails in turn, and at no move is an old file seen beside a new one."""
+    """Makes each rename fail in turn, and checks that old and new files never exist together."""
     old, new = {"m/a": b"old", "m/v/b": b"old"}, {"m/a": b"new", "m/c": b"new", "m/v/b": b"new"}
     storage.write_all({f"{place.url}/{name}": content for name, content in old.items()})
-    kind, moves = type(store_of(storage.resolve(place.url))), []
-    move = kind.move
+    store_class, moves = type(store_for(storage.resolve(place.url))), []
+    move = store_class.move
 
     def failing(*arguments):
         moves.append({content for name, content in place.files().items() if name in new})
@@ -130,7 +130,7 @@ def test_files_that_belong_together_change_together(place, monkeypatch, took_eff
         if len(moves) == failure:
             raise OSError("the link dropped")
 
-    monkeypatch.setattr(kind, "move", failing)
+    monkeypatch.setattr(store_class, "move", failing)
     contents = {f"{place.url}/{name}": content for name, content in new.items()}
     for failure in range(1, 6):  # noqa: B007
         moves.clear()
@@ -143,7 +143,7 @@ def test_files_that_belong_together_change_together(place, monkeypatch, took_eff
     assert place.files() == new
 
 
-def test_folders_and_files_are_put_and_got(place, tmp_path):
+def test_folders_and_files_are_uploaded_and_downloaded(place, tmp_path):
     tree = {"a b.txt": "\ufeffone\r\n\n  twö\n".encode(), "deep/empty": b"", "deep/%41.gz": b"raw"}
     np.save(array := io.BytesIO(), np.arange(6).reshape(2, 3))
     tree["x.npy"] = array.getvalue()
@@ -152,7 +152,7 @@ def test_folders_and_files_are_put_and_got(place, tmp_path):
     for name, content in tree.items():
         (source / name).write_bytes(content)
 
-    for _ in range(2):  # and the second does not nest
+    for _ in range(2):  # The second copy must not go inside the first.
         file.put_local_file_to_remote(source, f"{place.url}/data")
         file.get_remote_dir_to_local(f"{place.url}/data", back)
     assert place.files() == {f"data/{name}": content for name, content in tree.items()}
@@ -171,7 +171,7 @@ def test_folders_and_files_are_put_and_got(place, tmp_path):
     file.get_remote_file_to_local(f"{place.url}/made/here/%41.gz", tmp_path / "new/name")
     assert (tmp_path / "new/name").read_bytes() == b"raw"
 
-    for name in ("a b.txt", "x.npy"):  # a last slash names a folder, there or not
+    for name in ("a b.txt", "x.npy"):  # A trailing slash means a folder, even a missing one.
         file.put_local_file_to_remote(source / name, f"{place.url}/run/")
         file.get_remote_file_to_local(f"{place.url}/run/{name}", f"{tmp_path}/out/")
     assert sorted(f.name for f in (tmp_path / "out").iterdir()) == ["a b.txt", "x.npy"]

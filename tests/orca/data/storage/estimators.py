@@ -1,4 +1,4 @@
-"""The estimators on a remote store, with real workers. The importer gives `spark` and `remote`."""
+"""Tests the estimators on a remote store. The importing module provides `spark` and `remote`."""
 
 import csv
 import importlib
@@ -41,7 +41,7 @@ def kernel(estimator):
     return estimator.get_model().get_weights()[0].tolist()
 
 
-def test_torch_reads_its_data_and_keeps_its_model_there(spark, remote, tmp_path):
+def test_torch_reads_data_and_saves_models_on_the_store(spark, remote, tmp_path):
     import torch
 
     from orca.data import file
@@ -54,22 +54,22 @@ def test_torch_reads_its_data_and_keeps_its_model_there(spark, remote, tmp_path)
         def after_train_epoch(self, runner):
             runner.save_checkpoint(f"{folder}/epoch.ckpt")
 
-    def rows(config, batch_size):  # in a worker, which has no Spark
+    def rows(config, batch_size):  # This runs in a worker, which has no Spark.
         stored = file.load_numpy(f"{folder}/rows.npz")
         return torch.utils.data.TensorDataset(torch.tensor(stored["x"]), torch.tensor(stored["y"]))
 
     np.savez(tmp_path / "rows.npz", x=X, y=Y)
     file.put_local_file_to_remote(tmp_path / "rows.npz", f"{folder}/rows.npz")
-    with torch_estimator(model_dir=folder, seed=0) as trainee:
+    with torch_estimator(model_dir=folder, seed=0) as estimator:
         with pytest.raises(CheckpointError, match=r"holds no last\.ckpt"):
-            trainee.latest_checkpoint(folder)
-        expected = trainee.get_model()
-        trainee.fit(rows, batch_size=len(X), callbacks=[Saver()])
+            estimator.latest_checkpoint(folder)
+        expected = estimator.get_model()
+        estimator.fit(rows, batch_size=len(X), callbacks=[Saver()])
     torch.nn.functional.mse_loss(expected(torch.tensor(X)), torch.tensor(Y)).backward()
     expected = expected.weight - 0.1 * expected.weight.grad
 
-    assert trainee.save(f"{folder}/m.pt") == f"{folder}/m.pt"
-    assert trainee.latest_checkpoint(folder) == f"{folder}/last.ckpt"
+    assert estimator.save(f"{folder}/m.pt") == f"{folder}/m.pt"
+    assert estimator.latest_checkpoint(folder) == f"{folder}/last.ckpt"
     files = remote.files()
     for name in ("m.pt", "last.ckpt", "epoch.ckpt"):
         plain = torch.load(io.BytesIO(files.pop(f"{FOLDER}/{name}")))
@@ -79,12 +79,12 @@ def test_torch_reads_its_data_and_keeps_its_model_there(spark, remote, tmp_path)
     checkpoints = [name for name in files if name.startswith(f"{FOLDER}/checkpoints/0")]
     assert sorted(files) == [*sorted(checkpoints), f"{FOLDER}/rows.npz"]
     with torch_estimator(model_dir=folder, seed=0) as second:
-        second.fit(rows, batch_size=len(X), resume=True)  # reads the run, and trains it anew
+        second.fit(rows, batch_size=len(X), resume=True)  # It reads the saved run, and retrains.
     torch.testing.assert_close(second.get_model().weight, expected)
 
 
 @pytest.mark.parametrize(
-    ("library", "pair", "name"),
+    ("library", "suffix", "name"),
     [
         ("keras", "", "m.keras"),
         ("keras", "", "folder"),
@@ -94,19 +94,19 @@ def test_torch_reads_its_data_and_keeps_its_model_there(spark, remote, tmp_path)
         pytest.param("tf_keras", "", "folder", marks=pytest.mark.slow),
     ],
 )
-def test_keras_saves_and_loads_there(spark, remote, library, pair, name):
+def test_keras_saves_and_loads_on_the_store(spark, remote, library, suffix, name):
     path = f"{remote.url}/{FOLDER}/{name}"
     older, saved, loaded = (keras_estimator(library, seed=seed) for seed in (0, 1, 2))
     for estimator in (older, saved):
-        getattr(estimator, f"save{pair}")(path)
-    getattr(loaded, f"load{pair}")(path, **({} if pair else {"trusted": library == "tf_keras"}))
+        getattr(estimator, f"save{suffix}")(path)
+    getattr(loaded, f"load{suffix}")(path, **({} if suffix else {"trusted": library == "tf_keras"}))
     assert kernel(loaded) == kernel(saved) != kernel(older)
     assert not [name for name in remote.files() if ".orca-" in name]
     latest = loaded.latest_checkpoint(f"{remote.url}/{FOLDER}")
     assert latest == (path if name in ("prefix", "last.ckpt") else None)
 
 
-def test_the_files_of_keras_callbacks_arrive_there(spark, remote, tmp_path):
+def test_the_files_of_keras_callbacks_reach_the_store(spark, remote, tmp_path):
     import tensorflow as tf
     import tf_keras as keras
 
@@ -116,9 +116,11 @@ def test_the_files_of_keras_callbacks_arrive_there(spark, remote, tmp_path):
         keras.callbacks.ModelCheckpoint(f"{folder}/{{{{}}}}/w-{{epoch}}", save_weights_only=True),
         keras.callbacks.TensorBoard(f"{folder}/board"),
     ]
-    with keras_estimator("tf_keras", model_dir=folder) as trainee:
-        losses = trainee.fit((X, Y), 2, verbose=0, callbacks=writers)["loss"]
-        losses += trainee.fit((X, Y), 3, verbose=0, callbacks=writers[:2], initial_epoch=2)["loss"]
+    with keras_estimator("tf_keras", model_dir=folder) as estimator:
+        losses = estimator.fit((X, Y), 2, verbose=0, callbacks=writers)["loss"]
+        losses += estimator.fit((X, Y), 3, verbose=0, callbacks=writers[:2], initial_epoch=2)[
+            "loss"
+        ]
 
     files = {name.removeprefix(f"{FOLDER}/"): content for name, content in remote.files().items()}
     rows = csv.DictReader(io.StringIO(files["{log}.csv"].decode()))
@@ -127,11 +129,13 @@ def test_the_files_of_keras_callbacks_arrive_there(spark, remote, tmp_path):
     [events] = (content for name, content in files.items() if name.startswith("board/train/"))
     (tmp_path / "events").write_bytes(events)
     summaries = (e.summary for e in tf.compat.v1.train.summary_iterator(str(tmp_path / "events")))
-    shown = [tf.make_ndarray(v.tensor) for s in summaries for v in s.value if v.tag == "epoch_loss"]
-    assert shown == pytest.approx(losses[:2])
+    logged = [
+        tf.make_ndarray(v.tensor) for s in summaries for v in s.value if v.tag == "epoch_loss"
+    ]
+    assert logged == pytest.approx(losses[:2])
 
     from_callback, from_model_dir = keras_estimator("tf_keras"), keras_estimator("tf_keras")
-    assert trainee.latest_checkpoint(f"{folder}/{{}}") == f"{folder}/{{}}/w-3"
+    assert estimator.latest_checkpoint(f"{folder}/{{}}") == f"{folder}/{{}}/w-3"
     from_callback.load_weights(f"{folder}/{{}}/w-3")
-    from_model_dir.load_checkpoint(trainee.latest_checkpoint(folder))
-    assert kernel(from_callback) == kernel(from_model_dir) == kernel(trainee)
+    from_model_dir.load_checkpoint(estimator.latest_checkpoint(folder))
+    assert kernel(from_callback) == kernel(from_model_dir) == kernel(estimator)

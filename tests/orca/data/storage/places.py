@@ -1,4 +1,4 @@
-"""An empty folder on each kind of store, with a view of it that does not go through orca."""
+"""Sets up each kind of store, with a way to inspect its files that does not go through orca."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from orca.data._storage import jvm
+from orca.data._storage.hadoop import jvm
 
 BUCKET = "models"
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-secret"}
@@ -19,13 +19,16 @@ KEYS = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-secret"}
 
 @dataclass(frozen=True)
 class Place:
+    """An empty folder on some store."""
+
     url: str
-    files: Callable  # gives each file's content by its name in the folder, hidden ones too
+    files: Callable  # returns {relative path: content}, including hidden files
 
 
 def on_disk(url, folder):
     def files():
-        found = (f for f in folder.rglob("*") if f.is_file() and f.suffix != ".crc")  # Hadoop's
+        # Hadoop stores its checksums in .crc files.
+        found = (f for f in folder.rglob("*") if f.is_file() and f.suffix != ".crc")
         return {str(file.relative_to(folder)): file.read_bytes() for file in found}
 
     return Place(url, files)
@@ -43,7 +46,7 @@ def in_memory(name):
 
 @dataclass
 class S3:
-    """moto's server. It denies the requests for which `denies` is true, and notes them."""
+    """Controls moto's server. It denies and records the requests for which `denies` is true."""
 
     endpoint: str = ""
     client: object = None
@@ -67,7 +70,7 @@ class S3:
 
 @contextmanager
 def s3_server():
-    """On loopback. The environment leads to it alone, so that nothing looks for the real AWS."""
+    """Runs moto on loopback, and sets the environment so that nothing contacts the real AWS."""
     import boto3
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
@@ -111,17 +114,17 @@ def s3_server():
 
 @contextmanager
 def hadoop_environment(conf_dir, **variables):
-    """For the JVM of a process with no Spark, which reads it only as it starts."""
+    """Sets the environment for a fresh standalone JVM, and stops that JVM after the block."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jvm, "_OWN", {})
+        patch.setattr(jvm, "STANDALONE_JVMS", {})
         for name, value in {"HADOOP_CONF_DIR": conf_dir, "LC_ALL": "C.UTF-8", **variables}.items():
             patch.setenv(name, str(value))
         try:
             yield
         finally:
-            for process, started in jvm._OWN.values():
+            for process, started in jvm.STANDALONE_JVMS.values():
                 started.gateway.close()
-                process.stdin.close()  # as when this process ends
+                process.stdin.close()  # The JVM exits, as it does when this process ends.
                 process.wait(30)
 
 
@@ -137,7 +140,7 @@ def write_core_site(folder, settings):
 
 @contextmanager
 def dead_address(kind):
-    """A port on loopback that refuses connections, or takes them and stays "silent"."""
+    """Yields a loopback address that refuses connections, or accepts them and stays "silent"."""
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         if kind == "silent":

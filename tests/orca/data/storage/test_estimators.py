@@ -1,3 +1,5 @@
+"""Tests storage with a running Spark: the estimators on S3, and the session's Hadoop settings."""
+
 import uuid
 
 import pytest
@@ -8,6 +10,8 @@ from orca.errors import CheckpointError, InputError
 from tests.orca.data.storage.estimators import *  # noqa: F403
 from tests.orca.data.storage.estimators import X, Y, keras_estimator, torch_estimator
 from tests.orca.data.storage.places import BUCKET, dead_address
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -30,32 +34,34 @@ def test_an_unwritable_place_is_refused_before_training(spark, s3, tmp_path):
 
     s3.denies = lambda environ: environ["REQUEST_METHOD"] == "PUT"
     folder, remedy = f"s3://{BUCKET}/locked", "Give a writable folder.*credentials"
-    for trainee in (torch_estimator(model_dir=folder), keras_estimator("keras", model_dir=folder)):
+    for estimator in (
+        torch_estimator(model_dir=folder),
+        keras_estimator("keras", model_dir=folder),
+    ):
         with pytest.raises(CheckpointError, match=f"Cannot write in {folder}: .*{remedy}"):
-            trainee.fit(rows)
+            estimator.fit(rows)
     with pytest.raises(CheckpointError, match=remedy):
         keras_estimator("keras").fit(rows, callbacks=[keras.callbacks.TensorBoard(folder)])
     assert not (tmp_path / "trained").exists()
 
 
-@pytest.mark.slow
-def test_a_store_that_fails_in_training_costs_neither_the_old_file_nor_the_model(spark, s3, remote):
-    with torch_estimator(model_dir=remote.url) as trainee:
-        trainee.fit((X, Y))
+def test_a_store_that_fails_in_training_keeps_the_old_file_and_the_model(spark, s3, remote):
+    with torch_estimator(model_dir=remote.url) as estimator:
+        estimator.fit((X, Y))
         before = remote.files()["last.ckpt"]
         s3.denies = lambda e: e["REQUEST_METHOD"] == "PUT" and e["PATH_INFO"].endswith("last.ckpt")
         with pytest.raises(CheckpointError, match=r"Cannot write .*last\.ckpt"):
-            trainee.fit((X, Y))
+            estimator.fit((X, Y))
     assert remote.files()["last.ckpt"] == before
-    assert trainee.get_state_dict()["epoch"] == 2
+    assert estimator.get_state_dict()["epoch"] == 2
 
 
 @pytest.mark.parametrize(
     "setting", [("spark.submit.deployMode", "cluster"), ("spark.kubernetes.submitInDriver", "true")]
 )
-def test_in_cluster_mode_the_driver_s_own_disk_is_refused(spark, remote, tmp_path, setting):
+def test_in_cluster_mode_the_drivers_own_disk_is_refused(spark, remote, tmp_path, setting):
     def refused(folder):
-        with pytest.raises(InputError) as error:  # if not for the folder, then for the empty data
+        with pytest.raises(InputError) as error:  # The empty data fails if the folder does not.
             torch_estimator(model_dir=folder).fit((X[:0], Y[:0]))
         return "driver's container" in str(error.value)
 
@@ -69,7 +75,7 @@ def test_in_cluster_mode_the_driver_s_own_disk_is_refused(spark, remote, tmp_pat
         conf.set(setting[0], before)
 
 
-def test_spark_s_settings_for_s3_come_before_the_environment(s3, hadoop_settings, monkeypatch):
+def test_sparks_settings_for_s3_come_before_the_environment(s3, hadoop_settings, monkeypatch):
     with dead_address("refusing") as address:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{address}")
         hadoop_settings(
@@ -94,7 +100,7 @@ def test_keys_that_are_renewed_after_spark_started_are_used(spark, s3, monkeypat
     assert all("=renewed-key/" in signature for signature in s3.signatures)
 
 
-def test_a_scheme_that_spark_has_a_connector_for(hadoop_settings, tmp_path):
+def test_sparks_connector_serves_its_scheme(hadoop_settings, tmp_path):
     hadoop_settings(
         {
             "fs.lake.impl": "org.apache.hadoop.fs.viewfs.ViewFileSystemOverloadScheme",

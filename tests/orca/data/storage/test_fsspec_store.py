@@ -13,7 +13,7 @@ from tests.orca.data.storage.object_store import Bucket, in_bucket
 
 
 class Tape(MemoryFileSystem):
-    """Takes only sequential writes, and shows each as it arrives."""
+    """A file system that accepts only sequential writes, and makes each visible at once."""
 
     protocol = "tape"
     before_write = staticmethod(lambda: None)
@@ -41,7 +41,7 @@ def tape(request):
     return path
 
 
-def test_an_upload_that_is_cut_short_never_counts(tape, monkeypatch):
+def test_an_upload_that_is_cut_short_leaves_the_old_file(tape, monkeypatch):
     def cut():
         raise ValueError("a client's own error")
 
@@ -52,7 +52,7 @@ def test_an_upload_that_is_cut_short_never_counts(tape, monkeypatch):
     assert len(Tape().ls(tape.removesuffix("/m.pt"))) == 1
 
 
-def test_an_upload_that_stalls_is_given_up(tape, monkeypatch):
+def test_an_upload_that_stalls_times_out(tape, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(Tape, "before_write", released.wait)
     monkeypatch.setenv("ORCA_STORAGE_TIMEOUT", "1")
@@ -76,7 +76,7 @@ def test_a_web_server_is_read_and_not_written(tmp_path):
         server.shutdown()
 
 
-def test_schemes_that_nobody_knows_and_chains():
+def test_unknown_schemes_and_chains_are_refused():
     for path, message in {
         "hfds://namenode/m.pt": "Neither a running Spark nor fsspec.*Check the scheme",
         "memory://a::b": "as a chain",

@@ -1,5 +1,6 @@
-"""Readers' tasks give gcsfs the driver's key, although they have neither its file nor its path."""
+"""Tests that Spark's tasks give gcsfs the driver's key, although they do not have the key file."""
 
+import io
 import json
 import pickle
 from importlib import import_module
@@ -9,19 +10,26 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from orca.data import storage
-from orca.data._storage.other import FsspecStore
+from orca.data._storage.task_access import TaskAccess
+from orca.errors import DataError
 
+FILE = storage.resolve("gs://bucket/a.csv")
 KEY = {"type": "service_account", "client_email": "trainer@example.com", "private_key": "made up"}
 
 
-class GoogleStandIn(MemoryFileSystem):
+class FakeGoogleStorage(MemoryFileSystem):
+    """Answers every read with the token that it was given, as JSON."""
+
     protocol = "gs"
     cachable = False
+
+    def _open(self, path, mode="rb", **arguments):
+        return io.BytesIO(json.dumps(self.storage_options.get("token")).encode())
 
 
 @pytest.fixture
 def key_file(tmp_path, monkeypatch):
-    monkeypatch.setitem(import_module("fsspec.registry")._registry, "gs", GoogleStandIn)
+    monkeypatch.setitem(import_module("fsspec.registry")._registry, "gs", FakeGoogleStorage)
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
     return tmp_path / "key.json"
 
@@ -35,15 +43,16 @@ def key_file(tmp_path, monkeypatch):
         ({"type": "external_account"}, None, None),
     ],
 )
-def test_the_token_that_a_task_gets(key_file, monkeypatch, key, configured, expected):
+def test_a_task_gets_the_drivers_token(key_file, monkeypatch, key, configured, expected):
     key_file.write_text(json.dumps(key))
     with monkeypatch.context() as driver:
         driver.setitem(fsspec.config.conf, "gs", {"token": configured} if configured else {})
-        sent = pickle.dumps(FsspecStore(storage.resolve("gs://bucket/a.csv")).factory_for_tasks())
+        sent = pickle.dumps(TaskAccess([FILE]))
     key_file.unlink()
-    assert pickle.loads(sent)()._files.storage_options.get("token") == expected
+    with pickle.loads(sent).activate(FILE):
+        assert json.loads(storage.read(FILE)) == expected
 
 
 def test_a_missing_key_file_is_an_error(key_file):
-    with pytest.raises(OSError, match=r"GOOGLE_APPLICATION_CREDENTIALS.*key\.json"):
-        FsspecStore(storage.resolve("gs://bucket/a.csv")).factory_for_tasks()
+    with pytest.raises(DataError, match=r"GOOGLE_APPLICATION_CREDENTIALS.*key\.json"):
+        TaskAccess([FILE])

@@ -1,16 +1,28 @@
-"""Hadoop's client in a process with no Spark. tests/yarn has it on a real HDFS."""
+"""Tests Hadoop's client in a process with no Spark. tests/yarn tests it on a real HDFS."""
+
+import uuid
 
 import pytest
 
 from orca.data import file, storage
-from orca.data._storage.hadoop import HadoopStore
+from orca.data._storage.hadoop.store import HadoopStore
 from orca.errors import CheckpointError
-from tests.orca.data.storage.places import dead_address, hadoop_environment
+from tests.orca.data.storage import contract
+from tests.orca.data.storage.places import dead_address, hadoop_environment, on_disk
 
 pytestmark = pytest.mark.usefixtures("mounted")
 
 
-@pytest.mark.parametrize("kind", ["refusing", "silent"])
+@pytest.mark.parametrize(
+    "check", [contract.test_files_are_written_replaced_and_read, contract.test_listing_and_pruning]
+)
+def test_the_basic_operations(mounted, check):
+    """The slow tier runs the rest of the contract on viewfs."""
+    name = uuid.uuid4().hex
+    check(on_disk(f"viewfs://test/mount/{name}", mounted / name))
+
+
+@pytest.mark.parametrize("kind", ["refusing", pytest.param("silent", marks=pytest.mark.slow)])
 def test_a_namenode_that_does_not_answer(monkeypatch, kind):
     assert not file.exists("viewfs://test/mount/warm")
     monkeypatch.setenv("ORCA_STORAGE_TIMEOUT", "3")

@@ -1,3 +1,5 @@
+"""Tests how paths are parsed, and what is particular to the local disk."""
+
 import os
 import signal
 import threading
@@ -10,7 +12,7 @@ from orca.data import file, storage
 from orca.errors import ArgumentError, CheckpointError, DataError
 
 
-def test_one_rule_for_local_paths(tmp_path, monkeypatch):
+def test_every_spelling_of_a_local_path_is_the_same_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     target = tmp_path / (name := "new folder %41/m?#.pt")
@@ -32,7 +34,7 @@ def test_a_link_is_followed_and_permissions_are_kept(tmp_path):
     )
 
 
-def test_bad_paths(tmp_path):
+def test_unwritable_paths_are_reported(tmp_path):
     (tmp_path / "folder").mkdir()
     (tmp_path / "file").touch()
     for path in (tmp_path / "folder", tmp_path / "file" / "m.pt"):
@@ -55,18 +57,12 @@ def test_bad_paths(tmp_path):
         (" s3://bucket/m.pt", "neither a local path nor one address"),
     ],
 )
-def test_what_is_no_path(path, message):
+def test_invalid_paths_are_refused(path, message):
     with pytest.raises(ArgumentError, match=message):
         storage.resolve(path)
 
 
-def test_a_bad_timeout_is_named(monkeypatch):
-    monkeypatch.setenv("ORCA_STORAGE_TIMEOUT", "never")
-    with pytest.raises(ArgumentError, match="ORCA_STORAGE_TIMEOUT must be"):
-        storage.read("memory://m.pt")
-
-
-def test_ctrl_c_among_the_renames_lets_them_finish(tmp_path, monkeypatch):
+def test_ctrl_c_during_the_renames_lets_them_finish(tmp_path, monkeypatch):
     replace, moved = os.replace, []
 
     def interrupted(*names):
@@ -82,14 +78,14 @@ def test_ctrl_c_among_the_renames_lets_them_finish(tmp_path, monkeypatch):
     assert {f.name: f.read_bytes() for f in tmp_path.iterdir()} == {"a": b"new", "b": b"new"}
 
 
-def test_removing_a_link_spares_what_it_leads_to(tmp_path):
+def test_removing_a_link_keeps_its_target(tmp_path):
     storage.write(tmp_path / "real/m.pt", b"kept")
     (tmp_path / "link").symlink_to(tmp_path / "real")
     storage.remove(tmp_path / "link")
     assert [path.name for path in tmp_path.rglob("*")] == ["real", "m.pt"]
 
 
-def test_the_file_helpers_name_bad_input(tmp_path):
+def test_the_file_helpers_report_bad_input(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}]))
     with pytest.raises(DataError, match="pickled objects"):
         file.load_numpy(tmp_path / "objects.npy")
@@ -101,3 +97,9 @@ def test_the_file_helpers_name_bad_input(tmp_path):
         with pytest.raises(CheckpointError, match="memory://missing"):
             get("memory://missing", tmp_path / "new/m.pt")
     assert os.listdir(tmp_path) == ["objects.npy"]
+
+
+def test_a_folder_is_listed_although_a_name_is_not_utf_8(tmp_path):
+    (path := tmp_path / os.fsdecode(b"caf\xe9.csv")).write_bytes(b"1")
+    assert file.listdir(tmp_path) == [str(path)]
+    assert storage.read(path) == b"1"

@@ -14,10 +14,18 @@ def test_the_three_schemes_are_one_store(s3):
     assert f"s3://{BUCKET}/schemes" in file.listdir(f"s3://{BUCKET}")
 
 
-@pytest.mark.parametrize("part", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_an_upload_that_loses_a_part_publishes_nothing(s3, part, monkeypatch):
-    monkeypatch.setattr("orca.data._storage.s3._QUEUED_BYTES", 20 << 20)  # a wait after part 2
-    place, content = s3.place("s3", f"part-{part}"), random.Random(0).randbytes(21 << 20)
+@pytest.mark.parametrize(
+    ("mebibytes", "part"),
+    [
+        (21, 2),
+        # An upload is flushed after every 64 MiB. These lose a part before that and one after it.
+        pytest.param(75, 1, marks=pytest.mark.slow),
+        pytest.param(75, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_an_upload_that_loses_a_part_publishes_nothing(s3, mebibytes, part):
+    place = s3.place("s3", f"part-{part}-of-{mebibytes}")
+    content = random.Random(0).randbytes(mebibytes << 20)
     storage.write(f"{place.url}/m.pt", b"old")
     s3.denies = lambda environ: f"partNumber={part}" in environ["QUERY_STRING"]
     with pytest.raises(CheckpointError, match=r"Cannot write s3://.*ACCESS_DENIED"):
@@ -41,15 +49,15 @@ def test_a_bucket_that_is_missing_or_read_only(s3):
         storage.check_writable(f"s3://{BUCKET}/read-only")
 
 
-def test_when_old_files_cannot_be_put_back_the_error_says_where_they_lie(s3):
+def test_when_old_files_cannot_be_put_back_the_error_says_where_they_are(s3):
     place = s3.place("s3", "outage")
     storage.write_all({f"{place.url}/{name}": b"old" for name in "ab"})
     s3.denies = lambda environ: s3.denied or ".partial" in environ.get("HTTP_X_AMZ_COPY_SOURCE", "")
     with pytest.raises(CheckpointError, match="Old files that are missing lie at") as caught:
         storage.write_all({f"{place.url}/{name}": b"new" for name in "ab"})
     s3.denies = lambda environ: False
-    told = str(caught.value).partition("lie at")[2]
-    named = {name: old for name, old in place.files().items() if name in told}
+    message = str(caught.value).partition("lie at")[2]
+    named = {name: old for name, old in place.files().items() if name in message}
     assert sorted((name[-6:], old) for name, old in named.items()) == [
         (".old.a", b"old"),
         (".old.b", b"old"),

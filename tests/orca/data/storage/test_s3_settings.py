@@ -1,39 +1,43 @@
-"""A session with no s3a connector: its settings are obeyed or refused, and never passed over."""
+"""Tests that, without the s3a connector, each `fs.s3a` setting is either applied or refused."""
+
+from types import SimpleNamespace
 
 import pytest
+from pyspark import SparkContext
 
 from orca.data import file, storage
-from orca.data._storage import jvm
+from orca.data._storage.hadoop import jvm
 from orca.data._storage.s3_settings import S3Settings
 from orca.errors import ArgumentError
 from tests.orca.data.storage.places import BUCKET
 
-OWN = f"fs.s3a.bucket.{BUCKET}"
+FOR_BUCKET = f"fs.s3a.bucket.{BUCKET}"
 PROVIDER = "fs.s3a.aws.credentials.provider"
 
 
 @pytest.fixture
-def settings(mounted, s3):
-    """Hadoop's real configuration, in a small JVM that stands in for Spark's."""
-    gateway = jvm.own().gateway
-    session = jvm.Jvm(gateway, gateway.jvm.org.apache.hadoop.conf.Configuration())
+def settings(mounted, s3, monkeypatch):
+    """Returns a function that sets Hadoop settings on a fake SparkContext, which has a real JVM."""
+    gateway = jvm.standalone().gateway
+    configuration = gateway.jvm.org.apache.hadoop.conf.Configuration()
+    java_context = SimpleNamespace(hadoopConfiguration=lambda: configuration)
+    context = SimpleNamespace(_gateway=gateway, _jsc=java_context)
+    monkeypatch.setattr(SparkContext, "_active_spark_context", context)
 
     def set_all(given):
         for name, value in given.items():
-            session.configuration.set(name, value)
+            configuration.set(name, value)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jvm, "of_spark", lambda: session)
-        yield set_all
+    return set_all
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
         ("fs.s3a.assumed.role.arn", "arn:aws:iam::123456789012:role/trainer"),
-        (f"{OWN}.assumed.role.arn", "arn:aws:iam::123456789012:role/trainer"),
+        (f"{FOR_BUCKET}.assumed.role.arn", "arn:aws:iam::123456789012:role/trainer"),
         (PROVIDER, "com.example.OurOwnProvider"),
-        (f"{OWN}.encryption.algorithm", "CSE-KMS"),
+        (f"{FOR_BUCKET}.encryption.algorithm", "CSE-KMS"),
         ("fs.s3a.server-side-encryption-algorithm", "SSE-C"),
         ("fs.s3a.accesspoint.required", "true"),
     ],
@@ -49,7 +53,7 @@ def test_a_setting_that_cannot_be_obeyed_is_refused_before_any_request(s3, setti
     ("name", "value"),
     [
         ("fs.s3a.encryption.algorithm", "SSE-KMS"),
-        (f"{OWN}.server-side-encryption-algorithm", "AES256"),
+        (f"{FOR_BUCKET}.server-side-encryption-algorithm", "AES256"),
         ("fs.s3a.acl.default", "BucketOwnerFullControl"),
     ],
 )
@@ -72,7 +76,7 @@ def test_settings_that_do_not_concern_the_request_are_accepted(s3, settings):
         {
             "fs.s3a.bucket.other.encryption.algorithm": "SSE-KMS",
             "fs.s3a.assumed.role.arn": "arn:aws:iam::123456789012:role/trainer",
-            f"{OWN}.assumed.role.arn": "",
+            f"{FOR_BUCKET}.assumed.role.arn": "",
             "fs.s3a.committer.name": "magic",
         }
     )
@@ -111,5 +115,5 @@ def test_a_regional_endpoint_is_signed_for_its_region(s3, settings):
     ],
 )
 def test_the_region_is_read_from_the_endpoints_name(settings, endpoint, region):
-    settings({"fs.s3a.endpoint": endpoint})  # no request is made
-    assert S3Settings.of(storage.resolve(f"s3://{BUCKET}/m.pt")).region == region
+    settings({"fs.s3a.endpoint": endpoint})  # No request is made to it.
+    assert S3Settings.of(storage.resolve(f"s3://{BUCKET}/m.pt"), jvm.of_spark()).region == region

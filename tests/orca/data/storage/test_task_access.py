@@ -1,4 +1,4 @@
-"""Spark's tasks reach a store with the driver's connector, settings and delegation tokens."""
+"""Tests that tasks reach a store with the driver's connector, settings and delegation tokens."""
 
 import shutil
 import subprocess
@@ -24,7 +24,7 @@ GS, ABFSS = "gs://bucket", "abfss://container@account"
 
 @pytest.fixture(scope="module")
 def spark(tmp_path_factory):
-    """The connector is in a jar that only Spark knows of, and its key is set at run time."""
+    """Starts Spark with a connector that is only in spark.jars, and sets its key at run time."""
     import pyspark
 
     folder, jars = tmp_path_factory.mktemp("connector"), Path(pyspark.__file__).with_name("jars")

@@ -1,11 +1,36 @@
+"""Tests that a store which does not answer can hold up neither a call nor the process's exit."""
+
+import signal
+import subprocess
+import sys
 import threading
 
 import pytest
 
-from orca.data._storage.waiting import within
+from orca.data import storage
+from orca.data._storage.timeouts import call_with_timeout
+from orca.errors import ArgumentError
+from tests.orca.data.storage.object_store import Bucket, in_bucket
+
+READS_FROM_A_STUCK_STORE = """
+import os, threading, fsspec
+from orca.data import file
+from orca.errors import CheckpointError
+
+class Stuck(fsspec.AbstractFileSystem):
+    def info(self, path):
+        threading.Event().wait()
+
+fsspec.register_implementation("stuck", Stuck)
+os.environ["ORCA_STORAGE_TIMEOUT"] = "0.5"
+try:
+    file.exists("stuck://m.pt")
+except CheckpointError as error:
+    print(error)
+"""
 
 
-def test_the_wait_for_a_step_lasts_while_it_makes_progress():
+def test_a_call_is_waited_for_while_it_makes_progress():
     done, counts = threading.Event(), []
 
     def progress():
@@ -14,13 +39,40 @@ def test_the_wait_for_a_step_lasts_while_it_makes_progress():
             done.set()
         return counts[-1]
 
-    assert within(0.01, done.wait, progress) is True
+    assert call_with_timeout(done.wait, 0.01, progress) is True
     assert len(counts) >= 5
 
 
-def test_a_step_whose_progress_stops_is_given_up():
+def test_a_call_times_out_when_its_progress_stops():
     done, counts = threading.Event(), [0, 1, 2, 2]
     with pytest.raises(TimeoutError):
-        within(0.01, done.wait, lambda: counts.pop(0))
+        call_with_timeout(done.wait, 0.01, lambda: counts.pop(0))
     done.set()
     assert not counts
+
+
+def test_an_invalid_timeout_is_reported(monkeypatch):
+    monkeypatch.setenv("ORCA_STORAGE_TIMEOUT", "never")
+    with pytest.raises(ArgumentError, match="ORCA_STORAGE_TIMEOUT must be"):
+        storage.read("memory://m.pt")
+
+
+def test_ctrl_c_ends_the_wait_for_a_stuck_store(monkeypatch):
+    released, returned = threading.Event(), threading.Event()
+
+    def stuck(*args, **kwargs):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait(30)
+        returned.set()
+
+    monkeypatch.setattr(Bucket, "_open", stuck)
+    with pytest.raises(KeyboardInterrupt):
+        storage.read(f"{in_bucket('interrupted').url}/m.pt")
+    assert not returned.is_set()
+    released.set()
+
+
+def test_a_stuck_store_does_not_keep_the_process_from_exiting():
+    command = [sys.executable, "-c", READS_FROM_A_STUCK_STORE]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert "no answer in 0.5 s" in result.stdout
