@@ -36,7 +36,7 @@ def mounted(tmp_path_factory):
     params=["local", "s3", pytest.param("viewfs", marks=pytest.mark.slow), "memory", "bucket"]
 )
 def place(request, tmp_path):
-    """Returns an empty folder on each kind of store. test_hadoop.py has viewfs's quick cases."""
+    """Returns an empty folder on each kind of store."""
     kind, name = request.param, uuid.uuid4().hex
     if kind == "local":
         return places.on_disk(f"{tmp_path}/{name}", tmp_path / name)

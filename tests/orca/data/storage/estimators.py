@@ -116,11 +116,9 @@ def test_the_files_of_keras_callbacks_reach_the_store(spark, remote, tmp_path):
         keras.callbacks.ModelCheckpoint(f"{folder}/{{{{}}}}/w-{{epoch}}", save_weights_only=True),
         keras.callbacks.TensorBoard(f"{folder}/board"),
     ]
-    with keras_estimator("tf_keras", model_dir=folder) as estimator:
-        losses = estimator.fit((X, Y), 2, verbose=0, callbacks=writers)["loss"]
-        losses += estimator.fit((X, Y), 3, verbose=0, callbacks=writers[:2], initial_epoch=2)[
-            "loss"
-        ]
+    with keras_estimator("tf_keras", model_dir=folder) as trained:
+        losses = trained.fit((X, Y), 2, verbose=0, callbacks=writers)["loss"]
+        losses += trained.fit((X, Y), 3, verbose=0, callbacks=writers[:2], initial_epoch=2)["loss"]
 
     files = {name.removeprefix(f"{FOLDER}/"): content for name, content in remote.files().items()}
     rows = csv.DictReader(io.StringIO(files["{log}.csv"].decode()))
@@ -135,7 +133,7 @@ def test_the_files_of_keras_callbacks_reach_the_store(spark, remote, tmp_path):
     assert logged == pytest.approx(losses[:2])
 
     from_callback, from_model_dir = keras_estimator("tf_keras"), keras_estimator("tf_keras")
-    assert estimator.latest_checkpoint(f"{folder}/{{}}") == f"{folder}/{{}}/w-3"
+    assert trained.latest_checkpoint(f"{folder}/{{}}") == f"{folder}/{{}}/w-3"
     from_callback.load_weights(f"{folder}/{{}}/w-3")
-    from_model_dir.load_checkpoint(estimator.latest_checkpoint(folder))
-    assert kernel(from_callback) == kernel(from_model_dir) == kernel(estimator)
+    from_model_dir.load_checkpoint(trained.latest_checkpoint(folder))
+    assert kernel(from_callback) == kernel(from_model_dir) == kernel(trained)

@@ -19,8 +19,8 @@ def test_the_three_schemes_are_one_store(s3):
     [
         (21, 2),
         # An upload is flushed after every 64 MiB. These lose a part before that and one after it.
-        pytest.param(75, 1, marks=pytest.mark.slow),
-        pytest.param(75, 2, marks=pytest.mark.slow),
+        pytest.param(65, 6, marks=pytest.mark.slow),
+        pytest.param(65, 7, marks=pytest.mark.slow),
     ],
 )
 def test_an_upload_that_loses_a_part_publishes_nothing(s3, mebibytes, part):
