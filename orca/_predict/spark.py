@@ -7,19 +7,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 from pyspark import SparkContext, TaskContext
-from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import DataFrame
 from pyspark.sql import types as sql
 from pyspark.sql.pandas.types import to_arrow_type
 
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
-from learn.prediction.outputs import Array, Output, Ragged, RowShape, empty_array, row_shapes
+from learn.prediction.outputs import Output, RowShape, row_shapes
 from orca._predict import broadcasts, output_columns
 from orca._predict.scoring import Scorer, ScoringSpec
+from orca._predict.spark_types import spark_type_of, to_arrow
 from orca.data._convert import spark_columns
 from ray_context.spark.probe import clear_zip_importers
 from ray_context.spark.session import retry_after_dead_workers
@@ -27,10 +26,11 @@ from ray_context.spark.session import retry_after_dead_workers
 
 def broadcast_scorer(sc: SparkContext, scoring: ScoringSpec) -> Scorer:
     """Broadcasts the spec, and returns a Scorer that Spark tasks can run."""
-    return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), _worker_info_of_task)
+    return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), worker_info_of_task)
 
 
-def _worker_info_of_task(scoring: ScoringSpec) -> tuple[WorkerInfo, str | None]:
+def worker_info_of_task(scoring: ScoringSpec) -> tuple[WorkerInfo, str | None]:
+    """Returns the current Spark task's resources, and the CUDA_VISIBLE_DEVICES for its model."""
     if (task := TaskContext.get()) is None:
         return WorkerInfo(), None
     gpus = task.resources().get("gpu")
@@ -96,7 +96,7 @@ def with_predictions(
     is_plain = spark_columns.are_safe_names(result_names)
     source = df if is_plain else spark_columns.with_positional_names(df)
     new_fields = [
-        sql.StructField(name if is_plain else f"_{number}", _spark_type(column, as_array))
+        sql.StructField(name if is_plain else f"_{number}", spark_type_of(column, as_array))
         for number, (name, column) in enumerate(columns.items(), len(df.columns))
     ]
     job = _ScoringJob(
@@ -111,20 +111,6 @@ def with_predictions(
         partial(_score_partition, job), sql.StructType(source.schema.fields + new_fields)
     )
     return result if is_plain else result.toDF(*result_names)
-
-
-def _spark_type(array: Output, as_array: bool) -> sql.DataType:
-    """Returns a column's type. A list of numbers is an ML vector, unless `as_array` is set."""
-    if isinstance(array, dict | list):
-        fields = output_columns.fields_of(array).items()
-        return sql.StructType([sql.StructField(n, _spark_type(x, False)) for n, x in fields])
-    is_text = array.dtype.kind in "OSU"
-    if array.ndim == 2 and not (is_text or as_array or isinstance(array, Ragged)):
-        return VectorUDT()
-    dtype: sql.DataType = sql.StringType() if is_text else sql.DoubleType()
-    for _ in array.shape[1:]:
-        dtype = sql.ArrayType(dtype)
-    return dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,45 +147,5 @@ def _score_partition(
                 "to at least 2 tokens."
             )
         for column, (name, arrow_type) in zip(columns.values(), job.new_columns, strict=True):
-            batch = batch.append_column(name, _to_arrow(column, arrow_type))
+            batch = batch.append_column(name, to_arrow(column, arrow_type))
         yield batch
-
-
-def _to_arrow(array: Output, arrow_type: pa.DataType) -> pa.Array:
-    if isinstance(array, dict | list):
-        fields = output_columns.fields_of(array)
-        members = [_to_arrow(fields[field.name], field.type) for field in arrow_type]
-        return pa.StructArray.from_arrays(members, fields=list(arrow_type))
-    rows = len(array)
-    if pa.types.is_struct(arrow_type):  # VectorUDT is stored as (type, size, indices, values).
-        members = [pa.repeat(pa.scalar(1, pa.int8()), rows)]  # Type 1 is a dense vector.
-        members += [pa.nulls(rows, arrow_type.field(name).type) for name in ("size", "indices")]
-        members += [_to_arrow(array, arrow_type.field("values").type)]
-        return pa.StructArray.from_arrays(members, fields=list(arrow_type))
-    if pa.types.is_list(arrow_type):
-        lengths, inner = _flatten_rows(array)
-        offsets = pa.array(np.cumsum(np.r_[0, lengths]), pa.int32())
-        return pa.ListArray.from_arrays(
-            offsets, _to_arrow(inner, arrow_type.value_type), arrow_type
-        )
-    assert isinstance(array, np.ndarray)
-    if array.dtype.kind in "OSU":
-        return pa.array(array).cast(arrow_type)
-    doubles = array.astype(np.float64)
-    if array.dtype.kind in "iu" and (np.abs(doubles) >= 2**53).any():
-        raise DataError(
-            "The model returned integers of 2^53 or more, which a prediction's doubles cannot "
-            "hold exactly. Ids need not pass through the model: predict keeps every column."
-        )
-    return pa.array(doubles)
-
-
-def _flatten_rows(array: Array) -> tuple[np.ndarray, Array]:
-    """Returns the length of each row, and the items of all rows concatenated."""
-    if isinstance(array, np.ndarray):
-        rows, length, *rest = array.shape
-        return np.full(rows, length), array.reshape(rows * length, *rest)
-    lengths = np.fromiter(map(len, array.rows), int)
-    if None in (inner := array.row_shape[1:]):
-        return lengths, Ragged.of((x for row in array.rows for x in row), inner, array.dtype)
-    return lengths, np.concatenate([empty_array(inner, array.dtype), *array.rows])

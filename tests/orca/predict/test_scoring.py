@@ -1,4 +1,4 @@
-"""A predict task shows the model only its own GPUs, and leaves the process's variable as it was."""
+"""Tests that a predict task shows the model only its own GPUs, and then restores the variable."""
 
 import os
 import sys
@@ -14,17 +14,17 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 @pytest.mark.parametrize("before", ["0,1", None])
 @pytest.mark.parametrize(
-    ("module", "assigned", "use_gpu", "expected"),
+    ("worker_info", "assigned", "use_gpu", "expected"),
     [
-        (spark, None, False, ""),
-        (spark, "1", True, "1"),
-        (ray_datasets, None, False, ""),
-        (ray_datasets, None, True, None),
+        (spark.worker_info_of_task, None, False, ""),
+        (spark.worker_info_of_task, "1", True, "1"),
+        (ray_datasets._worker_info_of_task, None, False, ""),
+        (ray_datasets._worker_info_of_task, None, True, None),
     ],
     ids=["Spark", "Spark with a GPU", "Ray", "Ray with a GPU"],
 )
 def test_the_variable_is_set_only_for_the_model(
-    monkeypatch, before, module, assigned, use_gpu, expected
+    monkeypatch, before, worker_info, assigned, use_gpu, expected
 ):
     monkeypatch.setenv(VARIABLE, before or "")
     if before is None:
@@ -45,7 +45,7 @@ def test_the_variable_is_set_only_for_the_model(
 
     factory = SimpleNamespace(initialize=record, build_alone=record)
     model = SimpleNamespace(factory=factory, snapshot=None, use_gpu=use_gpu, outputs=predict)
-    scorer = scoring.Scorer(lambda: model, module._worker_info_of_task, script_folder=sys.path[0])
+    scorer = scoring.Scorer(lambda: model, worker_info, script_folder=sys.path[0])
 
     assert list(scorer.outputs(iter([1, 2]))) == [1, 0.5]
     assert os.environ.get(VARIABLE) == before
