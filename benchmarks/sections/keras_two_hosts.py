@@ -101,12 +101,12 @@ def _feed(rows: int, batch_size: int) -> TableFeed:
 def _work(ip: str) -> None:
     """Runs on a host. It prints its URLs, reads its job, and prints its results, all as JSON."""
     from learn.tf2 import strategy
-    from learn.tf2.loop import Options
+    from learn.tf2.options import Options
     from learn.tf2.runner import TFRunner
     from learn.tf2.spec import KerasSpec
 
     # TensorFlow's cluster must start before the process's first op, so it comes first.
-    classes = {TF2: strategy.MultiWorker, DEFAULT: strategy.Distributed}
+    classes = {TF2: strategy.MultiWorkerStrategy, DEFAULT: strategy.DistributedStrategy}
     listeners = {backend: listen(ip) for backend in classes}
     print(json.dumps({backend: url for backend, (_, url) in listeners.items()}), flush=True)
     rank, urls, secret, rows, rounds = json.loads(input())
@@ -123,7 +123,7 @@ def _work(ip: str) -> None:
     results: dict[str, Any] = {}
     for model, (hidden, batch_size, share) in _MODELS.items():
         feed = _feed(count := max(_FEWEST_ROWS, round(rows * share)), batch_size)
-        spec = KerasSpec(model_creator=_make_model, config={"hidden": hidden}).sealed().open()
+        spec = KerasSpec(model_creator=_make_model, config={"hidden": hidden}).serialize().open()
         runners = {b: TFRunner(spec, joined[b], LocalChannel(), Snapshot(seed=0)) for b in joined}
         epochs: dict[str, list[Any]] = {backend: [] for backend in runners}
         for number in range(rounds + 1):  # The first round traces the step, and is left out.

@@ -1,193 +1,187 @@
-"""A pass over the data, with every worker at the same step. Evaluating is one such pass."""
+"""The training loop for Keras models.
 
-from __future__ import annotations
+It calls the model's own `train_step` and Keras's own callbacks, but not `keras.Model.fit`. That
+method reads ahead on another thread, shows callbacks only this worker's logs, and has no way for
+the workers to agree on ending an epoch.
+"""
 
-import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from learn.data.batches import BatchSource, Share
-from learn.data.plan import derive_seed
-from learn.distributed.channel import Progress, ProgressThrottle
-from learn.errors import DataError
 from learn.seeding import seeded_python
-from learn.tf2.callbacks import Callbacks
+from learn.tf2 import validation
+from learn.tf2.callbacks import CallbackList
+from learn.tf2.distributed import replicas
 from learn.tf2.metrics.collection import Logs
-from learn.tf2.steps import Kind
+from learn.tf2.metrics.meters import Meter, merge_results, report_progress
+from learn.tf2.recovery import Recovery
+from learn.tf2.state import TrainState
 
-if TYPE_CHECKING:
-    from learn.tf2.runner import TFRunner
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    callbacks: tuple[Any, ...] = ()
-    verbose: int = 0
-    epochs: range = range(1)  # as the callbacks number them
-    steps: int | None = None
-    validation_steps: int | None = None
-    validation_freq: int | Collection[int] = 1
-    class_weight: Mapping[int, float] | None = None
-    data_config: Any = None
-
-    def validates_after(self, epoch: int) -> bool:
-        every = self.validation_freq
-        return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
+# The key under which the last epoch's results hold each ModelCheckpoint's best value. The driver
+# copies these values to the user's own callback objects.
+CHECKPOINT_BESTS = "orca.bests"
 
 
 @dataclass
-class Tally:
-    """One worker's tally of a pass over the data."""
+class Batches:
+    """The data of one fit."""
 
-    began: float = field(default_factory=time.perf_counter)
-    waited: float = 0.0
-    steps: int = 0
-    rows: int = 0
-    inherited_rows: int = 0  # of those, what workers that are gone had counted
-    last_rows: int = 0
-    last_logs: Logs = field(default_factory=dict)
+    train: BatchSource[Any]
+    validation: BatchSource[Any] | None = None
 
-    def timing(self, shares: Iterator[Share[Any]]) -> Iterator[Share[Any]]:
-        asked = time.perf_counter()
-        for share in shares:
-            self.waited += time.perf_counter() - asked
-            yield share
-            asked = time.perf_counter()
 
-    def to_plain(self) -> dict[str, Any]:
-        logs = {name: np.asarray(value) for name, value in self.last_logs.items()}
-        return vars(self) | {"began": self.began - time.perf_counter(), "last_logs": logs}
+def train(state: TrainState, batches: Batches, callbacks: CallbackList) -> list[Logs]:
+    """Trains for the epochs in `state.options`, and returns the logs and statistics of each.
 
-    @staticmethod
-    def from_plain(plain: dict[str, Any]) -> Tally:
-        return Tally(**plain | {"began": plain["began"] + time.perf_counter()})
+    All ranks must call it together. It calls the hooks in the same order as Keras:
 
-    @staticmethod
-    def inherited(earlier: list[Tally], steps: int) -> Tally:
-        rows = sum(tally.rows for tally in earlier)
-        return Tally(
-            began=min([time.perf_counter(), *(tally.began for tally in earlier)]),
-            waited=max((tally.waited for tally in earlier), default=0.0),
-            steps=steps,
-            rows=rows,
-            inherited_rows=rows,
+        on_train_begin
+        for each epoch:
+            on_epoch_begin
+            for each training batch:
+                on_train_batch_begin, train_step, on_train_batch_end
+            on_test_begin
+            for each validation batch:
+                on_test_batch_begin, test_step, on_test_batch_end
+            on_test_end
+            on_epoch_end
+        on_train_end
+
+    The batch hooks get logs over this worker's rows, and the others get logs over all rows. After
+    a restart, `on_train_begin` and `on_epoch_begin` run again, and `Recovery` then restores the
+    model and the callbacks' attributes from the snapshot.
+    """
+    model, recovery = state.model, Recovery(state, callbacks)
+    history: list[Logs] = []
+    model.stop_training = False
+    with recovery.finite_check.explaining_errors():
+        if recovery.restore_finished_fit():
+            return []
+        recovery.before_train_begin()
+        callbacks.hooks.on_train_begin()
+        recovery.after_train_begin(batches.train, batches.validation)
+
+        for epoch in recovery.remaining_epochs():
+            with seeded_python(state.epoch_seed):
+                results = _train_epoch(state, batches, callbacks, recovery, epoch)
+            if results is None:
+                break
+            history.append(results)
+            if _agree_to_stop(state):
+                break
+
+        # An optimizer with use_ema=True replaces the weights with their moving averages here.
+        if state.epoch_logs is not None and hasattr(model.optimizer, "finalize_variable_values"):
+            model.optimizer.finalize_variable_values(model.trainable_variables)
+        recovery.before_train_end()
+        callbacks.hooks.on_train_end(state.epoch_logs)  # EarlyStopping may restore weights here.
+        callbacks.send_files()
+
+    state.check_replicas()
+    replicas.broadcast_variables(model, state.strategy)
+    recovery.after_train_end()
+    if history and (bests := callbacks.checkpoint_bests()):
+        history[-1][CHECKPOINT_BESTS] = bests
+    return history
+
+
+def _train_epoch(
+    state: TrainState, batches: Batches, callbacks: CallbackList, recovery: Recovery, epoch: int
+) -> Logs | None:
+    """Trains and validates for one epoch, and returns its logs and statistics.
+
+    Returns None if the driver interrupts the epoch. The weights then keep the steps that were
+    taken, but the epoch does not count as finished.
+    """
+    state.model.reset_metrics()
+    callbacks.hooks.on_epoch_begin(epoch)
+    recovery.after_epoch_begin()
+
+    meter = _train_steps(state, batches.train, callbacks, recovery, epoch)
+    recovery.finite_check.raise_if_any_failed()  # before validation and callbacks see the weights
+    if state.interrupted:
+        return None
+    # The metrics are merged before the weights are compared, because tf_keras counts the variables
+    # of a custom step's metrics among the weights.
+    logs, statistics = merge_results(state, meter, "training data")
+    state.check_replicas()
+    replicas.broadcast_variables(state.model, state.strategy)
+
+    if batches.validation is not None and state.options.validates_after(epoch):
+        scores = validation.validate(
+            state, batches.validation, callbacks, after_trace=recovery.register_new_weights
         )
+        if state.interrupted:
+            return None
+        logs |= {f"val_{name}": value for name, value in scores.items()}
+
+    state.epoch_logs = callbacks.on_epoch_end(epoch, logs)
+    results = state.epoch_logs | statistics | {"restarts": recovery.restarts}
+    state.finish_epoch(results)
+    recovery.after_epoch(results)
+    return results
 
 
-class Loop:
-    """One call of evaluate, and what fit shares with it."""
+def _train_steps(
+    state: TrainState,
+    source: BatchSource[Any],
+    callbacks: CallbackList,
+    recovery: Recovery,
+    epoch: int,
+) -> Meter:
+    """Runs the training steps that are left in the epoch."""
+    meter, shares = recovery.open_epoch(source)
+    if meter.steps and callbacks.may_stop_mid_epoch and state.model.stop_training:
+        return meter  # A callback had ended this epoch just before the restart.
+    for share in meter.time_waits(shares):
+        _train_step(state, share, callbacks, recovery, meter)
+        recovery.finite_check.after_step(_loss_in(meter.last_logs))
+        report_progress(state, callbacks, meter, source.steps, epoch + 1)
+        stops = state.interrupted or (callbacks.may_stop_mid_epoch and _agree_to_stop(state))
+        recovery.after_step(source, meter)
+        if stops:
+            break
+    return meter
 
-    def __init__(self, runner: TFRunner, options: Options, steps: int | None) -> None:
-        self._runner, self._options, self._model = runner, options, runner.model
-        self._callbacks = Callbacks(
-            runner.strategy.adopt(options.callbacks),
-            runner.model,
-            runner.worker_info.rank,
-            runner.channel,
-            verbose=options.verbose,
-            epochs=options.epochs.stop,
-            steps=steps,
-        )
-        self._hooks, self._pace = self._callbacks.keras, ProgressThrottle()
-        self._interrupted = self._has_checked_weights = False
 
-    def evaluate(self, source: BatchSource[Any]) -> Logs:
-        with closing(self._callbacks), seeded_python(self._own_seed()):
-            logs = self._validate(source)
-            self._runner.check_weights()
-            self._callbacks.send_files()
-        return logs
+def _train_step(
+    state: TrainState, share: Share[Any], callbacks: CallbackList, recovery: Recovery, meter: Meter
+) -> None:
+    """Trains on this worker's share of one global batch."""
+    step = meter.steps
+    data = state.input_adapter.with_class_weights(share.batch, state.options.class_weight)
+    if step == 0:
+        state.prepare_steps("train", data, state.epoch_seed)
+        recovery.register_new_weights()
+    if callbacks.has_batch_hooks:
+        callbacks.hooks.on_train_batch_begin(step)
 
-    def _validate(self, source: BatchSource[Any]) -> Logs:
-        self._hooks.on_test_begin()
-        self._model.reset_metrics()
-        tally = Tally()
-        # Where each worker reads batches of its own, they may differ in number.
-        steps = source.steps if source.fits_any_size else None
-        with self._runner.steps.scores.functions.evaluating(steps):
-            for _ in self._take("test", source.epoch(0), tally):
-                self._report(tally, source.steps, None)
-                if self._interrupted:
-                    break
-            logs, _ = self._results(tally, "data to evaluate")
-        self._hooks.on_test_end(logs)
-        return logs
+    # This runs the model's train_step: the forward and backward passes, the all-reduce of the
+    # gradients, and the optimizer's step. The vote on stopping travels with the gradients.
+    wants_stop = state.channel.stop_requested() or recovery.finite_check.has_failed
+    logs, any_wants_stop = state.steps.run("train", data, share.rows, wants_stop)
+    state.progress.global_step += 1
+    state.interrupted |= any_wants_stop
+    meter.add_step(share.rows, logs)
 
-    def _take(self, kind: Kind, shares: Iterator[Share[Any]], tally: Tally) -> Iterator[None]:
-        """Yields after each step."""
-        for share in tally.timing(shares):
-            data = self._data(kind, share)
-            if not tally.steps:
-                self._prepare(kind, data, self._own_seed())
-            self._step(kind, data, share.rows, tally)
-            if not self._has_checked_weights:  # so that the error need not wait for a long epoch
-                self._has_checked_weights = True
-                self._runner.check_weights()
-            yield
+    if callbacks.has_batch_hooks:
+        callbacks.hooks.on_train_batch_end(step, dict(meter.last_logs))
+    state.check_replicas_after_first_step()
 
-    def _prepare(self, kind: Kind, data: Any, seed: int) -> None:
-        self._runner.prepare(kind, data, seed)
 
-    def _wants_stop(self) -> bool:
-        return self._runner.channel.stop_requested()
+def _agree_to_stop(state: TrainState) -> bool:
+    """Returns whether a callback or the driver has asked any worker to stop. It is a collective."""
+    votes = (bool(state.model.stop_training), state.channel.stop_requested())
+    by_callback, by_driver = zip(*state.strategy.all_gather_objects(votes), strict=True)
+    state.model.stop_training = any(by_callback)
+    state.interrupted |= any(by_driver)
+    return any(by_callback) or state.interrupted
 
-    def _data(self, kind: Kind, share: Share[Any]) -> Any:
-        if kind == "train" and self._options.class_weight:
-            return self._runner.feeder.with_class_weights(share.batch, self._options.class_weight)
-        return share.batch
 
-    def _step(self, kind: Kind, data: Any, rows: int, tally: Tally) -> None:
-        runner, watched = self._runner, self._callbacks.watch_steps
-        if watched:
-            getattr(self._hooks, f"on_{kind}_batch_begin")(tally.steps)
-        logs, stop = runner.steps.run(kind, data, rows, self._wants_stop())
-        runner.global_step += kind == "train"
-        if not rows:  # a filler's are hidden from the callbacks
-            logs = tally.last_logs or dict.fromkeys(logs, 0.0)
-        if watched:
-            getattr(self._hooks, f"on_{kind}_batch_end")(tally.steps, dict(logs))
-        self._interrupted |= stop
-        tally.steps += 1
-        tally.rows += rows
-        tally.last_rows, tally.last_logs = rows, logs
-
-    def _results(self, tally: Tally, role: str) -> tuple[Logs, Logs]:
-        """The logs and the statistics of all workers."""
-        own = (tally.rows, time.perf_counter() - tally.began, tally.waited)
-        rows, seconds, waits = zip(*self._runner.strategy.gather_objects(own), strict=True)
-        if not sum(rows):
-            raise DataError(f"The {role} is empty: the data creator gave no batch.")
-        stats = {
-            "num_samples": sum(rows),
-            "batch_count": tally.steps,
-            "seconds": max(seconds),
-            "rows_per_second": sum(rows) / max(seconds),
-            "data_wait_seconds": max(waits),
-        }
-        own_rows = tally.rows - tally.inherited_rows
-        return self._runner.steps.scores.merged(tally.last_logs, tally.last_rows, own_rows), stats
-
-    def _report(self, tally: Tally, steps: int | None, epoch: int | None) -> None:
-        if not (self._pace.is_due() or tally.steps == steps):
-            return
-        self._runner.steps.scores.check()
-        self._callbacks.send_files(between_steps=True)
-        loss = tally.last_logs.get("loss")
-        shown = float(loss) if getattr(loss, "ndim", None) == 0 else None  # type: ignore[arg-type]
-        progress = Progress(
-            epoch=epoch,
-            epochs=self._options.epochs.stop,
-            step=tally.steps,
-            steps=steps,
-            rows=tally.rows * self._runner.worker_info.size,
-            loss=shown,
-        )
-        self._runner.channel.send(progress)
-
-    def _own_seed(self) -> int:
-        runner = self._runner
-        return derive_seed(runner.seed, runner.epoch, runner.worker_info.rank)
+def _loss_in(logs: Logs) -> float:
+    """Returns a step's loss. If a custom step logs no "loss", its first value is used."""
+    loss = logs.get("loss", next(iter(logs.values()), 0.0))
+    return float(np.asarray(loss).sum())

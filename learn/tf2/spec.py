@@ -1,4 +1,4 @@
-"""What the user gave `from_keras` or `load`, and how the model is built from it."""
+"""The arguments that the user gave `from_keras` or `load`, and how they become a model."""
 
 import importlib
 import sys
@@ -15,40 +15,51 @@ from learn.tf2.saving.keras_files import SavedModel
 
 
 def registered_objects() -> dict[str, dict[str, Any]]:
-    """What register_keras_serializable has been given here. It does not travel with a class."""
+    """Returns the user's custom objects that are registered in this process, for each Keras.
+
+    Pickling a class does not carry its `register_keras_serializable` along, so the workers repeat
+    the registration.
+    """
     libraries = (sys.modules[name] for name in (KERAS_3, KERAS_2) if name in sys.modules)
-    found = {keras.__name__: dict(keras.utils.get_custom_objects()) for keras in libraries}
-    return {name: objects for name, objects in found.items() if objects}
+    by_library = {keras.__name__: dict(keras.utils.get_custom_objects()) for keras in libraries}
+    return {name: objects for name, objects in by_library.items() if objects}
 
 
 @dataclass(frozen=True, kw_only=True)
 class KerasSpec:
+    """Describes a model so that any process can build it."""
+
     model_creator: Callable[..., Any] | None = None
     compile_args_creator: Callable[..., Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
     step_options: StepOptions = field(default_factory=StepOptions)
-    saved: SavedModel | None = None  # takes the creator's place
+    saved: SavedModel | None = None  # set by `load`, and used in place of the creator
     registered: dict[str, dict[str, Any]] = field(default_factory=registered_objects)
 
     def check(self) -> None:
-        """What can be told without calling anything."""
+        """Checks the creators as far as that is possible without calling them."""
         for role in ("model_creator", "compile_args_creator"):
-            given = getattr(self, role)
-            if given is None:
+            creator = getattr(self, role)
+            if creator is None:
                 continue
-            if not callable(given) or library_of(given):
+            if not callable(creator) or library_of(creator):
                 raise ArgumentError(
-                    f"{role}= takes a function of the config, not {given!r}. It is called on each "
-                    "worker. To start from a ready model, save it and call load()."
+                    f"{role}= takes a function of the config, not {creator!r}. It is called on "
+                    "each worker. To start from a ready model, save it and call load()."
                 )
-            count_arguments(given, f"{role}=", "config")
+            count_arguments(creator, f"{role}=", "config")
 
-    def sealed(self) -> "Serialized[Serialized[KerasSpec]]":
-        """The runner opens it: a tensor in it would start TensorFlow before its cluster."""
+    def serialize(self) -> "Serialized[Serialized[KerasSpec]]":
+        """Serializes the spec twice, so that only the runner unpickles its contents.
+
+        `RunnerFactory` opens the outer layer before the strategy exists. Unpickling a tensor at
+        that point would start TensorFlow before it has joined its cluster.
+        """
         return Serialized.of(Serialized.of(self))
 
     def build_model(self, config: dict[str, Any]) -> Any:
-        self._register()
+        """Creates or loads the model, and compiles it if `compile_args_creator` has to."""
+        self._register_custom_objects()
         if self.saved is not None:
             model = self.saved.load()
         elif self.model_creator is not None:
@@ -74,7 +85,7 @@ class KerasSpec:
             model.compile(**arguments)
         return model
 
-    def _register(self) -> None:
+    def _register_custom_objects(self) -> None:
         for library, objects in self.registered.items():
             utils = importlib.import_module(library).utils
             for key, value in objects.items():

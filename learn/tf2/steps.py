@@ -1,4 +1,9 @@
-"""The model's own train, test and predict steps, each traced once for a layout of batches."""
+"""Traces the model's own `train_step`, `test_step` and `predict_step` into graphs, and runs them.
+
+The model knows nothing of other workers. While a step is traced, `_call_model` patches TensorFlow
+and Keras so that the graph gains the collectives which make its result that of the global batch.
+With `run_eagerly=True`, the same patches are applied in every step.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +19,7 @@ from learn.data.plan import derive_seed
 from learn.distributed.global_batch import RowOrder
 from learn.errors import ArgumentError, InputError
 from learn.step_options import StepOptions
+from learn.tf2.adapters.isolation import KerasGlobals
 from learn.tf2.adapters.library import (
     is_keras_2,
     keras_of,
@@ -21,250 +27,286 @@ from learn.tf2.adapters.library import (
     trainable_as_compiled,
     weights_of,
 )
-from learn.tf2.adapters.patching import keeping
-from learn.tf2.adapters.sandbox import Sandbox
-from learn.tf2.data import layouts
+from learn.tf2.adapters.patching import preserve_values
+from learn.tf2.data import tensors
 from learn.tf2.data.matching import without_labels
-from learn.tf2.data.slicing import sliced
+from learn.tf2.data.tensors import BatchSpec
 from learn.tf2.distributed.batch_norm import SyncBatchNorm
-from learn.tf2.distributed.exchange import Exchange
+from learn.tf2.distributed.exchange import GradientExchange
 from learn.tf2.distributed.global_batch import GlobalBatch
 from learn.tf2.losses import recognition
-from learn.tf2.losses.added_losses import global_added_losses
-from learn.tf2.losses.global_loss import on_global_batch
-from learn.tf2.losses.objective import global_losses
-from learn.tf2.metrics.collection import Logs, Scores
-from learn.tf2.optim.accumulation import Parts
+from learn.tf2.losses.added_losses import added_losses_scope
+from learn.tf2.losses.global_loss import global_loss_scope
+from learn.tf2.losses.wrapper import loss_wrapper_scope
+from learn.tf2.metrics.collection import Logs, MetricSet
+from learn.tf2.optim.accumulation import GradientAccumulator
 from learn.tf2.saving.changes import ChangeTracker
-from learn.tf2.seeding import LayerNoise, seeded
+from learn.tf2.seeding import RandomState, seeded
 from learn.tf2.strategy import Strategy
 
-Kind = Literal["train", "test", "predict", "forward"]
+# "forward" calls the model itself, to learn the shapes of its outputs.
+StepKind = Literal["train", "test", "predict", "forward"]
 
 _RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
-_OUTSIDE_GRAPHS = tf.__internal__.autograph.control_status_ctx()
+_DEFAULT_AUTOGRAPH_STATUS = tf.__internal__.autograph.control_status_ctx()
 
 
 @dataclass(frozen=True)
-class _Traced:
-    layout: layouts.Layout
-    function: Callable[..., Any]
-    outputs: Any  # of a forward pass, with a shape and a dtype each
-    # Where `function` runs only a part of a step, this ends the step.
-    apply: Callable[..., Any] | None = None
+class _Trace:
+    """A step function for the batches that fit one spec."""
 
-    def takes(self, tensors: list[Any]) -> bool:
-        pairs = zip(tf.nest.flatten(self.layout), tensors, strict=True)
+    spec: BatchSpec
+    function: Callable[..., Any]
+    outputs: Any  # what the function returns, as objects that have a shape and a dtype
+    # With gradient accumulation, `function` runs one micro-batch, and this one ends the step.
+    apply_gradients: Callable[..., Any] | None = None
+
+    def accepts(self, flat_batch: list[Any]) -> bool:
+        pairs = zip(tf.nest.flatten(self.spec), flat_batch, strict=True)
         return all(spec.shape.is_compatible_with(tensor.shape) for spec, tensor in pairs)
 
 
-class Steps:
+class StepFunctions:
+    """Runs a model's steps. Each is traced once for each structure of batch, for any batch size.
+
+    Attributes:
+        combines_rows: Whether a step's result for one row depends on the other rows. The global
+            batches and their micro-batches must then not depend on the number of workers.
+        batching: For the train and test steps, the order of the workers' rows in a global batch,
+            and the size of a full global batch. `open_source` sets it.
+        builds: The kind and the batch spec of each trace that created weights. Tracing those
+            again builds a new subclassed model to the same point.
+        has_random_ops: Whether the train step has random ops, whose state cannot be saved.
+    """
+
     def __init__(
-        self, model: Any, strategy: Strategy, sandbox: Sandbox, seed: int, step_options: StepOptions
+        self,
+        model: Any,
+        strategy: Strategy,
+        keras_globals: KerasGlobals,
+        seed: int,
+        step_options: StepOptions,
     ) -> None:
-        parts = step_options.accumulate_steps
-        self._model, self._sandbox, self._seed = model, sandbox, seed
+        self._model, self._keras_globals, self._seed = model, keras_globals, seed
         self._keras, self._is_keras_2 = keras_of(model), is_keras_2(model)
-        variable_type = tf.Variable if self._is_keras_2 else self._keras.Variable
-        self._exchanges = {k: Exchange(strategy, k, variable_type) for k in ("train", "test")}
-        self._parts = Parts(self._exchanges["train"], model, parts) if parts > 1 else None
-        self._exchanges["train"] = self._parts or self._exchanges["train"]
         self._worker_info = strategy.worker_info
-        self._traced: dict[tuple[Any, ...], _Traced] = {}
+        self._traces: dict[tuple[StepKind, str], _Trace] = {}
+        self._first_step = 0  # the global step at which the current pass over the data began
+
+        variable_type = tf.Variable if self._is_keras_2 else self._keras.Variable
+        self._exchanges = {
+            kind: GradientExchange(strategy, kind, variable_type) for kind in ("train", "test")
+        }
+        self._accumulator: GradientAccumulator | None = None
+        if step_options.accumulate_steps > 1:
+            self._accumulator = self._exchanges["train"] = GradientAccumulator(
+                strategy, self._exchanges["train"], model, step_options.accumulate_steps
+            )
         self.global_batch = GlobalBatch(strategy)
-        self.scores, self.noise = Scores(model, strategy, self.global_batch), LayerNoise(model)
+        self.metrics = MetricSet(model, strategy, self.global_batch)
+        self.random_state = RandomState(model)
         self.changes = ChangeTracker(model)
         self.batch_norm = SyncBatchNorm(
             model, strategy, self.global_batch, enabled=step_options.sync_batch_norm
         )
-        self._gathers = recognition.needs_global_batches(model)
-        # If a step combines rows, its batches and parts must not depend on the workers.
-        self.combines_rows = self._gathers or self.batch_norm.is_present
-        # For each kind of step, how its shares make up a global batch, and that batch's full size.
-        self.batching: dict[Kind, tuple[RowOrder, int]] = {}
-        self._first_step = 0  # of the pass that is being prepared
-        # The traces that created weights. Repeating them builds a new model to the same point.
-        self.builds: list[tuple[Kind, Any]] = []
-        self.has_random_ops = False  # in the train step, with their state inside their kernels
 
-    def run(self, kind: Kind, data: Any, rows: int, wants_stop: bool) -> tuple[Logs, bool]:
-        """A train or test step. Gives its logs, and whether any worker wants to stop."""
-        traced, stop = self._for(kind, data), tf.constant(wants_stop, tf.float32)
-        order, step_rows = self.batching.get(kind, (self.global_batch.order, rows))
-        if self._parts is None or traced.apply is None:
-            logs, stop = self._run(traced, data, rows, order, stop)
-            return logs, bool(stop)
+        self._needs_global_batches = recognition.needs_global_batches(model)
+        self.combines_rows = self._needs_global_batches or self.batch_norm.is_present
+        self.batching: dict[StepKind, tuple[RowOrder, int]] = {}
+        self.builds: list[tuple[StepKind, Any]] = []
+        self.has_random_ops = False
+
+    def run(self, kind: StepKind, data: Any, rows: int, wants_stop: bool) -> tuple[Logs, bool]:
+        """Runs a train or test step. Returns its logs, and whether any worker wants to stop.
+
+        All ranks must call it together. A worker with no rows passes a filler as `data`.
+        """
+        trace, vote = self._trace_for(kind, data), tf.constant(wants_stop, tf.float32)
+        order, batch_size = self.batching.get(kind, (self.global_batch.order, rows))
+        if self._accumulator is None or trace.apply_gradients is None:
+            logs, any_wants_stop = self._run_trace(trace, data, rows, order, vote)
+            return logs, bool(any_wants_stop)
+
         logs, consecutive = {}, self.combines_rows or self.global_batch.gathers_added_losses
-        for own, place in self._parts.cut(rows, order, step_rows, consecutive=consecutive):
-            count = own.stop - own.start
-            found, _ = self._run(
-                traced, sliced(data, own if count else slice(0, 1)), count, place, stop
-            )
-            logs = found if count or not logs else logs
-        return logs, bool(traced.apply(tf.constant(rows, tf.float32), stop))
+        micro_batches = self._accumulator.split(rows, order, batch_size, consecutive=consecutive)
+        for own_rows, micro_order in micro_batches:
+            count = own_rows.stop - own_rows.start
+            micro_data = tensors.slice_rows(data, own_rows if count else slice(0, 1))
+            micro_logs, _ = self._run_trace(trace, micro_data, count, micro_order, vote)
+            logs = micro_logs if count or not logs else logs
+        return logs, bool(trace.apply_gradients(tf.constant(rows, tf.float32), vote))
 
-    def _run(
-        self, traced: _Traced, data: Any, rows: int, order: RowOrder, wants_stop: tf.Tensor
+    def _run_trace(
+        self, trace: _Trace, data: Any, rows: int, order: RowOrder, wants_stop: tf.Tensor
     ) -> tuple[Logs, tf.Tensor]:
-        """Runs a step or a part of one. With no rows, the data is a filler that leaves no trace."""
+        """Runs a step or a micro-batch. A filler leaves the metrics and statistics unchanged."""
         self.global_batch.order = order
         with ExitStack() as stack:
             if not rows:
-                stack.enter_context(self.scores.ignoring())
-                stack.enter_context(keeping(self.batch_norm.local_statistics()))
-            return traced.function(data, tf.constant(rows, tf.float32), wants_stop)
+                stack.enter_context(self.metrics.ignoring_updates())
+                stack.enter_context(preserve_values(self.batch_norm.local_statistics()))
+            return trace.function(data, tf.constant(rows, tf.float32), wants_stop)
 
     def predict(self, x: Any) -> Any:
-        return self._for("predict", x).function(x)
+        """Returns the result of the model's `predict_step`. It runs no collective."""
+        return self._trace_for("predict", x).function(x)
 
-    def outputs_for(self, x: Any) -> Any:
-        """What the model returns for such inputs: things with a shape and a dtype."""
-        return self._for("forward", x).outputs
+    def output_specs(self, x: Any) -> Any:
+        """Returns the model's outputs for such inputs, as objects that have a shape and a dtype."""
+        return self._trace_for("forward", x).outputs
 
-    def prepare(self, kind: Kind, data: Any, global_step: int = 0) -> None:
-        """Creates the weights, optimizer slots and metrics that the step needs."""
+    def prepare(self, kind: StepKind, data: Any, global_step: int = 0) -> None:
+        """Traces the step if need be, which creates its weights, optimizer slots and metrics."""
         self.drop_stale_traces()
         self._first_step = global_step
-        self._for(kind, data)
+        self._trace_for(kind, data)
 
     def drop_stale_traces(self) -> None:
-        """Has the steps traced again if a callback has changed a value that they have built in."""
-        if self.changes.take_needs_tracing():
-            self._traced.clear()
+        """Forgets all traces if a callback has changed a Python value that their graphs hold."""
+        if self.changes.pop_needs_retrace():
+            self._traces.clear()
 
-    def repeat(self, builds: list[tuple[Kind, Any]]) -> None:
-        for kind, saved in builds:
-            self._trace(kind, layouts.from_json(saved))
-        self.builds = list(builds)  # also if the model came ready built, from a file
+    def replay_builds(self, builds: list[tuple[StepKind, Any]]) -> None:
+        """Creates the weights that the traces in another model's `builds` created."""
+        for kind, saved_spec in builds:
+            self._trace(kind, tensors.spec_from_json(saved_spec))
+        self.builds = list(builds)  # also if the model was loaded with its weights already built
 
-    def _for(self, kind: Kind, data: Any) -> _Traced:
-        nesting = repr(tf.nest.map_structure(lambda t: (t.dtype.name, t.shape.rank), data))
-        key = (kind, nesting)
-        known = self._traced.get(key)
-        if known is None or not known.takes(tf.nest.flatten(data)):
-            layout = layouts.layout_of(data)
-            layout = layout if known is None else layouts.widened(known.layout, layout)
-            known = self._traced[key] = self._trace(kind, layout)
-        return known
+    def _trace_for(self, kind: StepKind, data: Any) -> _Trace:
+        """Returns a trace that accepts the batch, from the cache if it has one."""
+        key = (kind, repr(tf.nest.map_structure(lambda t: (t.dtype.name, t.shape.rank), data)))
+        trace = self._traces.get(key)
+        if trace is None or not trace.accepts(tf.nest.flatten(data)):
+            spec = tensors.spec_of(data)
+            spec = spec if trace is None else tensors.common_spec(trace.spec, spec)
+            trace = self._traces[key] = self._trace(kind, spec)
+        return trace
 
-    def _trace(self, kind: Kind, layout: layouts.Layout) -> _Traced:
-        weights, known = len(weights_of(self._model)), self._metric_counts()
-        trace = self._eager if self._model.run_eagerly else self._graph
-        # Raw random ops take their seeds now, and each worker's must be its own. Weights that such
-        # a step creates are then taken from rank 0.
+    def _trace(self, kind: StepKind, spec: BatchSpec) -> _Trace:
+        weight_count, metric_counts = len(weights_of(self._model)), self._metric_counts()
+        make_trace = self._eager_function if self._model.run_eagerly else self._graph_function
+        # Random ops take their seeds while they are traced, and each worker needs its own. Weights
+        # that such a trace creates therefore differ, and are broadcast from rank 0 afterwards.
         rank = self._worker_info.rank if kind in self._exchanges else 0
         seed = derive_seed(self._seed, len(self.builds), rank)
-        if kind == "train" and self._first_step:  # or a new trace would repeat the first draws
+        if kind == "train" and self._first_step:  # A later trace must not repeat the first draws.
             seed = derive_seed(seed, self._first_step)
-        self.noise.trace_seed = derive_seed(self._seed, len(self.builds), self._first_step)
-        self.changes.notice()
-        with seeded(seed), _naming(layout):
-            traced = trace(kind, layout)
-            if self._metric_counts() != known:  # That trace made them too late to handle them.
-                traced = trace(kind, layout)
-            if kind == "train" and self._parts is not None:
-                traced = replace(traced, apply=self._applying(self._parts))
+        self.random_state.trace_seed = derive_seed(self._seed, len(self.builds), self._first_step)
+        self.changes.detect()
+        with seeded(seed), _adding_spec_to_errors(spec):
+            trace = make_trace(kind, spec)
+            # Metrics that the trace itself created were not patched in it, so it is made again.
+            if self._metric_counts() != metric_counts:
+                trace = make_trace(kind, spec)
+            if kind == "train" and self._accumulator is not None:
+                trace = replace(trace, apply_gradients=self._apply_function(self._accumulator))
         self.changes.accept_values()
-        if len(weights_of(self._model)) > weights:
-            self.builds.append((kind, layouts.to_json(layout)))
-        return traced
+        if len(weights_of(self._model)) > weight_count:
+            self.builds.append((kind, tensors.spec_to_json(spec)))
+        return trace
 
     def _metric_counts(self) -> tuple[int, int]:
-        """Counts the metrics that a step tests, and the variables that a `compute_loss` may set."""
+        """Counts the custom metrics, and the metric variables that a `compute_loss` may update."""
         is_gathered = self._worker_info.size > 1 and recognition.has_own_compute_loss(self._model)
-        return len(self.scores.custom), len(self.scores.variables) if is_gathered else 0
+        return len(self.metrics.custom_metrics), len(self.metrics.variables) if is_gathered else 0
 
-    def _applying(self, parts: Parts) -> Callable[..., Any]:
+    def _apply_function(self, accumulator: GradientAccumulator) -> Callable[..., Any]:
+        """Returns the function that all-reduces and applies the accumulated gradients."""
+
         def apply(rows: tf.Tensor, wants_stop: tf.Tensor) -> tf.Tensor:
-            with self._sandbox.entered():
-                self._count("train")
-                return parts.apply(rows, wants_stop)
+            with self._keras_globals.scope():
+                self._count_step("train")
+                return accumulator.apply_gradients(rows, wants_stop)
 
         if self._model.run_eagerly:
             return apply
         function = tf.function(apply, autograph=False)
         return function.get_concrete_function(*[tf.TensorSpec(())] * 2)
 
-    def _graph(self, kind: Kind, layout: layouts.Layout) -> _Traced:
+    def _graph_function(self, kind: StepKind, spec: BatchSpec) -> _Trace:
         uses_xla = (
             self._worker_info.size == 1 and kind != "forward" and bool(self._model.jit_compile)
         )
+        # A train or test step also takes the number of rows and the vote to stop.
         scalars = [tf.TensorSpec(())] * 2 if kind in self._exchanges else []
 
         def trace(*, with_xla: bool) -> Any:
             function = tf.function(partial(self._step, kind), autograph=False, jit_compile=with_xla)
-            return function.get_concrete_function(layout, *scalars)
+            return function.get_concrete_function(spec, *scalars)
 
         concrete = trace(with_xla=uses_xla)
-        if uses_xla and kind == "test" and self.scores.functions.calls_python:
+        if uses_xla and kind == "test" and self.metrics.function_metrics.calls_python:
             concrete = trace(with_xla=False)
         if kind == "train":
-            kinds = (operation.type for operation in concrete.graph.get_operations())
-            self.has_random_ops = any(name.startswith(_RANDOM_OPS) for name in kinds)
-        return _Traced(layout, concrete, concrete.structured_outputs)
+            op_types = (operation.type for operation in concrete.graph.get_operations())
+            self.has_random_ops = any(name.startswith(_RANDOM_OPS) for name in op_types)
+        return _Trace(spec, concrete, concrete.structured_outputs)
 
-    def _eager(self, kind: Kind, layout: layouts.Layout) -> _Traced:
+    def _eager_function(self, kind: StepKind, spec: BatchSpec) -> _Trace:
         outputs = None
         if kind == "forward" or (kind == "predict" and not self._model.built):
-            outputs = self._step(kind, layouts.one_row_of(layout))
-        return _Traced(layout, partial(self._step, kind), outputs)
+            outputs = self._step(kind, tensors.zeros_for(spec))
+        return _Trace(spec, partial(self._step, kind), outputs)
 
-    def _step(self, kind: Kind, data: Any, *scalars: tf.Tensor) -> Any:
+    def _step(self, kind: StepKind, data: Any, *scalars: tf.Tensor) -> Any:
+        """The function that is traced. The model's own step may freeze layers; callbacks not."""
         self.changes.check()
         try:
             return self._call_model(kind, data, *scalars)
         finally:
             self.changes.accept_structure()
 
-    def _call_model(self, kind: Kind, data: Any, *scalars: tf.Tensor) -> Any:
+    def _call_model(self, kind: StepKind, data: Any, *scalars: tf.Tensor) -> Any:
+        """Calls the model's step, under the patches that make it work across workers."""
         model = self._model
-        with self._sandbox.entered():
+        with self._keras_globals.scope():
             if kind == "forward":
-                return self._converted(model)(data, training=False)
+                return self._with_autograph(model)(data, training=False)
             if kind == "predict":
-                return self._converted(model.predict_step)(without_labels(data))
-            exchange, batch = self._exchanges[kind], self.global_batch
+                return self._with_autograph(model.predict_step)(without_labels(data))
+            exchange, batch, metrics = self._exchanges[kind], self.global_batch, self.metrics
             with ExitStack() as stack:
-                stack.enter_context(exchange.step(*scalars))
-                stack.enter_context(self.batch_norm.synchronising(exchange.rows))
-                stack.enter_context(batch.step(exchange.rows))
-                stack.enter_context(global_losses(self._keras.losses.Loss, exchange, model, batch))
-                stack.enter_context(self.scores.counting())
-                if self._gathers:
-                    stack.enter_context(self.scores.functions.attached(keeps_rows=kind == "test"))
+                enter = stack.enter_context
+                enter(exchange.step_scope(*scalars))
+                enter(self.batch_norm.step_scope(exchange.rows))
+                enter(batch.step_scope(exchange.rows))
+                enter(loss_wrapper_scope(self._keras.losses.Loss, exchange, model, batch))
+                enter(metrics.step_scope())
+                if self._needs_global_batches:
+                    enter(metrics.function_metrics.step_scope(stores_rows=kind == "test"))
                 if not overrides(model, f"{kind}_step"):
-                    stack.enter_context(global_added_losses(model, batch))
-                    if self._gathers:
-                        metric_state = self.scores.variables
-                        stack.enter_context(on_global_batch(model, batch, self.noise, metric_state))
-                stack.enter_context(self.noise.attached())
-                stack.enter_context(trainable_as_compiled(model))
-                logs = self._converted(getattr(model, f"{kind}_step"))(data)
-        _check_weights_were_used(kind, data)
-        if exchange is not self._parts:
-            self._count(kind)
-        return _flat(logs or {}), exchange.stop_agreed()
+                    enter(added_losses_scope(model, batch))
+                    if self._needs_global_batches:
+                        enter(global_loss_scope(model, batch, self.random_state, metrics.variables))
+                enter(self.random_state.step_scope())
+                enter(trainable_as_compiled(model))
+                logs = self._with_autograph(getattr(model, f"{kind}_step"))(data)
+        _check_sample_weights_are_used(kind, data)
+        if exchange is not self._accumulator:
+            self._count_step(kind)
+        return _flatten_logs(logs or {}), exchange.any_wants_stop()
 
-    def _count(self, kind: Kind) -> None:
-        if self._is_keras_2:  # its TensorBoard callback numbers the batches by this
+    def _count_step(self, kind: StepKind) -> None:
+        if self._is_keras_2:  # tf_keras's TensorBoard callback numbers the batches by this counter.
             getattr(self._model, f"_{kind}_counter").assign_add(1)
 
-    def _converted(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """tf_keras runs a model's Python control flow through AutoGraph, and Keras 3 does not."""
+    def _with_autograph(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Converts Python control flow with AutoGraph, as tf_keras does and Keras 3 does not."""
         if not self._is_keras_2 or tf.executing_eagerly():
             return function
-        return tf.__internal__.autograph.tf_convert(function, _OUTSIDE_GRAPHS)
+        return tf.__internal__.autograph.tf_convert(function, _DEFAULT_AUTOGRAPH_STATUS)
 
 
-def _flat(logs: Mapping[str, Any]) -> Logs:
-    """In Keras 3 the compiled metrics are one metric, whose result is a dict."""
+def _flatten_logs(logs: Mapping[str, Any]) -> Logs:
+    """Flattens nested logs. Keras 3 holds the compiled metrics as one, whose result is a dict."""
     flat: Logs = {}
     for name, value in logs.items():
-        flat |= _flat(value) if isinstance(value, Mapping) else {name: value}
+        flat |= _flatten_logs(value) if isinstance(value, Mapping) else {name: value}
     return flat
 
 
-def _check_weights_were_used(kind: Kind, data: Any) -> None:
+def _check_sample_weights_are_used(kind: StepKind, data: Any) -> None:
+    """Raises if the batch has sample weights that no operation of the traced step reads."""
     if tf.executing_eagerly() or not isinstance(data, tuple) or len(data) < 3:
         return
     if not any(weights.consumers() for weights in tf.nest.flatten(data[2])):
@@ -275,15 +317,16 @@ def _check_weights_were_used(kind: Kind, data: Any) -> None:
 
 
 @contextmanager
-def _naming(layout: layouts.Layout) -> Iterator[None]:
+def _adding_spec_to_errors(spec: BatchSpec) -> Iterator[None]:
+    """Adds the batch's types and shapes to an error from the user's model."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        shown = tf.nest.map_structure(lambda spec: f"{spec.dtype.name}{spec.shape}", layout)
+        shapes = tf.nest.map_structure(lambda each: f"{each.dtype.name}{each.shape}", spec)
         error.add_note(
-            f"The model was given batches of {shown}. Their number of rows varies: use "
+            f"The model was given batches of {shapes}. Their number of rows varies: use "
             "tf.shape(x)[0] for it, not x.shape[0].".replace("'", "")
         )
         raise

@@ -11,10 +11,12 @@ from learn.data.batches import BatchSource, Feed
 from learn.distributed.channel import Progress, ProgressThrottle
 from learn.errors import ArgumentError, DataError
 from learn.serialization import Serialized
-from learn.tf2.loop import Options
+from learn.tf2.data.sources import open_source
 from learn.tf2.metrics.collection import Logs
 from learn.tf2.metrics.logits import outputs_logits
+from learn.tf2.options import Options
 from learn.tf2.runner import TFRunner
+from learn.tf2.state import TrainState
 from orca.automl._metrics import Scorer
 from orca.automl._objective import SCORE, Goal
 from orca.learn.tf2 import Estimator
@@ -48,35 +50,34 @@ class _ScoringRunner(TFRunner):
     def __init__(self, scorer: Serialized[Scorer], *args: Any, **named: Any) -> None:
         super().__init__(*args, **named)
         self._scorer = scorer.open()
-        self._scored: tuple[Feed, Options] | None = None
+        self._validation: Feed | None = None
         self._source: BatchSource[Any] | None = None
 
     def fit(self, train: Feed, validation: Any, options: Options, attempt: Any = None) -> Any:
-        self._scored = validation, options
+        self._validation = validation
         try:
             return super().fit(train, validation, options, attempt)
         finally:  # an idle worker must not keep the rows alive
-            self._scored = self._source = None
+            self._validation = self._source = None
 
-    def end_epoch(self, logs: Logs) -> None:
+    def score_epoch(self, state: TrainState, logs: Logs) -> Logs:
         metric = self._scorer.metric
-        if callable(metric) or f"val_{metric}" not in logs:
-            batches = [b for own in self.strategy.gather_objects(self._predicted()) for b in own]
-            logs = logs | {
-                f"val_{SCORE}": self._scorer(batches, from_logits=outputs_logits(self.model))
-            }
-        super().end_epoch(logs)
+        if not callable(metric) and f"val_{metric}" in logs:
+            return {}
+        by_rank = state.strategy.all_gather_objects(self._predicted(state))
+        batches = [batch for own in by_rank for batch in own]
+        return {f"val_{SCORE}": self._scorer(batches, from_logits=outputs_logits(self.model))}
 
-    def _predicted(self) -> list[tuple[Any, Any]]:
-        assert self._scored is not None
-        self._source = self._source or self._open(*self._scored, None)
+    def _predicted(self, state: TrainState) -> list[tuple[Any, Any]]:
+        assert self._validation is not None
+        self._source = self._source or open_source(state, self._validation)
         batches, pace = [], ProgressThrottle()
         for share in self._source.epoch(0):
             if not isinstance(share.batch, tuple) or len(share.batch) < 2:
                 raise DataError("The metric needs labels. Pass label_cols=, or batches of (x, y).")
             if share.rows:
-                pair = share.batch[1], self.steps.predict(share.batch[0])
+                pair = share.batch[1], state.steps.predict(share.batch[0])
                 batches.append(tf.nest.map_structure(np.asarray, pair))
             if pace.is_due():
-                self.channel.send(Progress())
+                state.channel.send(Progress())
         return batches

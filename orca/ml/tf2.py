@@ -11,8 +11,8 @@ from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 from learn.tf2.adapters.library import is_stock, is_stock_loss, loss_name
-from learn.tf2.loop import Options
 from learn.tf2.metrics.logits import last_activation
+from learn.tf2.options import Options
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec

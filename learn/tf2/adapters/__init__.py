@@ -1,1 +1,1 @@
-"""Hides the differences between Keras 3 and tf_keras, and isolates their global state."""
+"""Hides the differences between Keras 3 and tf_keras, patches them, and isolates their globals."""

@@ -9,15 +9,16 @@ from typing import Any
 KERAS_3, KERAS_2 = "keras", "tf_keras"
 
 
-def library_of(thing: Any) -> ModuleType | None:
-    """The Keras whose class this object derives from."""
-    for kind in type(thing).__mro__:
+def library_of(instance: Any) -> ModuleType | None:
+    """Returns the Keras module from whose classes the object derives, or None if neither."""
+    for kind in type(instance).__mro__:
         if is_stock(kind):
             return importlib.import_module(kind.__module__.partition(".")[0])
     return None
 
 
 def keras_of(model: Any) -> Any:
+    """Returns the `keras` or `tf_keras` module, for an object that is known to be from one."""
     library = library_of(model)
     assert library is not None
     return library
@@ -28,7 +29,7 @@ def is_keras_2(model: Any) -> bool:
 
 
 def is_stock(code: Any) -> bool:
-    """Whether Keras itself defines this class or function."""
+    """Returns whether Keras itself defines this class or function."""
     return (getattr(code, "__module__", None) or "").partition(".")[0] in (KERAS_3, KERAS_2)
 
 
@@ -37,11 +38,13 @@ def is_stock_loss(loss: Any) -> bool:
 
 
 def loss_name(loss: Any) -> str:
+    """Returns the name of a loss that is given as a string, a function or an object."""
     return loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
 
 
-def overrides(thing: Any, *methods: str) -> bool:
-    return not all(is_stock(getattr(thing, method)) for method in methods)
+def overrides(owner: Any, *methods: str) -> bool:
+    """Returns whether the user's code replaces any of these methods of a Keras class or object."""
+    return not all(is_stock(getattr(owner, method)) for method in methods)
 
 
 def is_compiled(model: Any) -> bool:
@@ -54,7 +57,7 @@ def compiled_metrics(model: Any) -> Any:
 
 
 def trainable_as_compiled(model: Any) -> AbstractContextManager[Any]:
-    """In tf_keras's fit, what counts is which layers were trainable when it was compiled."""
+    """Restores the `trainable` flags from the time of `compile`, as tf_keras's own `fit` does."""
     if not is_keras_2(model):
         return nullcontext()
     utilities = importlib.import_module(f"{KERAS_2}.src.engine.training_utils")
@@ -62,14 +65,14 @@ def trainable_as_compiled(model: Any) -> AbstractContextManager[Any]:
 
 
 def layers_of(model: Any) -> list[Any]:
-    """The model and its layers at every depth. `model.layers` stops at the first."""
+    """Returns the model and its layers at every depth. `model.layers` has only the top level."""
     return list(model._flatten_layers())
 
 
 def weights_of(model: Any) -> list[Any]:
-    """Empty until the model is built. Vocabularies, which tf_keras lists too, are left out."""
+    """Returns the weights that exist so far, without the vocabularies that tf_keras also lists."""
     if is_keras_2(model) and not model.built:
-        # Asking the model itself raises, also where only a custom step ever calls its layers.
+        # `model.weights` raises here, even if a custom step has called and so built the layers.
         inner = (w for layer in model.layers if layer.built for w in _variables(layer))
         return unique([*inner, *model._trainable_weights, *model._non_trainable_weights])
     return _variables(model)
@@ -79,6 +82,6 @@ def _variables(layer: Any) -> list[Any]:
     return [weight for weight in layer.weights if hasattr(weight, "assign")]
 
 
-def unique(things: Iterable[Any]) -> list[Any]:
-    """By identity, since variables compare by value."""
-    return list({id(thing): thing for thing in things}.values())
+def unique(objects: Iterable[Any]) -> list[Any]:
+    """Drops repeated objects. It compares by identity, because variables compare by value."""
+    return list({id(each): each for each in objects}.values())

@@ -1,1 +1,1 @@
-"""Turns blocks and tf.data data sets into the batches that a Keras model takes."""
+"""Turns Arrow blocks and tf.data Datasets into the batches that a Keras model takes."""

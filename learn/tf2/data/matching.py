@@ -1,4 +1,4 @@
-"""Pairs the columns of a call with a model's inputs or outputs, by name or by place."""
+"""Pairs the columns of a call with a model's inputs or outputs, by name or by position."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,34 +9,39 @@ from learn.data.columns import ColumnGroup
 from learn.errors import DataError
 
 
-def named(tensors: Any, names: list[str] | None) -> dict[str, Any]:
-    """In tf.nest's order, which sorts a dict."""
+class ColumnValues(NamedTuple):
+    """A batch's values for one input or output, and the columns that they came from."""
+
+    value: Any
+    columns: tuple[str, ...]
+
+    @property
+    def quoted_names(self) -> str:
+        """The columns' names, for an error message."""
+        return ", ".join(map(repr, self.columns))
+
+
+class _Unordered(dict[str, Any]):
+    """Inputs or outputs that the model keeps in a dict, and that cannot be matched by position."""
+
+
+def by_name(tensors: Any, names: list[str] | None) -> dict[str, Any]:
+    """Returns a model's nested inputs or outputs as a flat dict, in the order of `tf.nest`.
+
+    It takes the first set of names that are all distinct: a dict's keys, `names`, the tensors' own
+    names, or their positions.
+    """
     flat = tf.nest.flatten(tensors)
     if isinstance(tensors, Mapping) and len(tensors) == len(flat):
         names = sorted(tensors)
     elif not names or len(set(names)) != len(flat):
         names = [getattr(t, "name", None) or str(n) for n, t in enumerate(flat)]
         names = names if len(set(names)) == len(flat) else list(map(str, range(len(flat))))
-    return (_ByKey if isinstance(tensors, Mapping) else dict)(zip(names, flat, strict=True))
+    return (_Unordered if isinstance(tensors, Mapping) else dict)(zip(names, flat, strict=True))
 
 
-class _ByKey(dict[str, Any]):
-    """Inputs or outputs that the model keeps in a dict, and that so have no order."""
-
-
-class Given(NamedTuple):
-    """What a call gives for one input or output."""
-
-    value: Any
-    columns: tuple[str, ...]
-
-    @property
-    def shown(self) -> str:
-        return ", ".join(map(repr, self.columns))
-
-
-def as_given(values: list[Any], groups: tuple[ColumnGroup, ...]) -> Any:
-    """For a model that declares nothing."""
+def nest_values(values: list[Any], groups: tuple[ColumnGroup, ...]) -> Any:
+    """Returns a dict, a tuple or one array, for a model that declares no inputs or outputs."""
     if groups[0].key:
         return {group.key: value for group, value in zip(groups, values, strict=True)}
     return values[0] if len(values) == 1 else tuple(values)
@@ -47,30 +52,36 @@ def without_labels(x: Any) -> Any:
     return x if isinstance(x, Mapping) else (x,)
 
 
-def matched(
+def match_columns(
     argument: str,
     side: str,
     values: list[Any],
     groups: tuple[ColumnGroup, ...],
-    wanted: dict[str, Any],
-) -> dict[str, Given]:
-    """Pairs by name where all the names agree, and otherwise by position."""
-    is_keyed = bool(groups[0].key) or (len(values) == 1 and isinstance(values[0], dict))
-    if is_keyed and not groups[0].key:
-        given = [(key, Given(value, (key,))) for key, value in values[0].items()]
+    targets: dict[str, Any],
+) -> dict[str, ColumnValues]:
+    """Returns the values for each target: by name if all names agree, and otherwise by position.
+
+    Args:
+        argument: "feature_cols" or "label_cols", for the error message.
+        side: "inputs" or "outputs", for the error message.
+        targets: The model's inputs or outputs, from `by_name`.
+    """
+    has_keys = bool(groups[0].key) or (len(values) == 1 and isinstance(values[0], dict))
+    if has_keys and not groups[0].key:
+        pairs = [(key, ColumnValues(value, (key,))) for key, value in values[0].items()]
     else:
-        given = [
-            (group.key or group.names[0], Given(value, group.names))
+        pairs = [
+            (group.key or group.names[0], ColumnValues(value, group.names))
             for group, value in zip(groups, values, strict=True)
         ]
-    names = [name for name, _ in given]
-    if sorted(names) != sorted(wanted):
-        has_order = not (is_keyed or (isinstance(wanted, _ByKey) and len(wanted) > 1))
-        if len(names) != len(wanted) or not has_order:
+    names = [name for name, _ in pairs]
+    if sorted(names) != sorted(targets):
+        has_order = not (has_keys or (isinstance(targets, _Unordered) and len(targets) > 1))
+        if len(names) != len(targets) or not has_order:
             raise DataError(
-                f"The model has the {side} {list(wanted)}, and was given {names}. Give one for "
-                f"each, under its name: {argument}={{{next(iter(wanted))!r}: column, ...}}. A "
+                f"The model has the {side} {list(targets)}, and was given {names}. Give one for "
+                f"each, under its name: {argument}={{{next(iter(targets))!r}: column, ...}}. A "
                 "list in place of a column stacks its columns."
             )
-        names = list(wanted)
-    return {name: found for name, (_, found) in zip(names, given, strict=True)}
+        names = list(targets)
+    return {name: source for name, (_, source) in zip(names, pairs, strict=True)}

@@ -1,4 +1,4 @@
-"""A sum over the workers that a forward pass can use, because gradients flow back through it."""
+"""An all-reduce for the forward pass, through which gradients flow back to every worker."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,21 +11,22 @@ _OUTSIDE_A_STEP = -1.0
 
 
 class DifferentiableSum:
-    """Adds up a tensor over the workers that have rows. All ranks must call it together.
+    """Sums a tensor over the workers that have rows. All ranks must call it together.
 
-    Each worker's gradients are later multiplied by its share of the rows. So the backward pass
-    adds up the incoming gradients with those weights, and divides by the worker's own.
+    The gradient exchange later multiplies each worker's gradients by its share of the rows. So the
+    backward pass sums the incoming gradients with those weights, and divides by this worker's.
     """
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
-        # A variable, because a tf.function of the user's keeps the graph that it traced in a step,
-        # and a callback may run that graph on one rank. It must not wait for the others then.
+        # The weight is a variable, so that a graph can tell at run time whether it is in a step. A
+        # tf.function of the user's keeps the graph that it traced in a step, and a callback may
+        # later run that graph on one rank alone, where it must not wait for the others.
         self._weight = tf.Variable(_OUTSIDE_A_STEP, trainable=False)
 
     @contextmanager
     def weighted_by(self, weight: tf.Tensor) -> Iterator[None]:
-        """Sums over the workers within the block. A worker with no rows has the weight 0."""
+        """Turns the all-reduce on within the block. A worker with no rows has the weight 0."""
         before = self._weight.read_value()
         self._weight.assign(weight)
         try:
@@ -48,9 +49,11 @@ class DifferentiableSum:
             return tf.math.divide_no_nan(self._sum(weighted), weight)
 
         @tf.custom_gradient
-        def operation(given: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-            own, key = tf.stop_gradient(given), f"forward.{tensor.shape.num_elements()}"
-            total = tf.cond(self._weight >= 0, lambda: self._strategy.sum(own, key), lambda: own)
+        def operation(value: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            own, key = tf.stop_gradient(value), f"forward.{tensor.shape.num_elements()}"
+            total = tf.cond(
+                self._weight >= 0, lambda: self._strategy.all_reduce(own, key), lambda: own
+            )
             return tf.ensure_shape(total, tensor.shape), backward
 
         return operation(tensor)

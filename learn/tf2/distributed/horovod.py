@@ -13,42 +13,48 @@ import tensorflow as tf
 from learn.distributed import horovod
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError, PeerError
-from learn.tf2.adapters.patching import replaced
-from learn.tf2.strategy import Connected, Strategy
+from learn.tf2.adapters.patching import patch_attribute
+from learn.tf2.strategy import ConnectedStrategy, Strategy
 
-# Horovod's ops raise UnknownError for everything, so only the text tells.
+# Horovod's ops raise UnknownError for every failure, so a lost peer is recognised by the message.
 _PEER_HAS_GONE = re.compile(r"Horovod has been shut down|gloo/transport/")
-_WIDENED = {tf.bfloat16: tf.float32}  # Horovod has no kernels for it
+_SUBSTITUTE_DTYPES = {tf.bfloat16: tf.float32}  # Horovod has no kernels for bfloat16.
 _TAPE_SIGNATURE = inspect.signature(hvd.DistributedGradientTape)
 
 
-class _ForPortedCreators(Strategy):
-    """Takes out what code that was written for Horovod adds, since the runner does it itself."""
+class _HorovodCompatibility(Strategy):
+    """Disables the wrappers and callbacks that code written for Horovod adds.
+
+    The runner exchanges the gradients and broadcasts the weights itself.
+    """
 
     @contextmanager
-    def communicating(self) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
         # Every DistributedOptimizer for Keras is made by this one function, however it was
         # imported. Unwrapping afterwards is too late: compile() has bound the wrapper by then.
         with (
-            replaced(hvd_keras, "create_distributed_optimizer", _plain_optimizer),
-            replaced(hvd, "DistributedGradientTape", _plain_tape),
+            patch_attribute(hvd_keras, "create_distributed_optimizer", _plain_optimizer),
+            patch_attribute(hvd, "DistributedGradientTape", _plain_tape),
         ):
             yield
 
-    def adopt(self, callbacks: Sequence[Any]) -> tuple[Any, ...]:
+    def filter_callbacks(self, callbacks: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(callback for callback in callbacks if not _is_redundant(callback))
 
 
-class LoneHorovod(_ForPortedCreators):
-    """One process on its own, in which `hvd` works."""
+class SingleProcessHorovodStrategy(_HorovodCompatibility):
+    """The strategy of a single process in which the user's calls of `hvd` still work."""
 
     def __init__(self, worker_info: WorkerInfo) -> None:
         super().__init__(worker_info)
         horovod.init_single_process(hvd)
 
 
-class Horovod(_ForPortedCreators, Connected):
-    """Horovod's collectives, which it matches by name. Its own names vary from trace to trace."""
+class HorovodStrategy(_HorovodCompatibility, ConnectedStrategy):
+    """Runs the collectives through Horovod.
+
+    Horovod matches them by name. Its default names vary from trace to trace, so the keys are used.
+    """
 
     title = "Horovod"
 
@@ -56,21 +62,25 @@ class Horovod(_ForPortedCreators, Connected):
         super().__init__(worker_info)
         horovod.join(hvd, worker_info)
 
-    def sum(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        if self.worker_info.size == 1:  # where the step may be compiled by XLA
+    def all_reduce(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        if self.worker_info.size == 1:  # XLA may compile the step, and cannot run Horovod.
             return tensor
-        summed = self.in_order(lambda: hvd.allreduce(_widened(tensor), op=hvd.Sum, **_named(key)))
+        summed = self.run_in_order(
+            lambda: hvd.allreduce(_cast_for_horovod(tensor), op=hvd.Sum, **_name_arguments(key))
+        )
         return tf.cast(summed, tensor.dtype)
 
-    def gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+    def all_gather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         if self.worker_info.size == 1:
             return tensor
-        return tf.cast(hvd.allgather(_widened(tensor), **_named(key)), tensor.dtype)
+        return tf.cast(
+            hvd.allgather(_cast_for_horovod(tensor), **_name_arguments(key)), tensor.dtype
+        )
 
     @contextmanager
-    def communicating(self) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
         try:
-            with super().communicating():
+            with super().scope():
                 yield
         except tf.errors.OpError as error:
             if not _PEER_HAS_GONE.search(error.message):
@@ -84,15 +94,16 @@ class Horovod(_ForPortedCreators, Connected):
         hvd.shutdown()
 
 
-def _named(key: str) -> dict[str, Any]:
+def _name_arguments(key: str) -> dict[str, Any]:
     return {"name": f"orca.{key}", "ignore_name_scope": True}
 
 
-def _widened(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tensor, _WIDENED.get(tensor.dtype, tensor.dtype))
+def _cast_for_horovod(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, _SUBSTITUTE_DTYPES.get(tensor.dtype, tensor.dtype))
 
 
 def _plain_optimizer(*, optimizer: Any, **options: Any) -> Any:
+    """Stands in for `hvd.DistributedOptimizer`, and returns the optimizer unwrapped."""
     horovod.check_options(hvd, "DistributedOptimizer", options)
     # Without this method, PartialDistributedOptimizer would silently share its local layers too.
     vars(optimizer)["register_local_var"] = _refuse_local_variable
@@ -108,13 +119,14 @@ def _refuse_local_variable(_: Any) -> None:
 
 @tf.autograph.experimental.do_not_convert
 def _plain_tape(*args: Any, **kwargs: Any) -> tf.GradientTape:
+    """Stands in for `hvd.DistributedGradientTape`, and returns the tape unwrapped."""
     options = _TAPE_SIGNATURE.bind(*args, **kwargs).arguments
     horovod.check_options(hvd, "DistributedGradientTape", options)
     return options["gradtape"]
 
 
 def _is_redundant(callback: Any) -> bool:
-    """True for Horovod's callbacks that do what the runner does anyway. Refuses its others."""
+    """Returns whether this is a Horovod callback whose work the runner does. Refuses others."""
     name = type(callback).__name__
     if not type(callback).__module__.startswith("horovod."):
         return False

@@ -1,8 +1,9 @@
-"""Makes what layers pass to `add_loss`, and their activity regularisers, that of the global batch.
+"""Computes `add_loss` values and activity regularisers as they would be on the global batch.
 
-There is no function to call again on all rows, only a tensor in the step's graph. So the graph
-tells how that tensor depends on the rows. A mean over them is right already. For anything else, the
-operations that combine rows are repeated on values that are gathered from all workers.
+Such a loss is only a tensor in the step's graph, so there is no function to call again on all rows.
+Instead the graph is analysed to see how the tensor depends on the rows. A mean over rows is already
+correct. For anything else, the ops that combine rows are repeated on values that are gathered from
+all workers.
 """
 
 from collections.abc import Iterator
@@ -13,9 +14,9 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.adapters.library import keras_of, layers_of
-from learn.tf2.adapters.patching import replaced
+from learn.tf2.adapters.patching import patch_attribute
 from learn.tf2.distributed.global_batch import GlobalBatch
-from learn.tf2.losses.loss_graph import KEEPS_VALUES
+from learn.tf2.losses.loss_graph import VALUE_PRESERVING_OPS
 
 _READS_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "L2Loss")
@@ -24,121 +25,141 @@ _MEAN, _SUM, _COUNT = "mean", "sum", "count"
 
 
 @contextmanager
-def global_added_losses(model: Any, batch: GlobalBatch) -> Iterator[None]:
-    """Is held round a stock train or test step, and changes what `model.losses` gives in it."""
+def added_losses_scope(model: Any, batch: GlobalBatch) -> Iterator[None]:
+    """Patches `model.losses` for one of Keras's own train or test steps."""
     own_losses = type(model).losses.fget
 
     @tf.autograph.experimental.do_not_convert
     def losses(layer: Any) -> list[Any]:
-        found = own_losses(layer)
-        if layer is not model or tf.executing_eagerly() or not found:
-            return found
+        values = own_losses(layer)
+        if layer is not model or tf.executing_eagerly() or not values:
+            return values
         graph = _RowGraph(model, batch)
-        is_right = [not graph.has(loss) or graph.form(loss) == _MEAN for loss in found]
-        batch.gathers_added_losses |= not all(is_right)
-        pairs = zip(found, is_right, strict=True)
-        return [loss if right or batch.is_alone else graph.gathered(loss) for loss, right in pairs]
+        is_exact = [
+            not graph.depends_on_batch(loss) or graph.reduction_of(loss) == _MEAN for loss in values
+        ]
+        batch.gathers_added_losses |= not all(is_exact)
+        pairs = zip(values, is_exact, strict=True)
+        return [
+            loss if exact or batch.is_alone else graph.recompute_globally(loss)
+            for loss, exact in pairs
+        ]
 
-    with replaced(type(model), "losses", property(losses)):
+    with patch_attribute(type(model), "losses", property(losses)):
         yield
 
 
 class _RowGraph:
-    """Says how the tensors that have been traced so far depend on the batch."""
+    """Analyses how the tensors that have been traced so far depend on the batch's rows."""
 
     def __init__(self, model: Any, batch: GlobalBatch) -> None:
         self._batch, self._graph = batch, tf.compat.v1.get_default_graph()
-        self._operations = self._graph.get_operations()  # each after those that it reads
-        self._means = {tensor.op for tensor in batch.means if tf.is_symbolic_tensor(tensor)}
+        self._operations = self._graph.get_operations()  # in topological order
+        self._mean_ops = {
+            tensor.op for tensor in batch.mean_losses if tf.is_symbolic_tensor(tensor)
+        }
         norm = keras_of(model).layers.BatchNormalization
         norms = tuple(layer.name for layer in layers_of(model) if isinstance(layer, norm))
         constants = {inner.op for _, inner in self._graph.captures}
-        # The operations that depend on the batch in any way, on its values, and on other rows.
-        self._on_batch: set[tf.Operation] = set()
-        self._on_values: set[tf.Operation] = set()
-        self._mixed: set[tf.Operation] = set()
+        # The ops that depend on the batch in any way, those that depend on its values and not only
+        # on its shape, and those whose result combines the values of several rows.
+        self._batch_ops: set[tf.Operation] = set()
+        self._value_ops: set[tf.Operation] = set()
+        self._row_mixing_ops: set[tf.Operation] = set()
         for op in self._operations:
             sources = [tensor.op for tensor in op.inputs]
             is_input = op.type == "Placeholder" and op not in constants
-            if is_input or not self._on_batch.isdisjoint(sources):
-                self._on_batch.add(op)
+            if is_input or not self._batch_ops.isdisjoint(sources):
+                self._batch_ops.add(op)
             if is_input or (
-                op.type not in _READS_SHAPE and not self._on_values.isdisjoint(sources)
+                op.type not in _READS_SHAPE and not self._value_ops.isdisjoint(sources)
             ):
-                self._on_values.add(op)
+                self._value_ops.add(op)
             is_norm = any(scope.startswith(norms) for scope in op.name.split("/"))
             mixes = (self._reduces_rows(op) or self._pairs_rows(op)) and not is_norm
-            # A whole number, such as the longest row's length, leaves the rows' values apart.
-            if (mixes and op.outputs[0].dtype.is_floating) or not self._mixed.isdisjoint(sources):
-                self._mixed.add(op)
+            # An integer, such as the longest row's length, does not count as combining rows.
+            if (mixes and op.outputs[0].dtype.is_floating) or not self._row_mixing_ops.isdisjoint(
+                sources
+            ):
+                self._row_mixing_ops.add(op)
 
-    def has(self, tensor: Any) -> bool:
-        """Says whether this is a tensor that depends on the batch."""
-        return tf.is_symbolic_tensor(tensor) and tensor.op in self._on_batch
+    def depends_on_batch(self, tensor: Any) -> bool:
+        """Returns whether this is a graph tensor that depends on the batch."""
+        return tf.is_symbolic_tensor(tensor) and tensor.op in self._batch_ops
 
-    def form(self, tensor: tf.Tensor) -> str | None:
-        """Says whether it is a mean over the rows, a sum over them, their count, or else None."""
+    def reduction_of(self, tensor: tf.Tensor) -> str | None:
+        """Returns whether the tensor is a mean over rows, a sum or their count, and else None."""
         op = tensor.op
-        if self._is_by_rows(tensor):
+        if self._is_per_row(tensor):
             return None
-        if op not in self._on_batch or op in self._means:
+        if op not in self._batch_ops or op in self._mean_ops:
             return _MEAN
         if self._is_opaque(op):
-            return None if op in self._mixed else _MEAN
+            return None if op in self._row_mixing_ops else _MEAN
         if self._reduces_rows(op):
             return {"Mean": _MEAN, "Sum": _SUM, "L2Loss": _SUM}.get(op.type)
         if op.type == "StridedSlice" and op.inputs[0].op.type == "Shape":
             is_first = tensor.shape.rank == 0 and _is_zero(op.inputs[1])
-            return _COUNT if is_first and self._is_by_rows(op.inputs[0].op.inputs[0]) else None
-        if op.type in (*KEEPS_VALUES, "Neg", "Sum", "Mean"):
-            return self.form(op.inputs[0])
+            return _COUNT if is_first and self._is_per_row(op.inputs[0].op.inputs[0]) else None
+        if op.type in (*VALUE_PRESERVING_OPS, "Neg", "Sum", "Mean"):
+            return self.reduction_of(op.inputs[0])
         if op.type in _ADDITIONS:
-            forms = {self.form(term) for term in op.inputs if not _is_zero(term)}
-            return forms.pop() if len(forms) == 1 else None
+            reductions = {self.reduction_of(term) for term in op.inputs if not _is_zero(term)}
+            return reductions.pop() if len(reductions) == 1 else None
         if op.type in ("Mul", *_DIVISIONS):
             first, second = op.inputs
-            if not self.has(second) or (op.type == "Mul" and not self.has(first)):
-                return self.form(second if self.has(second) else first)
-            if op.type != "Mul" and (self.form(first), self.form(second)) == (_SUM, _COUNT):
+            if not self.depends_on_batch(second) or (
+                op.type == "Mul" and not self.depends_on_batch(first)
+            ):
+                return self.reduction_of(second if self.depends_on_batch(second) else first)
+            if op.type != "Mul" and (self.reduction_of(first), self.reduction_of(second)) == (
+                _SUM,
+                _COUNT,
+            ):
                 return _MEAN
         return None
 
-    def gathered(self, loss: tf.Tensor) -> tf.Tensor:
-        """Returns the value that the tensor would have in one process."""
-        needed, made = {loss.ref()}, dict[Any, tf.Tensor]()
+    def recompute_globally(self, loss: tf.Tensor) -> tf.Tensor:
+        """Adds ops that compute the value which the tensor would have in a single process."""
+        needed, new_tensors = {loss.ref()}, dict[Any, tf.Tensor]()
         for op in reversed(self._operations):
-            if any(t.ref() in needed and self._is_repeated(t) for t in op.outputs):
-                needed |= {tensor.ref() for tensor in op.inputs if self.has(tensor)}
+            if any(t.ref() in needed and self._is_recomputed(t) for t in op.outputs):
+                needed |= {tensor.ref() for tensor in op.inputs if self.depends_on_batch(tensor)}
         for op in self._operations:
             for tensor in (t for t in op.outputs if t.ref() in needed):
-                if self._is_repeated(tensor):
-                    inputs = [made.get(given.ref(), given) for given in op.inputs]
-                    made[tensor.ref()] = _repeated(op, inputs)[tensor.value_index]
+                if self._is_recomputed(tensor):
+                    inputs = [new_tensors.get(source.ref(), source) for source in op.inputs]
+                    new_tensors[tensor.ref()] = _copy_op(op, inputs)[tensor.value_index]
                 else:
-                    made[tensor.ref()] = self._from_all_workers(tensor)
-        return made[loss.ref()]
+                    new_tensors[tensor.ref()] = self._gather_tensor(tensor)
+        return new_tensors[loss.ref()]
 
-    def _is_repeated(self, tensor: tf.Tensor) -> bool:
-        """Says whether it is computed again from its operation's inputs, and not gathered."""
+    def _is_recomputed(self, tensor: tf.Tensor) -> bool:
+        """Returns whether the tensor is computed again from its op's inputs, or else gathered."""
         op = tensor.op
-        if self._is_by_rows(tensor) or self._is_opaque(op):
+        if self._is_per_row(tensor) or self._is_opaque(op):
             return False
         has_partials = op.type in ("Sum", "Mean", "L2Loss") and self._reduces_rows(op)
-        is_shape = op.type in ("Shape", "Size") and self._is_by_rows(op.inputs[0])
+        is_shape = op.type in ("Shape", "Size") and self._is_per_row(op.inputs[0])
         return not (has_partials or is_shape)
 
-    def _from_all_workers(self, tensor: tf.Tensor) -> tf.Tensor:
-        """A reduction is gathered after it has been done, so that little has to be sent."""
+    def _gather_tensor(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Returns the tensor's value for the global batch, by gathering it.
+
+        Of a reduction, only each worker's result is gathered, so that little has to be sent.
+        """
         op = tensor.op
 
         def gather(own: tf.Tensor) -> tf.Tensor:
-            return self._batch.gather([own], _refusal, any_rows=True)[0][0]
+            return self._batch.all_gather([own], _added_loss_error, any_rows=True)[0][0]
 
         def total(own: tf.Tensor) -> tf.Tensor:
             return tf.reduce_sum(gather(own[None]), 0)
 
-        if self._is_opaque(op) and op in self._mixed and op not in self._means:
-            raise self._batch.fail(_refusal(f"they pass through the operation {op.name!r}"))
+        if self._is_opaque(op) and op in self._row_mixing_ops and op not in self._mean_ops:
+            raise self._batch.record_error(
+                _added_loss_error(f"they pass through the operation {op.name!r}")
+            )
         if _has_open_first_axis(tensor):
             return gather(tensor)
         if op.type == "Shape":
@@ -152,27 +173,27 @@ class _RowGraph:
             gather(tensor[None]) * tf.reshape(weights, [-1] + [1] * tensor.shape.rank), 0
         )
 
-    def _is_by_rows(self, tensor: tf.Tensor) -> bool:
-        """Says whether it has values for each row, which depend on that row alone."""
-        is_own = tensor.op in self._on_values and tensor.op not in self._mixed
+    def _is_per_row(self, tensor: tf.Tensor) -> bool:
+        """Returns whether the tensor has values for each row that depend on that row alone."""
+        is_own = tensor.op in self._value_ops and tensor.op not in self._row_mixing_ops
         return is_own and _has_open_first_axis(tensor)
 
     def _reduces_rows(self, op: tf.Operation) -> bool:
-        if op.type not in _REDUCTIONS or not self._is_by_rows(op.inputs[0]):
+        if op.type not in _REDUCTIONS or not self._is_per_row(op.inputs[0]):
             return False
         axes = None if op.type == "L2Loss" else tf.get_static_value(op.inputs[1])
         return axes is None or 0 in axes or -(op.inputs[0].shape.rank or 0) in axes
 
     def _pairs_rows(self, op: tf.Operation) -> bool:
-        """Says whether it makes a matrix of all pairs of rows, as in-batch negatives need."""
+        """Returns whether the op makes a matrix of all pairs of rows, as in-batch negatives do."""
         is_product = op.type in ("MatMul", "BatchMatMulV2", "Einsum")
-        if not (is_product and all(tensor.op in self._on_values for tensor in op.inputs)):
+        if not (is_product and all(tensor.op in self._value_ops for tensor in op.inputs)):
             return False
         return op.outputs[0].shape.rank == 2 and op.outputs[0].shape.as_list() == [None, None]
 
     def _is_opaque(self, op: tf.Operation) -> bool:
-        """Says whether it cannot be repeated. A result that is not by rows is taken as a mean."""
-        if op in self._means or op.type in ("Placeholder", "IdentityN") or op.op_def.is_stateful:
+        """Returns whether the op cannot be repeated. Its result is then taken for a mean."""
+        if op in self._mean_ops or op.type in ("Placeholder", "IdentityN") or op.op_def.is_stateful:
             return True
         return any("func" in attribute.type for attribute in op.op_def.attr)
 
@@ -186,8 +207,8 @@ def _is_zero(tensor: tf.Tensor) -> bool:
     return value is not None and not value.any()
 
 
-def _repeated(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Adds the same operation on other inputs to the graph, and to the tapes that are recording."""
+def _copy_op(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Adds a copy of the op with other inputs to the graph, and to the tapes that are recording."""
     dtypes = [tensor.dtype for tensor in op.outputs]
     outputs = op.graph.create_op(op.type, inputs, dtypes, attrs=dict(op.node_def.attr)).outputs
     attributes = [x for attr in op.op_def.attr for x in (attr.name, op.get_attr(attr.name))]
@@ -197,7 +218,7 @@ def _repeated(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     return outputs
 
 
-def _refusal(cause: str) -> ArgumentError:
+def _added_loss_error(cause: str) -> ArgumentError:
     return ArgumentError(
         "A value given to add_loss is not a mean over rows, so it needs the rows of the whole "
         f"global batch, but {cause}. Make it a mean over rows, compute it in the compiled loss, or "

@@ -1,52 +1,54 @@
-"""Computes a loss that is not recognised on the global batch, within Keras's own steps."""
+"""Computes a loss on the global batch, if it is not known to be a mean or a sum over rows."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from learn.tf2.adapters.library import keras_of
-from learn.tf2.adapters.patching import replaced
+from learn.tf2.adapters.patching import patch_attribute
 from learn.tf2.distributed.global_batch import GlobalBatch
 from learn.tf2.losses import recognition
-from learn.tf2.seeding import LayerNoise
+from learn.tf2.seeding import RandomState
 
 
 @contextmanager
-def on_global_batch(
-    model: Any, batch: GlobalBatch, noise: LayerNoise, metric_state: list[Any]
+def global_loss_scope(
+    model: Any, batch: GlobalBatch, random_state: RandomState, metric_state: list[Any]
 ) -> Iterator[None]:
-    """Is held round a stock train or test step.
+    """Patches `model.compute_loss` for one of Keras's own train or test steps.
 
-    Each compiled loss is gathered for by itself, so the recognised ones beside it stay as they
-    are. A `compute_loss` of the model's own is given the global batch in all its arguments.
-    Either draws the same random numbers, such as sampled negatives, on every worker.
+    Each compiled loss gathers its own arguments, so a recognised loss beside it gathers nothing. A
+    custom `compute_loss` gets the global batch in all its arguments. In both cases the loss draws
+    the same random numbers, such as sampled negatives, on every worker.
     """
-    compute_loss, is_own = model.compute_loss, recognition.has_own_compute_loss(model)
+    compute_loss, is_custom = model.compute_loss, recognition.has_own_compute_loss(model)
     with_own_call = filter(recognition.has_own_call, recognition.compiled_losses(model))
-    kinds = dict.fromkeys([keras_of(model).losses.Loss, *map(type, with_own_call)])
-    enclosing: list[Any] = []
+    loss_types = dict.fromkeys([keras_of(model).losses.Loss, *map(type, with_own_call)])
+    enclosing: list[Any] = []  # the losses that are being called, since one may call another
 
-    def gathering(own_call: Callable[..., Any]) -> Callable[..., Any]:
-        def call(loss: Any, *args: Any, **named: Any) -> Any:
+    def wrap_call(own_call: Callable[..., Any]) -> Callable[..., Any]:
+        def call(loss: Any, *args: Any, **kwargs: Any) -> Any:
             with ExitStack() as stack:
                 if not enclosing and not recognition.is_recognised(loss):
-                    args, named = stack.enter_context(batch.gathered((args, named)))
-                    stack.enter_context(noise.shared())
+                    args, kwargs = stack.enter_context(batch.gather_scope((args, kwargs)))
+                    stack.enter_context(random_state.shared_scope())
                 enclosing.append(loss)
                 stack.callback(enclosing.pop)
-                return own_call(loss, *args, **named)
+                return own_call(loss, *args, **kwargs)
 
         return call
 
-    def compute(*args: Any, **named: Any) -> Any:
+    def compute(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for kind in kinds:
-                stack.enter_context(replaced(kind, "__call__", gathering(kind.__call__)))
-            if is_own:
-                whole = batch.gathered((args, named), metric_state=metric_state)
-                args, named = stack.enter_context(whole)
-                stack.enter_context(noise.shared())
-            return compute_loss(*args, **named)
+            for loss_type in loss_types:
+                stack.enter_context(
+                    patch_attribute(loss_type, "__call__", wrap_call(loss_type.__call__))
+                )
+            if is_custom:
+                scope = batch.gather_scope((args, kwargs), metric_state=metric_state)
+                args, kwargs = stack.enter_context(scope)
+                stack.enter_context(random_state.shared_scope())
+            return compute_loss(*args, **kwargs)
 
-    with replaced(model, "compute_loss", compute):
+    with patch_attribute(model, "compute_loss", compute):
         yield

@@ -1,1 +1,1 @@
-"""Computes Keras's metrics over the rows of all workers."""
+"""Computes Keras's metrics and the speed statistics over the rows of all workers."""

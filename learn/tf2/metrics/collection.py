@@ -1,4 +1,4 @@
-"""Metrics over the rows of all workers. Their states are added up, never their results."""
+"""Merges the metrics of all workers, by summing their states and never by averaging results."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.adapters.library import keras_of, overrides, unique
-from learn.tf2.adapters.patching import keeping, replaced
+from learn.tf2.adapters.patching import patch_attribute, preserve_values
 from learn.tf2.distributed.global_batch import GlobalBatch
 from learn.tf2.metrics.function_metrics import FunctionMetrics
 from learn.tf2.strategy import Strategy
@@ -18,157 +18,199 @@ from learn.tf2.strategy import Strategy
 Logs = dict[str, Any]
 
 
-class Scores:
+class MetricSet:
+    """The metrics of one worker's model."""
+
     def __init__(self, model: Any, strategy: Strategy, batch: GlobalBatch) -> None:
         self._model, self._strategy, self._batch = model, strategy, batch
-        self.functions = FunctionMetrics(model, batch)
-        self._unaddable = tf.Variable(-1, trainable=False)  # a place in `custom`, once one is seen
+        self.function_metrics = FunctionMetrics(model, batch)
+        # The index in `custom_metrics` of a metric whose state has proved to be no sum, or -1.
+        self._non_additive_index = tf.Variable(-1, trainable=False)
 
     @property
     def variables(self) -> list[Any]:
+        """The variables that hold the state of all metrics."""
         return unique(variable for metric in self._model.metrics for variable in _state_of(metric))
 
     @property
-    def custom(self) -> list[Any]:
-        """The user's own metric classes, where several workers have to add them up."""
+    def custom_metrics(self) -> list[Any]:
+        """The metrics with a custom `update_state`. With one worker, none needs checking."""
         if self._strategy.worker_info.size == 1:
             return []
-        return [m for m in _flattened(self._model.metrics) if overrides(type(m), "update_state")]
+        return [
+            m for m in _flatten_metrics(self._model.metrics) if overrides(type(m), "update_state")
+        ]
 
     @contextmanager
-    def counting(self) -> Iterator[None]:
-        """Held round a step."""
-        mean, custom = keras_of(self._model).metrics.Mean, self.custom
+    def step_scope(self) -> Iterator[None]:
+        """Patches the metrics for one step, so that their states can be summed over workers."""
+        mean, custom_metrics = keras_of(self._model).metrics.Mean, self.custom_metrics
         with ExitStack() as stack:
             stock_update = mean.update_state
 
             def update_mean(metric: Any, *args: Any, **kwargs: Any) -> Any:
-                return _by_rows(self._batch, partial(stock_update, metric), *args, **kwargs)
+                return _update_by_rows(self._batch, partial(stock_update, metric), *args, **kwargs)
 
-            stack.enter_context(replaced(mean, "update_state", update_mean))
-            for metric in _flattened(self._model.metrics):
-                if type(metric) is mean and "update_state" in vars(metric):  # tf_keras binds it
-                    update = partial(_by_rows, self._batch, metric.update_state)
-                    stack.enter_context(replaced(metric, "update_state", update))
-            for place, metric in enumerate(custom):
-                update = partial(self._tested, place, _state_of(metric), metric.update_state)
-                stack.enter_context(replaced(metric, "update_state", update))
+            stack.enter_context(patch_attribute(mean, "update_state", update_mean))
+            for metric in _flatten_metrics(self._model.metrics):
+                # tf_keras binds the method to the instance, where the class's patch misses it.
+                if type(metric) is mean and "update_state" in vars(metric):
+                    update = partial(_update_by_rows, self._batch, metric.update_state)
+                    stack.enter_context(patch_attribute(metric, "update_state", update))
+            for index, metric in enumerate(custom_metrics):
+                update = partial(
+                    self._update_and_test, index, _state_of(metric), metric.update_state
+                )
+                stack.enter_context(patch_attribute(metric, "update_state", update))
             yield
 
     @contextmanager
-    def ignoring(self) -> Iterator[None]:
-        """Leaves the block's rows out of every metric, also of one that the block creates."""
-        with keeping(self.variables):
+    def ignoring_updates(self) -> Iterator[None]:
+        """Undoes the block's updates of every metric, also of one that the block creates."""
+        with preserve_values(self.variables):
             yield
             self._model.reset_metrics()
 
     def check(self) -> None:
-        if stateless := [metric for metric in self.custom if not _state_of(metric)]:
+        """Raises if the states of a custom metric cannot be summed over the workers."""
+        if stateless := [metric for metric in self.custom_metrics if not _state_of(metric)]:
             raise ArgumentError(
                 f"The metric {stateless[0].name!r} keeps its state outside variables, so the "
                 "workers' states cannot be merged. Keep sums in add_weight(), or use one worker."
             )
-        if (place := int(self._unaddable.numpy())) >= 0:
+        if (index := int(self._non_additive_index.numpy())) >= 0:
+            name = self.custom_metrics[index].name
             raise ArgumentError(
-                f"The metric {self.custom[place].name!r} has a state that is not a sum over rows, "
+                f"The metric {name!r} has a state that is not a sum over rows, "
                 "so the workers' states cannot be merged. Make update_state only add to its "
                 "variables, or use one worker."
             )
 
-    def merged(self, last_logs: Mapping[str, Any], last_rows: int, rows: int) -> Logs:
-        """The logs of a finished pass, the same on every worker, from those of its last step.
+    def merge_logs(self, last_logs: Mapping[str, Any], last_rows: int, rows: int) -> Logs:
+        """Returns the logs of a finished pass over all workers' rows. It is a collective.
 
-        What a custom step logs besides its metrics is, as in Keras, that of the last batch.
+        The names come from the logs of the last step, which had `last_rows` of this worker's `rows`
+        rows. As in Keras, a value that a custom step logs besides its metrics is that of the last
+        batch.
         """
         self.check()
         results = self._model.get_metrics_result()
-        last = {name: np.asarray(value) for name, value in last_logs.items()}
+        last_values = {name: np.asarray(value) for name, value in last_logs.items()}
         # A step may log a metric under any name, so they are matched by their values.
-        matches = {n: [m for m in results if _is_same(v, results[m])] for n, v in last.items()}
-        self.functions.finish()
-        own = ([v.numpy() for v in self.variables], matches if rows else None, last, last_rows)
-        states, *gathered = zip(*self._strategy.gather_objects(own), strict=True)
-        results = self._results_of(states) if len(states) > 1 else self._model.get_metrics_result()
+        matches = {
+            n: [m for m in results if _is_same(v, results[m])] for n, v in last_values.items()
+        }
+        self.function_metrics.finish()
+        own = (
+            [v.numpy() for v in self.variables],
+            matches if rows else None,
+            last_values,
+            last_rows,
+        )
+        states, *gathered = zip(*self._strategy.all_gather_objects(own), strict=True)
+        results = (
+            self._merge_states(states) if len(states) > 1 else self._model.get_metrics_result()
+        )
 
-        all_matches, lasts, sizes = gathered
-        known = [found for found in all_matches if found is not None]
+        all_matches, all_last_values, sizes = gathered
+        reported = [own_matches for own_matches in all_matches if own_matches is not None]
         logs = {} if last_logs else dict(results)
         for name in last_logs:
-            metrics = [m for m in known[0][name] if all(m in found[name] for found in known)]
+            metrics = [
+                m
+                for m in reported[0][name]
+                if all(m in own_matches[name] for own_matches in reported)
+            ]
             if metrics:
                 logs[name] = results[name if name in metrics else metrics[0]]
             else:
-                weighted = (logged[name] * n for logged, n in zip(lasts, sizes, strict=True) if n)
+                weighted = (
+                    logged[name] * n for logged, n in zip(all_last_values, sizes, strict=True) if n
+                )
                 logs[name] = sum(weighted) / sum(sizes)
-        return {name: _plain(value) for name, value in logs.items()}
+        return {name: _to_python(value) for name, value in logs.items()}
 
     def capture(self) -> dict[str, np.ndarray]:
-        return {name: variable.numpy() for name, variable in self._by_name().items()}
+        return {name: variable.numpy() for name, variable in self._variables_by_name().items()}
 
     def restore(self, states: list[dict[str, np.ndarray]]) -> None:
-        """To the sum of any number of workers' captures."""
+        """Sets the metrics to the sum of what `capture` returned on any number of workers."""
         self._model.reset_metrics()
-        for name, variable in self._by_name().items():
+        for name, variable in self._variables_by_name().items():
             if values := [state[name] for state in states if name in state]:
-                _add_up(variable, values)
+                _assign_sum(variable, values)
 
-    def _by_name(self) -> dict[str, Any]:
-        """Not by place, since a test step may have added metrics in between."""
-        named: dict[str, Any] = {}
+    def _variables_by_name(self) -> dict[str, Any]:
+        """Returns the variables by name. Their positions change when a test step adds metrics."""
+        by_name: dict[str, Any] = {}
         for metric in self._model.metrics:
-            for place, variable in enumerate(_state_of(metric)):
-                name = f"{metric.name} {place}"
-                while name in named:
+            for index, variable in enumerate(_state_of(metric)):
+                name = f"{metric.name} {index}"
+                while name in by_name:
                     name += "'"
-                named[name] = variable
-        return named
+                by_name[name] = variable
+        return by_name
 
-    def _results_of(self, states: tuple[list[np.ndarray], ...]) -> Logs:
+    def _merge_states(self, states: tuple[list[np.ndarray], ...]) -> Logs:
+        """Sets the metrics to the sum of the workers' states, and returns their results."""
         self._model.reset_metrics()
         for variable, values in zip(self.variables, zip(*states, strict=True), strict=True):
-            _add_up(variable, values)
+            _assign_sum(variable, values)
         return self._model.get_metrics_result()
 
-    def _tested(
-        self, place: int, variables: list[Any], update: Callable[..., Any], *args: Any, **named: Any
+    def _update_and_test(
+        self,
+        index: int,
+        variables: list[Any],
+        update: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        """A state that is a sum grows by as much again when it gets the same rows again."""
+        """Updates a custom metric, and tests whether its state is a sum over rows.
+
+        Such a state grows by the same amount when it gets the same rows a second time. The second
+        update is undone.
+        """
         before = _read(variables)
-        update(*args, **named)
+        update(*args, **kwargs)
         once = _read(variables)
-        update(*args, **named)
+        update(*args, **kwargs)
         for variable, *values in zip(variables, before, once, _read(variables), strict=True):
             variable.assign(values[1])
             start, first, second = (tf.cast(value, tf.float64) for value in values)
-            slack = 1e-4 * (tf.abs(start) + tf.abs(second))
-            differs = tf.reduce_any(tf.abs((second - first) - (first - start)) > slack)
-            self._unaddable.assign(tf.where(differs, place, self._unaddable))
+            tolerance = 1e-4 * (tf.abs(start) + tf.abs(second))
+            differs = tf.reduce_any(tf.abs((second - first) - (first - start)) > tolerance)
+            self._non_additive_index.assign(tf.where(differs, index, self._non_additive_index))
 
 
-def _add_up(variable: Any, values: Sequence[np.ndarray]) -> None:
+def _assign_sum(variable: Any, values: Sequence[np.ndarray]) -> None:
     """Sets a variable that has just been reset to the sum of the workers' values."""
-    start = variable.numpy()  # need not be zero, and counts once
+    start = variable.numpy()  # The initial value need not be zero, and must count only once.
     variable.assign(values[0] + sum(value - start for value in values[1:]))
 
 
-def _by_rows(
+def _update_by_rows(
     batch: GlobalBatch, update: Callable[..., Any], values: Any, sample_weight: Any = None
 ) -> Any:
-    """One number for a batch counts by its rows. Keras would count each worker's share as one."""
+    """Updates a `Mean`, and weights a single number for the batch by the batch's rows.
+
+    Keras would give it the weight 1, whatever the size of this worker's share.
+    """
     if sample_weight is None and tf.is_tensor(values) and values.shape.rank == 0:
         sample_weight = tf.convert_to_tensor(batch.rows)
     return update(values, sample_weight=sample_weight)
 
 
 def _state_of(metric: Any) -> list[Any]:
-    """Keras 3 does not list the plain tf.Variables that a metric holds."""
-    parts = _flattened([metric])
+    """Returns a metric's variables, with the plain tf.Variables that Keras 3 does not list."""
+    parts = _flatten_metrics([metric])
     plain = (v for part in parts for v in vars(part).values() if isinstance(v, tf.Variable))
     return unique([*metric.variables, *plain])
 
 
-def _flattened(metrics: list[Any]) -> list[Any]:
-    nested = ([metric, *_flattened(getattr(metric, "metrics", []))] for metric in metrics)
+def _flatten_metrics(metrics: list[Any]) -> list[Any]:
+    """Returns the metrics together with those that they contain, at every depth."""
+    nested = ([metric, *_flatten_metrics(getattr(metric, "metrics", []))] for metric in metrics)
     return unique(metric for group in nested for metric in group)
 
 
@@ -180,6 +222,7 @@ def _is_same(logged: Any, result: Any) -> bool:
     return np.shape(logged) == np.shape(result) and np.allclose(logged, result, equal_nan=True)
 
 
-def _plain(value: Any) -> Any:
+def _to_python(value: Any) -> Any:
+    """Returns a float for a scalar, and a NumPy array for anything else."""
     array = np.asarray(value)
     return float(array) if array.size == 1 and not array.ndim else array

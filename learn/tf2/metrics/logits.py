@@ -12,16 +12,16 @@ from typing import Any
 import tensorflow as tf
 
 from learn.tf2.adapters.library import is_stock, keras_of, loss_name, overrides
-from learn.tf2.losses.loss_graph import KEEPS_VALUES
-from learn.tf2.metrics.metric_updates import wrapped_updates
+from learn.tf2.adapters.patching import patch_metric_updates
+from learn.tf2.losses.loss_graph import VALUE_PRESERVING_OPS
 
 Activation = Callable[[tf.Tensor], tf.Tensor]
 
 
 def stock_activation(loss: Any) -> Activation | None:
-    """Returns what makes probabilities of the logits that this stock loss takes, if it does."""
+    """If this stock loss takes logits, returns the function that makes probabilities of them."""
     name = loss_name(loss.fn) if is_stock(getattr(loss, "fn", None)) else ""
-    if name in ("hinge", "squared_hinge"):  # Their margins have the boundary at 0 too.
+    if name in ("hinge", "squared_hinge"):  # Their decision boundary is at 0 too.
         return tf.sigmoid
     if not name or not getattr(loss, "_fn_kwargs", {}).get("from_logits"):
         return None
@@ -29,38 +29,48 @@ def stock_activation(loss: Any) -> Activation | None:
 
 
 def outputs_logits(model: Any) -> bool:
-    """Whether the model is compiled with a stock loss that takes its one output as logits."""
+    """Returns whether the model's one output goes to a stock loss that takes it as logits."""
     losses = tf.nest.flatten(getattr(model, "loss", None))
     takes_logits = len(losses) == 1 and stock_activation(losses[0]) is not None
     return takes_logits and last_activation(model) not in ("sigmoid", "softmax")
 
 
 def last_activation(layer: Any) -> str:
-    """Returns its name. A subclassed model's is unknown, since its layers are in no order."""
+    """Returns the name of the last layer's activation, in lower case.
+
+    A subclassed model's layers are in no order, so for it the result is only the model's class
+    name.
+    """
     while isinstance(layer, keras_of(layer).Sequential) or getattr(layer, "outputs", None):
         layer = layer.layers[-1]
     return loss_name(getattr(layer, "activation", layer)).lower()
 
 
-class Logits:
-    """The tensors that losses have taken as logits during one step."""
+class LogitsConverter:
+    """Records the tensors that one step's losses take as logits, and converts them for metrics."""
 
     def __init__(self) -> None:
         self._tensors: list[tuple[tf.Tensor, Activation]] = []
 
     @tf.autograph.experimental.do_not_convert
     def add(
-        self, output: Any, activation: Activation | None, gathered: list[tuple[Any, Any]]
+        self, output: Any, activation: Activation | None, gathered_pairs: list[tuple[Any, Any]]
     ) -> None:
-        """`gathered` pairs tensors of the global batch with this worker's, which metrics get."""
-        # Whatever from_logits says, Keras's losses look behind a last sigmoid or softmax.
-        if activation and isinstance(output, tf.Tensor) and not _is_activated(output):
-            owns = [own for whole, own in gathered if _has_same_values(whole, output)]
-            self._tensors += [(tensor, activation) for tensor in (output, *owns)]
+        """Records an output that a loss has been given, if the loss takes it as logits.
 
-    def converted_for_metrics(self, model: Any) -> AbstractContextManager[None]:
-        """Is held round a step."""
-        return wrapped_updates(
+        A loss may get the global batch while the metrics get this worker's rows, so
+        `gathered_pairs` is used to record both.
+        """
+        # After a final sigmoid or softmax the output is a probability, whatever from_logits says.
+        if activation and isinstance(output, tf.Tensor) and not _is_activated(output):
+            local_outputs = [
+                own for whole, own in gathered_pairs if _has_same_values(whole, output)
+            ]
+            self._tensors += [(tensor, activation) for tensor in (output, *local_outputs)]
+
+    def step_scope(self, model: Any) -> AbstractContextManager[None]:
+        """Patches the metrics that expect probabilities, for one step."""
+        return patch_metric_updates(
             model, _expects_probabilities, lambda m: partial(self._update, m.update_state)
         )
 
@@ -82,7 +92,10 @@ class Logits:
 
 
 def _expects_probabilities(metric: Any) -> bool:
-    """A threshold of 0, or `from_logits=True`, shows that a metric was set up for logits."""
+    """Returns whether this is a stock metric that needs probabilities.
+
+    A threshold of 0, or `from_logits=True`, shows that a metric was set up for logits.
+    """
     if overrides(type(metric), "update_state"):
         return False
     settings = getattr(metric, "_fn_kwargs", {})
@@ -98,13 +111,17 @@ def _expects_probabilities(metric: Any) -> bool:
 
 
 def _is_activated(output: tf.Tensor) -> bool:
+    """Returns whether the tensor comes from a sigmoid or a softmax."""
     if hasattr(output, "_keras_logits"):
         return True
     return tf.is_symbolic_tensor(output) and _origin(output).op.type in ("Sigmoid", "Softmax")
 
 
 def _has_same_values(first: tf.Tensor, second: tf.Tensor) -> bool:
-    """Keras may cast a tensor or add an axis to it, for the loss and for the metrics separately."""
+    """Returns whether two tensors are the same, apart from their dtypes and shapes.
+
+    Keras may cast a tensor or add an axis to it, for the loss and for the metrics separately.
+    """
     if tf.is_symbolic_tensor(first) and tf.is_symbolic_tensor(second):
         return _origin(first) is _origin(second)
     flat = [tf.reshape(tf.cast(tensor, tf.float32), [-1]) for tensor in (first, second)]
@@ -112,6 +129,7 @@ def _has_same_values(first: tf.Tensor, second: tf.Tensor) -> bool:
 
 
 def _origin(tensor: tf.Tensor) -> tf.Tensor:
-    while tensor.op.type in KEEPS_VALUES:
+    """Returns the tensor from before any casts and reshapes."""
+    while tensor.op.type in VALUE_PRESERVING_OPS:
         tensor = tensor.op.inputs[0]
     return tensor

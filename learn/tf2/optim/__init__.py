@@ -1,1 +1,1 @@
-"""The parts of an optimizer step: accumulation, precision and clipping."""
+"""Gradient accumulation, mixed precision, clipping, and the check that the weights are finite."""

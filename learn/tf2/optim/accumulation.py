@@ -1,4 +1,4 @@
-"""A train step that is run in parts, so that only one part's activations are held at a time."""
+"""Gradient accumulation, which runs a train step as several micro-batches to save memory."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,25 +9,34 @@ import tensorflow as tf
 
 from learn.distributed.global_batch import RowOrder, split_for_accumulation
 from learn.errors import ArgumentError
-from learn.tf2.adapters.patching import replaced
-from learn.tf2.distributed.exchange import Exchange
+from learn.tf2.adapters.patching import patch_attribute
+from learn.tf2.distributed.exchange import GradientExchange
+from learn.tf2.strategy import Strategy
 
 
-class Parts(Exchange):
-    """Stands in for the exchange in each part. It adds up what the optimizer would be given."""
+class GradientAccumulator(GradientExchange):
+    """Stands in for the `GradientExchange` in each micro-batch, and sums the gradients locally.
 
-    def __init__(self, exchange: Exchange, model: Any, count: int) -> None:
-        super().__init__(exchange._strategy, "part", tf.Variable)
-        self.is_alone = False  # so that losses which are no mean over rows come to `spread`
+    It intercepts the optimizer's `apply_gradients`. Its own `apply_gradients` ends the step with
+    one all-reduce through the real exchange.
+    """
+
+    def __init__(
+        self, strategy: Strategy, exchange: GradientExchange, model: Any, count: int
+    ) -> None:
+        super().__init__(strategy, "part", tf.Variable)
+        # Even on one worker, a loss that is no mean over rows must call `local_denominator`, so
+        # that it is refused.
+        self.is_alone = False
         self._exchange, self._model, self._count = exchange, model, count
-        self._sums: dict[int, tf.Variable] = {}
-        self._weights: list[Any] = []  # that the last trace gave the optimizer
+        self._sums: dict[int, tf.Variable] = {}  # of the gradients times rows, by the weight's id
+        self._weights: list[Any] = []  # the weights that the last trace gave the optimizer
         self._has_denominator = False
 
     @contextmanager
-    def step(self, rows: tf.Tensor, wants_stop: tf.Tensor) -> Iterator[None]:
+    def step_scope(self, rows: tf.Tensor, wants_stop: tf.Tensor) -> Iterator[None]:
         self.rows.assign(rows)
-        with replaced(self._model.optimizer, "apply_gradients", self._add):
+        with patch_attribute(self._model.optimizer, "apply_gradients", self._accumulate):
             yield
         if self._has_denominator:
             raise ArgumentError(
@@ -35,36 +44,36 @@ class Parts(Exchange):
                 "masked or divided by its weights. Change it, or raise batch_size instead."
             )
 
-    def stop_agreed(self) -> tf.Tensor:
+    def any_wants_stop(self) -> tf.Tensor:
         return tf.constant(False)
 
-    def spread(self, denominator: tf.Tensor | None) -> tf.Tensor:
+    def local_denominator(self, denominator: tf.Tensor | None) -> tf.Tensor:
         self._has_denominator = True
         return tf.ones(())
 
-    def apply(self, rows: tf.Tensor, wants_stop: tf.Tensor) -> tf.Tensor:
-        """Ends the step. Gives whether any worker wants to stop."""
+    def apply_gradients(self, rows: tf.Tensor, wants_stop: tf.Tensor) -> tf.Tensor:
+        """All-reduces and applies the summed gradients. Returns the result of the stop vote."""
         exchange, sums = self._exchange, [self._sums.get(id(w)) for w in self._weights]
-        with exchange.step(rows, wants_stop):
+        with exchange.step_scope(rows, wants_stop):
             means = [
                 s if s is None else tf.math.divide_no_nan(s, tf.cast(rows, s.dtype)) for s in sums
             ]
-            means = means if exchange.is_alone else exchange._shared(means, self._weights)
+            means = means if exchange.is_alone else exchange.reduce_gradients(means, self._weights)
         self._model.optimizer.apply_gradients(list(zip(means, self._weights, strict=True)))
         for total in self._sums.values():
             total.assign(tf.zeros_like(total))
-        return exchange.stop_agreed()
+        return exchange.any_wants_stop()
 
-    def cut(
+    def split(
         self, rows: int, order: RowOrder, step_rows: int, *, consecutive: bool
     ) -> list[tuple[slice, RowOrder]]:
-        """Returns this worker's rows in each part, which may be none, and the part's order.
+        """Returns this worker's rows in each micro-batch, which may be none, and their order.
 
-        All ranks must call it together, and they get the same number of parts. Consecutive parts
-        are runs of the global batch, whose full size is `step_rows`, so they do not depend on the
-        workers. Otherwise each worker cuts its own share evenly.
+        All ranks must call it together, and they get the same number of micro-batches. With
+        `consecutive`, those are runs of the global batch, whose full size is `step_rows`, so they
+        do not depend on the workers. Otherwise each worker splits its own share evenly.
         """
-        counts, rank = self._strategy.gather_objects(rows), self._strategy.worker_info.rank
+        counts, rank = self._strategy.all_gather_objects(rows), self._strategy.worker_info.rank
         if consecutive:
             return split_for_accumulation(
                 counts, order, rank, step_rows // self._count, self._count
@@ -74,7 +83,8 @@ class Parts(Exchange):
         return [(slice(start, stop), order) for start, stop in bounds]
 
     @tf.autograph.experimental.do_not_convert
-    def _add(self, pairs: Iterable[tuple[Any, Any]], *_: Any, **__: Any) -> None:
+    def _accumulate(self, pairs: Iterable[tuple[Any, Any]], *_: Any, **__: Any) -> None:
+        """Stands in for the optimizer's `apply_gradients`, and adds the gradients to the sums."""
         self._weights = []
         for gradient, weight in pairs:
             self._weights.append(weight)

@@ -1,4 +1,7 @@
-"""Looks inside the files that Keras writes, and adds a record of ours that Keras passes over."""
+"""Reads and extends the zip and HDF5 files that Keras writes.
+
+orca adds one member to such a file, its record, which Keras ignores. See `checkpoint.to_record`.
+"""
 
 import io
 import json
@@ -9,44 +12,41 @@ from typing import Any
 import h5py
 import numpy as np
 
-RECORD = "orca.ckpt"
-_ZIP = b"PK\x03\x04"
+from learn.state.archive import is_zip, verify_checksums
 
-
-def is_zip(content: bytes) -> bool:
-    return content.startswith(_ZIP)
+RECORD_NAME = "orca.ckpt"
 
 
 def with_record(content: bytes, record: bytes) -> bytes:
+    """Returns the file with the record added."""
     buffer = io.BytesIO(content)
     if is_zip(content):
         with zipfile.ZipFile(buffer, "a") as archive:
-            archive.writestr(RECORD, record)
+            archive.writestr(RECORD_NAME, record)
     else:
         with h5py.File(buffer, "r+") as file:
             checksum = _checksum(file)
-            file.create_dataset(RECORD, data=np.frombuffer(record, np.uint8))
-            file[RECORD].attrs["checksum"] = checksum
+            file.create_dataset(RECORD_NAME, data=np.frombuffer(record, np.uint8))
+            file[RECORD_NAME].attrs["checksum"] = checksum
     return buffer.getvalue()
 
 
 def record_of(content: bytes) -> bytes | None:
-    """None for a file from plain Keras. Raises ValueError if the file's weights have changed."""
+    """Returns the record, or None for a plain Keras file. Raises ValueError for a corrupt file."""
     if is_zip(content):
+        verify_checksums(content)
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if member := archive.testzip():
-                raise ValueError(f"the checksum of {member} is wrong")
-            return archive.read(RECORD) if RECORD in archive.namelist() else None
+            return archive.read(RECORD_NAME) if RECORD_NAME in archive.namelist() else None
     with h5py.File(io.BytesIO(content)) as file:
-        if RECORD not in file:
+        if RECORD_NAME not in file:
             return None
-        if file[RECORD].attrs["checksum"] != _checksum(file):
+        if file[RECORD_NAME].attrs["checksum"] != _checksum(file):
             raise ValueError("the checksum of its weights is wrong")
-        return file[RECORD][()].tobytes()
+        return file[RECORD_NAME][()].tobytes()
 
 
-def description_of(content: bytes) -> tuple[str, Any]:
-    """The version of Keras that saved this whole model, and the model's configuration."""
+def version_and_config(content: bytes) -> tuple[str, Any]:
+    """Returns the version of Keras that saved this whole model, and the model's configuration."""
     if is_zip(content):
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             version = json.loads(archive.read("metadata.json"))["keras_version"]
@@ -57,17 +57,17 @@ def description_of(content: bytes) -> tuple[str, Any]:
 
 
 def has_layers_by_name(content: bytes) -> bool:
-    """Whether this HDF5 file has Keras 2's layout, and not that of `.weights.h5`."""
+    """Returns whether this HDF5 file has Keras 2's layout, and not that of `.weights.h5`."""
     with h5py.File(io.BytesIO(content)) as file:
         return "layer_names" in file.attrs or "model_weights" in file
 
 
 def _checksum(file: h5py.File) -> int:
-    """HDF5 keeps none of its own."""
+    """Returns a checksum of the file's arrays, since HDF5 keeps none of its own."""
     checksums = []
 
     def add(name: str, member: Any) -> None:
-        if isinstance(member, h5py.Dataset) and name != RECORD and member.dtype.kind != "O":
+        if isinstance(member, h5py.Dataset) and name != RECORD_NAME and member.dtype.kind != "O":
             checksums.append(zlib.crc32(np.asarray(member[()]).tobytes()))
 
     file.visititems(add)

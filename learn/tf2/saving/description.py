@@ -1,4 +1,7 @@
-"""Describes a Keras model and its optimizers in a form in which two runs can be compared."""
+"""Describes a Keras model and its optimizers, so that `resume=True` can compare two runs.
+
+The driver uses this module as its `Describer` for Keras.
+"""
 
 from typing import Any
 
@@ -7,10 +10,9 @@ import numpy as np
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.tf2.adapters.library import weights_of
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving.checkpoint import state_of
-from learn.tf2.saving.model_state import State
 from learn.tf2.saving.optimizers import optimizers_of
 from learn.tf2.spec import KerasSpec
 
@@ -28,8 +30,13 @@ def callbacks(options: Options) -> list[Any]:
     return list(options.callbacks)
 
 
-def state(snapshot: Snapshot) -> State:
-    return state_of(snapshot)
+def state(snapshot: Snapshot) -> dict[str, Any]:
+    """Returns the snapshot's weights and optimizer state as plain values, for hashing.
+
+    The hash of a dataclass would include the source of its module, and so change with any edit.
+    """
+    saved = state_of(snapshot)
+    return vars(saved) | {"optimizers": [vars(optimizer) for optimizer in saved.optimizers]}
 
 
 def parameters(runner: TFRunner) -> list[np.ndarray]:
@@ -40,15 +47,15 @@ def parameters(runner: TFRunner) -> list[np.ndarray]:
 def optimizer_settings(runner: TFRunner) -> dict[str, Any]:
     """Returns the settings that the optimizers were created with, by name."""
     optimizers = optimizers_of(runner.model)
-    found: dict[str, Any] = {"the optimizer": [type(each).__name__ for each in optimizers]}
+    settings: dict[str, Any] = {"the optimizer": [type(each).__name__ for each in optimizers]}
     for number, optimizer in enumerate(optimizers):
         owner = f"optimizer {number}" if number else "the optimizer"
         try:
             config = optimizer.get_config()
-        except NotImplementedError:  # a schedule of the user's own need not have a config
+        except NotImplementedError:  # A schedule of the user's own need not have a config.
             continue
-        found |= {f"{owner}'s {key}": value for key, value in _without_names(config).items()}
-    return found
+        settings |= {f"{owner}'s {key}": value for key, value in _without_names(config).items()}
+    return settings
 
 
 def has_ended_schedule(runner: TFRunner) -> bool:
@@ -58,8 +65,8 @@ def has_ended_schedule(runner: TFRunner) -> bool:
 
 
 def _has_ended(optimizer: Any) -> bool:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # under loss scaling
-    # Keras 3 gives the current rate, and tf_keras keeps the one of the step before.
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # if it scales the loss
+    # The schedule is called where there is one, since tf_keras keeps the previous step's rate.
     schedule, steps = getattr(optimizer, "_learning_rate", None), optimizer.iterations
     if not callable(schedule):
         schedule = optimizer.learning_rate
@@ -68,7 +75,7 @@ def _has_ended(optimizer: Any) -> bool:
 
 
 def _without_names(config: dict[str, Any]) -> dict[str, Any]:
-    """Keras numbers its objects' names in the order in which a process creates them."""
+    """Drops the objects' names, which Keras numbers in the order of their creation."""
     return {
         key: _without_names(value) if isinstance(value, dict) else value
         for key, value in config.items()

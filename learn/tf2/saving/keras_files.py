@@ -1,4 +1,7 @@
-"""Keras's own saved models and weights, held in memory so that the driver alone touches paths."""
+"""Saves and loads models and weights in Keras's own file formats.
+
+The files are passed around as bytes, so that only the driver needs access to the user's paths.
+"""
 
 import builtins
 import importlib
@@ -13,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from learn.errors import ArgumentError, CheckpointError
+from learn.state.archive import is_zip
 from learn.tf2.adapters.library import KERAS_2, KERAS_3, is_compiled, is_keras_2, weights_of
 from learn.tf2.saving import containers
 
-# By what follows the saved path: "" for a single file, "/a/b" in a folder, ".index" for a prefix.
+# The contents of a saved model's files, by what follows the model's path in each file's path:
+# "" for a single file, "/a/b" in a folder, and ".index" after a TensorFlow checkpoint's prefix.
 Files = dict[str, bytes]
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
@@ -24,7 +29,11 @@ _SAVED_MODEL = "/saved_model.pb"
 
 
 def model_files(model: Any, suffix: str, *, include_optimizer: bool, **saved_model: Any) -> Files:
-    """`suffix` is ".keras", ".h5", or "" for a folder. `saved_model` is for tf_keras's folder."""
+    """Saves the whole model, and returns its files.
+
+    `suffix` is ".keras", ".h5", or "" for a folder. `saved_model` has the arguments that only
+    tf_keras's SavedModel folder takes.
+    """
     arguments = {name: value for name, value in saved_model.items() if value is not None}
     if arguments and (suffix or not is_keras_2(model)):
         raise ArgumentError(
@@ -35,50 +44,55 @@ def model_files(model: Any, suffix: str, *, include_optimizer: bool, **saved_mod
         arguments["include_optimizer"] = include_optimizer
     elif not suffix:
         arguments["zipped"] = False
-    with _scratch(suffix) as path:
+    with _temporary_path(suffix) as path:
         try:
             model.save(str(path), **arguments)
         except Exception as error:
             raise CheckpointError(
                 f"Keras cannot save this model: {error}\nsave_checkpoint() works with any model."
             ) from error
-        return _collected(path)
+        return _read_files(path)
 
 
 def weight_files(model: Any, name: str, **options: Any) -> Files:
-    """Keras 3 has one format. In tf_keras the name decides, and may be a checkpoint's prefix."""
+    """Saves the model's weights, and returns their files.
+
+    Keras 3 has one format. In tf_keras the name decides, and may be the prefix of a checkpoint.
+    """
     if not is_keras_2(model):
         suffix, options = ".weights.h5", {}
     else:
         suffix = next((s for s in (".weights.h5", *HDF5_SUFFIXES) if name.endswith(s)), "")
-    with _scratch(suffix) as path:
+    with _temporary_path(suffix) as path:
         try:
             model.save_weights(str(path), **{k: v for k, v in options.items() if v is not None})
         except ValueError as error:
             raise CheckpointError(f"Keras cannot save this model's weights: {error}") from None
-        return _collected(path)
+        return _read_files(path)
 
 
 def load_weights(model: Any, files: Files, **options: Any) -> None:
-    if not weights_of(model):  # TensorFlow would put the restoring off, and it would be lost
+    """Loads the files into the model. Their content decides the format, and not their name."""
+    if not weights_of(model):  # TensorFlow would defer the restore, and no snapshot would have it.
         raise CheckpointError(
             "The model has no weights until it is called. Pass sample_input= to load_weights."
         )
     content, suffix = files.get("", b""), ""
-    if containers.is_zip(content):
+    if is_zip(content):
         suffix = ".keras"
     elif content:
         suffix = ".h5" if containers.has_layers_by_name(content) else ".weights.h5"
     optimizer = None if is_keras_2(model) else getattr(model, "optimizer", None)
     if optimizer is not None and model.built and not optimizer.built:
-        optimizer.build(model.trainable_variables)  # or Keras 3 would pass over the file's
-    with _scratch(suffix, files) as path:
+        optimizer.build(model.trainable_variables)  # Otherwise Keras 3 skips its saved state.
+    with _temporary_path(suffix, files) as path:
         status = model.load_weights(str(path), **{k: v for k, v in options.items() if v})
-        if status is not None:  # a TensorFlow checkpoint, which matches what it can in silence
+        if status is not None:  # A TensorFlow checkpoint silently skips what does not match.
             status.expect_partial().assert_nontrivial_match()
 
 
 def with_record(files: Files, record: bytes) -> Files:
+    """Adds orca's record: inside a single file, and otherwise as one more file."""
     if "" in files:
         return {"": containers.with_record(files[""], record)}
     return files | {_record_name(files): record}
@@ -89,7 +103,7 @@ def record_of(files: Files) -> bytes | None:
 
 
 def _record_name(files: Files) -> str:
-    return f"{'.' if '.index' in files else '/'}{containers.RECORD}"
+    return f"{'.' if '.index' in files else '/'}{containers.RECORD_NAME}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,41 +118,48 @@ class SavedModel:
     trusted: bool = False
 
     def load(self) -> Any:
+        """Returns the model, loaded by the Keras that saved it."""
         with reading(self.source):
-            suffix, version, config = self._description()
+            suffix, version, config = self._inspect()
             library = KERAS_2 if version.startswith("2.") else KERAS_3
             keras = importlib.import_module(library)
-            known = {**keras.utils.get_custom_objects(), **(self.custom_objects or {})}
-            if not self.trusted and (code := _code_in(config, known)):
+            custom_objects = {**keras.utils.get_custom_objects(), **(self.custom_objects or {})}
+            if not self.trusted and (code := _find_code(config, custom_objects)):
                 raise CheckpointError(
                     f"{self.source} holds {code}, and loading it runs code that the file chooses. "
                     "Pass trusted=True if you trust its source, or name your own classes and "
                     "functions in custom_objects=."
                 )
             options = {} if self.options is None else {"options": self.options}
-            with _scratch(suffix, self.files) as path:
+            with _temporary_path(suffix, self.files) as path:
                 model = keras.models.load_model(
-                    str(path), known, self.compile, safe_mode=not self.trusted, **options
+                    str(path), custom_objects, self.compile, safe_mode=not self.trusted, **options
                 )
             if (library, suffix) == (KERAS_3, ".h5") and is_compiled(model):
-                # Its loader leaves the optimizer built for no weights, and unable to train.
-                with keras.utils.custom_object_scope(known):
+                # Keras 3's HDF5 loader builds the optimizer for no weights, so it cannot train.
+                with keras.utils.custom_object_scope(custom_objects):
                     model.compile_from_config(model.get_compile_config())
         return model
 
-    def _description(self) -> tuple[str, str, Any]:
+    def _inspect(self) -> tuple[str, str, Any]:
+        """Returns the suffix of the format, the version of Keras, and the model's configuration."""
         if _SAVED_MODEL in self.files:
             return "", "2.", {"class_name": "SavedModel"}
         if "" not in self.files:
             version = json.loads(self.files["/metadata.json"])["keras_version"]
             return "", version, json.loads(self.files["/config.json"])
         content = self.files[""]
-        suffix = ".keras" if containers.is_zip(content) else ".h5"
-        return suffix, *containers.description_of(content)
+        suffix = ".keras" if is_zip(content) else ".h5"
+        return suffix, *containers.version_and_config(content)
 
 
-def _code_in(config: Any, known: Mapping[str, Any]) -> str | None:
-    """Looked for here too, since tf_keras's safe mode skips HDF5 and imports any module."""
+def _find_code(config: Any, custom_objects: Mapping[str, Any]) -> str | None:
+    """Describes the first thing in a model's configuration that would run code, if there is one.
+
+    Keras's safe mode is not enough, since that of tf_keras skips HDF5 files and imports any module.
+    """
+    if not isinstance(config, dict | list):
+        return None
     if isinstance(config, dict):
         kind, module = config.get("class_name"), config.get("module")
         if kind == "SavedModel":
@@ -147,20 +168,18 @@ def _code_in(config: Any, known: Mapping[str, Any]) -> str | None:
             return "a Python function"
         name = config.get("config") if kind == "function" else config.get("registered_name") or kind
         is_foreign = isinstance(module, str) and module.partition(".")[0] not in (KERAS_3, KERAS_2)
-        is_stock_function = (module, kind) == ("builtins", "function") and not hasattr(
-            builtins, str(name)
-        )
-        if is_foreign and not is_stock_function and name not in known:
+        # Keras saves its own functions, such as activations, with the module "builtins".
+        is_builtin = hasattr(builtins, str(name))
+        is_stock_function = (module, kind) == ("builtins", "function") and not is_builtin
+        if is_foreign and not is_stock_function and name not in custom_objects:
             return f"a reference to {module}.{name}"
     members = config.values() if isinstance(config, dict) else config
-    if not isinstance(config, dict | list):
-        return None
-    return next(filter(None, (_code_in(member, known) for member in members)), None)
+    return next(filter(None, (_find_code(member, custom_objects) for member in members)), None)
 
 
 @contextmanager
 def reading(source: str) -> Iterator[None]:
-    """Keras, h5py and zipfile each have their own errors for a bad file."""
+    """Turns the various errors of Keras, h5py and zipfile for a bad file into a CheckpointError."""
     try:
         yield
     except CheckpointError:
@@ -173,8 +192,8 @@ def reading(source: str) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch(suffix: str, files: Files | None = None) -> Iterator[Path]:
-    """A path for Keras to use, where it may be as talkative as it likes about formats."""
+def _temporary_path(suffix: str, files: Files | None = None) -> Iterator[Path]:
+    """Yields a temporary path that holds the files, and mutes Keras's advice about formats."""
     with tempfile.TemporaryDirectory(prefix="orca-") as folder, warnings.catch_warnings():
         path = Path(folder, f"model{suffix}")
         for ending, content in (files or {}).items():
@@ -190,7 +209,8 @@ def _scratch(suffix: str, files: Files | None = None) -> Iterator[Path]:
             logging.disable(disabled)
 
 
-def _collected(path: Path) -> Files:
+def _read_files(path: Path) -> Files:
+    """Returns the files that Keras has written at this path."""
     written = (file for file in path.parent.rglob("*") if file.is_file())
     return {
         str(file).removeprefix(str(path)): file.read_bytes()

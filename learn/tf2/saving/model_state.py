@@ -1,4 +1,4 @@
-"""What training has put into a model, as plain values."""
+"""Copies the state of a model and its optimizers to and from plain values."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,60 +10,64 @@ from learn.tf2.adapters.library import keras_of, layers_of, weights_of
 from learn.tf2.saving import optimizers
 from learn.tf2.saving.changes import Changes
 from learn.tf2.saving.optimizers import OptimizerState
-from learn.tf2.steps import Steps
+from learn.tf2.steps import StepFunctions
 
 
 @dataclass(frozen=True, kw_only=True)
-class State:
+class ModelState:
+    """Everything that training changes in a model. Checkpoints store these fields by name."""
+
     weights: list[np.ndarray] = field(default_factory=list)
-    # A creator may order its words differently in each process, as list(set(words)) does.
+    # These are saved because a creator may order its words differently in each process, as
+    # list(set(words)) does.
     vocabularies: list[dict[str, Any]] = field(default_factory=list)
     optimizers: list[OptimizerState] = field(default_factory=list)
-    builds: list[Any] = field(default_factory=list)  # see Steps.builds
+    builds: list[Any] = field(default_factory=list)  # see StepFunctions.builds
     origin: dict[str, Any] = field(default_factory=dict)  # see origin_of
-    # What callbacks have changed in the layers, and in the optimizers and losses.
-    attributes: Changes = field(default_factory=dict)
-    settings: Changes = field(default_factory=dict)
+    attributes: Changes = field(default_factory=dict)  # what callbacks changed in the layers
+    settings: Changes = field(default_factory=dict)  # the same for the optimizers and losses
 
 
 def origin_of(model: Any) -> dict[str, Any]:
-    """How a model that was just created is set to train. It tells resuming from fine-tuning."""
-    described = [optimizers.describe(one) for one in optimizers.optimizers_of(model)]
+    """Returns the optimizers, learning rates and frozen layers of a model that was just created.
+
+    `load_weights` compares them with a file's, to tell continued training from fine-tuning.
+    """
+    described = [optimizers.describe(each) for each in optimizers.optimizers_of(model)]
     return {
         "optimizers": [kind for kind, _ in described],
         "rates": [rate for _, rate in described],
-        "frozen": [place for place, layer in enumerate(layers_of(model)) if not layer.trainable],
+        "frozen": [index for index, layer in enumerate(layers_of(model)) if not layer.trainable],
     }
 
 
-def capture(model: Any, steps: Steps, origin: dict[str, Any]) -> State:
+def capture(model: Any, steps: StepFunctions, origin: dict[str, Any]) -> ModelState:
     attributes, settings = steps.changes.capture()
-    return State(
+    return ModelState(
         attributes=attributes,
         settings=settings,
         weights=[np.asarray(weight.numpy()) for weight in weights_of(model)],
         vocabularies=vocabularies_of(model),
-        optimizers=[optimizers.capture(one, model) for one in optimizers.optimizers_of(model)],
+        optimizers=[optimizers.capture(each, model) for each in optimizers.optimizers_of(model)],
         builds=list(steps.builds),
         origin=origin,
     )
 
 
-def restore(model: Any, steps: Steps, state: State) -> None:
-    """Parts that either side lacks are left alone, so weights can be loaded on their own."""
+def restore(model: Any, steps: StepFunctions, state: ModelState) -> None:
+    """Loads the state. Parts that either side lacks are skipped, so weights can be loaded alone."""
     remedy = "Build the estimator with the model that was saved."
     try:
         if state.vocabularies:
             set_vocabularies(model, state.vocabularies)
-        steps.repeat(state.builds)
+        steps.replay_builds(state.builds)
         steps.changes.restore(state.attributes | state.settings)
         if state.weights:
             optimizers.assign(weights_of(model), state.weights, "weights")
-            refresh(model)
+            refresh_normalization(model)
         remedy = "Compile the model with the optimizer that was saved."
-        for optimizer, saved in zip(
-            optimizers.optimizers_of(model), state.optimizers, strict=False
-        ):
+        pairs = zip(optimizers.optimizers_of(model), state.optimizers, strict=False)
+        for optimizer, saved in pairs:
             optimizers.restore(optimizer, model, saved)
     except (ValueError, IndexError) as error:
         raise CheckpointError(
@@ -71,20 +75,20 @@ def restore(model: Any, steps: Steps, state: State) -> None:
         ) from None
 
 
-def refresh(model: Any) -> None:
-    """A Normalization layer computes with constants that it made from its weights."""
+def refresh_normalization(model: Any) -> None:
+    """Recomputes the constants that Normalization layers derive from their weights."""
     for layer in layers_of(model):
         if isinstance(layer, keras_of(model).layers.Normalization):
             layer.finalize_state()
 
 
 def vocabularies_of(model: Any) -> list[dict[str, Any]]:
-    """The arguments of `set_vocabulary` for each lookup layer, those inside text layers too."""
-    return [_vocabulary(layer) for layer in _lookups(model)]
+    """Returns the arguments of `set_vocabulary` for each lookup layer, also inside text layers."""
+    return [_vocabulary(layer) for layer in _lookup_layers(model)]
 
 
 def set_vocabularies(model: Any, vocabularies: list[dict[str, Any]]) -> None:
-    layers = _lookups(model)
+    layers = _lookup_layers(model)
     if len(layers) != len(vocabularies):
         raise ValueError(f"it has {len(vocabularies)} lookup layers, and this one {len(layers)}")
     for layer, vocabulary in zip(layers, vocabularies, strict=True):
@@ -92,9 +96,13 @@ def set_vocabularies(model: Any, vocabularies: list[dict[str, Any]]) -> None:
             layer.set_vocabulary(**vocabulary)
 
 
-def _lookups(model: Any) -> list[Any]:
-    kinds = keras_of(model).layers
-    return [x for x in layers_of(model) if isinstance(x, kinds.StringLookup | kinds.IntegerLookup)]
+def _lookup_layers(model: Any) -> list[Any]:
+    layer_types = keras_of(model).layers
+    return [
+        x
+        for x in layers_of(model)
+        if isinstance(x, layer_types.StringLookup | layer_types.IntegerLookup)
+    ]
 
 
 def _vocabulary(layer: Any) -> dict[str, Any]:

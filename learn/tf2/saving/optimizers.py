@@ -1,4 +1,4 @@
-"""The state of a model's optimizers, in Keras 3 and in both generations of tf_keras's."""
+"""Saves and restores optimizers: those of Keras 3, and tf_keras's current and legacy ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +11,21 @@ from learn.tf2.adapters.library import is_keras_2, library_of, unique, weights_o
 
 @dataclass(frozen=True)
 class OptimizerState:
-    kind: str
-    trains: list[int]  # places among the model's weights; none before the first step
+    """The state of one optimizer. Checkpoints store these fields by name."""
+
+    kind: str  # the name of the optimizer's class
+    trains: list[int]  # the indices of the weights that it trains; empty before the first step
     values: list[np.ndarray]
-    learning_rate: float | None  # None for a schedule. Callbacks change it.
+    learning_rate: float | None  # saved because callbacks change it; None for a schedule
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    """The compiled one, then any others that a custom step keeps as the model's attributes."""
+    """Returns the compiled optimizer, then any others that the model holds for a custom step."""
     members = [getattr(model, "optimizer", None)]
     for name, value in vars(model).items():
         if not name.startswith("__"):
-            several = value.values() if isinstance(value, dict) else value
-            members += several if isinstance(value, dict | list | tuple) else [value]
+            contents = value.values() if isinstance(value, dict) else value
+            members += contents if isinstance(value, dict | list | tuple) else [value]
     return unique(m for m in members if library_of(m) and hasattr(m, "apply_gradients"))
 
 
@@ -33,13 +35,14 @@ def variables_of(optimizer: Any) -> list[Any]:
 
 
 def _loss_scale(optimizer: Any) -> list[Any]:
-    """tf_keras lists neither the scale nor its counter among the variables. Keras 3 does."""
+    """Returns tf_keras's loss scale and its counter. Only Keras 3 lists them in `variables`."""
     return list(getattr(getattr(optimizer, "_loss_scale", None), "_weights", {}).values())
 
 
 def capture(optimizer: Any, model: Any) -> OptimizerState:
-    # One that has taken no step holds only what its creator gave it, which may differ on workers.
-    trains = _trained(optimizer, model) if int(optimizer.iterations.numpy()) else []
+    # An optimizer that has taken no step holds only what its creator gave it. That is not saved,
+    # since it may differ between the driver and the workers.
+    trains = _trained_indices(optimizer, model) if int(optimizer.iterations.numpy()) else []
     kind, rate = describe(optimizer)
     return OptimizerState(
         kind=kind,
@@ -50,30 +53,33 @@ def capture(optimizer: Any, model: Any) -> OptimizerState:
 
 
 def describe(optimizer: Any) -> tuple[str, float | None]:
-    rate = _rate(optimizer)
+    """Returns the optimizer's class name, and its learning rate unless a schedule sets that."""
+    rate = _rate_variable(optimizer)
     return type(optimizer).__name__, None if rate is None else float(rate.numpy())
 
 
 def restore(optimizer: Any, model: Any, state: OptimizerState) -> None:
-    """Raises ValueError if the state is another optimizer's."""
+    """Loads the state, and creates the slots first. Raises ValueError for another optimizer's."""
     if not state.trains:
         return
     if state.kind != type(optimizer).__name__:
         raise ValueError(f"the optimizer was {state.kind}, and is {type(optimizer).__name__} here")
-    if not _trained(optimizer, model):
+    if not _trained_indices(optimizer, model):
         weights = weights_of(model)
         # tf_keras's legacy optimizers have no public way to create their slots.
-        build = getattr(_inner(optimizer, model), "_create_all_weights", None)
-        (build or _inner(optimizer, model).build)([weights[place] for place in state.trains])
+        build = getattr(_slot_owner(optimizer, model), "_create_all_weights", None)
+        (build or _slot_owner(optimizer, model).build)([weights[index] for index in state.trains])
     variables = variables_of(optimizer)
-    if len(state.values) == len(variables) - len(_loss_scale(optimizer)):  # saved without it
+    # The state may have been saved without the loss scale, which comes last.
+    if len(state.values) == len(variables) - len(_loss_scale(optimizer)):
         variables = variables[: len(state.values)]
     assign(variables, state.values, f"variables in the optimizer {state.kind}")
-    if (rate := _rate(optimizer)) is not None and state.learning_rate is not None:
+    if (rate := _rate_variable(optimizer)) is not None and state.learning_rate is not None:
         rate.assign(state.learning_rate)
 
 
 def assign(variables: list[Any], values: list[np.ndarray], role: str) -> None:
+    """Assigns the values, or raises ValueError if they do not fit. `role` is for the message."""
     if len(variables) != len(values):
         raise ValueError(f"it has {len(values)} {role}, and this one has {len(variables)}")
     for variable, value in zip(variables, values, strict=True):
@@ -83,27 +89,28 @@ def assign(variables: list[Any], values: list[np.ndarray], role: str) -> None:
         variable.assign(value)
 
 
-def _trained(optimizer: Any, model: Any) -> list[int]:
-    """Which weights it has slots for. Neither Keras says so in public."""
+def _trained_indices(optimizer: Any, model: Any) -> list[int]:
+    """Returns the indices of the weights that have slots. Neither Keras has a public way to ask."""
     weights = weights_of(model)
     if is_keras_2(model):
-        inner = _inner(optimizer, model)
+        inner = _slot_owner(optimizer, model)
         keys = list(getattr(inner, "_index_dict", None) or getattr(inner, "_slots", ()))
-        if not keys and hasattr(inner, "_slots") and int(inner.iterations):  # SGD needs no slots
+        if not keys and hasattr(inner, "_slots") and int(inner.iterations):  # SGD has no slots.
             keys = [weight._unique_id for weight in model.trainable_weights]
-        places = {weight._unique_id: place for place, weight in enumerate(weights)}
+        indices = {weight._unique_id: index for index, weight in enumerate(weights)}
     else:
         keys = [id(variable) for variable in optimizer._trainable_variables]
-        places = {id(weight): place for place, weight in enumerate(weights)}
-    return [places[key] for key in keys if key in places]
+        indices = {id(weight): index for index, weight in enumerate(weights)}
+    return [indices[key] for key in keys if key in indices]
 
 
-def _inner(optimizer: Any, model: Any) -> Any:
+def _slot_owner(optimizer: Any, model: Any) -> Any:
+    """Returns the optimizer that holds the slots. In tf_keras, a loss scaler wraps it."""
     return getattr(optimizer, "inner_optimizer", optimizer) if is_keras_2(model) else optimizer
 
 
-def _rate(optimizer: Any) -> Any:
-    """The variable that holds the learning rate, if no schedule sets it."""
+def _rate_variable(optimizer: Any) -> Any:
+    """Returns the variable that holds the learning rate, or None if a schedule sets it."""
     schedule = getattr(optimizer, "_learning_rate", None)
     rate = optimizer.learning_rate
     return rate if hasattr(rate, "assign") and not callable(schedule) else None

@@ -15,19 +15,21 @@ _BACKENDS = ("ray", "spark", "tf2", "horovod")
 
 def factory_of(spec: KerasSpec, backend: str) -> RunnerFactory:
     left_out.refuse_backend(backend)
-    made = partial(RunnerFactory, runner=TFRunner, spec=spec.sealed())
+    made = partial(RunnerFactory, runner=TFRunner, spec=spec.serialize())
     if arguments.choice("backend", backend, _BACKENDS) in ("ray", "spark"):
-        return made(strategy=strategy.Distributed, lone_strategy=strategy.Strategy)
+        return made(strategy=strategy.DistributedStrategy, lone_strategy=strategy.Strategy)
     if backend == "tf2":
         return made(
-            strategy=strategy.MultiWorker,
+            strategy=strategy.MultiWorkerStrategy,
             lone_strategy=strategy.Strategy,
-            is_spent=strategy.is_spent,
+            is_spent=strategy.is_cluster_broken,
         )
     require_horovod("tensorflow")
     from learn.tf2.distributed.horovod import (  # only now, since Horovod is optional
-        Horovod,
-        LoneHorovod,
+        HorovodStrategy,
+        SingleProcessHorovodStrategy,
     )
 
-    return made(strategy=Horovod, lone_strategy=LoneHorovod, uses_horovod=True)
+    return made(
+        strategy=HorovodStrategy, lone_strategy=SingleProcessHorovodStrategy, uses_horovod=True
+    )

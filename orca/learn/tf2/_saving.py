@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from learn.runner import RunnerFactory
-from learn.state.snapshot import Snapshot, StateHandle
+from learn.state.snapshot import Snapshot
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint as checkpoints
 from learn.tf2.saving import description, keras_files
@@ -50,7 +50,7 @@ class SavingEstimator(BaseEstimator):
             options=options,
         )
         _files.write(
-            path, keras_files.with_record(files, checkpoints.record(kept)), overwrite=overwrite
+            path, keras_files.with_record(files, checkpoints.to_record(kept)), overwrite=overwrite
         )
 
     def load(
@@ -78,7 +78,7 @@ class SavingEstimator(BaseEstimator):
             trusted=arguments.trust(trusted),
         )
         spec = replace(self._spec, saved=saved, registered=registered_objects())
-        factory = replace(self._manager.factory, spec=spec.sealed())
+        factory = replace(self._manager.factory, spec=spec.serialize())
         recorded = self._recorded(saved.files, saved.source) or Snapshot(seed=self.seed)
         recorded = recorded if compile else checkpoints.weights_of(recorded)
         loaded = factory.build_alone(recorded, predict_only=False).snapshot()
@@ -100,7 +100,7 @@ class SavingEstimator(BaseEstimator):
         is_h5 = _files.model_suffix(path, save_format) == ".h5"
         name = f"{path.name}.h5" if is_h5 and path.suffix != ".h5" else path.name
         files = keras_files.weight_files(self._runner(snapshot).model, name, options=options)
-        files = keras_files.with_record(files, checkpoints.record(snapshot))
+        files = keras_files.with_record(files, checkpoints.to_record(snapshot))
         _files.write(path, files, overwrite=overwrite, as_latest=not is_h5)
 
     def load_weights(
@@ -146,7 +146,7 @@ class SavingEstimator(BaseEstimator):
         if recorded is not None:
             # A rate that a creator scales by hvd.size() is another here than on the workers.
             ignored = ("rates",) if self._manager.factory.uses_horovod else ()
-            loaded = checkpoints.continued(recorded, loaded, source, ignored)
+            loaded = checkpoints.merge_record(recorded, loaded, source, ignored)
         self._load(loaded, source)
 
     def save_checkpoint(self, checkpoint: Path) -> Path:
@@ -171,8 +171,8 @@ class SavingEstimator(BaseEstimator):
         if sample_input is not None and not state.builds:
             runner = self._runner(Snapshot(seed=self.seed))
             runner.build(sample_input)
-            state = replace(state, builds=runner.steps.builds)
-            snapshot = replace(snapshot, state=StateHandle(checkpoints.pack(state)))
+            state = replace(state, builds=runner.state.steps.builds)
+            snapshot = replace(snapshot, state=checkpoints.pack(state))
         self._load(snapshot, source)
 
     @staticmethod
@@ -186,7 +186,7 @@ class SavingEstimator(BaseEstimator):
         if not any(optimizer.trains for optimizer in state.optimizers):
             return
         # Of an optimizer's settings, a file replaces only the rate. `load` replaces the creator.
-        own = {} if factory else self._runner(Snapshot(seed=self.seed)).origin
+        own = {} if factory else self._runner(Snapshot(seed=self.seed)).state.progress.origin
         self._load_conflict = loaded_settings.conflict(
             source,
             _rates(state.origin),

@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 from learn.data.columns import Selection, Transform
 from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
-from learn.tf2.loop import Options
+from learn.tf2.loop import CHECKPOINT_BESTS
+from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint as checkpoints
 from learn.tf2.saving import description
-from learn.tf2.saving.worker_state import CODEC
+from learn.tf2.saving.codec import CODEC
 from learn.tf2.spec import KerasSpec
-from learn.tf2.training import BESTS
 from orca._ported.paths import old_names
 from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
@@ -215,7 +215,7 @@ class Estimator(SavingEstimator):
         by_epoch = self._fit(request, listen=listen)
         history = [by_rank[0] for by_rank in by_epoch]
         if history:
-            _callbacks.remember_bests(callbacks, history[-1].pop(BESTS, []))
+            _callbacks.remember_bests(callbacks, history[-1].pop(CHECKPOINT_BESTS, []))
         results: dict[str, Any] = {}
         for logs in history:
             for name, value in logs.items():

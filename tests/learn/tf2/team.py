@@ -16,7 +16,7 @@ from learn.distributed.worker_info import WorkerInfo
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.tf2 import strategy as strategies
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec
@@ -94,7 +94,9 @@ def alone(model_creator, snapshot=None):
 
 def _runner(model_creator, strategy, snapshot):
     is_spec = isinstance(model_creator, KerasSpec)
-    sealed = (model_creator if is_spec else KerasSpec(model_creator=model_creator)).sealed().open()
+    sealed = (
+        (model_creator if is_spec else KerasSpec(model_creator=model_creator)).serialize().open()
+    )
     return TFRunner(sealed, strategy, Mailbox(), snapshot or Snapshot(seed=0))
 
 
@@ -113,7 +115,7 @@ class Result:
 
 
 class Team:
-    def __init__(self, size=SIZE, strategy=strategies.Distributed):
+    def __init__(self, size=SIZE, strategy=strategies.DistributedStrategy):
         context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
         for _ in range(size):
@@ -182,10 +184,10 @@ def _serve(pipe, strategy_class):
         try:
             model_creator, function, snapshot = cloudpickle.loads(job)
             runner = _runner(model_creator, strategy, snapshot)
-            result = Result(function(runner), runner.snapshot(), runner.channel.sent)
+            result = Result(function(runner), runner.snapshot(), runner.state.channel.sent)
         except Exception as error:
             error.add_note(traceback.format_exc())
-            error.spent = strategies.is_spent()
+            error.spent = strategies.is_cluster_broken()
             result = error
         strategy.close()
         pipe.send_bytes(cloudpickle.dumps(result))

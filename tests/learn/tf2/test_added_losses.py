@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from tests.learn.tf2.team import alone, creator, feed, mlp, on
 from tests.learn.tf2.test_exactness import BATCH, Case, X, Y, assert_as_stock, sgd
 
@@ -68,7 +68,7 @@ def test_means_and_stock_regularisers_gather_nothing(keras, function, gathers):
 
     runner = alone(creator(make, keras))
     runner.fit(feed((X, Y), BATCH), None, Options())
-    assert runner.steps.global_batch.gathers_added_losses == gathers
+    assert runner.state.steps.global_batch.gathers_added_losses == gathers
 
 
 @on("keras")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from learn.tf2.loop import Options
-from learn.tf2.strategy import MultiWorker
+from learn.tf2.options import Options
+from learn.tf2.strategy import MultiWorkerStrategy
 from tests.learn.tf2.team import LIBRARIES, Team, alone, assert_identical, creator, feed
 
 WIDTH = 4
@@ -162,7 +162,7 @@ def test_two_workers_match_a_plain_loop(pair, seed, keras):
 def test_so_do_two_with_tensorflow_s_collectives(keras):
     drawn = Drawn(10)
     drawn.blocks = ["batch norm", "regularised"]
-    with closing(Team(2, MultiWorker)) as pair:
+    with closing(Team(2, MultiWorkerStrategy)) as pair:
         results = pair.fit(creator(drawn.make, keras), drawn.feed(), epochs=2)
     assert_identical(results)
     assert_as_plain_loop(drawn, keras, [results[0].value], [results[0].weights])

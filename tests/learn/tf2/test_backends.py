@@ -12,7 +12,7 @@ import tensorflow as tf
 from learn.errors import ArgumentError, PeerError
 from learn.tf2 import strategy as strategies
 from learn.tf2.adapters.library import keras_of
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from tests.learn.tf2.team import (
     Team,
     alone,
@@ -86,18 +86,20 @@ def test_a_gradient_of_the_exchanged_gradients_is_refused(team, keras, run_eager
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keras", ["keras"], indirect=True)
-@pytest.mark.parametrize("strategy", [strategies.Distributed, strategies.MultiWorker])
+@pytest.mark.parametrize(
+    "strategy", [strategies.DistributedStrategy, strategies.MultiWorkerStrategy]
+)
 def test_a_pair_trains_as_one_process_and_blames_a_peer_that_dies(keras, strategy):
     def fit(runner):
         def die(batch, logs):
-            if runner.worker_info.rank == 0:
+            if runner.state.strategy.worker_info.rank == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
 
         keras = keras_of(runner.model)
         dying = keras.callbacks.LambdaCallback(on_train_batch_begin=die)
         return runner.fit(feed((X, Y), 6), None, Options(callbacks=(dying,)))
 
-    has_server = strategy is strategies.MultiWorker
+    has_server = strategy is strategies.MultiWorkerStrategy
     ids = np.random.default_rng(0).integers(9, size=(6, 2), dtype="int32")
     with closing(Team(2, strategy)) as pair:
         for make, data in ((mlp, (X, Y)), (embedding, (ids, X[:, :2]))):

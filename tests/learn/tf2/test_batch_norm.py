@@ -13,7 +13,7 @@ from learn.errors import ArgumentError
 from learn.step_options import StepOptions
 from learn.tf2 import strategy
 from learn.tf2.adapters.library import keras_of, weights_of
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.spec import KerasSpec
 from tests.learn.tf2.team import (
     Team,
@@ -226,7 +226,7 @@ def test_three_workers_match_stock_keras(team, case, keras):
 
 @pytest.mark.slow
 def test_tensorflow_s_collectives_give_the_same(keras):
-    with closing(Team(3, strategy.MultiWorker)) as group:
+    with closing(Team(3, strategy.MultiWorkerStrategy)) as group:
         for case in (parallel_branches(), own_step_with_a_gradient_penalty()):
             results = group.fit(creator(case.make, keras), feed(case.data, BATCH), epochs=2)
             assert_as_stock(results, case, keras)

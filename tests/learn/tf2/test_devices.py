@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from learn.tf2.adapters.sandbox import Sandbox
+from learn.tf2.adapters.isolation import KerasGlobals
 
 GPU = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
 
@@ -18,7 +18,7 @@ def test_a_runner_without_a_gpu_builds_on_the_cpu_and_reserves_no_gpu_memory(
     told = {}
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: [GPU])
     monkeypatch.setattr(tf.config.experimental, "set_memory_growth", told.__setitem__)
-    with Sandbox(has_gpu=has_gpu).entered():
+    with KerasGlobals(has_gpu=has_gpu).scope():
         assert context.context().device_name.rpartition("device:")[2] == device
     assert told == growing
     assert context.context().device_name == ""

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from learn.tf2.adapters.library import weights_of
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from tests.learn.tf2.team import (
     alone,
     assert_close,

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from learn.data.batches import TableSource
 from learn.errors import ArgumentError, DataError
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from tests.learn.tf2.team import alone, creator, feed, mlp, on
 
 FRAME = pd.DataFrame(
@@ -16,7 +16,9 @@ FRAME = pd.DataFrame(
 
 def first_batch(runner, data=FRAME, **columns):
     table = feed(data, 8, **columns)
-    source = TableSource(table, runner.input_signature, runner.channel, runner.worker_info, 0)
+    source = TableSource(
+        table, runner.input_signature, runner.state.channel, runner.state.strategy.worker_info, 0
+    )
     return next(source.epoch(0)).batch
 
 
@@ -152,7 +154,7 @@ def test_a_subclassed_model_s_own_error_says_what_it_was_given(keras):
 
 @on("keras")
 def test_class_weight_takes_one_hot_labels_and_multiplies_with_row_weights(keras):
-    feeder = alone(creator(wide, keras)).feeder
+    feeder = alone(creator(wide, keras)).state.input_adapter
     x, one_hot = np.zeros((3, 1), "f4"), np.eye(2)[[1, 0, 1]]
     weighted = feeder.with_class_weights((x, one_hot, np.array([1, 2, 3.0])), {1: 10})
     assert weighted[2].numpy().tolist() == [10, 2, 30]
@@ -183,12 +185,14 @@ def identity(keras, shape, dtype="float32"):
 def test_each_array_column_is_a_channel(keras, steps, transform):
     runner = identity(keras, (steps, 2))
     columns = {"feature_cols": ["p", "q"], "label_cols": ["q", "p"], "transform": transform}
-    x, y = runner.feeder.data(first_batch(runner, STEPS, **columns))
+    x, y = runner.state.input_adapter.step_data(first_batch(runner, STEPS, **columns))
     expected = np.stack([STEPS.p.tolist(), STEPS.q.tolist()], axis=-1)
     np.testing.assert_array_equal(x, expected)
     np.testing.assert_array_equal(y, expected[..., ::-1])
     with pytest.raises(DataError, match=r"was given \(rows, 8\) from 'three', 'five'"):
-        runner.feeder.features(first_batch(runner, STEPS, feature_cols=["three", "five"]))
+        runner.state.input_adapter.features(
+            first_batch(runner, STEPS, feature_cols=["three", "five"])
+        )
 
 
 @pytest.mark.parametrize(
@@ -202,15 +206,17 @@ def test_each_array_column_is_a_channel(keras, steps, transform):
 def test_an_input_never_gets_a_rounded_id(keras, dtype, value, message):
     runner = identity(keras, (1,), dtype)
     small, large = (pd.DataFrame({"id": [number]}) for number in (type(value)(2048), value))
-    assert runner.feeder.features(first_batch(runner, small, feature_cols=["id"])) == 2048
+    assert (
+        runner.state.input_adapter.features(first_batch(runner, small, feature_cols=["id"])) == 2048
+    )
     with pytest.raises(DataError, match=message):
-        runner.feeder.features(first_batch(runner, large, feature_cols=["id"]))
+        runner.state.input_adapter.features(first_batch(runner, large, feature_cols=["id"]))
 
 
 def test_nor_does_a_sequential_model_that_keras_3_gives_a_float_input():
     runner = alone(lambda config: keras_3.Sequential([keras_3.layers.Embedding(3, 2)]))
     with pytest.raises(DataError, match="'id' has whole numbers that float32 would round"):
-        runner.feeder.features(
+        runner.state.input_adapter.features(
             first_batch(runner, pd.DataFrame({"id": [2**24 + 1]}), feature_cols=["id"])
         )
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from learn.distributed.channel import File
 from learn.errors import NonFiniteError
 from learn.state.snapshot import Snapshot
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from tests.learn.tf2.team import alone, assert_close, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP
@@ -50,8 +50,8 @@ def test_only_finite_snapshots_and_files_are_sent(keras, monkeypatch, tmp_path):
         runner.fit(ROWS, None, Options(callbacks=(saves,)), EVERY_STEP)
 
     assert steps_in(raised.value) == [len(expected) + 1, len(expected)]
-    snapshots = [x for x in runner.channel.sent if isinstance(x, Snapshot)]
-    files = [x for x in runner.channel.sent if isinstance(x, File)]
+    snapshots = [x for x in runner.state.channel.sent if isinstance(x, Snapshot)]
+    files = [x for x in runner.state.channel.sent if isinstance(x, File)]
     model, path = line(keras), tmp_path / "a.weights.h5"
     for snapshot, file, weights in zip(snapshots, files, expected, strict=True):
         assert_close(checkpoint.state_of(snapshot).weights, weights)
@@ -76,7 +76,7 @@ def test_terminate_on_nan_does_not_make_it_a_success(keras):
     runner = alone(creator(partial(line, rate=0.1), keras))
     with pytest.raises(NonFiniteError, match=r"after step 3\."):
         runner.fit(feed((X, y), 4), None, Options(callbacks=(keras.callbacks.TerminateOnNaN(),)))
-    assert not any(isinstance(message, Snapshot) for message in runner.channel.sent)
+    assert not any(isinstance(message, Snapshot) for message in runner.state.channel.sent)
 
 
 @on("keras")

@@ -7,7 +7,7 @@ from sklearn import metrics as sk
 
 from learn import metric_memory
 from learn.errors import DataError
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from orca.learn.tf2 import Estimator
 from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
 from tests.learn.tf2.test_global_loss import SENTENCES, in_order, rmse, sentences, tagger

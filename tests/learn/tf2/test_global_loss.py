@@ -9,8 +9,8 @@ from learn.distributed import global_batch
 from learn.errors import ArgumentError
 from learn.step_options import StepOptions
 from learn.tf2.data.sources import open_source
-from learn.tf2.loop import Options
 from learn.tf2.losses import recognition
+from learn.tf2.options import Options
 from learn.tf2.spec import KerasSpec
 from tests.learn.tf2.team import (
     alone,
@@ -361,7 +361,7 @@ def sentences(batch_size):
 @on("keras")
 def test_a_transform_pads_the_global_batch_with_the_same_draws_everywhere(team, keras):
     runner = alone(creator(tagger, keras))
-    source = open_source(sentences(4), runner, training=True, steps=None, data_config=None)
+    source = open_source(runner.state, sentences(4), training=True)
     model, made = runner.model, [next(source.epoch(epoch)).batch for epoch in range(4)]
     assert len({np.min(words) for words, _ in made}) > 1
     for words, tags in made:

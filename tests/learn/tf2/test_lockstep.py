@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.distributed import replicas
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from tests.learn.tf2.ranker import ITEMS, LABELS, ranker, trained_scores
 from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
@@ -137,7 +137,7 @@ def test_a_weight_that_a_layer_takes_from_its_rows_is_refused_after_one_step(tea
     def fit(runner):
         with pytest.raises(ArgumentError, match=r"codes.* came apart.*or use one worker"):
             runner.fit(feed((X, Y), 2), None, Options())
-        return runner.global_step
+        return runner.state.progress.global_step
 
     assert [result.value for result in team.run(creator(with_codebook, keras), fit)] == [1, 1, 1]
     with pytest.raises(ArgumentError, match=r"codes.* came apart"):
@@ -184,7 +184,7 @@ def test_the_metrics_of_a_model_that_reads_a_dict_are_not_compared_as_weights(te
 
     def run(runner):
         runner.fit(data, None, Options())
-        predicted = runner.steps.predict({"item": tf.constant(ITEMS)}).numpy()[:, 0]
+        predicted = runner.state.steps.predict({"item": tf.constant(ITEMS)}).numpy()[:, 0]
         return runner.evaluate(data, Options())["error"], predicted
 
     scores = trained_scores()[ITEMS]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from learn.distributed.channel import File, Progress
 from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from tests.learn.tf2.team import (
     alone,
@@ -68,7 +68,7 @@ def test_a_stop_on_one_worker_ends_all_at_that_step(team, keras):
 @on("keras")
 def test_the_driver_s_wish_to_stop_reaches_all_and_the_epoch_does_not_count(team, keras):
     def fit(runner):
-        runner.channel.wants_stop = runner.worker_info.rank == 2
+        runner.state.channel.wants_stop = runner.state.strategy.worker_info.rank == 2
         return runner.fit(feed((X, Y), 3), None, Options(epochs=range(3)))
 
     results = team.run(creator(mlp, keras), fit)
@@ -207,8 +207,8 @@ def test_each_worker_draws_its_own_noise(team, keras):
 
     def draw(runner):
         data = (tf.constant(X), tf.constant(Y))
-        runner.prepare("test", data, seed=runner.worker_info.rank)
-        logs, _ = runner.steps.run("test", data, len(X), wants_stop=False)
+        runner.state.prepare_steps("test", data, seed=runner.state.strategy.worker_info.rank)
+        logs, _ = runner.state.steps.run("test", data, len(X), wants_stop=False)
         return float(logs["raw"]), float(logs["layer"][0, 0])
 
     draws = [result.value for result in team.run(creator(make, keras), draw)]

@@ -7,8 +7,8 @@ from scipy.special import expit, softmax
 from sklearn import metrics as sk
 
 from learn.errors import ArgumentError
-from learn.tf2.loop import Options
 from learn.tf2.metrics.logits import outputs_logits
+from learn.tf2.options import Options
 from tests.learn.tf2.team import alone, creator, feed, on
 
 RANDOM = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from learn.errors import DataError
 from learn.prediction.tables import predict_tables
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from tests.learn.tf2.team import alone, assert_close, assert_identical, creator, feed, on
 from tests.learn.tf2.test_feeding import first_batch
 
@@ -45,7 +45,9 @@ def taking(shape, dtype="float32"):
 def features(make, keras, rows, **columns):
     runner = alone(creator(make, keras))
     frame = pd.DataFrame({"x": rows})
-    return runner.feeder.features(first_batch(runner, frame, feature_cols=["x"], **columns))
+    return runner.state.input_adapter.features(
+        first_batch(runner, frame, feature_cols=["x"], **columns)
+    )
 
 
 def test_baskets_are_trained_on_evaluated_and_predicted_as_in_keras(team, keras):
@@ -126,7 +128,7 @@ def test_a_ragged_column_is_refused_for_a_dense_input_beside_a_ragged_one(keras)
     runner, rows = alone(creator(make, keras)), [[1.0], [2.0, 3.0]]
     batch = first_batch(runner, pd.DataFrame({"a": rows, "b": rows}), feature_cols=["a", "b"])
     with pytest.raises(DataError, match=r"'b' has rows of different lengths.*'b' is not ragged"):
-        runner.feeder.features(batch)
+        runner.state.input_adapter.features(batch)
 
 
 @pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)

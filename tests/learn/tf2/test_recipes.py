@@ -7,7 +7,7 @@ import pytest
 
 from learn.errors import ArgumentError
 from learn.step_options import StepOptions
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint, optimizers
 from learn.tf2.spec import KerasSpec
 from tests.learn.tf2.team import alone, assert_close, assert_identical, creator, feed, mlp, on

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from orca.learn.tf2 import Estimator
 from tests.learn.tf2.team import alone, assert_close, creator, feed, mlp, on, regression
@@ -70,7 +70,7 @@ def test_changed_attributes_take_effect_and_are_restored(keras):
     model.fit(X, Y, 4, epochs=2, shuffle=False, verbose=0)
 
     whole = fit(keras, range(3), 3, resume_point=EVERY_STEP)
-    resume_point = attempts(whole.channel.sent, Estimator._states)[2, 1]
+    resume_point = attempts(whole.state.channel.sent, Estimator._states)[2, 1]
     saved = checkpoint.from_file(checkpoint.to_file(resume_point.start), "file", 0, trusted=False)
     for runner in (
         whole,
@@ -79,13 +79,13 @@ def test_changed_attributes_take_effect_and_are_restored(keras):
     ):
         assert_close(runner.model.get_weights(), model.get_weights())
     for_predicting = alone(creator(adjustable, keras), checkpoint.weights_of(whole.snapshot()))
-    assert_close([for_predicting.steps.predict(tf.constant(X))], [model(X)])
+    assert_close([for_predicting.state.steps.predict(tf.constant(X))], [model(X)])
 
 
 @on("keras")
 def test_a_change_within_an_epoch_takes_effect_at_the_same_step_after_a_restart(keras):
     whole = fit(keras, range(2), 1, resume_point=EVERY_STEP)
-    resume_point = attempts(whole.channel.sent, Estimator._states)[0, 2]
+    resume_point = attempts(whole.state.channel.sent, Estimator._states)[0, 2]
     resumed = fit(keras, range(2), 1, None, resume_point)
     np.testing.assert_equal(resumed.model.get_weights(), whole.model.get_weights())
 
@@ -102,7 +102,7 @@ def test_what_needs_a_new_compile_is_refused_before_a_snapshot_has_it(keras):
         runner = alone(creator(mlp, keras))
         with pytest.raises(ArgumentError, match=message):
             runner.fit(ROWS, None, Options(callbacks=(after_step(keras, 2, change),)), EVERY_STEP)
-        assert [x.global_step for x in runner.channel.sent if isinstance(x, Snapshot)] == [1]
+        assert [x.global_step for x in runner.state.channel.sent if isinstance(x, Snapshot)] == [1]
 
 
 def test_a_fit_without_such_callbacks_saves_no_attributes(keras):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from learn.distributed.channel import File
-from learn.tf2.loop import Options
+from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from orca.learn.tf2 import Estimator
 from tests.learn.tf2.team import Result, alone, assert_close, creator, feed, mlp, on, regression
@@ -72,7 +72,7 @@ def test_three_workers_finish_what_one_began_though_two_get_no_more_rows(team, k
     model = creator(lambda keras: mlp(keras, metrics=["mae"]), keras)
     runner = alone(model)
     (logs,) = runner.fit(ROWS, None, Options(), EVERY_STEP)
-    resume_point = attempts(runner.channel.sent, Estimator._states)[0, 4]
+    resume_point = attempts(runner.state.channel.sent, Estimator._states)[0, 4]
     resumed = team.fit(model, ROWS, resume_point=resume_point)[0]
     assert_close(resumed.weights, checkpoint.state_of(runner.snapshot()).weights)
     assert timeless(resumed.value[0]) == pytest.approx(timeless(logs), rel=1e-5)
@@ -105,7 +105,7 @@ def test_the_data_goes_on_where_it_was(keras, data, steps):
             Options(epochs=range(3), steps=steps, validation_steps=2),
         )
         logs = runner.fit(feed(data, 6, shuffle=data is DATA), feed(data, 6), options, resume_point)
-        return Result(logs, runner.snapshot(), runner.channel.sent)
+        return Result(logs, runner.snapshot(), runner.state.channel.sent)
 
     whole = fit(EVERY_STEP)
     assert_same(fit(attempts(whole.sent, Estimator._states)[1, 2]), whole)
@@ -149,4 +149,6 @@ def test_draws_that_cannot_be_resumed_are_warned_of(keras):
     first, second = (alone(creator(sampling, keras)) for _ in range(2))
     first.fit(ROWS, None, Options(), EVERY_STEP)
     with pytest.warns(UserWarning, match="draws from tf.random"):
-        second.fit(ROWS, None, Options(), attempts(first.channel.sent, Estimator._states)[0, 2])
+        second.fit(
+            ROWS, None, Options(), attempts(first.state.channel.sent, Estimator._states)[0, 2]
+        )

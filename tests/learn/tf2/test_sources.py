@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError, DataError
 from learn.tf2.data.sources import open_source
+from learn.tf2.options import Options
 from tests.learn.tf2.team import alone, feed
 
 IDS = np.arange(10, dtype="f4")[:, None]
@@ -17,7 +20,8 @@ def identity(config):
 
 def read(runner, data, epochs, steps=None, training=True):
     """For each epoch, the ids of this worker's share of each step."""
-    source = open_source(data, runner, training=training, steps=steps, data_config={"k": 1})
+    state = replace(runner.state, options=Options(data_config={"k": 1}))
+    source = open_source(state, data, steps, training=training)
     return [
         [share.batch[0].numpy()[: share.rows, 0].tolist() for share in source.epoch(epoch)]
         for epoch in epochs
@@ -104,7 +108,7 @@ def test_ragged_and_sparse_batches_are_split(team):
         return tf.data.Dataset.from_tensors((ragged, ragged.to_sparse()))
 
     def own(runner):
-        source = open_source(feed(dataset, 3), runner, training=True, steps=None, data_config=None)
+        source = open_source(runner.state, feed(dataset, 3), training=True)
         [(ragged, sparse)] = [share.batch for share in source.epoch(0)]
         return ragged.to_list(), sparse.values.numpy().tolist()
 
