@@ -9,7 +9,8 @@ TIERS := horovod or hosts or yarn or s3a or install or pretrained or notebook or
 PYTEST := $(RUN) $(BIN)/python -m pytest
 
 .PHONY: install demo lint test test-smoke test-horovod test-hosts test-yarn test-install test-all
-.PHONY: test-pretrained test-notebooks test-manual test-s3a bench horovod hadoop s3a pretrained
+.PHONY: test-slow test-pretrained test-notebooks test-manual test-s3a
+.PHONY: bench horovod hadoop s3a pretrained
 
 install: $(INSTALLED)
 
@@ -33,6 +34,9 @@ test: install
 	@echo "test-yarn, test-s3a, test-install, test-pretrained, test-notebooks, test-manual), and"
 	@echo "the slow ones. make test-all runs them all."
 	$(PYTEST) -m "not (slow or $(TIERS))"
+
+test-slow: install
+	$(PYTEST) -m "slow and not ($(TIERS))"
 
 # These four download the first time, so they run without RUN.
 horovod: install
@@ -77,8 +81,7 @@ test-manual: horovod pretrained
 	$(PYTEST) -m manual
 
 test-all: lint test test-horovod test-hosts test-yarn test-install test-pretrained
-test-all: test-s3a test-notebooks test-manual
-	$(PYTEST) -m "slow and not ($(TIERS))"
+test-all: test-s3a test-notebooks test-manual test-slow
 
 bench: horovod
 	$(RUN) $(BIN)/python -m benchmarks $(SECTIONS)

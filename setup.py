@@ -32,6 +32,7 @@ EXTRAS["dev"] = [
     "mypy>=2.5,<2.6",
     "nbclient",
     "optuna",
+    "pre-commit",
     "plotnine",  # ships the table of diamonds
     "pytest",
     "pytest-timeout",
