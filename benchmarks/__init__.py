@@ -1,1 +1,1 @@
-"""orca beside its peers. `python -m benchmarks --help` lists the sections."""
+"""Compares orca's speed with its peers'. `python -m benchmarks --help` lists the sections."""

@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 
 
 def apart(function: Callable[..., _T], *arguments: Any, seconds: float = _TURN_SECONDS) -> _T:
-    """What it prints is shown only if it fails."""
+    """Calls the function in a new interpreter, whose output is shown only if it fails."""
     # Spark's and Ray's workers inherit these, and so can import the benchmarks.
     path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     env = {**os.environ, "PYTHONPATH": path, "PYSPARK_PYTHON": sys.executable}

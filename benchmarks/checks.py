@@ -11,7 +11,7 @@ class WorkError(RuntimeError):
 
 
 def check_rows(contender: str, counted: int, expected: int, spare: int = 0) -> None:
-    """`spare` rows may be missing: a hand-written loop drops those that make shares unequal."""
+    """Checks the row count. `spare` rows may be missing, as hand-written loops drop some."""
     if not expected - spare <= counted <= expected:
         raise WorkError(f"{contender} went through {counted:,} rows, and not {expected:,}.")
 

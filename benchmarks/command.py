@@ -38,7 +38,7 @@ _LIBRARIES = ("torch", "tensorflow", "horovod", "ray", "raydp", "pyspark", "pyar
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """1 if a section failed. A missed target is a result, and no failure."""
+    """Runs the sections, and returns 1 if one failed. A missed target is not a failure."""
     parser = options.parser(__doc__, prog="python -m benchmarks")
     known = ", ".join([*SECTIONS, *GROUPS])
     parser.add_argument("sections", nargs="*", default=["all"], help=f"of {known}")

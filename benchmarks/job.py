@@ -59,7 +59,7 @@ class Job:
         return Measure(f"Final loss, {self.workload.name}")
 
     def _loss(self, weights: Weights | None) -> float:
-        """Worked out here, on the first rows: a contender's own word is not taken for it."""
+        """Computes the loss on the first rows, rather than trusting what the contender reports."""
         batch = next(pq.ParquetFile(parts(self.folder)[0]).iter_batches(_SCORED_ROWS))
         *inputs, labels = map(torch.from_numpy, self.workload.arrays(pa.table(batch)))
         with torch.no_grad():

@@ -9,7 +9,7 @@ from orca.learn.pytorch.callbacks import Callback
 
 
 class Gauge:
-    """Of this process, above what it is now, in MB. The object store is not private."""
+    """Measures the rise of this process's private memory in MB. The object store does not count."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()

@@ -24,7 +24,7 @@ class Recommender(nn.Module):
 
 
 def make_model(workload: Workload, weights: Weights | None = None) -> nn.Module:
-    """Without `weights`, the same untrained ones at every call."""
+    """Builds the model. Without `weights`, every call gives the same untrained weights."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = _untrained(workload)

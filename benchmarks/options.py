@@ -31,7 +31,7 @@ class Options:
         return Options(**{field.name: getattr(parsed, field.name) for field in fields(Options)})
 
     def size(self, rows: int, epochs: int = 3, rounds: int = 3) -> Size:
-        """The arguments are the section's full size."""
+        """Returns the size to run at, given the section's full size."""
         rows = self.rows or self.scaled(rows, FEWEST_ROWS)
         return Size(rows, self.epochs or epochs, self.rounds or rounds)
 

@@ -42,7 +42,7 @@ def with_orca(**settings: Any) -> Iterator[SparkSession]:
 
 @contextmanager
 def on_ray() -> Iterator[SparkSession]:
-    """raydp's. Its executor takes none of Ray's CPUs, which leaves them all to the workers."""
+    """Starts raydp's session. Its executor leaves all of Ray's CPUs to the workers."""
     ray, raydp = import_module("ray"), import_module("raydp")  # only these contenders need raydp
     opens = " ".join(f"--add-opens=java.base/{name}=ALL-UNNAMED" for name in _OPENED.split())
     own = {

@@ -1,4 +1,4 @@
-"""What orca is held to, and the measures and contenders that it is stated in."""
+"""The speed targets, each stated as a measure and the contenders that it compares."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -72,7 +72,7 @@ def _make_model(config: dict) -> nn.Module:
 
 
 def _plain(task: Task) -> Figures:
-    """From rows in the host's memory, with a running loss, as the estimator has."""
+    """Runs a plain loop that, like the estimator, reads host memory and keeps a running loss."""
     device, figures = torch.device("cuda" if HAS_GPU else "cpu"), Figures()
     model, criterion = _make_model({"width": task.width}).to(device), nn.MSELoss()
     optimizer = torch.optim.Adam(model.parameters())

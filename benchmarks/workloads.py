@@ -27,11 +27,11 @@ class Workload:
 
     @property
     def columns(self) -> dict[str, list[str]]:
-        """As `fit` takes them."""
+        """Returns the feature and label columns as keyword arguments of `fit`."""
         return {"feature_cols": list(self.features), "label_cols": [LABEL]}
 
     def write(self, folder: Path, rows: int) -> Path:
-        """Gives the folder that it makes in `folder`."""
+        """Writes the rows to a new folder inside `folder`, and returns its path."""
         (folder := folder / self.name).mkdir()
         random = np.random.default_rng(1)
         for number in range(FILES):
@@ -49,7 +49,7 @@ class Workload:
         return [array.copy() for array in (*inputs, labels)]  # Arrow's memory is read-only
 
     def read_share(self, folder: Path, rank: int) -> list[np.ndarray]:
-        """As many rows for each worker. It reads only the files that hold them."""
+        """Reads one worker's equal share of the rows, from only the files that hold them."""
         files = [pq.ParquetFile(path) for path in parts(folder)]
         ends = np.cumsum([file.metadata.num_rows for file in files])
         share = ends[-1] // WORKERS
@@ -77,7 +77,7 @@ def tabular(columns: int, rows: int) -> Workload:
 
 
 def _truth(*shape: int) -> np.ndarray:
-    """The same for every file."""
+    """Returns the seeded coefficients that make the labels, which are the same for every file."""
     return np.random.default_rng(0).normal(size=shape)
 
 

@@ -1,4 +1,4 @@
-"""Scripted faults, which leave proof that they fired, and the check of what they leave behind."""
+"""Scripted faults that record that they fired, and a check that they leave nothing behind."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from tests.waiting import eventually
 
 @dataclass
 class Fault:
-    """Ends the process that calls it for these times, counted from 1 over all processes."""
+    """Kills its caller on the calls listed in `times`, counted from 1 over all processes."""
 
     record: Path
     times: tuple = (1,)
@@ -42,7 +42,7 @@ class Fault:
 
 
 def workers():
-    """The processes under this one that host a worker."""
+    """Returns the ids of this process's descendants that host a worker."""
     found = set()
     for process in psutil.Process().children(recursive=True):
         try:

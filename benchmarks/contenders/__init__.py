@@ -1,1 +1,1 @@
-"""orca, and the other ways of doing its work."""
+"""The contenders: orca, and the other ways to do the same work."""

@@ -51,7 +51,7 @@ def train(
     *,
     exchange: bool = True,
 ) -> Trained:
-    """In each process of a group."""
+    """Trains in one process of a process group."""
     torch.set_num_threads(1)
     model = run = make_model(workload, weights)
     if exchange:
@@ -61,7 +61,7 @@ def train(
 
 
 def train_on_files(job: Job, result: Path) -> None:
-    """In each process that torchrun starts."""
+    """Reads this rank's rows and trains, in one of the processes that torchrun starts."""
     dist.init_process_group("gloo")
     trained = train(job.workload, job.workload.read_share(job.folder, dist.get_rank()), job.epochs)
     if dist.get_rank() == 0:
@@ -75,7 +75,7 @@ def load(result: Path) -> Trained:
 
 
 def turn(jobs: Sequence[Job], with_limit: bool = False) -> Figures:
-    """The limit is the same loop on workers that never exchange their gradients."""
+    """Times DDP, and also the upper limit: the same loop with no exchange of gradients."""
     runs = [(job, name) for job in jobs for name in (DDP, NO_EXCHANGE)[: 1 + with_limit]]
     figures = Figures()
     with tempfile.TemporaryDirectory() as scratch:

@@ -27,7 +27,7 @@ def make(workload: Workload, **settings: Any) -> Any:
 
 
 def fit(estimator: Any, workload: Workload, data: Any, epochs: int, **given: Any) -> Trained:
-    """`given` has further arguments of `fit`, or other columns."""
+    """Runs the job's fit. `given` has further arguments of `fit`, or other columns."""
     given = {"batch_size": workload.batch_size, **workload.columns, **given}
     history = [
         Epoch(stats["num_samples"], stats["seconds"], stats["data_wait_seconds"])
@@ -37,12 +37,12 @@ def fit(estimator: Any, workload: Workload, data: Any, epochs: int, **given: Any
 
 
 def waiting(epochs: Sequence[Epoch]) -> float:
-    """In percent."""
+    """Returns the percentage of the time that was spent waiting for data."""
     return 100 * sum(epoch.waiting for epoch in epochs) / sum(epoch.seconds for epoch in epochs)
 
 
 def turn(job: Job, ray_running: bool = False) -> Figures:
-    """Unless `ray_running`, starting Ray is on the clock. Starting the workers always is."""
+    """Times a whole job, with the start of the workers and, unless `ray_running`, of Ray."""
     workload = job.workload
     with sessions.with_orca() as spark:
         df = sessions.read(spark, job.folder)

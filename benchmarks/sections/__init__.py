@@ -1,1 +1,1 @@
-"""Each has `run(options, folder)`, which gives its figures. The folder is for its data."""
+"""Each section has `run(options, folder)`, which returns its figures and keeps data in `folder`."""

@@ -60,7 +60,7 @@ def _warmed(
     size: Size,
     release: Callable[[DataFrame], None] = lambda df: None,
 ) -> Callable[[], Figures]:
-    """Gives the contender's turn. `convert` gives the number of rows that arrived."""
+    """Warms a contender up and returns its turn. `convert` returns how many rows arrived."""
     convert(some := sessions.read(spark, folder, FILES // 4))
     release(some)
 
@@ -77,7 +77,7 @@ def _warmed(
 
 
 def _beside_ray(turn: Callable[[], Figures]) -> Figures:
-    """A Ray started anew for each of orca's turns would not be warm, so its cost is shown."""
+    """Reports Ray's CPU time beside the turn, since Ray stays up between turns to remain warm."""
     began, before = time.perf_counter(), _ray_cpu_seconds()
     figures = turn()
     spent = sum(now - before.get(pid, 0) for pid, now in _ray_cpu_seconds().items())
@@ -85,7 +85,7 @@ def _beside_ray(turn: Callable[[], Figures]) -> Figures:
 
 
 def _ray_cpu_seconds() -> dict[int, float]:
-    """Of every process that this one started, but for Spark's JVM and its workers."""
+    """Returns the CPU time of each descendant process, except Spark's JVM and its workers."""
     seconds = {}
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):

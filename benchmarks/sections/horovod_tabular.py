@@ -43,7 +43,7 @@ def _hand_written(job: Job) -> Figures:
 
 
 def _work(rank: int, job: Job, port: int, result: Path) -> None:
-    """In plain processes, with tensors in memory and Horovod's own optimizer."""
+    """Trains in a plain process, with tensors in memory and Horovod's own optimizer."""
     torch.set_num_threads(1)
     os.environ.update(rank_variables(["localhost"] * WORKERS, rank, _LOOPBACK, port))
     os.environ["HOROVOD_GLOO_IFACE"] = "lo"

@@ -81,7 +81,7 @@ def _expected(files: list[Path]) -> list[float]:
 
 
 def _check(name: str, predicted: DataFrame, expected: list[float]) -> None:
-    """The last sum changes if predictions land on other rows than their own."""
+    """Checks the predictions by sums, the last of which changes if they land on the wrong rows."""
     sums = ("count(prediction)", "sum(prediction * prediction)", "sum(prediction * f0)")
     found = list(predicted.selectExpr(*sums).first())
     if not np.allclose(found, expected, rtol=1e-4, atol=1e-3):

@@ -1,4 +1,4 @@
-"""The workers' side of the recovery section. Apart, so that a restart does not import Spark."""
+"""The recovery section's callbacks, kept apart so that a restarted worker does not import Spark."""
 
 import os
 import time

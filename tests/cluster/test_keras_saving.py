@@ -43,7 +43,7 @@ def decaying(keras):
 
 
 def halving(keras):
-    """Goes by the rate that it finds, so the rate must have been saved."""
+    """Returns callbacks that halve the current rate, which only works if the rate was saved."""
     return [keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)]
 
 
@@ -112,7 +112,7 @@ def test_without_the_optimizer_training_starts_it_anew(keras, halfway, tmp_path)
 
 
 def two_optimizers(keras):
-    """With no weights until its step has run, and no `call` to make them by."""
+    """Builds a model that has no `call`, and creates its weights only in its first step."""
 
     class Pair(keras.Model):
         def __init__(self):

@@ -1,4 +1,4 @@
-"""What only XShards and Ray Datasets can hold, on its way to Blocks and back."""
+"""Converts XShards and Ray Datasets to Blocks and back, with values that only they can hold."""
 
 import time
 

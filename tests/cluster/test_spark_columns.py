@@ -1,4 +1,4 @@
-"""Spark's own ways with columns, and what predict leaves behind in Spark."""
+"""Column names and types follow Spark's rules, and predict cleans up its broadcasts."""
 
 import gc
 import time

@@ -16,7 +16,7 @@ from tests.waiting import eventually
 
 
 def rows_after(spark, folder, y=Y):
-    """Spark gives no row until both workers have left their file in the folder."""
+    """Returns a DataFrame that yields no row until both workers have written to the folder."""
 
     def held(label):
         deadline = time.monotonic() + 120

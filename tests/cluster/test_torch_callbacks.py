@@ -1,4 +1,4 @@
-"""The stock callbacks, with their halves on the driver."""
+"""The built-in torch callbacks, including the parts of them that run on the driver."""
 
 import json
 import time
@@ -181,7 +181,7 @@ def test_wandb_offline(tmp_path, monkeypatch):
 
 
 def wandb_records(content):
-    """The file is a LevelDB log, and this one fits its first block."""
+    """Parses the records of an offline run, a LevelDB log that fits in its first block."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     assert len(content) < 1 << 15

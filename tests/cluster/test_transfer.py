@@ -1,4 +1,4 @@
-"""DataFrame -> Blocks. tests/raydp runs the same tests on raydp's route."""
+"""Converts DataFrames to Blocks. tests/raydp runs the same tests through raydp."""
 
 import datetime
 import decimal
@@ -29,7 +29,7 @@ def ids(blocks):
 
 
 def counted(df, counter):
-    """The same ids, through a UDF that counts them."""
+    """Returns the same ids, passed through a UDF that counts them."""
 
     def count(value):
         counter.add(1)

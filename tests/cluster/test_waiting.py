@@ -30,7 +30,7 @@ def whole_node(kind="waiting", wait=60):
 
 @contextmanager
 def working_on_another_thread(seconds, timeout=60):
-    """Gives the future of a call that holds every core, once that call has begun."""
+    """Starts a call that holds every core, and yields its future once the call has begun."""
     has_begun = threading.Event()
 
     def hold(worker):

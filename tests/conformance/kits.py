@@ -12,7 +12,7 @@ class Kit:
     suffix = ""  # of a saved file
 
     def linear(self, weights, loss, *, workers=2, metrics=(), adam=False, rate=0.1, **arguments):
-        """`x @ weights + bias`, with the bias at 0, trained by plain SGD.
+        """Builds `x @ weights + bias`, with the bias at 0, to be trained by plain SGD.
 
         `loss` is one of reference.LOSSES and `metrics` are of reference.METRICS. With `adam`, Adam
         takes its place at a rate that decays. `arguments` go to the factory; seed defaults to 0.
@@ -20,18 +20,18 @@ class Kit:
         raise NotImplementedError
 
     def deep(self, inputs, *, workers=2, batch_norm=False, **arguments):
-        """Two layers from `inputs` features to one output, drawn from the seed. Adam, "mse"."""
+        """Builds two seeded layers from `inputs` features to one output, with Adam and "mse"."""
         raise NotImplementedError
 
     def normalised(self, weights, rate, epsilon, *, workers=2):
-        """`x @ weights` and then BatchNorm, trained by SGD.
+        """Builds `x @ weights` followed by BatchNorm, to be trained by SGD.
 
         The loss, and the metric "rmse", are a plain function for the root mean squared error.
         """
         raise NotImplementedError
 
     def function(self, name, *, workers=2):
-        """A model with nothing to learn.
+        """Builds a model that has nothing to learn.
 
         "identity": one input of width 1. "difference": a - b, from two inputs of one number each.
         "summary": from one input of width 4, {"total": its sum, "square": it as 2 x 2}.
@@ -43,18 +43,18 @@ class Kit:
         raise NotImplementedError
 
     def weights(self, estimator):
-        """As NumPy arrays. Those of `linear` are [weights (inputs, outputs), bias]."""
+        """Returns the weights as NumPy arrays. For `linear`: [weights (inputs, outputs), bias]."""
         raise NotImplementedError
 
     def fit(self, estimator, data, loss=None, **arguments):
-        """For each epoch: "loss", "steps", "restarts" and, with validation data, "val_loss".
+        """Returns each epoch's "loss", "steps", "restarts" and, with validation, "val_loss".
 
         `loss` is the model's, for frameworks in which part of it is an argument of fit.
         """
         raise NotImplementedError
 
     def evaluate(self, estimator, data, **arguments):
-        """ "loss" and each metric, as floats."""
+        """Returns the loss, as "loss", and each metric, as floats."""
         raise NotImplementedError
 
     def failing(self, rank, step, action):
@@ -62,7 +62,7 @@ class Kit:
         raise NotImplementedError
 
     def losses(self):
-        """Those of reference.LOSSES that the framework has."""
+        """Returns the names in reference.LOSSES that the framework supports."""
         raise NotImplementedError
 
 
@@ -99,7 +99,7 @@ def _keras(library, slow_tests, leaves_out):
 
 
 def _losses_but(*kept):
-    """Each restart takes seconds, so these are crossed with the kits pairwise."""
+    """Returns the worker-loss tests that a kit leaves to the others, as a restart takes seconds."""
     losses = ("during_the_restart", "too_often", "frozen", "while_idle", "takes_all")
     return tuple(loss for loss in losses if loss not in kept)
 

@@ -9,7 +9,7 @@ IN_ORDER = {"batch_size": 4, "shuffle": False}
 
 
 def assert_goes_on(kit, estimator, x, y, weights):
-    """After one good epoch and one that failed."""
+    """Checks that the estimator trains on after one good epoch and one that failed."""
     assert_close(kit.weights(estimator), descend(weights, x, y, "mse", in_order(16, 4)))
     kit.fit(estimator, (x, y), **IN_ORDER)
     assert_close(kit.weights(estimator), descend(weights, x, y, "mse", in_order(16, 4, epochs=2)))

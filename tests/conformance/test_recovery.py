@@ -65,7 +65,7 @@ def test_a_worker_that_is_killed_in_a_step_costs_only_that_step(kit, spark, tmp_
 
 
 class WhenSaved:
-    """A callback's attribute, which is asked for its state in each snapshot."""
+    """A callback's attribute that, once armed, fires a fault when a snapshot takes its state."""
 
     def __init__(self, fault):
         self.fault, self.is_armed = fault, False
@@ -83,7 +83,7 @@ class WhenSaved:
 
 
 class WhenBuilt:
-    """In the config, which each new worker opens."""
+    """A config value that fires a fault when a worker unpickles it after an earlier fault."""
 
     def __init__(self, fault, earlier):
         self.state = fault, earlier, os.getpid()

@@ -26,7 +26,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def interrupt(kit, estimator, folder, epoch, **arguments):
-    """Ends a call of 3 epochs by Ctrl-C in this one, from 1, after its second or third step."""
+    """Sends Ctrl-C to a fit of 3 epochs, two or three steps into the given epoch (from 1)."""
     driver = os.getpid()
 
     def press():
@@ -153,7 +153,7 @@ def test_a_fit_that_diverges_raises_and_leaves_only_finite_weights(kit, tmp_path
 
 
 def saved(kit, folder, version):
-    """Puts in the folder two workers' checkpoint of `linear`, from the second epoch of three."""
+    """Copies in a checkpoint that two workers wrote for `linear`, in epoch two of three."""
     sample = FIXTURES / f"checkpoint-format-{version}-{getattr(kit, 'library', 'torch')}"
     if version == 1:
         (folder / "checkpoints").mkdir()

@@ -62,7 +62,7 @@ class Host:
         return self._own([*enter, "env", "--chdir=/tmp/home", *command], env=env, **options)
 
     def processes(self, *words):
-        """Those on this host that have any of these words in their command lines."""
+        """Returns this host's processes that have any of these words in their command lines."""
         own, found = os.readlink(f"/proc/{self._init.pid}/ns/pid"), []
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
@@ -96,7 +96,7 @@ def are_free_of_ray(hosts):
 
 @contextmanager
 def two_hosts():
-    """On a bridge with this machine, and with no route to anywhere else."""
+    """Makes two hosts that share a bridge with this machine and have no other route."""
     bridge = f"orca{secrets.token_hex(3)}"
     with ExitStack() as life:
         _ip("link", "add", bridge, "type", "bridge")

@@ -41,7 +41,7 @@ def spark(hosts, master):
 
 @pytest.fixture
 def killing(monkeypatch):
-    """Gives a callback that holds the second epoch at its fourth step, where the driver acts."""
+    """Yields a callback that pauses the second epoch at its fourth step while the driver acts."""
     monkeypatch.setattr(state_store, "SNAPSHOT_SECONDS", 0)
 
     def killing(kit, *actions):

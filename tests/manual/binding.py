@@ -11,7 +11,10 @@ from tests.manual.reference import is_ours
 
 
 def bound_calls(code, names):
-    """How many there are. Raises for one that does not fit. `names` gains what `code` defines."""
+    """Checks each call of orca in `code` against its signature, and returns how many there are.
+
+    The names that `code` defines are added to `names`.
+    """
     count = 0
     for statement in ast.parse(code).body:
         if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -27,7 +30,7 @@ def bound_calls(code, names):
 
 
 def _value(node, names):
-    """What the expression stands for, or None. A call gives a blank of the class that it makes."""
+    """Returns what the expression stands for, or None. A call gives an empty instance."""
     match node:
         case ast.Name(id=name):
             return names.get(name)

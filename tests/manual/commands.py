@@ -25,7 +25,7 @@ ELSEWHERE = {
 
 
 def commands(code):
-    """The words of each, less the variables that it sets."""
+    """Yields the words of each command, without the variables that it sets."""
     code = re.sub(r"\$\(.*\)", "SUBSTITUTED", code.replace("\\\n", " "))
     for line in code.splitlines():
         words = shlex.split(line, comments=True)

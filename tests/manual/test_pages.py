@@ -14,7 +14,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """Returns the anchors that GitHub makes from the page's headings."""
     seen, found = Counter(), set()
     for heading in re.findall(r"^#+ (.+)", prose(page), re.MULTILINE):
         anchor = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")

@@ -29,7 +29,7 @@ def needs_its_own_context(page):
 
 
 def turn(page):
-    """Those that share a context run together: the README starts it, and any that stop it last."""
+    """Orders the pages: the README starts the shared context, and pages that stop it run last."""
     stops = any("stop_orca_context()" in block.code for block in runnable(page))
     return not needs_its_own_context(page), stops
 
@@ -39,7 +39,7 @@ RUNNABLE = sorted(filter(runnable, PAGES), key=turn)
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """One for all pages, since Spark's JVM keeps the working directory that it started in."""
+    """Makes one folder for all pages, since Spark's JVM keeps its first working directory."""
     with contextlib.chdir(tmp_path_factory.mktemp("manual")):
         yield
         stop_orca_context()

@@ -13,7 +13,7 @@ ROWS = re.findall(r"^\| (.+?) \|", (ROOT / "docs/troubleshooting.md").read_text(
 
 @cache
 def messages():
-    """The source's strings, but for docstrings, with … for each field of an f-string."""
+    """Returns the source's strings, except docstrings, with … for each field of an f-string."""
     found = []
     for package in ("orca", "learn", "ray_context"):
         for file in (ROOT / package).rglob("*.py"):

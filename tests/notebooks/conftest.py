@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def kernel_env(tmp_path_factory):
-    """That of a user's kernel. Under pytest's variable, ipykernel would hide what C code prints."""
+    """A user's environment. Pytest's own variable would make ipykernel hide C code's output."""
     own = {"IPYTHONDIR": str(tmp_path_factory.mktemp("ipython")), "HF_HUB_OFFLINE": "1"}
     hidden = ("PYTEST_CURRENT_TEST", "MPLBACKEND", "TF_CPP_MIN_LOG_LEVEL")
     return {name: value for name, value in os.environ.items() if name not in hidden} | own

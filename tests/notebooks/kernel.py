@@ -23,7 +23,7 @@ class Kernel:
         self._manager, self._client = manager, client
 
     def run(self, code, *, stop_at=None):
-        """Presses stop once `stop_at` is true of the bar's text."""
+        """Runs a cell, and presses stop once `stop_at` is true of the progress bar's text."""
         own, cell, pressed = self._client.execute(code, stop_on_error=False), Cell(), None
         deadline = time.monotonic() + _CELL_SECONDS
         while True:

@@ -1,4 +1,4 @@
-"""The notebooks as they are committed. Nothing runs."""
+"""Checks the notebooks as they are committed, without running them."""
 
 import nbformat
 import pytest

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.notebook
 def running(kernel_env, tmp_path):
     @contextmanager
     def run(name, **asked):
-        """Gives the outputs, and what the expressions `asked` come to after the last cell."""
+        """Returns the outputs, and the values of the expressions in `asked` after the last cell."""
         path = outputs.FOLDER / f"{name}.ipynb"
         notebook = nbformat.read(path, 4)
         values = ", ".join(f"{key}={expression}" for key, expression in asked.items())

@@ -19,7 +19,7 @@ IN_ORDER = {"batch_size": 7, "shuffle": False, "verbose": 0}
 
 @pytest.fixture(scope="module")
 def ported():
-    """Not imported above, so that this file can be collected without Horovod."""
+    """Imports the creators late, so that this file can be collected without Horovod."""
     from tests.on_horovod import ported_keras
 
     return ported_keras

@@ -20,7 +20,7 @@ RANKS = [(0, 0, 2, 0, 1), (1, 1, 2, 0, 1)]
 
 
 def counter_class():
-    """Local, like the functions below, so that no worker has to import this module."""
+    """Defines the class inside a function, so that no worker has to import this module."""
 
     class Counter:
         def __init__(self, start):

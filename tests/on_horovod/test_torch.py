@@ -23,7 +23,7 @@ ADAMW = partial(torch.optim.AdamW, weight_decay=0.5)
 
 @pytest.fixture(scope="module")
 def ported():
-    """Not imported above, so that this file can be collected without Horovod."""
+    """Imports the creators late, so that this file can be collected without Horovod."""
     from tests.on_horovod import ported_torch
 
     return ported_torch

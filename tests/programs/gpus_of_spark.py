@@ -1,4 +1,4 @@
-"""Two executors on a host with two GPUs, in name only. Records what each worker is shown."""
+"""Starts two executors on a host with two pretended GPUs, and records what each worker sees."""
 
 import json
 import os

@@ -52,7 +52,7 @@ def ended(job, status):
 
 
 def history(output):
-    """The epochs that the newest checkpoint has finished."""
+    """Returns the epochs that the newest checkpoint has finished."""
     for file in sorted(output.glob("training/checkpoints/[0-9]*.ckpt"), reverse=True):
         with suppress(FileNotFoundError), zipfile.ZipFile(file) as archive:
             return json.loads(archive.read("orca-checkpoint.json"))["start"]["history"]

@@ -1,4 +1,4 @@
-"""Installed outside the checkout, at both ends of the version ranges, it runs the demo's job."""
+"""The demo runs when orca is installed outside the checkout, with the oldest or newest versions."""
 
 import os
 import shlex
@@ -32,13 +32,13 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _frees_the_disk(tmp_path):
-    """pytest keeps three runs' folders, and each environment takes gigabytes."""
+    """Deletes each environment, since it takes gigabytes and pytest keeps three runs' folders."""
     yield
     shutil.rmtree(tmp_path / "env", ignore_errors=True)
 
 
 def install(folder, *requirements, python=sys.executable):
-    """Gives the names in the new environment's site-packages."""
+    """Installs orca in a new environment, and returns the names in its site-packages."""
     run(UV, "venv", "--python", python, folder / "env")
     run(UV, "pip", "install", "--python", folder / "env/bin/python", *requirements)
     return {path.name for path in folder.glob("env/lib/*/site-packages/*")}

@@ -1,4 +1,4 @@
-"""Rows that the object store cannot hold."""
+"""Trains on more rows than the object store can hold."""
 
 import os
 import subprocess

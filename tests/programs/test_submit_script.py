@@ -15,7 +15,7 @@ AWKWARD = ["two words", "", "$HOME `id` 'a' \"b\" \\", "{{PWD}}", "--", "*", "ż
 
 @pytest.fixture
 def submit(tmp_path):
-    """With a spark-submit that prints its arguments, and fails."""
+    """Runs the script with a fake spark-submit that prints its arguments and fails."""
     stand_in = tmp_path / "the spark/bin/spark-submit"
     stand_in.parent.mkdir(parents=True)
     stand_in.write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\nexit 1\n")

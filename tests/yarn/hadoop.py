@@ -51,7 +51,7 @@ class Hdfs:
     settings: dict
 
     def listing(self, path):
-        """WebHDFS's status of each entry, by name. Empty if there is no such folder."""
+        """Returns WebHDFS's status of each entry by name, or nothing if the folder is absent."""
         try:
             found = _get(self._at(path, "LISTSTATUS"))
         except urllib.error.HTTPError as error:
@@ -85,12 +85,12 @@ class Yarn:
     outage: Callable  # kills the ResourceManager for a `with` block, and starts it again
 
     def applications(self):
-        """The ResourceManager's report of each, oldest first."""
+        """Returns the ResourceManager's report of each application, oldest first."""
         found = _get(f"{self.web}/ws/v1/cluster/apps")["apps"] or {}
         return sorted(found.get("app", []), key=lambda application: application["id"])
 
     def output(self, application, stream="stdout"):
-        """What its containers printed."""
+        """Returns what the application's containers printed."""
         logs = sorted(self.folder.glob(f"nodemanager-*/logs/{application['id']}/*/{stream}"))
         return "".join(log.read_text(errors="replace") for log in logs)
 

@@ -1,4 +1,4 @@
-"""Each way of going wrong ends in time, says what to do, and leaves nothing (see `ended`)."""
+"""Each failure on YARN ends in time, says what to do, and leaves nothing behind (see `ended`)."""
 
 import os
 import re

@@ -44,7 +44,7 @@ def remote(place):
 
 
 def files_in(hdfs, folder):
-    """By WebHDFS."""
+    """Lists the files through WebHDFS, independently of orca."""
     found = {}
     for name, status in hdfs.listing(folder).items():
         path = f"{folder}/{name}"
@@ -62,7 +62,7 @@ def admin(spark, url):
 
 @contextmanager
 def without_spark(hdfs, user):
-    """As in a worker, whose executor runs for that user."""
+    """Hides Spark's JVM, as in a worker whose executor runs for that user."""
     with hadoop_environment(hdfs.conf_dir, SPARK_USER=user), pytest.MonkeyPatch.context() as patch:
         patch.delenv("HADOOP_USER_NAME", raising=False)
         patch.setattr(jvm, "of_spark", lambda: None)

@@ -18,7 +18,7 @@ LIBRARY = JOBS / "own_library.py"
 
 @pytest.fixture
 def job(tmp_path):
-    """Away from own_library, which must not be found beside it."""
+    """Copies the job away from own_library, so that Python cannot find the library beside it."""
     (tmp_path / "job.py").write_bytes((JOBS / "small.py").read_bytes())
     return "job.py"
 
