@@ -1,1 +1,5 @@
-"""The cluster: Ray, Spark and groups of workers. Its public names are re-exported by `orca`."""
+"""Starts Ray and Spark, and runs groups of workers on them. It knows no machine learning.
+
+Start reading at `cluster.py` for starting and stopping, and at `workers/group.py` for the workers.
+The public names of this package are exported by `orca`.
+"""

@@ -27,8 +27,7 @@ def submit(
 
     Use this for a call that may never return. ThreadPoolExecutor joins its threads at exit, so a
     stuck call there would keep the process alive. A timeout or Ctrl-C ends `Future.result`, and
-    leaves the call running. On Python 3.10 that timeout is `concurrent.futures.TimeoutError`,
-    which is not the built-in one.
+    leaves the call running.
 
     Pass `thread_type=pyspark.InheritableThread` if the function runs a Spark job.
     """

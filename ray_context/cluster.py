@@ -107,7 +107,7 @@ class Cluster:
     def start_ray(self) -> None:
         """Starts or joins Ray, unless this cluster is connected already."""
         with LOCK:
-            liveness.check()
+            liveness.raise_if_lost()
             nodes = self._executor_nodes
             if nodes is not None and nodes.sc is not spark.live_context():
                 self.stop_ray()  # its nodes ended with the executors of that Spark session

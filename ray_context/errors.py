@@ -1,4 +1,4 @@
-"""What the cluster raises. All are RuntimeErrors, the type that Orca programs catch."""
+"""The errors of the cluster. All are RuntimeErrors, which is what BigDL Orca programs catch."""
 
 
 class ContextError(RuntimeError):
@@ -10,7 +10,7 @@ class RayLostError(ContextError):
 
 
 class ResourceError(ContextError):
-    """The cluster cannot give the cores that were asked for."""
+    """The cluster cannot provide the cores, GPUs or memory that were asked for."""
 
 
 class StoreFullError(ResourceError):
@@ -18,13 +18,16 @@ class StoreFullError(ResourceError):
 
 
 class NodeLostError(ContextError):
-    """A node or an executor went while it started, or with rows that it held or was taking."""
+    """A node or an executor was lost while it started, or while it held or received rows."""
 
-    caused_by_peer = True  # so that a worker lost with them is what is reported
+    caused_by_peer = True  # if a worker was lost with the node, that loss is reported instead
 
 
 class WorkerError(RuntimeError):
-    """A worker raised. `rank` says which, and `__cause__` is its exception where that pickles."""
+    """A worker raised an exception.
+
+    `rank` is that worker's rank, and `__cause__` is the original exception if it could be pickled.
+    """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
@@ -36,4 +39,4 @@ class WorkerLostError(WorkerError):
 
 
 class WorkerTimeoutError(WorkerLostError):
-    """Workers that were alive made no progress in the time allowed."""
+    """The workers were alive, but made no progress within the timeout."""

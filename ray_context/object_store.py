@@ -9,12 +9,13 @@ from ray import exceptions
 
 from ray_context.errors import NodeLostError, StoreFullError
 
-# What Ray raises when a process or a node has gone, and when there is no room.
+# What Ray raises when a process or a node has been lost.
 LOSS_ERRORS = (
     *(exceptions.RayActorError, exceptions.ActorUnschedulableError, exceptions.ObjectLostError),
     *(exceptions.NodeDiedError, exceptions.LocalRayletDiedError, exceptions.OutOfMemoryError),
     *(exceptions.WorkerCrashedError, exceptions.ActorPlacementGroupRemoved),
 )
+# What Ray raises when neither the object store nor its spill folder has room.
 STORE_FULL_ERRORS = (exceptions.OutOfDiskError, exceptions.ObjectStoreFullError)
 
 
@@ -34,11 +35,11 @@ def get(ref: Any) -> Any:
 
 
 def store_full_error(ip: str | None = None) -> StoreFullError:
-    """On this node, unless another's address is given."""
-    own = ray.util.get_node_ip_address()
-    folder = _spill_folder() if ip in (None, own) else None
+    """Returns the error for a full object store on the node at `ip`, by default this node."""
+    own_ip = ray.util.get_node_ip_address()
+    folder = _spill_folder() if ip in (None, own_ip) else None
     return StoreFullError(
-        f"Ray's object store on {ip or own} is full, and so is the disk of "
+        f"Ray's object store on {ip or own_ip} is full, and so is the disk of "
         f"{folder or 'the folder'}, to which it spills (Ray leaves 5% of a disk free). Free space "
         "there, or name a larger folder: init_orca_context(extra_params="
         "{'object-spilling-directory': ...}), or the same flag of `ray start`."
@@ -46,9 +47,10 @@ def store_full_error(ip: str | None = None) -> StoreFullError:
 
 
 def _spill_folder() -> str | None:
-    """Ray has no public way to ask, and only the raylet's command line has the final word."""
-    own = psutil.Process()
-    for process in (*own.parents(), *own.children()):  # of a worker, and of a driver
+    """Reads the spill folder from the raylet's command line, since Ray has no API for it."""
+    current = psutil.Process()
+    # The raylet is a parent of a worker, and a child of the driver.
+    for process in (*current.parents(), *current.children()):
         with suppress(psutil.Error):
             for argument in process.cmdline() if process.name() == "raylet" else ():
                 if argument.startswith("--fallback_directory="):

@@ -1,4 +1,4 @@
-"""A few facts under a title, as text or as a notebook's table."""
+"""A small table of facts that an object shows as its repr, in text or in a notebook's HTML."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from html import escape
 
-# Classes within which a notebook does not take text between dollar signs for a formula.
+# The CSS classes that stop a notebook from rendering text between dollar signs as a formula.
 NO_MATH_CLASSES = "tex2jax_ignore mathjax_ignore"
 
-_LEFT = 'style="text-align: left"'
+_ALIGN_LEFT = 'style="text-align: left"'
 
 
 @dataclass(frozen=True)
 class SummaryTable:
     title: str
     rows: Mapping[str, str]
-    links: Mapping[str, str] = field(default_factory=dict)  # rows that are addresses of pages
+    links: Mapping[str, str] = field(default_factory=dict)  # more rows, whose values are URLs
 
     def __str__(self) -> str:
         facts = "; ".join(f"{name}: {text}" for name, text in {**self.rows, **self.links}.items())
@@ -26,16 +26,17 @@ class SummaryTable:
         cells = {name: escape(text) for name, text in self.rows.items()}
         cells |= {name: _link(address) for name, address in self.links.items()}
         body = "".join(
-            f"<tr><th {_LEFT}>{escape(name)}</th><td {_LEFT}>{cell}</td></tr>"
+            f"<tr><th {_ALIGN_LEFT}>{escape(name)}</th><td {_ALIGN_LEFT}>{cell}</td></tr>"
             for name, cell in cells.items()
         )
-        head = f'<tr><th colspan="2" {_LEFT}>{escape(self.title)}</th></tr>'
+        head = f'<tr><th colspan="2" {_ALIGN_LEFT}>{escape(self.title)}</th></tr>'
         return (
             f'<table class="{NO_MATH_CLASSES}"><thead>{head}</thead><tbody>{body}</tbody></table>'
         )
 
 
 def pluralize(number: int, noun: str) -> str:
+    """Returns the number with its noun, such as "1 worker" or "1,024 rows"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 

@@ -46,7 +46,7 @@ def workers():
     found = set()
     for process in psutil.Process().children(recursive=True):
         try:
-            found |= {process.pid} if process.cmdline()[0].startswith("ray::Host") else set()
+            found |= {process.pid} if process.cmdline()[0].startswith("ray::WorkerActor") else set()
         except (psutil.Error, IndexError):
             continue
     return found

@@ -1,6 +1,7 @@
-"""Archives that are named by what they hold, so that one already made can be recognised.
+"""Describes and writes tar archives whose names are hashes of their contents.
 
-conda-pack and venv-pack refuse editable installs, and venv-pack leaves the interpreter behind.
+An archive that was uploaded before can thus be recognized without writing it again. conda-pack and
+venv-pack are not used because both refuse editable installs, and venv-pack omits the interpreter.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ _LAYOUT_VERSION = 1
 
 @dataclass(frozen=True)
 class Link:
+    """A symbolic link inside an archive."""
+
     target: str
 
 
@@ -28,25 +31,28 @@ Member = Path | Link | bytes  # bytes are written as an executable file
 
 @dataclass(frozen=True)
 class Bundle:
-    """An archive that has not been written yet."""
+    """The description of an archive that has not been written yet."""
 
-    kind: str
-    title: str  # for the user
+    kind: str  # the first part of its name
+    title: str  # what messages call it
     members: Mapping[str, Member]
 
     @cached_property
     def name(self) -> str:
-        """Changes with any name, size or time but those of bytecode, which comes with use."""
-        states = [
-            (name, _state(member))
+        """A name that changes with the path, size or modification time of any member.
+
+        Bytecode is ignored, because merely using an environment creates it.
+        """
+        fingerprints = [
+            (name, _fingerprint(member))
             for name, member in sorted(self.members.items())
             if "__pycache__" not in name
         ]
-        digest = hashlib.sha256(ascii((_LAYOUT_VERSION, states)).encode()).hexdigest()
+        digest = hashlib.sha256(ascii((_LAYOUT_VERSION, fingerprints)).encode()).hexdigest()
         return f"{self.kind}-{digest[:20]}"
 
     def write(self, file: IO[bytes]) -> None:
-        # Not compressed: gzip would take several times as long as everything else together.
+        # It is not compressed, because gzip would take several times as long as all the rest.
         with tarfile.TarFile(None, "w", file, tarfile.GNU_FORMAT, copybufsize=1 << 20) as archive:
             for name, member in self.members.items():
                 _add(archive, tarfile.TarInfo(name), member)
@@ -56,7 +62,7 @@ class Bundle:
 def tree(
     root: Path, name: str = "", skip: Callable[[Path], bool] = lambda path: False
 ) -> dict[str, Member]:
-    """The files in `root`, by their names under `name`. A link that leaves `root` is followed."""
+    """Returns the files in `root` as members under `name`. A link out of `root` is followed."""
     members: dict[str, Member] = {}
     real_root = root.resolve()
 
@@ -67,7 +73,7 @@ def tree(
             if not followed and target.is_relative_to(real_root):
                 members[name] = Link(os.path.relpath(target, path.parent.resolve()))
                 return
-            if real_root.is_relative_to(target):  # it leads back here
+            if real_root.is_relative_to(target):  # following it would lead back into `root`
                 return
             followed = (*followed, target)
         expand(path, name, followed)
@@ -84,20 +90,20 @@ def tree(
     return members
 
 
-def _state(member: Member) -> object:
+def _fingerprint(member: Member) -> object:
     if not isinstance(member, Path):
         return member
-    found = member.stat()
-    return found.st_size, found.st_mtime_ns
+    status = member.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _add(archive: tarfile.TarFile, entry: tarfile.TarInfo, member: Member) -> None:
     if isinstance(member, Path):
         with member.open("rb") as file:
-            found = os.fstat(file.fileno())
-            # With its time, by which Python knows that the bytecode is current.
-            entry.size, entry.mtime = found.st_size, int(found.st_mtime)
-            entry.mode = 0o755 if found.st_mode & 0o100 else 0o644
+            status = os.fstat(file.fileno())
+            # Keep its modification time, by which Python checks that bytecode is current.
+            entry.size, entry.mtime = status.st_size, int(status.st_mtime)
+            entry.mode = 0o755 if status.st_mode & 0o100 else 0o644
             archive.addfile(entry, file)
     elif isinstance(member, Link):
         entry.type, entry.linkname = tarfile.SYMTYPE, member.target

@@ -1,4 +1,4 @@
-"""Names the differences between the driver's Python environment and those of other nodes."""
+"""Compares the driver's Python environment with those of the other nodes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from ray_context.errors import ContextError
 from ray_context.spark import probe
 
-# By module, the distributions that may provide it.
+# Each module to compare, with the distributions that may provide it.
 PACKAGES: dict[str, Sequence[str]] = {
     "orca": ["orca-estimator"],
     "tensorflow": ["tensorflow", "tensorflow-cpu", "tensorflow-aarch64"],
@@ -18,7 +18,7 @@ PACKAGES: dict[str, Sequence[str]] = {
 }
 _MUST_MATCH = ("Python", "ray", "orca")
 _MUST_EXIST = ("cloudpickle", "numpy", "pandas", "psutil", "pyarrow")
-# What one major version of these has pickled, another may not read.
+# One major version of these may be unable to read what another has pickled.
 _SAME_MAJOR = ("numpy", "pandas")
 # Each worker updates its own copy of the model, and copies would drift apart between versions.
 _SAME_ON_WORKERS = ("torch", "tensorflow", "keras", "tf_keras")
@@ -28,54 +28,54 @@ REMEDY = (
 )
 
 
-def check(nodes: Mapping[str, Mapping[str, str]], own: Mapping[str, str] | None = None) -> None:
-    """Raises for differences that cannot work or could change a result, and warns of the rest.
+def check(nodes: Mapping[str, Mapping[str, str]], driver: Mapping[str, str] | None = None) -> None:
+    """Raises ContextError for differences that cannot work or may change a result.
 
-    `nodes` has the versions on each node. A job that depends on one of the remaining differences
-    fails with an error of its own.
+    `nodes` has the versions on each node, and `driver` has the driver's. Other differences give
+    only a warning, because a job that depends on one of them fails with an error of its own.
     """
-    own = probe.versions(PACKAGES) if own is None else own
+    driver = probe.versions(PACKAGES) if driver is None else driver
     fatal: list[str] = []
-    doubtful: list[str] = []
-    for name, ours in own.items():
-        others = defaultdict(list)
+    minor: list[str] = []
+    for name, on_driver in driver.items():
+        nodes_by_version = defaultdict(list)
         for node, versions in nodes.items():
-            if _differs(name, ours, versions.get(name)):
-                others[versions.get(name)].append(node)
-        for theirs, where in others.items():
-            more = f" and {len(where) - 3} more" if len(where) > 3 else ""
-            (fatal if _is_fatal(name, ours, theirs) else doubtful).append(
-                f"{name} is {ours or 'present'} on the driver and {theirs or 'missing'} on "
-                f"{', '.join(where[:3])}{more}"
+            if _differs(name, on_driver, versions.get(name)):
+                nodes_by_version[versions.get(name)].append(node)
+        for on_node, names in nodes_by_version.items():
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            (fatal if _is_fatal(name, on_driver, on_node) else minor).append(
+                f"{name} is {on_driver or 'present'} on the driver and {on_node or 'missing'} on "
+                f"{', '.join(names[:3])}{more}"
             )
     for name in _SAME_ON_WORKERS:
-        found = {_release(v[name], 2): node for node, v in nodes.items() if v.get(name)}
-        if len(found) > 1:
-            listed = " and ".join(f"{release} on {node}" for release, node in found.items())
+        releases = {_release(v[name], 2): node for node, v in nodes.items() if v.get(name)}
+        if len(releases) > 1:
+            listed = " and ".join(f"{release} on {node}" for release, node in releases.items())
             fatal.append(f"{name} is {listed}")
     if fatal:
-        raise ContextError(f"The nodes differ: {'; '.join(fatal + doubtful)}. {REMEDY}")
-    if doubtful:
-        message = f"The nodes differ: {'; '.join(doubtful)}. A job that uses it may fail. {REMEDY}"
+        raise ContextError(f"The nodes differ: {'; '.join(fatal + minor)}. {REMEDY}")
+    if minor:
+        message = f"The nodes differ: {'; '.join(minor)}. A job that uses it may fail. {REMEDY}"
         warnings.warn(message, stacklevel=2)
 
 
-def _is_fatal(name: str, ours: str, theirs: str | None) -> bool:
+def _is_fatal(name: str, on_driver: str, on_node: str | None) -> bool:
     if name in _MUST_MATCH:
         return True
-    if theirs is None:
+    if on_node is None:
         return name in _MUST_EXIST
-    return name in _SAME_MAJOR and _release(ours, 1) != _release(theirs, 1)
+    return name in _SAME_MAJOR and _release(on_driver, 1) != _release(on_node, 1)
 
 
 def _release(version: str, parts: int) -> str:
     return ".".join(version.split(".")[:parts])
 
 
-def _differs(name: str, ours: str, theirs: str | None) -> bool:
-    if theirs is None:
+def _differs(name: str, on_driver: str, on_node: str | None) -> bool:
+    if on_node is None:
         return True
     if name == "Python":
-        return _release(ours, 2) != _release(theirs, 2)
-    # After the "+" comes only the kind of build. Source on a path has no version to compare.
-    return bool(ours and theirs) and ours.partition("+")[0] != theirs.partition("+")[0]
+        return _release(on_driver, 2) != _release(on_node, 2)
+    # What follows "+" only names the build. Source code that is not installed has no version.
+    return bool(on_driver and on_node) and on_driver.partition("+")[0] != on_node.partition("+")[0]

@@ -1,4 +1,4 @@
-"""The driver's conda environment or venv, as an archive whose `bin/python` runs anywhere."""
+"""Packs the driver's conda environment or venv, so that its `bin/python` runs from any folder."""
 
 from __future__ import annotations
 
@@ -28,29 +28,29 @@ export PATH="$root/bin:$PATH"
 exec "$root/bin/{python}" "$@"
 """
 _LIBRARIES = 'export LD_LIBRARY_PATH="$root/{}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
-# conda's OpenSSL looks for them under the environment's first path.
+# conda's OpenSSL would look for certificates at the path where the environment was created.
 _CERTIFICATES = (
     'if [ -f "$root/ssl/cacert.pem" ]; then\n'
     '  export SSL_CERT_FILE="${SSL_CERT_FILE:-$root/ssl/cacert.pem}"\n'
     "fi"
 )
-_UNUSED_STANDARD = re.compile(r"site-packages|dist-packages|test|idlelib|config-\d.*")
-# Of a conda environment: the base one holds its cache and all the others.
-_UNUSED_CONDA = ("pkgs", "envs", "conda-bld", "share/doc", "share/man")
+_UNUSED_IN_STDLIB = re.compile(r"site-packages|dist-packages|test|idlelib|config-\d.*")
+# conda's base environment also contains the package cache and all the other environments.
+_UNUSED_IN_CONDA = ("pkgs", "envs", "conda-bld", "share/doc", "share/man")
 _LDD_SECONDS = 60
 
 
 def bundle() -> Bundle:
-    """Without Spark's jars and editable installs, which travel in archives of their own."""
+    """Returns the environment, less Spark's jars and editable installs, which are packed apart."""
     prefix = Path(sys.prefix)
-    left_out = {Path(sysconfig.get_path("purelib"), "pyspark", "jars"), *editables.hooks()}
+    excluded = {Path(sysconfig.get_path("purelib"), "pyspark", "jars"), *editables.pth_files()}
     if sys.prefix != sys.base_prefix:
-        title, members, libraries = f"the venv {prefix}", *_venv(prefix, left_out)
+        title, members, libraries = f"the venv {prefix}", *_venv(prefix, excluded)
     elif (prefix / "conda-meta").is_dir():
         # conda's programs find their libraries by relative paths, and so run from any folder.
-        left_out |= {prefix / name for name in _UNUSED_CONDA}
+        excluded |= {prefix / name for name in _UNUSED_IN_CONDA}
         title, libraries = f"the conda environment {prefix}", _CERTIFICATES
-        members = archives.tree(prefix, skip=left_out.__contains__)
+        members = archives.tree(prefix, skip=excluded.__contains__)
     else:
         raise ContextError(
             f"{sys.executable} is in neither a venv nor a conda environment, so there is none to "
@@ -64,17 +64,18 @@ def bundle() -> Bundle:
     return Bundle("environment", title, members)
 
 
-def _venv(prefix: Path, left_out: Collection[Path]) -> tuple[dict[str, Member], str]:
-    """Its files, and the launcher's line that finds libpython.
+def _venv(prefix: Path, excluded: Collection[Path]) -> tuple[dict[str, Member], str]:
+    """Returns the venv's files, and the line of the launcher that finds libpython.
 
-    With the interpreter that it was made from: nodes may lack it, and Ray wants that version.
+    The files include the interpreter that the venv was made from, because Ray needs that version
+    and the nodes may lack it.
     """
     base = Path(sys.base_prefix).resolve()
     executable = Path(sys.executable).resolve()
     if not executable.is_relative_to(base) or executable.is_relative_to(prefix.resolve()):
-        executable = (base / "bin" / _python_name()).resolve()  # a venv of copies
-    standard = Path(os.__file__).parent.resolve()
-    if not all(path.exists() and path.is_relative_to(base) for path in (executable, standard)):
+        executable = (base / "bin" / _python_name()).resolve()  # the venv was made with --copies
+    stdlib = Path(os.__file__).parent.resolve()
+    if not all(path.exists() and path.is_relative_to(base) for path in (executable, stdlib)):
         raise ContextError(f"The interpreter of the venv {prefix} is not in {base}. {REMEDY}")
 
     def in_base(path: Path) -> str:
@@ -83,19 +84,19 @@ def _venv(prefix: Path, left_out: Collection[Path]) -> tuple[dict[str, Member], 
     def is_skipped(path: Path) -> bool:
         if path.parent == prefix / "bin":
             return bool(re.match(r"python[\d.]*$|[aA]ctivate", path.name))
-        return path in left_out or (
-            path.parent == standard and bool(_UNUSED_STANDARD.fullmatch(path.name))
+        return path in excluded or (
+            path.parent == stdlib and bool(_UNUSED_IN_STDLIB.fullmatch(path.name))
         )
 
     members: dict[str, Member] = {}
-    # By name, since a venv may have been made in a folder that holds other things.
+    # Only these folders, since a venv may have been made in a folder that holds other things.
     for name in ("bin", "etc", "lib", "lib64", "share"):
         if name == "lib64" and (prefix / name).is_symlink():
             members[name] = Link("lib")
         else:
             members |= archives.tree(prefix / name, name, is_skipped)
 
-    members |= archives.tree(standard, in_base(standard), is_skipped)
+    members |= archives.tree(stdlib, in_base(stdlib), is_skipped)
     inherited = [Path(p) for p in site.getsitepackages([sys.base_prefix]) if p in sys.path]
     for folder in inherited:
         name = f"{_BASE}/{folder.relative_to(sys.base_prefix)}"
@@ -103,9 +104,9 @@ def _venv(prefix: Path, left_out: Collection[Path]) -> tuple[dict[str, Member], 
 
     members[in_base(executable)] = executable
     libraries = ""
-    for library in _linked([executable, *standard.glob("lib-dynload/*.so")]):
+    for library in _linked_libraries([executable, *stdlib.glob("lib-dynload/*.so")]):
         is_python = library.name.startswith("libpython")
-        # Under /usr are the system's own libraries, which must be each node's.
+        # The libraries under /usr belong to the system, and each node must use its own.
         if is_python or (library.is_relative_to(base) and base != Path("/usr")):
             name = in_base(library) if library.is_relative_to(base) else f"{_BASE}/{library.name}"
             members[name] = library
@@ -122,19 +123,19 @@ def _python_name() -> str:
 
 
 def _relocated_script(path: Path, prefix: Path) -> Member:
-    """A console script names its Python by a path that the nodes do not have."""
+    """Rewrites the shebang of a console script, which names a path that the nodes lack."""
     python = re.escape(bytes(prefix / "bin" / "python"))
     # The second form is pip's for a path that is long or has spaces.
-    start = re.compile(rb"#!%b.*\n|#!/bin/sh\n'''exec' [\"']?%b.*\n' '''\n" % (python, python))
+    shebang = re.compile(rb"#!%b.*\n|#!/bin/sh\n'''exec' [\"']?%b.*\n' '''\n" % (python, python))
     with path.open("rb") as file:
-        if not (found := start.match(file.read(4096))):
+        if not (match := shebang.match(file.read(4096))):
             return path
-        file.seek(found.end())
+        file.seek(match.end())
         return b"#!/usr/bin/env python\n" + file.read()
 
 
-def _linked(binaries: list[Path]) -> list[Path]:
-    """The shared libraries that they load."""
+def _linked_libraries(binaries: list[Path]) -> list[Path]:
+    """Returns the shared libraries that the binaries load."""
     run = subprocess.run(["ldd", *binaries], capture_output=True, timeout=_LDD_SECONDS)
-    found = re.findall(r"^\t(?:\S+ => )?(/.+) \(0x", os.fsdecode(run.stdout), re.MULTILINE)
-    return sorted({path.parent.resolve() / path.name for path in map(Path, found)})
+    paths = re.findall(r"^\t(?:\S+ => )?(/.+) \(0x", os.fsdecode(run.stdout), re.MULTILINE)
+    return sorted({path.parent.resolve() / path.name for path in map(Path, paths)})

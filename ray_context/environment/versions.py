@@ -16,19 +16,19 @@ from packaging.version import Version
 from ray_context.errors import ContextError
 
 _SUPPORTED = {"ray": ">=2.61,<3", "pyspark": ">=3.5,<5", "raydp": ">=1.6.5,<1.7"}
-_INSTALLED_BY = {
+_REQUIREMENTS = {
     "ray": f"ray[default]{_SUPPORTED['ray']}",
     "pyspark": f"pyspark{_SUPPORTED['pyspark']}",
     "raydp": "orca-estimator[raydp]",
 }
-# The Java releases for each Spark from that version on. Spark 3.5's Arrow fails on Java 21.
+# The Java releases that Spark supports, from each version on. Spark 3.5's Arrow fails on Java 21.
 _JAVA_FOR_SPARK = {(3, 5): (8, 11, 17), (4, 0): (17, 21), (4, 2): (17, 21, 25)}
 _JAVA_SECONDS = 60
 
 
 def require(package: str) -> ModuleType:
-    """Imports ray, pyspark or raydp, in a supported version."""
-    remedy = f"Run: pip install '{_INSTALLED_BY[package]}'"
+    """Imports ray, pyspark or raydp. Raises ContextError if it is missing or unsupported."""
+    remedy = f"Run: pip install '{_REQUIREMENTS[package]}'"
     try:
         module = importlib.import_module(package)
     except ImportError as error:
@@ -42,7 +42,11 @@ def require(package: str) -> ModuleType:
 
 
 def check_java_release(release: str, spark: str, where: str) -> None:
-    """`release` is as Java prints it: "1.8.0_402", "17.0.15", "25"."""
+    """Raises ContextError unless that version of Spark runs on this Java.
+
+    `release` is as Java prints it, such as "1.8.0_402", "17.0.15" or "25". `where` tells the user
+    which Java this is.
+    """
     major = int(re.split(r"\D", release.removeprefix("1."))[0])
     since = max(first for first in _JAVA_FOR_SPARK if first <= Version(spark).release)
     *others, last = supported = _JAVA_FOR_SPARK[since]
@@ -54,7 +58,7 @@ def check_java_release(release: str, spark: str, where: str) -> None:
 
 
 def java_on_path() -> dict[str, str]:
-    """A PATH on which `java` is JAVA_HOME's. Spark reads JAVA_HOME, but raydp and Ray do not."""
+    """Returns a PATH whose `java` is that of JAVA_HOME, which Ray and raydp ignore."""
     home = os.environ.get("JAVA_HOME")
     if not home:
         return {}
@@ -62,7 +66,7 @@ def java_on_path() -> dict[str, str]:
 
 
 def checked_spark_environment() -> dict[str, str]:
-    """The variables that make Spark start from a checked installation on a checked Java."""
+    """Checks Spark and Java, and returns the variables that make Spark start from those two."""
     pyspark = require("pyspark")
     java = find_java()
     check_java_release(java_release(java), pyspark.__version__, java)
@@ -70,7 +74,7 @@ def checked_spark_environment() -> dict[str, str]:
 
 
 def find_java() -> str:
-    """The program that Spark would run: that of JAVA_HOME, else the one on PATH."""
+    """Returns the `java` that Spark would run: that of JAVA_HOME, or else the one on PATH."""
     home = os.environ.get("JAVA_HOME")
     java = shutil.which("java", path=Path(home, "bin") if home else None)
     if java is None:
@@ -82,31 +86,33 @@ def find_java() -> str:
 
 
 def java_release(java: str) -> str:
-    """What that program says of itself, such as "17.0.15"."""
+    """Returns the version that this `java` reports, such as "17.0.15"."""
     try:
         run = subprocess.run([java, "-version"], capture_output=True, timeout=_JAVA_SECONDS)
-        printed = (run.stderr + run.stdout).decode(errors="replace").strip()
+        output = (run.stderr + run.stdout).decode(errors="replace").strip()
     except (OSError, subprocess.TimeoutExpired) as error:
-        printed = str(error)
-    found = re.search(r'version "(\d[^"]*)"', printed)
-    if not found:
+        output = str(error)
+    match = re.search(r'version "(\d[^"]*)"', output)
+    if not match:
         raise ContextError(
-            f"`{java} -version` failed: {printed}\nInstall Java 17 and set JAVA_HOME to it."
+            f"`{java} -version` failed: {output}\nInstall Java 17 and set JAVA_HOME to it."
         )
-    return found[1]
+    return match[1]
 
 
 def spark_home(pyspark: ModuleType) -> str:
-    """SPARK_HOME if it holds a Spark that fits this pyspark, and without one the Spark inside."""
+    """Returns SPARK_HOME after checking that it matches pyspark, or else pyspark's own Spark."""
     home = os.environ.get("SPARK_HOME")
     if not home:
         return pyspark.__path__[0]
-    cores = [jar.stem.split("-", 2)[2] for jar in Path(home, "jars").glob("spark-core_*-*.jar")]
+    spark_versions = [
+        jar.stem.split("-", 2)[2] for jar in Path(home, "jars").glob("spark-core_*-*.jar")
+    ]
     wanted = pyspark.__version__.split(".")[:2]
-    if not any(version.split(".")[:2] == wanted for version in cores):
-        holds = f"Spark {cores[0]}" if cores else "no Spark"
+    if not any(version.split(".")[:2] == wanted for version in spark_versions):
+        contents = f"Spark {spark_versions[0]}" if spark_versions else "no Spark"
         raise ContextError(
-            f"SPARK_HOME={home} holds {holds}, and pyspark is {pyspark.__version__}. Unset "
+            f"SPARK_HOME={home} holds {contents}, and pyspark is {pyspark.__version__}. Unset "
             "SPARK_HOME to use the Spark inside pyspark, or install the matching pyspark."
         )
     return home

@@ -1,1 +1,1 @@
-"""Runs Horovod on a group of workers."""
+"""Runs Horovod on a worker group, for `HorovodRayRunner` and for `backend="horovod"`."""

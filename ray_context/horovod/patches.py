@@ -1,4 +1,4 @@
-"""Corrects two faults of Horovod in a worker, where the user's code may call it directly.
+"""Works around two faults of Horovod in a worker, where the user's code may call it directly.
 
 Its object collectives unpickle whatever arrives on Gloo's unauthenticated connections, and its
 DistributedOptimizer silently averages nothing on Keras 3. A module is patched when it is imported,
@@ -46,12 +46,14 @@ def _sign_objects(secret: bytes, module: Any) -> None:
 
 
 def _refuse_keras_3(workers: int, module: Any) -> None:
-    """Every DistributedOptimizer for Keras, also that of `hvd.load_model`, is made here."""
-    create = inspect.unwrap(module.create_distributed_optimizer)  # less an earlier group's patch
+    """Makes Horovod refuse a Keras 3 optimizer, also one that `hvd.load_model` creates."""
+    create = inspect.unwrap(module.create_distributed_optimizer)  # drops any earlier patch
 
     @wraps(create)
-    def checked(*, optimizer: Any, **options: Any) -> Any:
-        if workers > 1 and any(k.__module__.startswith("keras.") for k in type(optimizer).__mro__):
+    def create_unless_keras_3(*, optimizer: Any, **options: Any) -> Any:
+        if workers > 1 and any(
+            base.__module__.startswith("keras.") for base in type(optimizer).__mro__
+        ):
             raise ContextError(
                 "Horovod's DistributedOptimizer does not average gradients on Keras 3, so each "
                 "worker would train a model of its own. Use Estimator.from_keras with "
@@ -61,11 +63,11 @@ def _refuse_keras_3(workers: int, module: Any) -> None:
             )
         return create(optimizer=optimizer, **options)
 
-    module.create_distributed_optimizer = checked
+    module.create_distributed_optimizer = create_unless_keras_3
 
 
 class _SignedPickle:
-    """Stands in for the module cloudpickle, and puts an HMAC before each pickle."""
+    """Replaces the module cloudpickle inside Horovod, and puts an HMAC before each pickle."""
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
@@ -96,11 +98,11 @@ class _PatchingFinder:
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in self._patches else None
         if spec is not None and spec.loader is not None:
-            run = spec.loader.exec_module
+            exec_module = spec.loader.exec_module
 
-            def run_and_patch(module: ModuleType) -> None:
-                run(module)
+            def exec_and_patch(module: ModuleType) -> None:
+                exec_module(module)
                 self._patches[name](module)
 
-            vars(spec.loader)["exec_module"] = run_and_patch
+            vars(spec.loader)["exec_module"] = exec_and_patch
         return spec

@@ -1,4 +1,4 @@
-"""Where Horovod's processes meet, and the variables that tell each who it is. Needs no Ray."""
+"""Horovod's rendezvous server, and the variables that tell a process its rank. It needs no Ray."""
 
 import importlib
 import ipaddress
@@ -15,6 +15,7 @@ _POLL_SECONDS = 0.05
 
 
 def server_module() -> ModuleType:
+    """Imports Horovod's HTTP server. Raises ContextError if Horovod is not installed."""
     # Horovod may have been installed since this process started.
     importlib.invalidate_caches()
     try:
@@ -28,10 +29,11 @@ def server_module() -> ModuleType:
 
 @contextmanager
 def running_server(ip: str) -> Iterator[int]:
-    """Runs the server on this one address, and gives its port."""
+    """Runs the rendezvous server on this address during the block, and yields its port."""
     http = server_module()
-    # Not RendezvousServer, which listens on every interface. And with no plan of the hosts: each
-    # rank then deletes its own entry, so that hvd.init() after hvd.shutdown() finds no stale one.
+    # Horovod's RendezvousServer would listen on every interface. This one also gets no host
+    # allocation plan. Each rank then deletes its own entry, so that hvd.init() after
+    # hvd.shutdown() finds no stale one.
     with http.RendezvousHTTPServer((ip, 0), http.RendezvousHandler, False) as server:
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=[_POLL_SECONDS], daemon=True).start()
@@ -41,8 +43,8 @@ def running_server(ip: str) -> Iterator[int]:
             server.shutdown()
 
 
-def takes_an_address() -> bool:
-    """Whether this is the build of `orca install-horovod`, which reads HOROVOD_GLOO_ADDRESS."""
+def is_orca_build() -> bool:
+    """Returns whether `orca install-horovod` built Horovod, so it reads HOROVOD_GLOO_ADDRESS."""
     try:
         return "+orca" in metadata.version("horovod")
     except metadata.PackageNotFoundError:
@@ -50,10 +52,11 @@ def takes_an_address() -> bool:
 
 
 def check_host_name(ip: str, *, has_remote_peers: bool) -> None:
-    """Other builds move tensors through the host name's address, whatever HOROVOD_GLOO_IFACE says.
+    """Raises ContextError if a Horovod that orca did not build would listen on a wrong address.
 
-    They abort the process, with no message to the driver, if that address is of no use. `ip` is the
-    address of the worker's Ray node, which is loopback in local mode.
+    Such a build exchanges tensors on the address of the host name, whatever HOROVOD_GLOO_IFACE
+    says. If that address is unusable, it aborts the process with no message to the driver. `ip` is
+    the address of the worker's Ray node, which is loopback in local mode.
     """
     name = socket.gethostname()
     remedy = (
@@ -77,9 +80,10 @@ def check_host_name(ip: str, *, has_remote_peers: bool) -> None:
 
 
 def rank_variables(hosts: Sequence[str], rank: int, ip: str, port: int) -> dict[str, str]:
-    """For one of the ranks that run on `hosts`, and meet at `ip` and `port`.
+    """Returns the HOROVOD_* variables of one rank.
 
-    A rank's cross group is those of its local rank, one on each host that has so many.
+    `hosts` has the host of each rank, and `ip` and `port` are the rendezvous server's. A rank's
+    "cross" group consists of the ranks with the same local rank, at most one on each host.
     """
     local_ranks = [hosts[:other].count(host) for other, host in enumerate(hosts)]
     local_rank = local_ranks[rank]

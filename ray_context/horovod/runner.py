@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
 from numbers import Real
@@ -14,32 +14,33 @@ from typing import Any, Self
 
 import ray
 
+from ray_context import background
 from ray_context.arguments import positive_int
 from ray_context.context import RayContext
 from ray_context.errors import ContextError, WorkerError, WorkerLostError
 from ray_context.horovod.group import arrange_rendezvous
 from ray_context.horovod.rendezvous import server_module
-from ray_context.horovod.result_refs import Promise
+from ray_context.horovod.result_refs import ResultRefs
 from ray_context.sizing import WorkerShape
 from ray_context.workers.call import GRACE_SECONDS
 from ray_context.workers.group import RemoteWorker, WorkerGroup
 from ray_context.workers.worker import Worker
 
-_BINDINGS = ("horovod.torch", "horovod.tensorflow")
+_HOROVOD_MODULES = ("horovod.torch", "horovod.tensorflow")
 
 
 class HorovodRayRunner:
     """Starts ranked workers in which `hvd.init()` works, and holds their cores until `shutdown`.
 
     Args:
-        ray_ctx: The context, as `OrcaContext.get_ray_context()` gives it.
-        worker_cls: Each worker hosts one `worker_cls(**worker_param)`.
-        workers_per_node: The workers of a node share its cores evenly.
-        num_workers: The workers on all nodes together, in place of `workers_per_node`.
-        use_gpu: Takes a GPU from Ray for each worker.
-        extra_env_vars: Set in the workers before any of your code is imported.
-        start_timeout: Seconds to wait for free cores, for `worker_cls`, and in `hvd.init()`.
-        timeout: Ends a call in which no worker has printed or returned for so many seconds.
+        ray_ctx: The context that `OrcaContext.get_ray_context()` returns.
+        worker_cls: A class, of which each worker creates one `worker_cls(**worker_param)`.
+        workers_per_node: The number of workers on each node, which share its cores evenly.
+        num_workers: The number of workers on all nodes together, in place of `workers_per_node`.
+        use_gpu: Whether to take a GPU from Ray for each worker.
+        extra_env_vars: Variables that are set in the workers before any of your code is imported.
+        start_timeout: The seconds to wait for free cores, for `worker_cls`, and in `hvd.init()`.
+        timeout: A call fails if no worker has printed or returned for this many seconds.
     """
 
     def __init__(
@@ -59,25 +60,27 @@ class HorovodRayRunner:
             raise ContextError(f"ray_ctx must be OrcaContext.get_ray_context(), not {ray_ctx!r}.")
         if worker_cls is None and worker_param:
             raise ContextError("worker_param is for worker_cls. Pass that too.")
-        self._make_hosted = (
-            None if worker_cls is None else _pickled("worker_cls", worker_cls, None, worker_param)
+        self._instance_factory = (
+            None
+            if worker_cls is None
+            else _pickle_call("worker_cls", worker_cls, None, worker_param)
         )
-        self._variables = {name: str(value) for name, value in (extra_env_vars or {}).items()}
-        self._start_timeout = _seconds("start_timeout", start_timeout)
-        self._timeout = _seconds("timeout", timeout)
-        server_module()  # without Horovod, fails before anything starts
+        self._env_vars = {name: str(value) for name, value in (extra_env_vars or {}).items()}
+        self._start_timeout = _positive_seconds("start_timeout", start_timeout)
+        self._timeout = _positive_seconds("timeout", timeout)
+        server_module()  # raises before anything starts if Horovod is missing
 
         self._context = ray_ctx
-        self._shape = _shape(ray_ctx, workers_per_node, num_workers, use_gpu)
-        self._background: threading.Thread | None = None  # the last call of run_remote
+        self._shape = _worker_shape(ray_ctx, workers_per_node, num_workers, use_gpu)
+        self._last_remote_call: Future[None] | None = None
         self._lease = ExitStack()
-        self._end = weakref.finalize(self, self._lease.close)
-        self._end.atexit = False  # the context ends its workers itself
+        self._finalizer = weakref.finalize(self, self._lease.close)
+        self._finalizer.atexit = False  # at exit, the context stops the workers
         self._group = self._start()
 
     @property
     def num_workers(self) -> int:
-        """The workers on all nodes together."""
+        """The number of workers on all nodes together."""
         return self._shape.workers
 
     @property
@@ -87,12 +90,12 @@ class HorovodRayRunner:
 
     @property
     def cores_per_node(self) -> int:
-        """Orca's name for the cores of each worker."""
+        """Orca's name for the number of cores of each worker."""
         return self._shape.cores
 
     @property
     def remote_workers(self) -> list[RemoteWorker]:
-        """The hosted objects by rank, as handles for `.method.remote()`."""
+        """A handle to each worker's `worker_cls` object, in rank order, for `.method.remote()`."""
         return self._live_group().remote_workers
 
     def run(
@@ -101,8 +104,8 @@ class HorovodRayRunner:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Calls `func(*args, **kwargs)` on every worker, and gives the results by rank."""
-        return self._call(self._background, _run, _pickled("func", func, args, kwargs))
+        """Calls `func(*args, **kwargs)` on every worker, and returns the results in rank order."""
+        return self._call(self._last_remote_call, _run, _pickle_call("func", func, args, kwargs))
 
     def run_remote(
         self,
@@ -110,35 +113,34 @@ class HorovodRayRunner:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[ray.ObjectRef]:
-        """`run` without waiting. Gives a reference for each rank, all ready when the call ends."""
-        bound = _pickled("func", func, args, kwargs)
+        """Starts `run` and returns an ObjectRef for each rank. All are ready when the call ends."""
+        pickled_call = _pickle_call("func", func, args, kwargs)
         self._check_open()
-        promise, earlier = (
-            Promise(self.num_workers, self._context.cluster.worker_env),
-            self._background,
-        )
+        results = ResultRefs(self.num_workers, self._context.cluster.worker_env)
+        previous = self._last_remote_call
 
         def call() -> None:
             try:
-                promise.settle(self._call(earlier, _run, bound))
+                results.set_results(self._call(previous, _run, pickled_call))
             except Exception as error:
-                promise.settle(error)
+                results.set_exception(error)
 
-        self._background = threading.Thread(target=call, name="orca-run-remote", daemon=True)
-        self._background.start()
-        return promise.refs
+        self._last_remote_call = background.submit(call)
+        return results.refs
 
     def execute(self, fn: Callable[[Any], Any]) -> list[Any]:
-        """Calls `fn(hosted object)` on every worker, and gives the results by rank."""
-        return self._call(self._background, _execute, _pickled("fn", fn), self.num_workers)
+        """Calls `fn` with each worker's `worker_cls` object, and returns the results by rank."""
+        return self._call(
+            self._last_remote_call, _execute, _pickle_call("fn", fn), self.num_workers
+        )
 
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
-        """Calls `fn(hosted object)` on rank 0 alone, and gives its result."""
-        return self._call(self._background, _execute, _pickled("fn", fn), 1)[0]
+        """Calls `fn` with the `worker_cls` object of rank 0 alone, and returns its result."""
+        return self._call(self._last_remote_call, _execute, _pickle_call("fn", fn), 1)[0]
 
     def shutdown(self) -> None:
-        """Ends the workers, with any call that they are in, and frees their cores."""
-        self._end()
+        """Stops the workers, with any call that they are in, and frees their cores."""
+        self._finalizer()
 
     def __enter__(self) -> Self:
         return self
@@ -150,31 +152,32 @@ class HorovodRayRunner:
         context, seconds = self._context, self._start_timeout
         context.cluster.wait_for_nodes(self._shape)
         with ExitStack() as stack:
-            # A lease that lasts, and of a kind of its own: the pool neither takes these workers
-            # away, nor gives us processes that have run other code.
+            # The lease stays open, so the pool never takes these workers away. Its kind is
+            # unique, so the pool never gives us processes that have run other code.
             key = object()
-            leased = context.cluster.pool.lease(
+            lease = context.cluster.pool.lease(
                 key, self._shape, key, wait=seconds, runtime_env=context.cluster.worker_env
             )
-            group = stack.enter_context(leased).group
+            group = stack.enter_context(lease).group
             stack.callback(group.close)
             arrange_rendezvous(group, seconds)
             if self._shape.gpus:
-                group.run(_see_gpus_of_node, group.run(_own_gpus))
+                group.run(_expose_node_gpus, group.run(_visible_gpus))
             try:
-                group.run(_host, self._variables, self._make_hosted, timeout=seconds)
+                group.run(_create_instance, self._env_vars, self._instance_factory, timeout=seconds)
             except WorkerLostError as error:
                 error.add_note(f"While the workers start, that is start_timeout={seconds:g}.")
                 raise
-            self._check_open()  # shutdown() may have come while run_remote restarted the workers
+            self._check_open()  # shutdown() may have been called while run_remote restarted them
             self._lease.push(stack.pop_all())
         return group
 
     def _live_group(self) -> WorkerGroup:
+        """Returns the worker group, and starts a new one if a failure has closed it."""
         self._check_open()
         if self._group.closed:
             self._lease.close()
-            if self._make_hosted is not None:
+            if self._instance_factory is not None:
                 raise ContextError(
                     "An earlier failure ended this runner's workers, and their objects of "
                     "worker_cls were lost with them. Make a new HorovodRayRunner, and restore "
@@ -184,25 +187,26 @@ class HorovodRayRunner:
         return self._group
 
     def _check_open(self) -> None:
-        if not (self._end.alive and self._context.initialized):
+        if not (self._finalizer.alive and self._context.initialized):
             raise ContextError("This HorovodRayRunner or its Ray is shut down. Make a new one.")
 
     def _call(
-        self, after: threading.Thread | None, function: Callable[..., Any], *args: Any
+        self, after: Future[None] | None, function: Callable[..., Any], *args: Any
     ) -> list[Any]:
+        """Runs `function` on every worker, once the `run_remote` call `after` has ended."""
         if after is not None:
-            after.join()
+            wait([after])
         group = self._live_group()
         try:
             return group.run(function, *args, timeout=self._timeout)
         except WorkerError:
-            # The hosted objects are worth keeping, unless the failure has broken Horovod.
+            # Keep the workers and their objects, unless the failure has broken Horovod.
             if not group.closed and not _can_communicate(group):
                 group.close()
             raise
 
 
-def _shape(
+def _worker_shape(
     context: RayContext, workers_per_node: int, num_workers: int | None, use_gpu: bool
 ) -> WorkerShape:
     context.init()
@@ -212,19 +216,23 @@ def _shape(
     return context.worker_shape(workers_per_node, workers, gpus=int(use_gpu))
 
 
-def _seconds(name: str, value: object) -> float:
+def _positive_seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e9:
         raise ContextError(f"{name} must be a positive number of seconds, not {value!r}.")
     return float(value)
 
 
-def _pickled(
+def _pickle_call(
     name: str,
     function: Callable[..., Any],
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> bytes:
-    """With the arguments as they are now. Opened in the call, where a failed import is reported."""
+    """Pickles the function together with its arguments, as they are now.
+
+    Our own code unpickles it in the worker, so that a failed import is reported like any other
+    error.
+    """
     if not callable(function):
         raise ContextError(f"{name} must be a function or a class, not {function!r}.")
     return ray.cloudpickle.dumps(partial(function, *(args or ()), **(kwargs or {})))
@@ -232,29 +240,32 @@ def _pickled(
 
 def _can_communicate(group: WorkerGroup) -> bool:
     try:
-        group.run(_greet_peers, timeout=GRACE_SECONDS)
+        group.run(_test_collective, timeout=GRACE_SECONDS)
     except WorkerError:
         return False
     return True
 
 
-# The rest runs in the workers.
+# The functions below run in the workers.
 
 
-def _own_gpus(worker: Worker) -> str:
+def _visible_gpus(worker: Worker) -> str:
     return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
-def _see_gpus_of_node(worker: Worker, gpus_by_rank: list[str]) -> None:
-    """Ray shows a worker its own GPU alone, and Horovod scripts pick theirs by local rank."""
+def _expose_node_gpus(worker: Worker, gpus_by_rank: list[str]) -> None:
+    """Makes the GPUs of all workers on this node visible.
+
+    Ray shows a worker only its own GPU, but Horovod scripts pick theirs by local rank.
+    """
     first = worker.slot.rank - worker.slot.local_rank
-    of_node = gpus_by_rank[first : first + worker.slot.local_size]
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(of_node)
+    node_gpus = gpus_by_rank[first : first + worker.slot.local_size]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_gpus)
 
 
-def _host(worker: Worker, variables: dict[str, str], make: bytes | None) -> None:
-    os.environ.update(variables)
-    worker.instance = None if make is None else _run(worker, make)
+def _create_instance(worker: Worker, env_vars: dict[str, str], factory: bytes | None) -> None:
+    os.environ.update(env_vars)
+    worker.instance = None if factory is None else _run(worker, factory)
 
 
 def _run(worker: Worker, call: bytes) -> Any:
@@ -265,7 +276,8 @@ def _execute(worker: Worker, call: bytes, ranks: int) -> Any:
     return ray.cloudpickle.loads(call)(worker.instance) if worker.slot.rank < ranks else None
 
 
-def _greet_peers(worker: Worker) -> None:
-    for name in _BINDINGS:
+def _test_collective(worker: Worker) -> None:
+    """Runs a trivial collective, which fails or hangs if Horovod is broken."""
+    for name in _HOROVOD_MODULES:
         if (hvd := sys.modules.get(name)) and hvd.is_initialized():
             hvd.allgather_object(None, name="orca.greeting")

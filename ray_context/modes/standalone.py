@@ -1,4 +1,4 @@
-"""Spark's own cluster manager: at `master`, or started on this machine."""
+"""The standalone mode: Spark's own cluster manager, at `master` or else started on this machine."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
         warnings.warn("enable_numa_binding has no effect: workers are not pinned.", stacklevel=2)
     conf, env = spark_conf.from_settings(settings), {}
     executors, cores = int(conf["spark.executor.instances"]), int(conf["spark.executor.cores"])
-    # This manager goes by cores, and knows no count of executors.
+    # This manager allocates by cores, and ignores the number of executors.
     conf.setdefault("spark.cores.max", str(executors * cores))
     if master := conf.get("spark.master") or settings.cluster.master:
         _check_reachable(master)
@@ -41,13 +41,16 @@ def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
 
 
 def _scala_version() -> str:
-    """A worker needs it to start an executor, and a pip installation has no file that says it."""
+    """Returns the Scala version, which a Spark worker needs and a pip installation does not set."""
     jars = Path(versions.checked_spark_environment()["SPARK_HOME"], "jars")
     return next(jars.glob("spark-core_*.jar")).name.removeprefix("spark-core_").partition("-")[0]
 
 
 def _check_reachable(master: str) -> None:
-    """Spark would retry for a minute, and then fail with a message about something else."""
+    """Raises ContextError unless a master answers.
+
+    Spark would retry for a minute, and then fail with a message about something else.
+    """
     try:
         urls = [urlsplit(f"//{part}") for part in master.removeprefix("spark://").split(",")]
         targets = [(url.hostname, url.port) for url in urls if url.hostname and url.port]

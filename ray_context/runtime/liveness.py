@@ -18,7 +18,7 @@ from typing import Any, cast
 from ray._private import ray_constants, state, worker
 
 from ray_context.errors import RayLostError
-from ray_context.runtime.ray_defaults import replaced
+from ray_context.runtime.ray_defaults import override_attribute
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 2.0
@@ -32,8 +32,8 @@ _ENTRY_POINTS = (
 )
 
 
-class _Head:
-    """The raylet and the GCS that ray.init has just started."""
+class _HeadMonitor:
+    """Watches the raylet and the GCS that ray.init has just started."""
 
     def __init__(self) -> None:
         self._node = cast(Any, worker._global_node)
@@ -46,28 +46,28 @@ class _Head:
         return self._node.all_processes[kind][0].process
 
     def loss(self) -> str | None:
-        """Describes the first of the two processes to have died, or gives None if both live."""
+        """Describes the first of the two processes to have died, or returns None if both live."""
         if worker.global_worker.node is not self._node:  # the program has called ray.shutdown
             return None
         for name, process in (("raylet", self._raylet), ("GCS", self._gcs)):
-            if self._loss is None and _is_ending(process):
+            if self._loss is None and _is_exiting(process):
                 self._loss = (
-                    f"Ray's {name} on this machine has died{_exit_code(process)}. Its log is in "
-                    f"{self._logs}."
+                    f"Ray's {name} on this machine has died{_exit_code_text(process)}. Its log is "
+                    f"in {self._logs}."
                 )
-                self._give_up()
+                self._disconnect()
         return self._loss
 
-    def _give_up(self) -> None:
-        # Told by the GCS that the node is dead, the driver would write errors to the object store.
+    def _disconnect(self) -> None:
+        # Once the GCS reported the node as dead, the driver would write errors to the object store.
         self._gcs.kill()
-        # Ray's log threads and its hook for uncaught exceptions would call the GCS without end.
+        # Ray's log threads and its hook for uncaught exceptions would retry the GCS forever.
         worker.global_worker.threads_stopped.set()
         if sys.excepthook is worker.custom_excepthook:
             sys.excepthook = worker.normal_excepthook
 
     def watch(self, stopped: threading.Event) -> None:
-        """Notices a death while the driver is idle, and then ends the raylet and its workers."""
+        """Notices a death while the driver is idle, and then kills the raylet and its workers."""
         while self.loss() is None:
             if stopped.wait(_POLL_SECONDS):
                 return
@@ -75,57 +75,61 @@ class _Head:
             self._raylet.kill()
 
 
-def _is_ending(process: subprocess.Popen[bytes]) -> bool:
-    """Whether the process has begun to exit. Popen.poll is too late: it waits for every thread."""
+def _is_exiting(process: subprocess.Popen[bytes]) -> bool:
+    """Returns whether the process has begun to exit. Popen.poll waits for all its threads."""
     try:
         fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return process.poll() is not None
-    flags, pending_signals = int(fields[6]), int(fields[28])  # as proc(5) lists them, from `state`
+    # See proc(5). The first of these fields is `state`.
+    flags, pending_signals = int(fields[6]), int(fields[28])
     return bool(flags & _PF_EXITING or pending_signals & (1 << (signal.SIGKILL - 1)))
 
 
-def _exit_code(process: subprocess.Popen[bytes]) -> str:
+def _exit_code_text(process: subprocess.Popen[bytes]) -> str:
     with suppress(subprocess.TimeoutExpired):
         status = process.wait(_EXIT_SECONDS)
         return f" with exit code {status if status >= 0 else 128 - status}"
     return ""
 
 
-_head: _Head | None = None
+_monitor: _HeadMonitor | None = None
 
 
 @contextmanager
-def watching() -> Iterator[None]:
-    """Guards the Ray that this process has just started. Leave the block before ray.shutdown."""
-    global _head
-    _head, stopped = _Head(), threading.Event()
-    watcher = threading.Thread(target=_head.watch, args=(stopped,), name="orca-head", daemon=True)
+def monitoring() -> Iterator[None]:
+    """Monitors the Ray that this process has just started. Leave the block before ray.shutdown."""
+    global _monitor
+    _monitor, stopped = _HeadMonitor(), threading.Event()
+    watcher = threading.Thread(
+        target=_monitor.watch, args=(stopped,), name="orca-head", daemon=True
+    )
     watcher.start()
     try:
         with ExitStack() as stack:
             for owner, name in _ENTRY_POINTS:
-                stack.enter_context(replaced(owner, name, partial(_checked, getattr(owner, name))))
+                guarded = partial(_call_unless_lost, getattr(owner, name))
+                stack.enter_context(override_attribute(owner, name, guarded))
             yield
     finally:
-        _head = None
+        _monitor = None
         stopped.set()
         watcher.join()
 
 
 def is_lost() -> bool:
-    """Whether the raylet or the GCS that the context started has died."""
-    return (head := _head) is not None and head.loss() is not None
+    """Returns whether the raylet or the GCS that the context started has died."""
+    return (monitor := _monitor) is not None and monitor.loss() is not None
 
 
-def check() -> None:
+def raise_if_lost() -> None:
     """Raises RayLostError if the raylet or the GCS that the context started has died."""
-    if (head := _head) is not None and (loss := head.loss()):
+    if (monitor := _monitor) is not None and (loss := monitor.loss()):
         raise RayLostError(
             f"{loss} Estimators keep their state. Call init_orca_context again to start a new Ray."
         )
 
 
-def _checked(method: Callable[[], Any]) -> Any:
-    check()
+def _call_unless_lost(method: Callable[[], Any]) -> Any:
+    raise_if_lost()
     return method()

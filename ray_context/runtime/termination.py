@@ -32,9 +32,9 @@ class Terminated(SystemExit, KeyboardInterrupt):
 def install() -> None:
     """Handles SIGTERM from now on, unless the program has a handler of its own."""
     handler = signal.getsignal(signal.SIGTERM)
-    # The program may have called ray.init itself, which sets a handler without being asked.
-    is_rays = getattr(handler, "__module__", None) == "ray._private.worker"
-    if _in_main_thread() and (handler == signal.SIG_DFL or is_rays):
+    # The program may have called ray.init itself, which always sets a handler.
+    is_ray_handler = getattr(handler, "__module__", None) == "ray._private.worker"
+    if _in_main_thread() and (handler == signal.SIG_DFL or is_ray_handler):
         signal.signal(signal.SIGTERM, _handle)
 
 
@@ -44,8 +44,8 @@ def uninstall() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def check() -> None:
-    """Raises Terminated in the other threads, since Python runs handlers in the main one only."""
+def raise_if_terminated() -> None:
+    """Raises Terminated on any other thread, since Python runs handlers only on the main one."""
     if threading.current_thread() in _interrupted_threads:
         raise Terminated
 
@@ -53,11 +53,11 @@ def check() -> None:
 @contextmanager
 def preserving_exit_status() -> Iterator[None]:
     """Raises Terminated again where ray.get or ray.wait has replaced it with KeyboardInterrupt."""
-    began = time.monotonic()
+    start = time.monotonic()
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        if _received_at >= began and not isinstance(interrupt, Terminated):
+        if _received_at >= start and not isinstance(interrupt, Terminated):
             raise Terminated from None
         raise
 

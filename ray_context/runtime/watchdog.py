@@ -1,7 +1,8 @@
-"""Ends the processes that carry a mark. As a script: once the driver that started them is gone.
+"""Kills the processes whose environment has a given variable, which is called their mark.
 
-Ray's agents outlive a killed driver by a minute, and by then have no parent to be found through.
-So they are found by a variable in their environment, which every descendant inherits.
+Run as a script, it first waits for the driver to exit. Ray's agents outlive a killed driver by a
+minute and are orphans by then, so they cannot be found as its children. A variable can be found,
+because every descendant inherits it.
 """
 
 import contextlib
@@ -13,33 +14,33 @@ import time
 import psutil
 
 _POLL_SECONDS = 0.2
-_END_SECONDS = 10.0
+_KILL_SECONDS = 10.0
 
 
-def end_marked(mark: str) -> None:
-    deadline = time.monotonic() + _END_SECONDS
-    # Again until none is left: one may have been starting another.
-    while (found := _marked(mark)) and time.monotonic() < deadline:
-        for process in found:
+def kill_marked(mark: str) -> None:
+    deadline = time.monotonic() + _KILL_SECONDS
+    # Repeat until none is left, because one of them may have been starting another.
+    while (processes := _find_marked(mark)) and time.monotonic() < deadline:
+        for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.05)
 
 
-def _marked(mark: str) -> list[psutil.Process]:
-    found = []
+def _find_marked(mark: str) -> list[psutil.Process]:
+    processes = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if mark in process.environ():
-                found.append(process)
-    return found
+                processes.append(process)
+    return processes
 
 
 def _watch(driver: int, mark: str, folder: str) -> None:
-    # Polled, because a pipe would be held open by the driver's forked children.
+    # This polls, because the driver's forked children would keep a pipe open.
     while os.getppid() == driver:
         time.sleep(_POLL_SECONDS)
-    end_marked(mark)
+    kill_marked(mark)
     shutil.rmtree(folder, ignore_errors=True)
 
 

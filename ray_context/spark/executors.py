@@ -1,4 +1,4 @@
-"""A Spark application's executors: how many there are, and a way to run something on each."""
+"""Lists and waits for a Spark application's executors, and runs a task on each of them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark import RDD, InheritableThread, SparkContext, StorageLevel, cloudpickle
 
+from ray_context import background
 from ray_context.environment import comparison
 from ray_context.errors import ContextError, ResourceError
 from ray_context.spark import probe, session
@@ -23,8 +24,9 @@ from ray_context.spark import probe, session
 cloudpickle.register_pickle_by_value(probe)
 
 _POLL_SECONDS = 0.2
-_SETTLE_SECONDS = 3.0  # without a new executor, where nothing says how many will come
-_ENDED = (
+# If no setting says how many executors will come, the wait ends once none has come for this long.
+_SETTLE_SECONDS = 3.0
+_APPLICATION_ENDED = (
     "The Spark application has ended, as it does when its executors keep failing. Its log says "
     "why: set OrcaContext.log_output = True, or see the cluster's web page. Call "
     "stop_orca_context() before starting another."
@@ -41,38 +43,43 @@ class Executor:
     gpus: tuple[str, ...] | None = None  # their addresses, where Spark has assigned any
 
 
-class Visit(NamedTuple):
-    result: Any
-    rdd: RDD[Any]  # whose task it was
+class TaskResult(NamedTuple):
+    """What a task returned on one executor, and which partition of which RDD it was."""
+
+    value: Any
+    rdd: RDD[Any]
     partition: int
 
 
 def list_live(sc: SparkContext) -> list[Executor]:
-    """Oldest first, and the excluded last. pyspark's status tracker does not give their ids."""
+    """Returns the live executors, oldest first and excluded ones last.
+
+    It reads the JVM's status store, because pyspark's status tracker does not give their ids.
+    """
     try:
-        listed = sc._jsc.sc().statusStore().executorList(True)
-        found = [
+        summaries = sc._jsc.sc().statusStore().executorList(True)
+        executors = [
             Executor(s.id(), _host(s.hostPort()), s.totalCores(), s.isExcluded(), _gpus(s))
-            for s in map(listed.apply, range(listed.size()))
+            for s in map(summaries.apply, range(summaries.size()))
         ]
         if not sc._jsc.sc().isStopped():
-            return sorted((e for e in found if e.id != "driver" and e.cores), key=_preference)
+            return sorted((e for e in executors if e.id != "driver" and e.cores), key=_sort_key)
     except (Py4JError, OSError) as error:
-        raise ContextError(_ENDED) from error
-    raise ContextError(_ENDED)
+        raise ContextError(_APPLICATION_ENDED) from error
+    raise ContextError(_APPLICATION_ENDED)
 
 
 def _gpus(summary: Any) -> tuple[str, ...] | None:
-    found = summary.resources().get("gpu")
-    return None if found.isEmpty() else tuple(found.get().addresses())
+    resource = summary.resources().get("gpu")
+    return None if resource.isEmpty() else tuple(resource.get().addresses())
 
 
 def _host(address: str) -> str:
-    """An executor that has only just come has no port yet."""
+    """Removes the port from an address. An executor that has only just registered has none yet."""
     return re.sub(r":\d+$", "", address)
 
 
-def _preference(executor: Executor) -> tuple[bool, int]:
+def _sort_key(executor: Executor) -> tuple[bool, int]:
     return executor.is_excluded, int(executor.id)
 
 
@@ -81,47 +88,47 @@ def is_dynamic(conf: Mapping[str, str]) -> bool:
 
 
 def requested_count(conf: Mapping[str, str]) -> int | None:
-    """How many executors Spark's settings ask for, where they say."""
+    """Returns how many executors Spark's settings ask for, or None if they do not say."""
     instances = int(conf.get("spark.executor.instances", 0))
     if is_dynamic(conf):
         keys = ("minExecutors", "initialExecutors")
         return max(1, instances, *(int(conf.get(f"spark.dynamicAllocation.{k}", 0)) for k in keys))
     if conf.get("spark.master", "").startswith(("yarn", "k8s:")):
         return instances or 2
-    # The standalone manager goes by cores alone.
+    # The standalone manager counts only cores.
     if "spark.cores.max" in conf and "spark.executor.cores" in conf:
         return int(conf["spark.cores.max"]) // int(conf["spark.executor.cores"]) or None
     return None
 
 
 def max_count(conf: Mapping[str, str]) -> int | None:
-    """How many executors Spark's settings allow, where they say."""
+    """Returns how many executors Spark's settings allow, or None if they do not say."""
     if not is_dynamic(conf):
         return requested_count(conf)
     return int(conf.get("spark.dynamicAllocation.maxExecutors", 0)) or None
 
 
 def wait_for(sc: SparkContext, count: int | None, seconds: float) -> list[Executor]:
-    """Waits for `count` executors, or with None for all that come together."""
+    """Waits for `count` executors, or with None until no more come. Returns all live ones."""
     conf = dict(sc.getConf().getAll())
-    deadline, found, changed = time.monotonic() + seconds, list_live(sc), time.monotonic()
+    deadline, executors, changed_at = time.monotonic() + seconds, list_live(sc), time.monotonic()
     with ExitStack() as stack:
-        if count is not None and len(found) < count and is_dynamic(conf):
+        if count is not None and len(executors) < count and is_dynamic(conf):
             # Dynamic allocation adds executors only for tasks that are waiting.
-            slots = count * _slots(sc, int(conf.get("spark.executor.cores", 1)))
+            slots = count * _task_slots(sc, int(conf.get("spark.executor.cores", 1)))
             ratio = float(conf.get("spark.dynamicAllocation.executorAllocationRatio", 1))
             tasks = math.ceil(slots / ratio)
-            waiting = sc.parallelize([seconds] * tasks, tasks).map(time.sleep)
-            stack.enter_context(_job(sc, waiting.count, "Ask for executors for Ray"))
-        while len(found) < (count or 1) or (
-            count is None and time.monotonic() < changed + _SETTLE_SECONDS
+            sleeping = sc.parallelize([seconds] * tasks, tasks).map(time.sleep)
+            stack.enter_context(_background_job(sc, sleeping.count, "Ask for executors for Ray"))
+        while len(executors) < (count or 1) or (
+            count is None and time.monotonic() < changed_at + _SETTLE_SECONDS
         ):
             if time.monotonic() > deadline:
-                raise ResourceError(_shortage(conf, count or 1, len(found), seconds))
+                raise ResourceError(_shortage_message(conf, count or 1, len(executors), seconds))
             time.sleep(_POLL_SECONDS)
-            if (now := list_live(sc)) != found:
-                found, changed = now, time.monotonic()
-    return found
+            if (latest := list_live(sc)) != executors:
+                executors, changed_at = latest, time.monotonic()
+    return executors
 
 
 def on_each(
@@ -132,19 +139,24 @@ def on_each(
     seconds: float,
     *,
     cached: list[RDD[Any]] | None = None,
-) -> dict[str, Visit]:
-    """Runs `task`, at least once, on each of these executors. With `cached`, the jobs' RDDs are.
+) -> dict[str, TaskResult]:
+    """Runs `task` at least once on each of the `wanted` executors, and returns results by id.
 
-    Not a barrier job: dynamic allocation refuses those, and two tasks may go to one executor.
+    It repeats ordinary jobs until every one of them has had a task. A barrier job would not do,
+    because dynamic allocation refuses those, and two of its tasks may go to one executor. If
+    `cached` is a list, each job's RDD is persisted and appended to it.
     """
-    deadline, visits = time.monotonic() + seconds, dict[str, Visit]()
-    present = list_live(sc)
-    tasks, pause = len(present), 0.0  # Spark offers one task to each idle executor in turn
-    while pending := {e.id for e in present if e.id in wanted and e.id not in visits}:
-        rdd = sc.parallelize(range(tasks), tasks).map(partial(probe.visit, task, pending, pause))
+    deadline, task_results = time.monotonic() + seconds, dict[str, TaskResult]()
+    executors = list_live(sc)
+    # Spark offers one task to each idle executor in turn. If that misses one, fill every slot.
+    tasks, pause = len(executors), 0.0
+    while pending := {e.id for e in executors if e.id in wanted and e.id not in task_results}:
+        rdd = sc.parallelize(range(tasks), tasks).map(
+            partial(probe.run_if_wanted, task, pending, pause)
+        )
         if cached is not None:
             cached.append(rdd.persist(StorageLevel.MEMORY_AND_DISK))
-        with _job(sc, rdd.collect, description) as job:
+        with _background_job(sc, rdd.collect, description) as job:
             try:
                 results = job.result(max(0.0, deadline - time.monotonic()))
             except TimeoutError:
@@ -154,59 +166,57 @@ def on_each(
                     "raise start_timeout."
                 ) from None
             except Py4JJavaError as error:
-                raise ContextError(_task_failure(sc, error)) from None
+                raise ContextError(_task_failure_message(sc, error)) from None
         for partition, (name, result) in enumerate(results):
-            if name is not None and (name not in visits or visits[name].result is None):
-                visits[name] = Visit(result, rdd, partition)
-        present = list_live(sc)
-        tasks, pause = sum(_slots(sc, e.cores) for e in present), 0.5
-    return visits
+            if name is not None and (name not in task_results or task_results[name].value is None):
+                task_results[name] = TaskResult(result, rdd, partition)
+        executors = list_live(sc)
+        tasks, pause = sum(_task_slots(sc, e.cores) for e in executors), 0.5
+    return task_results
 
 
-def _slots(sc: SparkContext, cores: int) -> int:
+def _task_slots(sc: SparkContext, cores: int) -> int:
     return max(1, int(cores / float(sc.getConf().get("spark.task.cpus", "1"))))
 
 
 @contextmanager
-def _job(sc: SparkContext, action: Callable[[], _T], description: str) -> Iterator[Future[_T]]:
-    """Runs a Spark action on another thread, and cancels what is left of it at the end."""
-    group, result = f"orca-{uuid.uuid4().hex}", Future[_T]()
+def _background_job(
+    sc: SparkContext, action: Callable[[], _T], description: str
+) -> Iterator[Future[_T]]:
+    """Runs a Spark action on another thread during the block, and cancels it if it is not done."""
+    group = f"orca-{uuid.uuid4().hex}"
 
-    def run() -> None:
-        try:
-            sc.setJobGroup(group, description, interruptOnCancel=True)
-            result.set_result(action())
-        except BaseException as error:
-            result.set_exception(error)
+    def run() -> _T:
+        sc.setJobGroup(group, description, interruptOnCancel=True)
+        return action()
 
-    thread = InheritableThread(run, daemon=True)
-    thread.start()
+    future = background.submit(run, thread_type=InheritableThread)
     try:
-        yield result
+        yield future
     finally:
-        # Again, since a job that has yet to be submitted is not cancelled.
+        # Cancel repeatedly, because cancelling misses a job that has not been submitted yet.
         for _ in range(50):
-            if result.done() or session.live_context() is not sc:
+            if future.done() or session.live_context() is not sc:
                 break
             sc.cancelJobGroup(group)
-            thread.join(_POLL_SECONDS)
+            wait([future], _POLL_SECONDS)
 
 
-def _shortage(conf: Mapping[str, str], count: int, came: int, seconds: float) -> str:
+def _shortage_message(conf: Mapping[str, str], count: int, arrived: int, seconds: float) -> str:
     sizes = [
         f"{key}={conf[key]}"
         for key in (f"spark.executor.{name}" for name in ("cores", "memory", "memoryOverhead"))
         if key in conf
     ]
     return (
-        f"Only {came} of {count} executor(s) came in {seconds:g} s ({', '.join(sizes)}). The "
+        f"Only {arrived} of {count} executor(s) came in {seconds:g} s ({', '.join(sizes)}). The "
         "cluster may have no room for them, or they may be unable to start or to reach the driver "
         f"at {conf.get('spark.driver.host')}: its web page says which. Ask for less with "
         "num_nodes, cores and memory, or raise start_timeout."
     )
 
 
-def _task_failure(sc: SparkContext, error: Py4JJavaError) -> str:
+def _task_failure_message(sc: SparkContext, error: Py4JJavaError) -> str:
     text = str(error.java_exception.getMessage()).partition("Driver stacktrace:")[0]
     lines = [line for line in text.splitlines() if re.match(r"\S", line)]
     return (

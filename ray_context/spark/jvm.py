@@ -1,4 +1,4 @@
-"""The JVM of Spark's driver: how it is ended, and the error that calls get after it has died."""
+"""Shuts down the JVM of Spark's driver, and gives calls a clear error after it has died."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ _DYING_SECONDS = 1  # A process closes its sockets a moment before it can be wai
 
 
 class JvmEndedError(ContextError, ConnectionError):
-    """Spark's JVM is gone. Code that expects py4j's own ConnectionError still catches this."""
+    """Spark's JVM has ended. Code that expects py4j's own ConnectionError also catches this."""
 
 
-def explain_its_end(last_output: Callable[[], str] = str) -> None:
-    """Makes every call to the running JVM raise JvmEndedError once the JVM is gone.
+def raise_once_ended(last_output: Callable[[], str] = str) -> None:
+    """Makes every call to the current JVM raise JvmEndedError once that JVM has ended.
 
-    All of pyspark's calls pass through one method of py4j's client, and py4j has no hook there.
+    All of pyspark's calls go through one method of py4j's client. py4j has no hook there, so this
+    replaces the method.
     """
     gateway: Any = SparkContext._gateway
     client, process = gateway._gateway_client, getattr(gateway, "proc", None)
@@ -50,11 +51,11 @@ def forget_if_ended() -> None:
     process = getattr(SparkContext._gateway, "proc", None)
     if process is not None and process.poll() is not None:
         forget_session()
-        end()
+        shut_down()
 
 
 def forget_session() -> None:
-    """Does the Python half of stopping the session, for a JVM that cannot do its half."""
+    """Does the Python half of stopping the session, for a JVM that has died."""
     if (sc := SparkContext._active_spark_context) is not None:
         sc._jsc = None  # type: ignore[assignment]
         sc.stop()
@@ -62,13 +63,13 @@ def forget_session() -> None:
     SQLContext._instantiatedContext = None
 
 
-def end() -> None:
-    """Ends the JVM. pyspark would reuse it, with its old heap size and class path."""
+def shut_down() -> None:
+    """Shuts the JVM down, or pyspark would reuse it with its old heap size and class path."""
     gateway: Any = SparkContext._gateway
     if gateway is not None:
         SparkContext._gateway = SparkContext._jvm = None
         gateway.shutdown()
-        # At the end of its input it exits in order, removing its temporary files.
+        # When its stdin closes, it exits cleanly and removes its temporary files.
         gateway.proc.stdin.close()
         _ends_within(gateway.proc, _EXIT_SECONDS)
 
@@ -89,7 +90,7 @@ def _explanation(process: subprocess.Popen[bytes] | None, output: str) -> str:
     cause = f"by signal {-status}" if status < 0 else f"with exit status {status}"
     if status == -signal.SIGKILL:
         cause += ", which Linux sends when memory runs out"
-    if status in (0, -signal.SIGKILL):  # whatever it printed last is about something else
+    if status in (0, -signal.SIGKILL):  # its last output is then unrelated to its end
         output = ""
     return (
         f"Spark's JVM has ended {cause}. Call init_orca_context() to start a new one, and make "

@@ -1,6 +1,7 @@
-"""What a task can find out about where it runs.
+"""Functions with which a Spark or Ray task finds out about the process and host it runs on.
 
-It is pickled by value and uses the standard library alone, so it works where orca is missing.
+This module is pickled by value and uses only the standard library, so that it works on a node where
+orca is not installed.
 """
 
 import contextlib
@@ -19,41 +20,44 @@ from typing import Any
 
 
 def executor() -> tuple[str, int] | None:
-    """The id and the process id of the Spark executor that this process descends from."""
+    """Returns the id and the pid of the Spark executor that this process descends from, if any."""
     pid = os.getppid()
     with contextlib.suppress(OSError):
         while pid > 0:
-            words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
-            if b"--executor-id" in words:
-                return words[words.index(b"--executor-id") + 1].decode(), pid
+            arguments = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+            if b"--executor-id" in arguments:
+                return arguments[arguments.index(b"--executor-id") + 1].decode(), pid
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return None
 
 
 def clear_zip_importers() -> None:
-    """Spares this process's next task most of the cost of starting.
+    """Drops the cached importers of zip files, so that this process's next task starts faster.
 
-    Spark invalidates Python's import caches before each task. On Python 3.11, every cached importer
-    of a zip file, and pyspark's own has dozens, then reads the file's directory again.
+    Spark invalidates Python's import caches before each task. On Python 3.11, each cached importer
+    of a zip file then reads the file's directory again, and pyspark's own zip file has dozens.
     """
     for path, importer in list(sys.path_importer_cache.items()):
         if isinstance(importer, zipimport.zipimporter):
             sys.path_importer_cache.pop(path, None)
 
 
-def visit(task: Callable[[], Any], wanted: Collection[str], pause: float, _: int) -> Any:
-    """Runs `task` if this executor is wanted. The pause keeps it from taking its peers' turns."""
+def run_if_wanted(task: Callable[[], Any], wanted: Collection[str], pause: float, _: int) -> Any:
+    """Returns this executor's id and the result of `task` if it is wanted, and else two Nones.
+
+    The pause keeps this task slot busy, so that Spark gives the other tasks to other executors.
+    """
     name = (executor() or ("", 0))[0]
     sleep(pause)
     return (name, task()) if name in wanted else (None, None)
 
 
 def address_toward(host: str) -> str:
-    """This machine's address on its route to `host`, whatever its own name resolves to."""
+    """Returns this machine's address on its route to `host`, whatever its name resolves to."""
     family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as link:
-        link.connect(target)  # sends nothing
-        return link.getsockname()[0]
+    with socket.socket(family, kind) as udp:
+        udp.connect(target)  # sends nothing
+        return udp.getsockname()[0]
 
 
 def is_own_address(ip: str) -> bool:
@@ -64,31 +68,37 @@ def is_own_address(ip: str) -> bool:
 
 
 def versions(packages: dict[str, Sequence[str]]) -> dict[str, str]:
-    """Of Python, and of each module that is there, by the first of its distributions that is."""
-    found = {"Python": platform.python_version()}
+    """Returns the version of Python and of each module in `packages` that can be imported.
+
+    `packages` lists the distributions that may provide each module. The first one that is installed
+    gives the version, and without any the version is "".
+    """
+    result = {"Python": platform.python_version()}
     for module, distributions in packages.items():
         if util.find_spec(module) is not None:
-            found[module] = ""
+            result[module] = ""
             for distribution in reversed(distributions):
                 with contextlib.suppress(metadata.PackageNotFoundError):
-                    found[module] = metadata.version(distribution)
-    return found
+                    result[module] = metadata.version(distribution)
+    return result
 
 
 def gpus() -> dict[str, str]:
-    """The UUID of each NVIDIA GPU that this process can reach, by its index here."""
+    """Returns the UUID of each NVIDIA GPU that this process can reach, by its local index."""
     command = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
     try:
-        listed = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+        run = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
         return {}
-    return dict(line.split(", ", 1) for line in listed.stdout.splitlines() if ", " in line)
+    return dict(line.split(", ", 1) for line in run.stdout.splitlines() if ", " in line)
 
 
-def survey(packages: dict[str, Sequence[str]], driver: str) -> dict[str, Any]:
+def describe_host(packages: dict[str, Sequence[str]], driver: str) -> dict[str, Any]:
+    """Returns what the driver needs to know before it starts a Ray node on this host."""
+    has_shared_memory = os.path.isdir("/dev/shm")
     return {
         "ip": address_toward(driver),
-        "shared": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0,
+        "free_shared_memory": shutil.disk_usage("/dev/shm").free if has_shared_memory else 0,
         "versions": versions(packages),
         "gpus": gpus(),
         "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),

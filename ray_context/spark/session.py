@@ -1,4 +1,4 @@
-"""Starts a local Spark or joins a live one. What it starts, it ends, down to the JVM."""
+"""Starts a Spark session or joins a running one. It stops what it started, including the JVM."""
 
 from __future__ import annotations
 
@@ -27,13 +27,14 @@ SPARK_CONNECT_ERROR = (
     "Spark Connect is not supported: Ray has to run beside Spark's own driver. Use a classic "
     "session: unset SPARK_REMOTE, and build it with .master(...) instead of .remote(...)."
 )
-ON_LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+LOOPBACK_CONF = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
 _TASK_ATTEMPTS = "4"  # Spark's default on a cluster
 _DEAD_PYTHON_WORKER = re.compile(r"Python worker exited unexpectedly|java\.net\.SocketException")
 _T = TypeVar("_T")
 
 
 def live_context() -> SparkContext | None:
+    """Returns the running SparkContext, if there is one, without starting any."""
     return SparkContext._active_spark_context
 
 
@@ -46,23 +47,24 @@ def is_local(sc: SparkContext) -> bool:
 
 
 def local_cores(sc: SparkContext) -> int:
+    """Returns the number of task threads of a local Spark."""
     threads = str(sc.master).partition("[")[2].rstrip("]").split(",")[0].strip() or "1"
     return int(jvm().Runtime.getRuntime().availableProcessors() if threads == "*" else threads)
 
 
 def jvm() -> Any:
-    """py4j's view of the driver's JVM, or None. pyspark has no public name for it."""
+    """Returns py4j's view of the driver's JVM, or None. pyspark has no public name for it."""
     return SparkContext._jvm
 
 
 def start_local(cores: int, settings: SparkSettings) -> AbstractContextManager[SparkSession]:
-    # A local master ignores this setting, and tries each task once unless its name has a number.
+    # A local master ignores this setting. It takes the number of attempts from local[cores,N].
     attempts = settings.conf.get("spark.task.maxFailures", _TASK_ATTEMPTS)
     conf = {
         "spark.master": f"local[{cores},{attempts}]",
         "spark.app.name": "orca",
         "spark.driver.memory": f"{settings.memory >> 20}m",
-        **ON_LOOPBACK,
+        **LOOPBACK_CONF,
     }
     return start(build, conf, settings)
 
@@ -74,16 +76,16 @@ def jvm_conf() -> dict[str, str]:
 
 
 def build(conf: dict[str, Any]) -> SparkSession:
-    """Makes the session. The JVM starts first, so that `conf` stays off its command line."""
-    conf = {**authentication({**jvm_conf(), **conf}), **conf}
+    """Builds the session. The JVM starts first, so that `conf` stays off its command line."""
+    conf = {**authentication_conf({**jvm_conf(), **conf}), **conf}
     return SparkSession.builder.config(map=conf).getOrCreate()
 
 
-def authentication(conf: Mapping[str, str]) -> dict[str, str]:
-    """The settings that make Spark's processes check a secret, where Spark can hand one out.
+def authentication_conf(conf: Mapping[str, str]) -> dict[str, str]:
+    """Returns the settings that turn on authentication, if Spark can distribute a secret.
 
-    A standalone master and an external shuffle service must have been started with the same
-    choice, so there it is the administrator's to make.
+    A standalone master or an external shuffle service must have been started with the same setting,
+    so there the choice is left to the administrator.
     """
     master = conf.get("spark.master", "local")
     has_service = conf.get("spark.shuffle.service.enabled", "").strip().lower() == "true"
@@ -102,8 +104,8 @@ def retry_after_dead_workers(sc: SparkContext, job: Callable[[], _T]) -> _T:
     Spark 3.5 keeps an idle Python worker for each core, and finds that one is dead only when a task
     fails on it. A job of few tasks can use up its attempts before it has got past them all.
     """
-    found = re.fullmatch(r"local\[.+,\s*(\d+)\]", str(sc.master))
-    for _ in range(local_cores(sc) // int(found[1] if found else 1) if is_local(sc) else 0):
+    match = re.fullmatch(r"local\[.+,\s*(\d+)\]", str(sc.master))
+    for _ in range(local_cores(sc) // int(match[1] if match else 1) if is_local(sc) else 0):
         try:
             return job()
         except Py4JJavaError as error:
@@ -124,9 +126,10 @@ def start(
     env: Mapping[str, str] | None = None,
     seconds: float | None = None,
 ) -> Iterator[SparkSession]:
-    """The session that `start` makes from `conf`, with the user's settings laid over that.
+    """Starts a session with `build(conf)`, and on exit stops it and any JVM that it started.
 
-    Its JVM inherits `env`, and is killed if `start` takes longer than `seconds`.
+    The user's own settings override `conf`. The JVM inherits `env`, and is killed if `build` takes
+    longer than `seconds`.
     """
     if "SPARK_REMOTE" in os.environ or "SPARK_CONNECT_MODE_ENABLED" in os.environ:
         raise ContextError(SPARK_CONNECT_ERROR)
@@ -141,48 +144,48 @@ def start(
         if not is_new_jvm:
             conf.setdefault("spark.ui.enabled", "false")
     with ExitStack() as stack:
-        launch = stack.enter_context(closing(ChildProcesses()))
+        processes = stack.enter_context(closing(ChildProcesses()))
         if is_new_jvm:
-            env |= properties.environment(launch.folder, conf, env["SPARK_HOME"])
-            stack.callback(_end_jvm, launch)
+            env |= properties.environment(processes.folder, conf, env["SPARK_HOME"])
+            stack.callback(_end_jvm, processes)
         try:
-            with launch.starting(env, quiet=settings.quiet), launch.ending_after(seconds):
+            with processes.starting(env, quiet=settings.quiet), processes.killing_after(seconds):
                 session = build(conf)
         except ContextError:
             raise
         except Exception as error:
             cause = f": {error}"
-            if launch.timed_out:
+            if processes.timed_out:
                 cause = f" in {seconds:g} s. If the cluster is only slow, raise start_timeout."
-            raise ContextError(f"Spark did not start{cause}\n{launch.last_output()}") from error
+            raise ContextError(f"Spark did not start{cause}\n{processes.last_output()}") from error
         stack.callback(_stop_session, session, stop)
-        spark_jvm.explain_its_end(launch.last_output)
+        spark_jvm.raise_once_ended(processes.last_output)
         session.sparkContext.setLogLevel(settings.log_level)
         yield session
 
 
 @contextmanager
 def join(sc: SparkContext, python: str | None, *, on_this_machine: bool) -> Iterator[SparkSession]:
-    """The session of a context that the user started, and will stop."""
-    spark_jvm.explain_its_end()
+    """Yields the session of a SparkContext that the user has started, and leaves it running."""
+    spark_jvm.raise_once_ended()
     release = jvm().System.getProperty("java.version")
     versions.check_java_release(release, versions.require("pyspark").__version__, "Spark's own")
-    theirs = sc.pythonExec
+    original = sc.pythonExec
     if python is not None:
         sc.pythonExec = str(python)
-    elif on_this_machine and theirs == "python3":
-        # pyspark's default, which outside an activated environment is some other Python.
+    elif on_this_machine and original == "python3":
+        # This is pyspark's default. Outside an activated environment it is some other Python.
         sc.pythonExec = sys.executable
     try:
         yield SparkSession.builder.getOrCreate()
     finally:
-        sc.pythonExec = theirs
+        sc.pythonExec = original
 
 
 def ship_libraries(sc: SparkContext, paths: Sequence[Path]) -> None:
     """Makes the modules of `extra_python_lib` importable in Spark's Python workers."""
     if paths:
-        # In Spark's own folder: every later task fails if the file goes before the session does.
+        # Use Spark's own folder, because every task would fail once the file was removed.
         folder = Path(tempfile.mkdtemp(dir=SparkFiles.getRootDirectory()))
         sc.addPyFile(libraries.archive(paths, folder))
 
@@ -195,8 +198,8 @@ def _stop_session(session: SparkSession, stop: Callable[[SparkSession], None]) -
             spark_jvm.forget_session()
 
 
-def _end_jvm(launch: ChildProcesses) -> None:
+def _end_jvm(processes: ChildProcesses) -> None:
     if live_context() is None:
-        spark_jvm.end()
+        spark_jvm.shut_down()
     else:  # the user has started a session of their own in it
-        launch.spare()
+        processes.detach()

@@ -1,4 +1,4 @@
-"""The Ray actor behind a worker. Calls run in a thread, so the actor answers while they do."""
+"""The Ray actor of one worker process."""
 
 import contextlib
 import io
@@ -19,36 +19,42 @@ from ray_context.workers.worker import Worker, WorkerSlot
 _POLL_SECONDS = 0.25
 
 
-class Host:
-    def __init__(self) -> None:
-        self._born = time.time()
-        self._worker = Worker()
-        exit_reason.note_exits()
-        # Always the same thread: frameworks keep thread counts and modes for each thread.
-        self._thread = ThreadPoolExecutor(1, "worker")
-        # Replaced for good, since logging handlers keep the stream that they first saw.
-        sys.stdout = _Lines("stdout", sys.stdout, self._worker)
-        sys.stderr = _Lines("stderr", sys.stderr, self._worker)
+class WorkerActor:
+    """Runs the driver's functions on a thread, so that it can answer `poll` meanwhile."""
 
-    def identity(self) -> exit_reason.Identity:
-        return exit_reason.Identity.own()
+    def __init__(self) -> None:
+        self._start_time = time.time()
+        self._worker = Worker()
+        exit_reason.log_exit_code()
+        # Every call runs on the same thread, because frameworks keep thread-local settings.
+        self._executor = ThreadPoolExecutor(1, "worker")
+        # These are never restored, because a logging handler keeps the stream that it first saw.
+        sys.stdout = _LineForwarder("stdout", sys.stdout, self._worker)
+        sys.stderr = _LineForwarder("stderr", sys.stderr, self._worker)
+
+    def process_info(self) -> exit_reason.ProcessInfo:
+        return exit_reason.ProcessInfo.current()
 
     def assign(self, slot: WorkerSlot) -> None:
         self._worker.assign(slot)
 
     def code_is_current(self) -> bool:
-        """False once the file of a module that this process imported has been edited."""
-        return not any_modified(self._born)
+        """Returns False if the file of an imported module has changed since the actor started."""
+        return not any_modified(self._start_time)
 
     def start(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        """Begins `function(worker, *args)`. Its last message is a Returned or a Raised."""
-        self._worker.stopping.clear()
-        self._thread.submit(self._run, function, args)
+        """Starts `function(worker, *args)`. Its last message is a ReturnValue or an ErrorReport."""
+        self._worker.stop_event.clear()
+        self._executor.submit(self._run, function, args)
 
     def poll(self, stop: bool) -> list[Any]:
+        """Returns the messages sent since the last poll, and waits briefly if there are none.
+
+        With `stop`, it also asks the running function to return early.
+        """
         if stop:
-            self._worker.stopping.set()
-        # LLVM's OpenMP, which conda's torch uses, leaves this behind when the process is killed.
+            self._worker.stop_event.set()
+        # LLVM's OpenMP, which conda's torch uses, would leak this file when the actor is killed.
         with contextlib.suppress(OSError):
             os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
         messages = []
@@ -59,8 +65,10 @@ class Host:
         return messages
 
     def invoke(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method of the hosted object, for those who hold a RemoteWorker."""
-        return self._thread.submit(getattr(self._worker.instance, method), *args, **kwargs).result()
+        """Calls a method of `worker.instance`. This is what a RemoteWorker's methods call."""
+        return self._executor.submit(
+            getattr(self._worker.instance, method), *args, **kwargs
+        ).result()
 
     def _run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         outcome: ReturnValue | ErrorReport
@@ -68,7 +76,7 @@ class Host:
             warnings.showwarning = self._forward_warning
             try:
                 outcome = ReturnValue(function(self._worker, *args))
-            except BaseException as error:  # also sys.exit(), which would end only this thread
+            except BaseException as error:  # includes sys.exit(), which would end only this thread
                 outcome = ErrorReport.of(error)
         self._worker.send(outcome)
 
@@ -79,20 +87,20 @@ class Host:
         self._worker.send(WarningReport(builtin, str(message)))
 
 
-class _Lines(io.TextIOBase):
-    """A text stream that sends each finished line to the driver."""
+class _LineForwarder(io.TextIOBase):
+    """A replacement for stdout or stderr that sends each complete line to the driver."""
 
-    def __init__(self, name: str, log: TextIO, worker: Worker) -> None:
-        self._name, self._log, self._worker = name, log, worker
+    def __init__(self, name: str, original: TextIO, worker: Worker) -> None:
+        self._name, self._original, self._worker = name, original, worker
         self._pid = os.getpid()
-        self._unfinished = ""
+        self._partial_line = ""
 
     def write(self, text: str) -> int:
-        if os.getpid() != self._pid:  # a forked loader process, whose outbox nobody reads
-            return self._log.write(text)
-        *lines, unfinished = (self._unfinished + text).split("\n")
-        # A carriage return redraws the line, so only its last state counts.
-        self._unfinished = unfinished[max(0, unfinished.rfind("\r", 0, -1)) :]
+        if os.getpid() != self._pid:  # nobody reads the outbox of a forked DataLoader process
+            return self._original.write(text)
+        *lines, partial_line = (self._partial_line + text).split("\n")
+        # A carriage return redraws the line, as in a progress bar. Keep only its last version.
+        self._partial_line = partial_line[max(0, partial_line.rfind("\r", 0, -1)) :]
         for line in lines:
             self._worker.send(OutputLine(self._name, line.rstrip("\r").rpartition("\r")[2]))
         return len(text)
@@ -101,7 +109,7 @@ class _Lines(io.TextIOBase):
         return True
 
     def fileno(self) -> int:
-        return self._log.fileno()
+        return self._original.fileno()
 
     @property
     def encoding(self) -> str:  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""Watches one call on every worker of a group until it ends, one way or another."""
+"""Runs one function on every worker of a group, and watches it until it ends or fails."""
 
 import sys
 import time
@@ -20,20 +20,26 @@ from ray_context.workers.messages import ErrorReport, OutputLine, ReturnValue, W
 
 # How long workers get to return by themselves after a peer's error or an interrupt.
 GRACE_SECONDS = 3.0
-# A turn of the watching loop counts as this long at most. In a longer one the driver itself was
-# paused or busy, which is no fault of the workers.
-_LONGEST_TURN_SECONDS = 1.0
+# One iteration of the polling loop counts at most this much toward the timeout. A longer one means
+# that the driver itself was paused or busy, which is not the workers' fault.
+_MAX_ITERATION_SECONDS = 1.0
 
-OnMessage = Callable[[int, Any], None]
+OnMessage = Callable[[int, Any], None]  # takes the sender's rank and the message
 
-_SHOWN: dict[Any, Any] = {}  # the warnings that Python's default filter shows only once
+_WARNING_REGISTRY: dict[Any, Any] = {}  # lets Python's default filter show each warning once
 
 
 class Call:
+    """One call of `WorkerGroup.run`. Creating it starts the function, and `result` waits for it.
+
+    The driver keeps one `poll` request pending for each worker that is still running. After a
+    failure or an interrupt it asks the workers to stop, and polls for `GRACE_SECONDS` more.
+    """
+
     def __init__(
         self,
         actors: Sequence[Any],
-        workers: Sequence[exit_reason.Identity],
+        workers: Sequence[exit_reason.ProcessInfo],
         function: Callable[..., Any],
         args: tuple[Any, ...],
         *,
@@ -45,121 +51,126 @@ class Call:
         self._on_message = on_message
         self._timeout = timeout
         self._echo = echo
-        liveness.check()  # Ray checks nothing before it puts large arguments in the object store
+        # Ray puts large arguments in the object store without checking that the raylet is alive.
+        liveness.raise_if_lost()
         try:
             self._pending = {a.start.remote(function, args): rank for rank, a in enumerate(actors)}
         except object_store.STORE_FULL_ERRORS:
             raise object_store.store_full_error() from None
         self._outcomes: dict[int, ReturnValue | ErrorReport | RayError] = {}
-        self._warned: set[WarningReport] = set()
-        self._inbox: deque[tuple[int, Any]] = deque()  # outlives an interrupt
-        self._refusal: Exception | None = None  # why the driver could not handle a message
-        self._stopping = False
+        self._seen_warnings: set[WarningReport] = set()
+        self._inbox: deque[tuple[int, Any]] = deque()  # so that an interrupt loses no message
+        self._handler_error: Exception | None = None  # the first that on_message raised
+        self._is_stopping = False
         self._seconds_left = timeout
-        self._counted_until = time.monotonic()
+        self._updated_at = time.monotonic()
         self._heartbeat = heartbeat.Heartbeat([worker.server for worker in workers])
-        self._frozen: int | None = None
+        self._frozen_rank: int | None = None
 
     @property
     def deadline(self) -> float:
-        """When the call would time out if no more messages came, by time.monotonic."""
-        return self._counted_until + self._seconds_left
+        """The `time.monotonic()` at which the call times out if no more messages arrive."""
+        return self._updated_at + self._seconds_left
 
     @property
-    def workers_are_free(self) -> bool:
-        """Whether every worker is alive and has left the call."""
-        left = [o for o in self._outcomes.values() if not isinstance(o, RayError)]
-        return len(left) == len(self._actors)
+    def all_finished(self) -> bool:
+        """Whether every worker is alive and has finished the function."""
+        finished = [o for o in self._outcomes.values() if not isinstance(o, RayError)]
+        return len(finished) == len(self._actors)
 
     def result(self) -> list[Any]:
-        """What each rank returned. Raises the error that the failure began with."""
+        """Returns each rank's result, or raises the error that the failure began with."""
         try:
             with termination.preserving_exit_status():
-                self._watch()
-        except BaseException:  # an interrupt
-            self._stop()
+                self._poll_until_done()
+        except BaseException:  # Ctrl-C, SIGTERM or cancellation
+            self._request_stop()
             with suppress(RayLostError):
-                self._watch()
+                self._poll_until_done()
             raise
-        if self._refusal is not None:
-            raise self._refusal
+        if self._handler_error is not None:
+            raise self._handler_error
         returned = {r: o.value for r, o in self._outcomes.items() if isinstance(o, ReturnValue)}
         if len(returned) < len(self._actors):
             raise self._root_cause()
         return [returned[rank] for rank in range(len(self._actors))]
 
-    def _stop(self) -> None:
-        if not self._stopping:
-            self._stopping = True
+    def _request_stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
             self._seconds_left = GRACE_SECONDS
 
-    def _watch(self) -> None:
-        self._drain()
+    def _poll_until_done(self) -> None:
+        self._handle_inbox()
         while self._pending and self._seconds_left > 0:
-            self._count_time()
+            self._update_time_left()
             background.raise_if_cancelled()
-            if not self._stopping:
-                termination.check()
-                self._find_frozen()
+            if not self._is_stopping:
+                termination.raise_if_terminated()
+                self._check_heartbeats()
             for ref in ray.wait(list(self._pending), timeout=0.1)[0]:
                 try:
                     messages = ray.get(ref) or []
                 except RayError as error:
-                    messages = [error.with_traceback(None)]  # whose frames would hold the rows
-                rank = self._pending.pop(ref)  # only now, so that an interrupted get is repeated
-                self._heartbeat.heard_from(rank)
+                    # The frames of its traceback would keep the rows in the object store.
+                    messages = [error.with_traceback(None)]
+                rank = self._pending.pop(
+                    ref
+                )  # after the get, so that an interrupted one is retried
+                self._heartbeat.record_reply(rank)
                 if not any(isinstance(m, ReturnValue | ErrorReport | RayError) for m in messages):
-                    self._pending[self._actors[rank].poll.remote(self._stopping)] = rank
+                    self._pending[self._actors[rank].poll.remote(self._is_stopping)] = rank
                 self._inbox.extend((rank, message) for message in messages)
-                self._drain()
+                self._handle_inbox()
 
-    def _count_time(self) -> None:
+    def _update_time_left(self) -> None:
         now = time.monotonic()
-        self._seconds_left -= min(now - self._counted_until, _LONGEST_TURN_SECONDS)
-        self._counted_until = now
+        self._seconds_left -= min(now - self._updated_at, _MAX_ITERATION_SECONDS)
+        self._updated_at = now
 
-    def _find_frozen(self) -> None:
+    def _check_heartbeats(self) -> None:
         if frozen := list(filter(self._heartbeat.is_frozen, self._pending.values())):
-            self._frozen = min(frozen)
-            self._stop()
+            self._frozen_rank = min(frozen)
+            self._request_stop()
 
-    def _drain(self) -> None:
+    def _handle_inbox(self) -> None:
         while self._inbox:
-            self._receive(*self._inbox.popleft())
+            self._handle(*self._inbox.popleft())
 
-    def _receive(self, rank: int, message: Any) -> None:
-        if not self._stopping:
+    def _handle(self, rank: int, message: Any) -> None:
+        if not self._is_stopping:
             self._seconds_left = self._timeout
         if isinstance(message, ReturnValue | ErrorReport | RayError):
             self._outcomes[rank] = message
             if not isinstance(message, ReturnValue):
-                self._stop()
+                self._request_stop()
         elif isinstance(message, OutputLine):
             if self._echo:
                 tqdm.write(f"[rank {rank}] {message.line}", getattr(sys, message.stream))
         elif isinstance(message, WarningReport):
-            if message not in self._warned:
-                self._warned.add(message)
-                # This file and its line would say nothing of where the warning came from.
+            if message not in self._seen_warnings:
+                self._seen_warnings.add(message)
+                # warnings.warn would name this file, which says nothing about the origin.
                 warnings.warn_explicit(
-                    message.text, message.category, "<worker>", 0, __name__, _SHOWN
+                    message.text, message.category, "<worker>", 0, __name__, _WARNING_REGISTRY
                 )
         elif self._on_message is not None:
             try:
                 self._on_message(rank, message)
-            except Exception as error:  # later messages still count, such as a snapshot
-                self._refusal = self._refusal or error
-                self._stop()
+            except Exception as error:  # later messages, such as a snapshot, must still arrive
+                self._handler_error = self._handler_error or error
+                self._request_stop()
 
     def _root_cause(self) -> RuntimeError:
-        liveness.check()
+        """Returns the error that best explains the failure. The others usually follow from it."""
+        liveness.raise_if_lost()
         workers = self._workers
-        if (rank := self._frozen) is not None:
-            why = exit_reason.cause(workers[rank], None) or (
+        if (rank := self._frozen_rank) is not None:
+            reason = exit_reason.explain(workers[rank], None) or (
                 f"its process on {workers[rank].ip} was frozen, and missed {heartbeat.MISSES} "
                 "heartbeats in a row. Check whether it was stopped, or its machine is swapping."
             )
-            return WorkerLostError(f"The worker of rank {rank} was lost: {why}", rank)
+            return WorkerLostError(f"The worker of rank {rank} was lost: {reason}", rank)
         for rank, outcome in self._outcomes.items():
             if isinstance(outcome, object_store.STORE_FULL_ERRORS):
                 return object_store.store_full_error(workers[rank].ip)
@@ -174,7 +185,7 @@ class Call:
         silent = [rank for rank in range(len(self._actors)) if rank not in self._outcomes]
         one_on_each_node = {workers[rank].node: rank for rank in reversed(silent)}.values()
         for rank in [*dead, *one_on_each_node]:
-            if cause := exit_reason.cause(workers[rank], dead.get(rank)):
+            if cause := exit_reason.explain(workers[rank], dead.get(rank)):
                 return WorkerLostError(f"The worker of rank {rank} was lost: {cause}", rank)
         if silent:
             return WorkerTimeoutError(
@@ -183,6 +194,6 @@ class Call:
                 + "".join(f"\nRank {rank} reported {report.summary}" for rank, report in raised),
                 silent[0],
             )
-        # Each blames another: rows were lost, the network failed, or one came back too late.
+        # Every error points at a peer. Rows were lost, the network failed, or a worker was late.
         reports = (f"Rank {rank} reported {report.summary}" for rank, report in raised)
         return WorkerLostError("\n".join(reports), raised[0][0])

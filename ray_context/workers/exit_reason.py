@@ -1,4 +1,4 @@
-"""Why a worker's process is gone, which Ray does not say, and whether its node went with it."""
+"""Finds out why a worker's process has ended, which Ray does not report."""
 
 from __future__ import annotations
 
@@ -17,73 +17,82 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray_context import ray_nodes
 from ray_context.workers import heartbeat
 
-_ASK_SECONDS = 10.0
+_EVIDENCE_SECONDS = 10.0
 _TAIL_BYTES = 1 << 16
 _EXIT_NOTE = "orca: exiting with code"
-_FATAL = {
+_FATAL_SIGNALS = {
     "Segmentation fault": signal.SIGSEGV,
     "Aborted": signal.SIGABRT,
     "Bus error": signal.SIGBUS,
     "Illegal instruction": signal.SIGILL,
     "Floating": signal.SIGFPE,
 }
-_LESS_MEMORY = "Lower batch_size, or give the node more memory."
+_MEMORY_REMEDY = "Lower batch_size, or give the node more memory."
 
 
 @dataclass(frozen=True)
-class Identity:
-    """What a worker tells of itself while it lives."""
+class ProcessInfo:
+    """What the driver records about a live worker, to explain its death later."""
 
     ip: str
-    node: str
-    log: str
-    memory_kills: int
+    node: str  # Ray's node id
+    log: str  # the path of its stderr on that node
+    memory_kills: int  # the node's count of out-of-memory kills when the worker started
     server: heartbeat.Address = ("", 0)
 
     @staticmethod
-    def own() -> Identity:
+    def current() -> ProcessInfo:
         context, ip = ray.get_runtime_context(), ray.util.get_node_ip_address()
         log = os.path.realpath("/proc/self/fd/2")
         server = heartbeat.address_of(str(context.get_actor_id()))
-        return Identity(ip, context.get_node_id(), log, _memory_kills(), server)
+        return ProcessInfo(ip, context.get_node_id(), log, _memory_kills(), server)
 
 
-def note_exits() -> None:
-    """Has this process write its exit code to its log. Its parent, the raylet, discards it."""
-    leave, pid = os._exit, os.getpid()
+def log_exit_code() -> None:
+    """Makes this process log its exit code, which its parent, the raylet, would discard."""
+    original_exit, pid = os._exit, os.getpid()
 
-    def noted(status: int) -> NoReturn:
+    def exit_with_note(status: int) -> NoReturn:
         if os.getpid() == pid:
             with suppress(OSError):
                 os.write(2, f"\n{_EXIT_NOTE} {status}\n".encode())
-        leave(status)
+        original_exit(status)
 
-    os._exit = noted
+    os._exit = exit_with_note
 
 
-def cause(worker: Identity, error: RayError | None) -> str | None:
-    """`error` is Ray's report. A worker that only fell silent has none, and may have no cause."""
+def explain(worker: ProcessInfo, error: RayError | None) -> str | None:
+    """Returns a clause that says why the worker was lost.
+
+    `error` is what Ray reported. It is None for a worker that only stopped answering, and the
+    result is then None unless the worker's node was lost.
+    """
     if isinstance(error, OutOfMemoryError):
-        return f"Ray ended it because its node, {worker.ip}, ran out of memory. {_LESS_MEMORY}"
+        return f"Ray ended it because its node, {worker.ip}, ran out of memory. {_MEMORY_REMEDY}"
     nodes = [node for node in ray_nodes.live_nodes() if node["NodeID"] == worker.node]
     if not any(map(ray_nodes.is_reachable, nodes)):
         return f"its node, {worker.ip}, was lost."
     if error is None:
         return None
-    there = NodeAffinitySchedulingStrategy(worker.node, False)
-    asked = ray.remote(_remains).options(num_cpus=0, scheduling_strategy=there).remote(worker.log)
+    on_its_node = NodeAffinitySchedulingStrategy(worker.node, False)
+    evidence = (
+        ray.remote(_read_evidence)
+        .options(num_cpus=0, scheduling_strategy=on_its_node)
+        .remote(worker.log)
+    )
     try:
-        return describe(worker, *ray.get(asked, timeout=_ASK_SECONDS), str(error))
+        return describe(worker, *ray.get(evidence, timeout=_EVIDENCE_SECONDS), str(error))
     except RayError:
-        ray.cancel(asked, force=True)
+        ray.cancel(evidence, force=True)
         return f"its node, {worker.ip}, no longer answers. Ray reported: {error}"
 
 
-def describe(worker: Identity, log: str, memory_kills: int, report: str) -> str:
+def describe(worker: ProcessInfo, log: str, memory_kills: int, report: str) -> str:
+    """Returns a clause that says why the worker ended, judging by its log and Ray's `report`."""
     if code := re.search(rf"{_EXIT_NOTE} (-?\d+)", log):
         return f"it ended with exit code {code[1]}."
-    for words, number in _FATAL.items():
-        if f"Fatal Python error: {words}" in log or f"*** {number.name} received" in log:
+    for description, number in _FATAL_SIGNALS.items():
+        if f"Fatal Python error: {description}" in log or f"*** {number.name} received" in log:
             return (
                 f"it crashed with {number.name} (exit code {128 + number}). Its log is "
                 f"{worker.log} on {worker.ip}."
@@ -91,14 +100,14 @@ def describe(worker: Identity, log: str, memory_kills: int, report: str) -> str:
     if "SIGTERM" in report or "*** SIGTERM received" in log:
         return "it was ended with SIGTERM (exit code 143)."
     if memory_kills > worker.memory_kills:
-        return f"it was killed (exit code 137), and {worker.ip} ran out of memory. {_LESS_MEMORY}"
+        return f"it was killed (exit code 137), and {worker.ip} ran out of memory. {_MEMORY_REMEDY}"
     if "ray.kill" in report:
         return "it was ended with ray.kill."
     return "it ended without a word, as after SIGKILL (exit code 137)."
 
 
-def _remains(log: str) -> tuple[str, int]:
-    """Runs on the worker's node."""
+def _read_evidence(log: str) -> tuple[str, int]:
+    """Returns the end of the log and the count of out-of-memory kills. It runs on that node."""
     tail = b""
     if os.path.isfile(log):
         with suppress(OSError), open(log, "rb") as file:
@@ -108,8 +117,8 @@ def _remains(log: str) -> tuple[str, int]:
 
 
 def _memory_kills() -> int:
-    """How many processes the kernel has ended for lack of memory, a container's included."""
+    """Returns how many processes the kernel has killed for lack of memory, also in containers."""
     with suppress(OSError):
-        if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(found[1])
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
     return 0

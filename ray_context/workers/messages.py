@@ -1,4 +1,4 @@
-"""What a worker sends to the driver, besides what the hosted code sends itself."""
+"""The messages that every worker sends to the driver, in addition to those of its function."""
 
 from __future__ import annotations
 
@@ -14,34 +14,42 @@ import cloudpickle
 from ray_context.errors import WorkerError
 
 _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .*\n(?!    )', re.MULTILINE)
-# What the user's own collectives say, in Horovod and in Gloo, when another worker has gone.
-_PEER_HAS_GONE = re.compile(r"Horovod has been shut down|gloo/transport/")
+# Matches the errors that Horovod's and Gloo's collectives raise when another worker has gone.
+_PEER_LOST = re.compile(r"Horovod has been shut down|gloo/transport/")
 
 
 @dataclass(frozen=True)
 class OutputLine:
+    """One line that the worker printed."""
+
     stream: str  # "stdout" or "stderr"
     line: str
 
 
 @dataclass(frozen=True)
 class WarningReport:
+    """A warning that was raised in the worker, to be raised again on the driver."""
+
     category: type[Warning]
     text: str
 
 
 @dataclass(frozen=True)
 class ReturnValue:
+    """The result of a function that has returned."""
+
     value: Any
 
 
 @dataclass(frozen=True)
 class ErrorReport:
+    """The exception of a function that has raised."""
+
     summary: str
     trace: str
-    # Pickled apart, so that an exception which cannot be rebuilt does not take the report with it.
+    # The exception is pickled separately, so that the report arrives even if unpickling it fails.
     pickled: bytes | None
-    caused_by_peer: bool
+    caused_by_peer: bool  # it only follows from another worker's failure
 
     @staticmethod
     def of(error: BaseException) -> ErrorReport:
@@ -53,7 +61,7 @@ class ErrorReport:
             summary=summary,
             trace="".join(traceback.format_exception(error)),
             pickled=pickled,
-            caused_by_peer=bool(getattr(error, "caused_by_peer", _PEER_HAS_GONE.search(summary))),
+            caused_by_peer=bool(getattr(error, "caused_by_peer", _PEER_LOST.search(summary))),
         )
 
     def to_error(self, rank: int) -> WorkerError:
@@ -66,6 +74,6 @@ class ErrorReport:
 
 
 def _with_source(frame: re.Match[str]) -> str:
-    """The text of a notebook's cells is known to the driver alone."""
+    """Adds the source line to a traceback frame. Only the driver has the text of notebook cells."""
     line = linecache.getline(frame[1], int(frame[2])).strip()
     return f"{frame[0]}    {line}\n" if line else frame[0]

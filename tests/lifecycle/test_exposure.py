@@ -42,7 +42,7 @@ def test_nothing_listens_beyond_loopback_during_local_fits(run, tmp_path):
     boot = ["bash", "-c", f'PATH="$PATH:/usr/sbin:/sbin"{BOOT}', "boot"]
     run(exposure.fits_locally, LAN_ADDRESS, inside=[*UNSHARE, *boot])
     sockets = json.loads((tmp_path / "sockets.json").read_text())
-    for name in ("java", "gcs_server", "raylet", "ray::Host", "ray::BlockOwner"):
+    for name in ("java", "gcs_server", "raylet", "ray::WorkerActor", "ray::BlockOwner"):
         assert any(name in process for _, process in sockets), name
     assert [(ip, process) for ip, process in sockets if not is_loopback(ip)] == []
 

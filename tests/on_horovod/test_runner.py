@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -167,6 +168,25 @@ def test_a_failure_frees_the_peer_and_the_next_call_works_unless_objects_were_lo
                 runner.execute(lambda counter: counter.count)
         else:
             assert runner.run(scripts.ranks) == [RANKS, RANKS]
+
+
+@pytest.mark.parametrize(("is_read", "reports"), [(True, 0), (False, 1)])
+def test_ray_reports_a_failed_run_remote_only_if_nobody_reads_it(
+    context, monkeypatch, is_read, reports
+):
+    unhandled = []
+    monkeypatch.setattr(ray._private.worker, "_unhandled_error_handler", unhandled.append)
+    with HorovodRayRunner(context, num_workers=2) as runner:
+        refs = runner.run_remote(int, ["no number"])
+        if is_read:
+            with pytest.raises(WorkerError, match="raised ValueError"):
+                ray.get(refs, timeout=60)
+        else:
+            assert ray.wait(refs[1:], timeout=60)[0]
+        del refs
+        gc.collect()
+        time.sleep(2)
+    assert len(unhandled) == reports
 
 
 def test_keras_3_is_refused_a_distributed_optimizer_and_trains_with_allreduce(context):

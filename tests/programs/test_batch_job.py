@@ -88,7 +88,7 @@ def test_a_job_that_is_broken_off_twice_ends_as_an_undisturbed_one(tables, tmp_p
     with started(tables, output, "--max-failures", "0") as job:
         await_epochs(job, output, 1)
         children = running(job.children(recursive=True))
-        next(child for child in children if "ray::Host" in "".join(child.cmdline())).kill()
+        next(child for child in children if "ray::WorkerActor" in "".join(child.cmdline())).kill()
         assert "Gave up after 1 failure(s)" in ended(job, 75)
 
     with started(tables, output, "--resume") as job:

@@ -1,1 +1,1 @@
-"""Starts Spark with its executors in Kubernetes pods."""
+"""The Kubernetes modes, in which Spark's executors run in pods. Start reading at `session.py`."""

@@ -1,4 +1,4 @@
-"""Reads pods through Spark's own Kubernetes client, so with Spark's credentials and proxy."""
+"""Lists pods through Spark's own Kubernetes client, which has Spark's credentials and proxy."""
 
 from __future__ import annotations
 
@@ -24,32 +24,36 @@ def namespace(conf: Mapping[str, str]) -> str:
 
 
 def is_in_cluster_mode(conf: Mapping[str, str]) -> bool:
-    """Whether spark-submit made a pod for this driver, in which it runs as a client."""
+    """Returns whether spark-submit has created a pod for this driver to run in."""
     return conf.get("spark.kubernetes.submitInDriver") == "true"
 
 
 class Pods:
+    """Lists the pods of one namespace. A failed request raises ContextError with a remedy."""
+
     def __init__(self, client: Any, url: str, namespace: str) -> None:
         self._client, self._url, self._namespace = client, url, namespace
 
     def named(self, name: str) -> list[Pod]:
-        return self._listed(fieldSelector=f"metadata.name={name}")
+        return self._list(fieldSelector=f"metadata.name={name}")
 
     def executors(self, application: str) -> list[Pod]:
-        return self._listed(labelSelector=f"spark-app-selector={application},spark-role=executor")
+        return self._list(labelSelector=f"spark-app-selector={application},spark-role=executor")
 
-    def _listed(self, **query: str) -> list[Pod]:
+    def _list(self, **query: str) -> list[Pod]:
         path = f"/api/v1/namespaces/{quote(self._namespace, safe='')}/pods?{urlencode(query)}"
         try:
             return list(json.loads(self._client.raw(path))["items"] or ())
         except Py4JJavaError as error:
-            raise ContextError(self._explained(error.java_exception)) from None
+            raise ContextError(self._explain(error.java_exception)) from None
         except (TypeError, ValueError, KeyError):
-            raise ContextError(self._no_server("another kind of server listens there")) from None
+            raise ContextError(
+                self._no_server_message("another kind of server listens there")
+            ) from None
 
-    def _explained(self, error: Any) -> str:
-        is_clients = error.getClass().getSimpleName() == "KubernetesClientException"
-        code = error.getCode() if is_clients else 0
+    def _explain(self, error: Any) -> str:
+        is_client_error = error.getClass().getSimpleName() == "KubernetesClientException"
+        code = error.getCode() if is_client_error else 0
         if code == 401:
             return (
                 f"Kubernetes at {self._url} does not accept the credentials. Check {_CREDENTIALS}."
@@ -69,9 +73,9 @@ class Pods:
                 "Name the cluster's certificate in spark.kubernetes.authenticate.caCertFile, or "
                 "make its context the current one in your kubeconfig."
             )
-        return self._no_server(causes[-1].toString())
+        return self._no_server_message(causes[-1].toString())
 
-    def _no_server(self, cause: str) -> str:
+    def _no_server_message(self, cause: str) -> str:
         return (
             f"No Kubernetes API server answered at {self._url} ({cause}). Pass master='k8s://' "
             "followed by the address that `kubectl cluster-info` prints."
@@ -80,7 +84,7 @@ class Pods:
 
 @contextmanager
 def pods(conf: Mapping[str, str]) -> Iterator[Pods]:
-    """The pods of the namespace that a driver with these settings uses. Its JVM must be running."""
+    """Yields the pods of the namespace that these settings name. Spark's JVM must be running."""
     url, prefix = conf["spark.master"].removeprefix("k8s://"), "spark.kubernetes.authenticate"
     if is_in_cluster_mode(conf):
         url = conf.get("spark.kubernetes.driver.master", "https://kubernetes.default.svc")
@@ -88,10 +92,10 @@ def pods(conf: Mapping[str, str]) -> Iterator[Pods]:
     jvm = session.jvm()
     package, option = jvm.org.apache.spark.deploy.k8s, jvm.scala.Option
     # Scala keeps a nested object in a field of a class whose name ends in "$".
-    kinds = getattr(getattr(package, "SparkKubernetesClientFactory$ClientType$"), "MODULE$")
+    client_types = getattr(getattr(package, "SparkKubernetesClientFactory$ClientType$"), "MODULE$")
     settings = SparkConf().setAll(list(conf.items()))._jconf
     client = package.SparkKubernetesClientFactory.createKubernetesClient(
-        url, option.apply(namespace(conf)), prefix, kinds.Driver(), settings, option.empty()
+        url, option.apply(namespace(conf)), prefix, client_types.Driver(), settings, option.empty()
     )
     try:
         yield Pods(client, url, namespace(conf))

@@ -1,4 +1,4 @@
-"""Waits for the executors' pods. Why one does not come is known to Kubernetes, and not to Spark."""
+"""Waits for the executors' pods, and asks Kubernetes why one does not start. Spark cannot tell."""
 
 from __future__ import annotations
 
@@ -17,67 +17,67 @@ from ray_context.settings import Settings
 from ray_context.spark import executors
 
 _POLL_SECONDS = 1.0
-_ON_THE_WAY = ("ContainerCreating", "PodInitializing")
-_READ_THE_LOG = (
+_STARTING_REASONS = ("ContainerCreating", "PodInitializing")
+_LOG_ADVICE = (
     "To keep a failed pod for `kubectl logs`, set spark.kubernetes.executor.deleteOnTermination="
     "false. The image must have Spark's entry point, and the pod must reach the driver."
 )
 
 
-def await_executors(sc: SparkContext, settings: Settings) -> None:
+def wait_for_executors(sc: SparkContext, settings: Settings) -> None:
     conf = dict(sc.getConf().getAll())
-    promised = executors.requested_count(conf) or 1
-    count, seconds = min(promised, settings.nodes or promised), settings.cluster.start_timeout
-    with api.pods(conf) as pods, _Observer(pods, sc.applicationId).running() as seen:
+    requested = executors.requested_count(conf) or 1
+    count, seconds = min(requested, settings.nodes or requested), settings.cluster.start_timeout
+    with api.pods(conf) as pods, _PodMonitor(pods, sc.applicationId).running() as monitor:
         try:
             executors.wait_for(sc, count, seconds)
         except ResourceError as error:
-            raise ResourceError(f"{error}\n{seen.report()}") from None
+            raise ResourceError(f"{error}\n{monitor.report()}") from None
         except (ContextError, Py4JError, OSError):
             # Past spark.executor.maxNumFailures, Spark ends its JVM.
             raise ContextError(
-                f"Spark gave up before its executors came. {seen.report()} {_READ_THE_LOG}"
+                f"Spark gave up before its executors came. {monitor.report()} {_LOG_ADVICE}"
             ) from None
 
 
-def troubles(pod: Pod) -> Iterator[tuple[str, str]]:
-    """What keeps a pod from running: Kubernetes's word for it, and a sentence."""
+def problems(pod: Pod) -> Iterator[tuple[str, str]]:
+    """Yields what keeps a pod from running: Kubernetes's `reason`, and a sentence about it."""
     status = pod.get("status", {})
     for condition in status.get("conditions", ()):
         if (condition["type"], condition["status"]) == ("PodScheduled", "False"):
-            yield _trouble(condition, "Ask for less with num_nodes, cores and memory.")
+            yield _problem(condition, "Ask for less with num_nodes, cores and memory.")
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
-        waiting, ended = (container.get("state", {}).get(k) for k in ("waiting", "terminated"))
-        if waiting and waiting.get("reason") not in (None, *_ON_THE_WAY):
+        waiting, terminated = (container.get("state", {}).get(k) for k in ("waiting", "terminated"))
+        if waiting and waiting.get("reason") not in (None, *_STARTING_REASONS):
             remedy = "Check container_image and spark.kubernetes.container.image.pullSecrets."
-            yield _trouble(waiting, remedy if "Image" in waiting["reason"] else "")
-        if ended and ended["exitCode"]:
-            yield _trouble({"message": f"exit status {ended['exitCode']}", **ended}, "")
+            yield _problem(waiting, remedy if "Image" in waiting["reason"] else "")
+        if terminated and terminated["exitCode"]:
+            yield _problem({"message": f"exit status {terminated['exitCode']}", **terminated}, "")
 
 
-def _trouble(state: dict[str, str], remedy: str) -> tuple[str, str]:
+def _problem(state: dict[str, str], remedy: str) -> tuple[str, str]:
     reason = state.get("reason", "Unknown")
     return reason, f"{reason} ({state.get('message', 'no message')}). {remedy}".strip()
 
 
-class _Observer:
-    """Keeps looking, since Spark deletes a failed pod within a second."""
+class _PodMonitor:
+    """Polls the pods and remembers their problems, since Spark deletes a failed pod at once."""
 
     def __init__(self, pods: Pods, application: str) -> None:
         self._pods, self._application = pods, application
         self._phases: dict[str, str] = {}
-        self._troubles: dict[str, str] = {}
+        self._problems: dict[str, str] = {}
 
     @contextmanager
-    def running(self) -> Iterator[_Observer]:
+    def running(self) -> Iterator[_PodMonitor]:
         done = threading.Event()
 
-        def observe() -> None:
+        def poll_until_done() -> None:
             while not done.wait(_POLL_SECONDS):
                 with suppress(ContextError, Py4JError, OSError):
-                    self._look()
+                    self._poll()
 
-        thread = threading.Thread(target=observe, name="orca-pods", daemon=True)
+        thread = threading.Thread(target=poll_until_done, name="orca-pods", daemon=True)
         thread.start()
         try:
             yield self
@@ -85,18 +85,18 @@ class _Observer:
             done.set()
             thread.join(_POLL_SECONDS)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         for pod in self._pods.executors(self._application):
             name, phase = pod["metadata"]["name"], pod.get("status", {}).get("phase", "Pending")
             self._phases = {**self._phases, name: phase}
-            for reason, text in troubles(pod):
-                if reason not in self._troubles:
+            for reason, text in problems(pod):
+                if reason not in self._problems:
                     print(f"orca: Waiting for the pod {name}: {text}", file=sys.stderr, flush=True)
-                self._troubles = {**self._troubles, reason: f"{name}: {text}"}
+                self._problems = {**self._problems, reason: f"{name}: {text}"}
 
     def report(self) -> str:
-        if self._troubles:
-            return "Kubernetes said of " + " And of ".join(self._troubles.values())
+        if self._problems:
+            return "Kubernetes said of " + " And of ".join(self._problems.values())
         if self._phases:
             latest = [f"{name} was {phase}" for name, phase in self._phases.items()][-3:]
             return f"When last seen, {', '.join(latest)}. See `kubectl get events`."

@@ -1,7 +1,7 @@
-"""The program of a yarn-cluster application: runs the user's script, and copies out its output.
+"""The main program of a yarn-cluster application. It runs the user's script and copies its output.
 
-The script's arguments come in a file, because YARN would pass them through a shell. This is sent
-along as a single file, so it imports nothing of orca's.
+The script's arguments come in a file, because YARN would pass them through a shell. This module is
+shipped as a single file, so it imports nothing from orca.
 """
 
 import json
@@ -28,18 +28,18 @@ def main() -> int:
         os.path.abspath(Path(FOLDER, job["script"])),
         *job["arguments"],
     ]
-    copy = _created(job["output"])
-    reading, writing = os.pipe()
-    script = subprocess.Popen(command, stdout=writing, stderr=writing)
-    is_over = False
-    # Until the script ends, not its output, which a process that it leaves behind may hold open.
-    while not is_over:
-        is_over = script.poll() is not None
-        if select.select([reading], [], [], 0.2)[0]:
-            chunk = os.read(reading, 1 << 20)  # more than a pipe holds
+    copy = _open_output(job["output"])
+    read_end, write_end = os.pipe()
+    script = subprocess.Popen(command, stdout=write_end, stderr=write_end)
+    has_exited = False
+    # Stop when the script exits, since a process that it leaves behind may keep the pipe open.
+    while not has_exited:
+        has_exited = script.poll() is not None
+        if select.select([read_end], [], [], 0.2)[0]:
+            chunk = os.read(read_end, 1 << 20)  # more than a pipe holds
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
-            with suppress(Py4JError):  # the job matters more than the copy
+            with suppress(Py4JError):  # a failed copy must not fail the job
                 if copy is not None:
                     copy.write(chunk)
                     copy.hflush()
@@ -49,19 +49,20 @@ def main() -> int:
     return script.returncode if script.returncode >= 0 else 128 - script.returncode
 
 
-def _created(name: str) -> Any:
+def _open_output(name: str) -> Any:
+    """Opens the file that the submitter reads the output from, or returns None if it cannot."""
     apache = launch_gateway().jvm.org.apache  # of the JVM that started this process
     try:
         path = apache.hadoop.fs.Path(name)
         settings = apache.spark.deploy.SparkHadoopUtil.get().conf()
-        # Its own client, which the script cannot close.
-        store = apache.hadoop.fs.FileSystem.newInstance(path.toUri(), settings)
-        earlier = b""  # an earlier attempt's, which the submitter has counted
-        if store.exists(path):
-            source = store.open(path)
+        # Use a separate client, so that the script cannot close it.
+        file_system = apache.hadoop.fs.FileSystem.newInstance(path.toUri(), settings)
+        earlier = b""  # keep an earlier attempt's output, since the submitter reads by offset
+        if file_system.exists(path):
+            source = file_system.open(path)
             earlier = source.readAllBytes()
             source.close()
-        copy = store.create(path)
+        copy = file_system.create(path)
         copy.write(earlier)
         return copy
     except Py4JError as error:

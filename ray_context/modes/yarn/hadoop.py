@@ -1,4 +1,4 @@
-"""Hadoop's own client, in a small JVM that is there before Spark's and outlasts its failure."""
+"""Runs Hadoop's own client in a small JVM, which starts before Spark's and survives its failure."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +15,7 @@ from typing import Any, TypeVar
 from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark.java_gateway import launch_gateway
 
+from ray_context import background
 from ray_context.errors import ContextError
 from ray_context.runtime.processes import ChildProcesses
 from ray_context.settings import ClusterSettings
@@ -26,15 +25,15 @@ CONF_VARIABLES = ("HADOOP_CONF_DIR", "YARN_CONF_DIR")
 _T = TypeVar("_T")
 _JVM_SECONDS = 120
 _ANSWER_SECONDS = 60
-# What a JVM needs as it starts. With the rest, spark-submit would fetch the application's jars.
-_FOR_THE_CLIENT = (
+# The settings that the client's JVM needs. With the rest, spark-submit would fetch the job's jars.
+_CLIENT_SETTINGS = (
     "spark.hadoop.hadoop.security.auth",
     "spark.kerberos.",
     "spark.driver.extra",
 )
 _JAVA_OPTIONS = ("spark.driver.extraJavaOptions", "spark.driver.defaultJavaOptions")
 # By default Hadoop tries a dead ResourceManager for a quarter of an hour.
-_IMPATIENT = {
+_SHORT_RETRIES = {
     "ipc.client.connect.max.retries": "1",
     "ipc.client.connect.max.retries.on.timeouts": "1",
     "yarn.resourcemanager.connect.max-wait.ms": "5000",
@@ -44,40 +43,52 @@ _IMPATIENT = {
 
 @dataclass(frozen=True)
 class Hadoop:
+    """A JVM with Hadoop's classes, and the cluster's configuration in it."""
+
     jvm: Any
     configuration: Any
-    spark_conf: dict[str, str]  # spark-defaults.conf, with the user's settings laid over it
+    spark_conf: dict[str, str]  # spark-defaults.conf, overridden by the user's settings
 
-    def ask(self, call: Callable[[], _T], failure: str, remedy: str, longer_by: float = 0.0) -> _T:
-        """What `call` gives, or a ContextError if Hadoop refuses it or does not answer."""
-        seconds = _ANSWER_SECONDS + longer_by
+    def request(
+        self, call: Callable[[], _T], failure: str, remedy: str, extra_seconds: float = 0.0
+    ) -> _T:
+        """Returns the result of `call`. Raises ContextError if Hadoop fails or does not answer.
+
+        The call runs on another thread, whose connection to the JVM Ctrl-C cannot break.
+        """
+
+        def call_and_explain() -> _T:
+            try:
+                return call()
+            except Py4JError as error:
+                raise ContextError(f"{failure}: {_cause(error)}\n{remedy}") from None
+
+        seconds = _ANSWER_SECONDS + extra_seconds
         try:
-            return _within(seconds, call)
+            return background.submit(call_and_explain).result(seconds)
         except TimeoutError:
             raise ContextError(f"{failure}: no answer in {seconds:.0f} s. {remedy}") from None
-        except _Refusal as error:
-            raise ContextError(f"{failure}: {error}\n{remedy}") from None
 
     def path(self, *parts: Any) -> Any:
         return self.jvm.org.apache.hadoop.fs.Path(*parts)
 
-    def listed(self, key: str, *more: str) -> dict[str, str]:
-        """A setting that is a list, with more in it than the user has put there."""
+    def append_to_setting(self, key: str, *more: str) -> dict[str, str]:
+        """Returns the comma-separated setting `key`, with `more` after the user's own entries."""
         return {key: ",".join(filter(None, [self.spark_conf.get(key), *more]))}
 
 
-class _Refusal(Exception):
-    """Java's message, without its stack."""
-
-
 def environment(settings: ClusterSettings) -> dict[str, str]:
-    """The variables by which a JVM finds the cluster."""
+    """Returns the environment variables by which a JVM finds the cluster."""
     remedy = (
         "Set HADOOP_CONF_DIR, or pass hadoop_conf=, to the folder that holds the cluster's "
         "core-site.xml and yarn-site.xml (often /etc/hadoop/conf)."
     )
-    given = {name: settings.hadoop_conf or os.environ.get(name) for name in CONF_VARIABLES}
-    env = {name: os.path.abspath(os.path.expanduser(to)) for name, to in given.items() if to}
+    named = {name: settings.hadoop_conf or os.environ.get(name) for name in CONF_VARIABLES}
+    env = {
+        name: os.path.abspath(os.path.expanduser(folder))
+        for name, folder in named.items()
+        if folder
+    }
     if not env:
         raise ContextError(f"YARN needs Hadoop's configuration, and none is named. {remedy}")
     if not any(os.path.isfile(Path(folder, "yarn-site.xml")) for folder in env.values()):
@@ -89,24 +100,28 @@ def environment(settings: ClusterSettings) -> dict[str, str]:
 
 
 @contextmanager
-def connected(env: Mapping[str, str], conf: Mapping[str, str]) -> Iterator[Hadoop]:
-    """Started through spark-submit, so that it has Spark's class path, defaults and login."""
-    own = {
-        **{key: value for key, value in conf.items() if key.startswith(_FOR_THE_CLIENT)},
-        **{key: _properties_in(key, conf, env["SPARK_HOME"]) for key in _JAVA_OPTIONS},
+def connect(env: Mapping[str, str], conf: Mapping[str, str]) -> Iterator[Hadoop]:
+    """Starts the client's JVM through spark-submit, for Spark's class path, defaults and login."""
+    client_conf = {
+        **{key: value for key, value in conf.items() if key.startswith(_CLIENT_SETTINGS)},
+        **{key: _system_properties(key, conf, env["SPARK_HOME"]) for key in _JAVA_OPTIONS},
         "spark.master": "yarn",
         "spark.submit.deployMode": "client",
         "spark.driver.memory": "256m",
     }
-    # In its own session, so that it is there to kill the application after a signal.
+    # It gets its own session, so that it survives a signal and can still kill the application.
     options = {"stdout": subprocess.DEVNULL, "start_new_session": True}
-    with closing(ChildProcesses()) as launch:
-        env = short_lived(env) | properties.environment(launch.folder, own, env["SPARK_HOME"])
+    with closing(ChildProcesses()) as processes:
+        env = short_lived(env) | properties.environment(
+            processes.folder, client_conf, env["SPARK_HOME"]
+        )
         try:
-            with launch.starting(env, quiet=True), launch.ending_after(_JVM_SECONDS):
+            with processes.starting(env, quiet=True), processes.killing_after(_JVM_SECONDS):
                 gateway = launch_gateway(popen_kwargs=options)
         except Exception as error:
-            raise ContextError(f"Spark did not start: {error}\n{launch.last_output()}") from error
+            raise ContextError(
+                f"Spark did not start: {error}\n{processes.last_output()}"
+            ) from error
         try:
             yield configured(gateway.jvm, conf)
         finally:
@@ -116,8 +131,11 @@ def connected(env: Mapping[str, str], conf: Mapping[str, str]) -> Iterator[Hadoo
             gateway.proc.wait()
 
 
-def _properties_in(key: str, conf: Mapping[str, str], spark_home: str) -> str:
-    """Its other options, such as agents, ports and heap sizes, are for the driver alone."""
+def _system_properties(key: str, conf: Mapping[str, str], spark_home: str) -> str:
+    """Returns the -D options in the Java options `key`.
+
+    The other options, such as agents, ports and heap sizes, are meant for the driver alone.
+    """
     options = conf.get(key) or properties.default_of(key, spark_home)
     words = re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", options)
     return " ".join(
@@ -126,7 +144,7 @@ def _properties_in(key: str, conf: Mapping[str, str], spark_home: str) -> str:
 
 
 def short_lived(env: Mapping[str, str]) -> dict[str, str]:
-    """For a JVM that does little but start, which the optimising compiler only slows."""
+    """Returns `env` for a JVM that does little but start, which the optimizing compiler slows."""
     options = f"-XX:TieredStopAtLevel=1 {os.environ.get('SPARK_SUBMIT_OPTS', '')}"
     return {**env, "SPARK_SUBMIT_OPTS": options}
 
@@ -137,6 +155,7 @@ def say(line: str) -> None:
 
 
 def configured(jvm: Any, conf: Mapping[str, str]) -> Hadoop:
+    """Loads the cluster's configuration in `jvm`, with the `spark.hadoop.*` settings applied."""
     defaults = {pair._1(): pair._2() for pair in jvm.org.apache.spark.SparkConf().getAll()}
     spark_conf = {**defaults, **conf}
     try:
@@ -144,7 +163,7 @@ def configured(jvm: Any, conf: Mapping[str, str]) -> Hadoop:
         for key, value in spark_conf.items():
             if key.startswith("spark.hadoop."):
                 configuration.set(key.removeprefix("spark.hadoop."), value)
-        for key, value in _IMPATIENT.items():
+        for key, value in _SHORT_RETRIES.items():
             configuration.set(key, value)
     except Py4JError as error:
         raise ContextError(f"Hadoop's configuration cannot be read: {_cause(error)}") from None
@@ -152,21 +171,6 @@ def configured(jvm: Any, conf: Mapping[str, str]) -> Hadoop:
 
 
 def _cause(error: Py4JError) -> str:
+    """Returns Java's message without its stack trace. - -"""
     text = error.java_exception.toString() if isinstance(error, Py4JJavaError) else str(error)
     return text.partition("\n\tat ")[0].strip()
-
-
-def _within(seconds: float, call: Callable[[], _T]) -> _T:
-    """In a thread, which has a connection of its own that Ctrl-C cannot break off."""
-    outcome: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Py4JError as error:
-            outcome.set_exception(_Refusal(_cause(error)))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result(seconds)

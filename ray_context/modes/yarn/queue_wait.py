@@ -1,7 +1,7 @@
-"""Bounds the wait in YARN's queue of a client that spark-submit has started.
+"""Limits the time that a yarn-client program under spark-submit waits in YARN's queue.
 
-Spark waits there inside its constructor, in a JVM that is not ours to kill. Killing the application
-ends that wait.
+Spark waits inside its constructor, in a JVM that we did not start and must not kill. Killing the
+application ends that wait.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from ray_context.spark import session
 
 
 def build(seconds: float, conf: dict[str, Any]) -> SparkSession:
+    """Builds the session, or raises ResourceError if it is still queued after `seconds`."""
     application = Application(hadoop.configured(session.jvm(), conf))
-    application.largest_container()  # Spark would try a dead ResourceManager for a long time
+    application.largest_container()  # fails sooner than Spark on a dead ResourceManager
     done, reasons = threading.Event(), list[str]()
 
     def watch() -> None:
         pause = seconds
-        while not done.wait(pause):  # again, since Spark may still be uploading
+        while not done.wait(pause):  # repeats, since Spark may not have submitted it yet
             pause = 1.0
             with suppress(ContextError):
                 if (report := application.report()) is not None and report.is_waiting:

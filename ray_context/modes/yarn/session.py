@@ -1,4 +1,4 @@
-"""Spark on YARN, with the driver here (yarn-client) or in a container (yarn-cluster)."""
+"""Starts Spark on YARN, with the driver here (yarn-client) or in a container (yarn-cluster)."""
 
 from __future__ import annotations
 
@@ -15,44 +15,48 @@ from ray_context.modes import spark_conf
 from ray_context.modes.yarn import cluster_mode, containers
 from ray_context.modes.yarn import hadoop as yarn_hadoop
 from ray_context.modes.yarn.application import Application
-from ray_context.modes.yarn.shipping import PYTHON, Shipment
-from ray_context.modes.yarn.staging import STAGING, Store
+from ray_context.modes.yarn.shipping import PYTHON, ApplicationFiles
+from ray_context.modes.yarn.staging import STAGING, StagingFolder
 from ray_context.settings import Settings
 from ray_context.spark import session as spark
 
 
 @contextmanager
 def start_spark(settings: Settings) -> Iterator[SparkSession]:
-    """In yarn-cluster mode the rest of the program runs elsewhere, so this exits when that has."""
+    """Starts the application, and kills it on exit if it is still running.
+
+    In yarn-cluster mode this never yields. The whole script runs again in the cluster, and this
+    process exits with the application's outcome.
+    """
     is_client = settings.mode == "yarn-client"
     env = yarn_hadoop.environment(settings.cluster)
     if is_client:
         _check_no_other_jvm(env)
     conf = _conf(settings, is_client)
-    shipment = Shipment(settings)
+    files = ApplicationFiles(settings)
     env |= versions.checked_spark_environment()
     with ExitStack() as stack:
-        hadoop = stack.enter_context(yarn_hadoop.connected(env, conf))
+        hadoop = stack.enter_context(yarn_hadoop.connect(env, conf))
         application = Application(hadoop)
         containers.check_fit(conf, *application.largest_container())
-        store = stack.enter_context(closing(Store(hadoop, application.tag)))
-        conf |= shipment.conf(hadoop, store, env["SPARK_HOME"])
+        staging = stack.enter_context(closing(StagingFolder(hadoop, application.tag)))
+        conf |= files.conf(hadoop, staging, env["SPARK_HOME"])
         # Spark removes its own staging folder only if the application has got to run.
-        conf |= {**application.conf(), STAGING: store.run_folder}
-        store.prune(before=application.oldest_start())
+        conf |= {**application.conf(), STAGING: staging.run_folder}
+        staging.prune(before=application.oldest_start())
         stack.callback(application.end)
         if not is_client:
-            cluster_mode.submit(hadoop, store, conf, env, settings)
-            report = cluster_mode.follow(application, store, settings.cluster.start_timeout)
+            cluster_mode.submit(hadoop, staging, conf, env, settings)
+            report = cluster_mode.follow(application, staging, settings.cluster.start_timeout)
             sys.exit(0 if report.outcome == "SUCCEEDED" else f"orca: {report.explanation()}")
-        session = stack.enter_context(_client(application, conf, env, settings))
+        session = stack.enter_context(_client_session(application, conf, env, settings))
         yield session
 
 
 def _conf(settings: Settings, is_client: bool) -> dict[str, str]:
     conf = {
         "spark.yarn.maxAppAttempts": "1",  # YARN would run a failed job a second time
-        # The context waits for the executors itself, and says why they do not come.
+        # We wait for the executors ourselves, so that we can say why they do not come.
         "spark.scheduler.minRegisteredResourcesRatio": "0",
         **spark_conf.from_settings(settings),
         "spark.master": "yarn",
@@ -65,11 +69,13 @@ def _conf(settings: Settings, is_client: bool) -> dict[str, str]:
 
 
 @contextmanager
-def _client(
+def _client_session(
     application: Application, conf: dict[str, str], env: Mapping[str, str], settings: Settings
 ) -> Iterator[SparkSession]:
-    own = replace(settings.spark, conf={}, python=conf[PYTHON])
-    starting = spark.start(spark.build, conf, own, env=env, seconds=settings.cluster.start_timeout)
+    spark_settings = replace(settings.spark, conf={}, python=conf[PYTHON])
+    starting = spark.start(
+        spark.build, conf, spark_settings, env=env, seconds=settings.cluster.start_timeout
+    )
     with ExitStack() as stack:
         try:
             session = stack.enter_context(starting)
@@ -85,7 +91,7 @@ def _client(
 
 
 def _check_no_other_jvm(env: Mapping[str, str]) -> None:
-    """pyspark keeps the JVM of a session that the user has stopped, and would use it again."""
+    """Refuses the JVM of a stopped session, which pyspark would reuse, if its variables differ."""
     jvm = spark.jvm()
     if jvm is not None and any(jvm.System.getenv(name) != value for name, value in env.items()):
         raise ContextError(

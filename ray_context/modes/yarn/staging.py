@@ -1,4 +1,7 @@
-"""The user's folder `.orca` in the cluster's file system: kept archives, and each run's files."""
+"""Manages the user's `.orca` folder in the cluster's file system.
+
+It caches archives between runs, and has a subfolder for the files of each run.
+"""
 
 from __future__ import annotations
 
@@ -16,42 +19,44 @@ from ray_context.modes.yarn.hadoop import Hadoop, say
 
 KEPT_SECONDS = 7 * 24 * 3600  # after an archive's last use
 STAGING = "spark.yarn.stagingDir"
-_SLOWEST_BYTES_A_SECOND = 1 << 20
-_OURS = re.compile(r"(environment|editable|spark|orca)-[0-9a-f]+")
+_MIN_BYTES_PER_SECOND = 1 << 20
+_OWN_FOLDER_NAME = re.compile(r"(environment|editable|spark|orca)-[0-9a-f]+")
 _T = TypeVar("_T")
 
 
-class Store:
+class StagingFolder:
+    """The `.orca` folder, as one run uses it. `close` removes that run's subfolder."""
+
     def __init__(self, hadoop: Hadoop, run: str) -> None:
         self._hadoop = hadoop
-        self._fs, self._root = self._ask(self._open, "Hadoop's file system cannot be written")
+        self._fs, self._root = self._request(self._open, "Hadoop's file system cannot be written")
         self._run = hadoop.path(self._root, run)
 
     @property
     def run_folder(self) -> str:
         return self._run.toString()
 
-    def kept(self, bundle: Bundle) -> str:
-        """The URI of its archive, which is uploaded unless an earlier run did that.
+    def upload_once(self, bundle: Bundle) -> str:
+        """Returns the URI of the bundle's archive, and uploads it unless an earlier run has.
 
-        NodeManagers keep what they have unpacked while the file's time stays the same. So the
-        time of its last use is on a folder around it.
+        NodeManagers keep an unpacked archive for as long as the file's modification time stays the
+        same. So the time of its last use is recorded on its parent folder.
         """
         folder = self._hadoop.path(self._root, bundle.name)
         path = self._hadoop.path(folder, f"{bundle.name}.tar")
 
-        def claim() -> bool:
+        def mark_as_used() -> bool:
             self._fs.mkdirs(folder)
             self._fs.setTimes(folder, self._hadoop.jvm.System.currentTimeMillis(), -1)
             return self._fs.exists(path)
 
-        if not self._ask(claim, f"{folder.toString()} cannot be written"):
+        if not self._request(mark_as_used, f"{folder.toString()} cannot be written"):
             say(f"Packing {bundle.title}. It is kept for later runs in {folder.toString()}")
             self._upload(bundle, path)
         return path.toUri().toString()
 
     def read(self, name: str, start: int) -> bytes:
-        """What has been added to a file of this run from `start` on, up to a few MiB."""
+        """Returns up to a few MiB of a file of this run, from the offset `start` on."""
         path = self._hadoop.path(self._run, name)
 
         def read() -> bytes:
@@ -61,35 +66,35 @@ class Store:
             try:
                 stream.seek(start)
                 size = min(stream.available(), 4 << 20)
-                tools = self._hadoop.jvm.org.apache.commons.io.IOUtils
-                return bytes(tools.readFully(stream, size)) if size > 0 else b""
+                io_utils = self._hadoop.jvm.org.apache.commons.io.IOUtils
+                return bytes(io_utils.readFully(stream, size)) if size > 0 else b""
             finally:
                 stream.close()
 
-        return self._ask(read, f"{name} cannot be read")
+        return self._request(read, f"{name} cannot be read")
 
     def prune(self, before: float) -> None:
-        """Removes the archives, and the files of killed runs, that were long unused by then."""
+        """Removes the archives, and the files of killed runs, long unused at the time `before`."""
 
         def prune() -> None:
             for entry in self._fs.listStatus(self._root):
                 is_old = 0 < entry.getModificationTime() / 1000 < before - KEPT_SECONDS
-                if is_old and _OURS.fullmatch(entry.getPath().getName()):
+                if is_old and _OWN_FOLDER_NAME.fullmatch(entry.getPath().getName()):
                     self._fs.delete(entry.getPath(), True)
 
         with suppress(ContextError):  # the next run tries again
-            self._ask(prune, "")
+            self._request(prune, "")
 
     def close(self) -> None:
-        with suppress(ContextError):  # it is pruned in time
-            self._ask(lambda: self._fs.delete(self._run, True), "")
+        with suppress(ContextError):  # a later run prunes it
+            self._request(lambda: self._fs.delete(self._run, True), "")
 
     def _open(self) -> tuple[Any, Any]:
         hadoop = self._hadoop
         classes = hadoop.jvm.org.apache.hadoop
         if staging := hadoop.spark_conf.get(STAGING):
             user = classes.security.UserGroupInformation.getCurrentUser().getShortUserName()
-            home = hadoop.path(staging, user)  # as Spark has it
+            home = hadoop.path(staging, user)  # the same layout as Spark's
         else:
             home = classes.fs.FileSystem.get(hadoop.configuration).getHomeDirectory()
         fs = home.getFileSystem(hadoop.configuration)
@@ -100,23 +105,25 @@ class Store:
 
     def _upload(self, bundle: Bundle, path: Any) -> None:
         jvm = self._hadoop.jvm
-        unfinished = self._hadoop.path(self._run, f"{uuid.uuid4().hex}.tar")
+        partial_path = self._hadoop.path(self._run, f"{uuid.uuid4().hex}.tar")
 
         def upload(source: str) -> bool:
-            streams = jvm.java.io.FileInputStream(source), self._fs.create(unfinished)
+            streams = jvm.java.io.FileInputStream(source), self._fs.create(partial_path)
             jvm.org.apache.hadoop.io.IOUtils.copyBytes(*streams, 1 << 20, True)
-            # Another driver may have been quicker, and its containers rely on its file's time.
+            # Never replace another driver's upload, since its containers rely on that file's time.
             return (
-                self._fs.exists(path) or self._fs.rename(unfinished, path) or self._fs.exists(path)
+                self._fs.exists(path)
+                or self._fs.rename(partial_path, path)
+                or self._fs.exists(path)
             )
 
         try:
-            with tempfile.TemporaryFile() as file:  # has no name, so even a kill leaves nothing
+            with tempfile.TemporaryFile() as file:  # it has no name, so even a kill leaves nothing
                 bundle.write(file)
                 source = f"/proc/{os.getpid()}/fd/{file.fileno()}"
                 failure = f"Could not upload {bundle.title}"
-                seconds = file.tell() / _SLOWEST_BYTES_A_SECOND
-                if not self._ask(lambda: upload(source), failure, seconds):
+                seconds = file.tell() / _MIN_BYTES_PER_SECOND
+                if not self._request(lambda: upload(source), failure, seconds):
                     raise ContextError(f"{failure}: it could not be renamed to {path.toString()}.")
         except OSError as error:
             raise ContextError(
@@ -124,9 +131,9 @@ class Store:
                 "full, set TMPDIR to a folder with room."
             ) from error
 
-    def _ask(self, call: Callable[[], _T], failure: str, longer_by: float = 0.0) -> _T:
+    def _request(self, call: Callable[[], _T], failure: str, extra_seconds: float = 0.0) -> _T:
         remedy = (
             "Check fs.defaultFS in core-site.xml, and that the user (hadoop_user_name=) has a home "
             f'folder with room there, or name another folder by conf={{"{STAGING}": ...}}.'
         )
-        return self._hadoop.ask(call, failure, remedy, longer_by)
+        return self._hadoop.request(call, failure, remedy, extra_seconds)

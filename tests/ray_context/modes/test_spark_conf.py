@@ -68,12 +68,12 @@ def test_what_a_live_sessions_container_leaves(given, left):
 
 
 @pytest.mark.parametrize(
-    ("free", "is_asked", "expected"),
+    ("free", "is_requested", "expected"),
     [(9000, False, 1000), (1000, False, 450), (1000, True, None), (64, False, None)],
 )
-def test_two_nodes_on_a_host_share_its_shared_memory(free, is_asked, expected):
+def test_two_nodes_on_a_host_share_its_shared_memory(free, is_requested, expected):
     hosts = [("a", 9000 * MIB), ("b", free * MIB), ("b", free * MIB)]
-    store = memory.shared_store(1000 * MIB, hosts, is_asked=is_asked)
+    store = memory.shared_store(1000 * MIB, hosts, is_requested=is_requested)
     assert store == (expected and expected * MIB)
 
 

@@ -22,7 +22,7 @@ from ray_context.spark import session
     ],
 )
 def test_where_authentication_is_turned_on(master, conf, is_on):
-    added = session.authentication({"spark.master": master, **conf})
+    added = session.authentication_conf({"spark.master": master, **conf})
     assert added.get("spark.authenticate") == ("true" if is_on else None)
 
 
@@ -43,7 +43,7 @@ def submit(monkeypatch):
 def test_conf_fills_in_what_the_command_leaves_out(submit):
     command = {"spark.master": "local[1]", "spark.driver.memory": "1g"}
     conf = submit(command, conf={"spark.driver.memory": "1g", "spark.sql.ansi.enabled": True})
-    assert conf == {**command, "spark.sql.ansi.enabled": "true", **session.ON_LOOPBACK}
+    assert conf == {**command, "spark.sql.ansi.enabled": "true", **session.LOOPBACK_CONF}
 
 
 @pytest.mark.parametrize("on_command", [None, "1g"])

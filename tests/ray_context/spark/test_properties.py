@@ -36,5 +36,5 @@ def test_the_helper_gets_the_drivers_properties_and_none_of_its_ports(tmp_path, 
     monkeypatch.setenv("SPARK_CONF_DIR", str(tmp_path))
     options = '-Xms2g -Dkrb="a b" \\\n  -Dcom.sun.management.jmxremote.port=9 -javaagent:x -Dz=1'
     (tmp_path / "spark-defaults.conf").write_text(f"# {KEY} -Dno\n{KEY} {options}\n")
-    assert hadoop._properties_in(KEY, {}, "") == '-Dorca.client=1 -Dkrb="a b" -Dz=1'
-    assert hadoop._properties_in(KEY, {KEY: "-Xmx9g -Da"}, "") == "-Dorca.client=1 -Da"
+    assert hadoop._system_properties(KEY, {}, "") == '-Dorca.client=1 -Dkrb="a b" -Dz=1'
+    assert hadoop._system_properties(KEY, {KEY: "-Xmx9g -Da"}, "") == "-Dorca.client=1 -Da"

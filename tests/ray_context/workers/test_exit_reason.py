@@ -6,9 +6,9 @@ from ray.exceptions import OutOfMemoryError
 
 from ray_context.workers import exit_reason
 
-WORKER = exit_reason.Identity("10.0.0.7", "node", "worker.err", memory_kills=2)
+WORKER = exit_reason.ProcessInfo("10.0.0.7", "node", "worker.err", memory_kills=2)
 PRELUDE = (
-    "import ctypes, os; from ray_context.workers import exit_reason; exit_reason.note_exits(); "
+    "import ctypes, os; from ray_context.workers import exit_reason; exit_reason.log_exit_code(); "
 )
 
 
@@ -25,4 +25,4 @@ def test_the_cause_is_read_from_a_real_process_s_log(code, cause):
 def test_lack_of_memory_is_named_whether_the_kernel_or_ray_acts_on_it():
     assert "10.0.0.7 ran out of memory" in exit_reason.describe(WORKER, "", 3, "")
     assert "memory" not in exit_reason.describe(WORKER, "", 2, "")
-    assert "ran out of memory" in exit_reason.cause(WORKER, OutOfMemoryError("report"))
+    assert "ran out of memory" in exit_reason.explain(WORKER, OutOfMemoryError("report"))

@@ -100,7 +100,7 @@ def test_a_pod_on_its_way_has_no_trouble():
     creating = {"state": {"waiting": {"reason": "ContainerCreating"}}}
     done = {"state": {"terminated": {"exitCode": 0}}}
     status = {"containerStatuses": [creating], "initContainerStatuses": [done]}
-    assert not list(pod_wait.troubles({"status": status}))
+    assert not list(pod_wait.problems({"status": status}))
 
 
 @pytest.mark.parametrize("pod", [1433 << 20, 64 << 30])
@@ -108,7 +108,7 @@ def test_the_heads_store_fits_a_drivers_pod(monkeypatch, tmp_path, pod):
     for module in (connection, ray._common.utils):
         monkeypatch.setattr(module, "get_system_memory", lambda: pod)
     monkeypatch.setattr(ray._private.utils, "get_shared_memory_bytes", lambda: 64 << 20)
-    monkeypatch.setattr(connection, "_initialised", lambda options, *_, **__: options)
+    monkeypatch.setattr(connection, "_ray_init", lambda options, *_, **__: options)
     settings = Settings.parse("spark", 1, 1, {"object_store_memory": "20g"})
     rays_check = ray._private.services.determine_plasma_store_config
 
