@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from orca.errors import ArgumentError, DataError, WorkerError, WorkerLostError
 from orca.learn.tf2 import Estimator
-from tests.learn.tf2.team import assert_close, creator, mlp, on, regression
+from tests.learn.tf2.workers import assert_close, creator, mlp, on, regression
 
 pytestmark = pytest.mark.usefixtures("spark")
 

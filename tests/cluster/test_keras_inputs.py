@@ -9,10 +9,10 @@ import tensorflow as tf
 from orca.data import XShards
 from orca.data.tf.data import Dataset
 from orca.learn.tf2 import Estimator
-from tests.learn.tf2.ranker import ITEMS, LABELS, ranker, trained_scores
-from tests.learn.tf2.team import assert_close, creator, on
-from tests.learn.tf2.test_batch_norm import X, only_norm
-from tests.learn.tf2.test_ragged import BASKETS, SPENT, shopper
+from tests.learn.tf2.data.test_ragged import BASKETS, SPENT, shopper
+from tests.learn.tf2.distributed.test_batch_norm import X, only_norm
+from tests.learn.tf2.models import ITEMS, LABELS, ranker, trained_scores
+from tests.learn.tf2.workers import assert_close, creator, on
 
 pytestmark = [pytest.mark.usefixtures("spark"), pytest.mark.slow]
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from orca.data import storage
 from orca.errors import ArgumentError, CheckpointError
 from orca.learn.tf2 import Estimator, _files
-from tests.learn.tf2.team import LIBRARIES, assert_close, creator, mlp, on, regression
+from tests.learn.tf2.workers import LIBRARIES, assert_close, creator, mlp, on, regression
 
 pytestmark = pytest.mark.usefixtures("spark")
 

@@ -5,8 +5,8 @@ import importlib
 import pytest
 
 from orca.learn.tf2 import Estimator
-from tests.learn.tf2.team import assert_close, creator
-from tests.learn.tf2.test_batch_norm import X, Y, towers
+from tests.learn.tf2.distributed.test_batch_norm import X, Y, towers
+from tests.learn.tf2.workers import assert_close, creator
 
 pytestmark = [pytest.mark.horovod, pytest.mark.usefixtures("context")]
 

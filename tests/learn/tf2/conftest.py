@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 
-from tests.learn.tf2.team import LIBRARIES, Team
+from tests.learn.tf2.workers import LIBRARIES, Team
 
 
 @pytest.fixture(scope="package")

@@ -12,7 +12,7 @@ from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
-from tests.learn.tf2.team import (
+from tests.learn.tf2.workers import (
     alone,
     assert_close,
     assert_identical,

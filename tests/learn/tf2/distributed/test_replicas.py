@@ -8,8 +8,8 @@ from learn.errors import ArgumentError
 from learn.tf2.distributed import replicas
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
-from tests.learn.tf2.ranker import ITEMS, LABELS, ranker, trained_scores
-from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
+from tests.learn.tf2.models import ITEMS, LABELS, ranker, trained_scores
+from tests.learn.tf2.workers import alone, creator, feed, mlp, on, regression
 
 X, Y = regression(6)
 

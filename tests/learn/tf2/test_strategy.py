@@ -13,7 +13,7 @@ from learn.errors import ArgumentError, PeerError
 from learn.tf2 import strategy as strategies
 from learn.tf2.adapters.library import keras_of
 from learn.tf2.options import Options
-from tests.learn.tf2.team import (
+from tests.learn.tf2.workers import (
     Team,
     alone,
     assert_close,

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError
-from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
+from tests.learn.tf2.workers import alone, creator, feed, mlp, on, regression
 
 X, Y = regression(15)
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.options import Options
-from tests.learn.tf2.team import alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.tf2.workers import alone, assert_close, creator, feed, mlp, on, regression
 
 X, Y = regression(17)
 

@@ -12,7 +12,7 @@ from learn.errors import NonFiniteError
 from learn.state.snapshot import Snapshot
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
-from tests.learn.tf2.team import alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.tf2.workers import alone, assert_close, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP
 
 X, Y = regression(64)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from learn.tf2.options import Options
 from learn.tf2.strategy import MultiWorkerStrategy
-from tests.learn.tf2.team import LIBRARIES, Team, alone, assert_identical, creator, feed
+from tests.learn.tf2.workers import LIBRARIES, Team, alone, assert_identical, creator, feed
 
 WIDTH = 4
 # Each takes and gives (rows, WIDTH). A bias before BatchNorm would get a gradient of pure rounding.

@@ -10,8 +10,8 @@ from learn.step_options import StepOptions
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint, optimizers
 from learn.tf2.spec import KerasSpec
-from tests.learn.tf2.team import alone, assert_close, assert_identical, creator, feed, mlp, on
-from tests.learn.tf2.team import regression as problem
+from tests.learn.tf2.workers import alone, assert_close, assert_identical, creator, feed, mlp, on
+from tests.learn.tf2.workers import regression as problem
 
 X, Y = problem(25)  # in batches of 12, the last leaves two of three workers with no row
 DATA = feed((X, Y), 12)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from learn.errors import ArgumentError, DataError
 from learn.tf2.data.sources import open_source
 from learn.tf2.options import Options
-from tests.learn.tf2.team import alone, feed
+from tests.learn.tf2.workers import alone, feed
 
 IDS = np.arange(10, dtype="f4")[:, None]
 

@@ -15,7 +15,8 @@ from learn.tf2 import strategy
 from learn.tf2.adapters.library import keras_of, weights_of
 from learn.tf2.options import Options
 from learn.tf2.spec import KerasSpec
-from tests.learn.tf2.team import (
+from tests.learn.tf2.distributed.test_exchange import Case, assert_as_stock, sgd
+from tests.learn.tf2.workers import (
     Team,
     alone,
     assert_close,
@@ -27,7 +28,6 @@ from tests.learn.tf2.team import (
     pairwise,
     regression,
 )
-from tests.learn.tf2.test_exactness import Case, assert_as_stock, sgd
 
 # Shares of 3, 2 and 2 rows, and then of one row, one row and none.
 ROWS, BATCH = 9, 7

@@ -7,7 +7,7 @@ import tensorflow as tf
 from learn.data.batches import TableSource
 from learn.errors import ArgumentError, DataError
 from learn.tf2.options import Options
-from tests.learn.tf2.team import alone, creator, feed, mlp, on
+from tests.learn.tf2.workers import alone, creator, feed, mlp, on
 
 FRAME = pd.DataFrame(
     {"a": [5.0, 7.0], "b": [1.0, 9.0], "c": [0.5, 0.25], "n": [1, 2**40], "text": ["", "żółć 漢"]}

@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.options import Options
-from tests.learn.tf2.team import alone, creator, feed, mlp, on
-from tests.learn.tf2.test_exactness import BATCH, Case, X, Y, assert_as_stock, sgd
+from tests.learn.tf2.distributed.test_exchange import BATCH, Case, X, Y, assert_as_stock, sgd
+from tests.learn.tf2.workers import alone, creator, feed, mlp, on
 
 
 def masked_mean(h):

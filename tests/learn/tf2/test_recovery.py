@@ -8,7 +8,7 @@ from learn.distributed.channel import File
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from orca.learn.tf2 import Estimator
-from tests.learn.tf2.team import Result, alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.tf2.workers import Result, alone, assert_close, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 DATA = regression(25)

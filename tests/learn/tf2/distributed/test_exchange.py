@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from learn.tf2.adapters.library import weights_of
 from learn.tf2.options import Options
-from tests.learn.tf2.team import (
+from tests.learn.tf2.workers import (
     alone,
     assert_close,
     assert_identical,

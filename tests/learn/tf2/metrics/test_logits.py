@@ -9,7 +9,7 @@ from sklearn import metrics as sk
 from learn.errors import ArgumentError
 from learn.tf2.metrics.logits import outputs_logits
 from learn.tf2.options import Options
-from tests.learn.tf2.team import alone, creator, feed, on
+from tests.learn.tf2.workers import alone, creator, feed, on
 
 RANDOM = np.random.default_rng(0)
 LOGITS = np.r_[RANDOM.uniform(0.05, 0.45, 8), RANDOM.normal(size=21) * 2].astype("f4")[:, None]

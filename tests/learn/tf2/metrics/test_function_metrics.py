@@ -9,8 +9,8 @@ from learn import metric_memory
 from learn.errors import DataError
 from learn.tf2.options import Options
 from orca.learn.tf2 import Estimator
-from tests.learn.tf2.team import alone, creator, feed, mlp, on, regression
-from tests.learn.tf2.test_global_loss import SENTENCES, in_order, rmse, sentences, tagger
+from tests.learn.tf2.losses.test_global_loss import SENTENCES, in_order, rmse, sentences, tagger
+from tests.learn.tf2.workers import alone, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 X, Y = regression(41)

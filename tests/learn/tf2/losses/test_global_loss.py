@@ -12,18 +12,7 @@ from learn.tf2.data.sources import open_source
 from learn.tf2.losses import recognition
 from learn.tf2.options import Options
 from learn.tf2.spec import KerasSpec
-from tests.learn.tf2.team import (
-    alone,
-    assert_close,
-    assert_identical,
-    creator,
-    feed,
-    mlp,
-    on,
-    pairwise,
-    regression,
-)
-from tests.learn.tf2.test_exactness import (
+from tests.learn.tf2.distributed.test_exchange import (
     BATCH,
     CLASSES,
     ROWS,
@@ -34,6 +23,17 @@ from tests.learn.tf2.test_exactness import (
     Y,
     assert_as_stock,
     sgd,
+)
+from tests.learn.tf2.workers import (
+    alone,
+    assert_close,
+    assert_identical,
+    creator,
+    feed,
+    mlp,
+    on,
+    pairwise,
+    regression,
 )
 
 FLAGS = (Y > 0).astype("f4")

@@ -8,8 +8,8 @@ import tensorflow as tf
 from learn.errors import DataError
 from learn.prediction.tables import predict_tables
 from learn.tf2.options import Options
-from tests.learn.tf2.team import alone, assert_close, assert_identical, creator, feed, on
-from tests.learn.tf2.test_feeding import first_batch
+from tests.learn.tf2.data.test_model_inputs import first_batch
+from tests.learn.tf2.workers import alone, assert_close, assert_identical, creator, feed, on
 
 WORDS = ["tea", "jam", "egg"]
 BASKETS = [["tea", "jam", "egg"], ["jam"], ["egg", "tea"], [], ["tea", "tea"]]
