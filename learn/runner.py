@@ -1,4 +1,4 @@
-"""What the driver asks of a runner, whatever its framework."""
+"""The interface between the driver and a framework's runner."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,7 +16,10 @@ from learn.state.snapshot import Snapshot
 
 
 class Runner(Protocol):
-    """Owns the model and its optimizer. `options` are the framework's own arguments of the call."""
+    """Owns one worker's copy of the model and its optimizer.
+
+    In each method, `options` holds the framework's own arguments of the call.
+    """
 
     @property
     def input_signature(self) -> InputSignature: ...
@@ -24,15 +27,15 @@ class Runner(Protocol):
     def fit(
         self, train: Feed, validation: Feed | None, options: Any, resume_point: ResumePoint
     ) -> Any:
-        """Gives a list, with an item for each epoch that this attempt finishes.
+        """Trains, and returns a list with the statistics of each epoch that this attempt finishes.
 
-        Rank 0 sends a Snapshot through the channel after every epoch, and now and then within one.
+        Rank 0 sends a Snapshot through the channel after each epoch, and periodically within one.
         """
 
     def evaluate(self, feed: Feed, options: Any) -> Any: ...
 
     def predicting(self, options: Any) -> AbstractContextManager[Callable[[Batch, int], Output]]:
-        """Gives a function of a batch and its number of rows. It talks to no peer."""
+        """Provides a function that predicts a batch, given its row count, with no collectives."""
 
     def snapshot(self) -> Snapshot: ...
 
@@ -42,27 +45,29 @@ class Runner(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerFactory:
-    """How to build a runner in any process."""
+    """Builds a runner in any process: on a worker, in a Spark task, or on the driver."""
 
     # Called as runner(spec, strategy, channel, snapshot, predict_only=...).
     runner: Callable[..., Runner]
     spec: Serialized[Any]  # the user's creators and settings
-    # The class that joins a group. It takes a WorkerInfo, and its `title` names the backend.
+    # The strategy class for a group of workers. It takes a WorkerInfo, and has a `title` that names
+    # the backend. Estimators with the same class can use each other's idle workers.
     strategy: Any
-    lone_strategy: Callable[[WorkerInfo], Any]
-    # Asked in a worker that is to be used again: whether it can no longer reach its peers.
-    is_spent: Callable[[], bool] | None = None
-    # Whether the workers need Horovod's rendezvous, and creators may ask `hvd` for their number.
+    lone_strategy: Callable[[WorkerInfo], Any]  # makes the strategy for a runner with no peers
+    # Called on a worker before it is reused. True means that it cannot join another group.
+    needs_new_process: Callable[[], bool] | None = None
+    # Whether the workers need Horovod's rendezvous, and the creators may call `hvd.size()`.
     uses_horovod: bool = False
-    hook: Serialized[Callable[[], object]] | None = None
+    hook: Serialized[Callable[[], object]] | None = None  # the user's `initialization_hook`
 
     def initialize(self) -> None:
-        """In a worker or a task, before anything is built. Never on the driver."""
+        """Runs the user's hook. Workers and tasks call this first, and the driver never does."""
         if self.hook is not None:
             self.hook.open()()
 
     def build(self, worker_info: WorkerInfo, channel: Channel, snapshot: Snapshot) -> Runner:
-        # Opened first: an import that fails must not leave the peers waiting at the rendezvous.
+        """Joins a group and builds its runner. All of the group's workers must call it together."""
+        # The spec is opened first, so that a failing import leaves no peer at the rendezvous.
         spec = self.spec.open()
         strategy = self.strategy(worker_info)
         try:
@@ -79,6 +84,7 @@ class RunnerFactory:
         threads: int | None = None,
         has_gpu: bool = False,
     ) -> Runner:
+        """Builds a runner that has no peers and no driver, in this process."""
         strategy = self.lone_strategy(WorkerInfo(threads=threads, has_gpu=has_gpu))
         return self.runner(
             self.spec.open(), strategy, LocalChannel(), snapshot, predict_only=predict_only

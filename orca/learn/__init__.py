@@ -1,1 +1,1 @@
-"""Estimators: `orca.learn.pytorch`, with `orca.learn.metrics`."""
+"""The estimators, in `orca.learn.pytorch` and `orca.learn.tf2`, and their metrics."""

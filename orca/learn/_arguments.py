@@ -1,4 +1,8 @@
-"""Checks of plain arguments, made before anything starts."""
+"""Checks the user's simple arguments, before anything starts.
+
+Each function returns the value in its plain Python type, or raises an ArgumentError that names the
+argument.
+"""
 
 import difflib
 from collections.abc import Collection, Mapping
@@ -39,6 +43,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def trust(trusted: Any) -> bool:
+    """Returns whether a file may run code, by the argument or by `OrcaContext`'s setting."""
     return flag("trusted", trusted) or OrcaContext.trust_saved_code
 
 
@@ -72,7 +77,7 @@ def choice(name: str, value: Any, known: Collection[str]) -> str:
 
 
 class CheckedConfig(dict[str, Any]):
-    """One whose `batch_size` the caller has taken care of."""
+    """A config that may hold `batch_size`, because orca itself has put it there."""
 
 
 def config(value: Any) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""The rows of one call: converted once, and again if they are lost with a node."""
+"""The data of one call, converted to blocks in Ray's object store."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from learn.data.batches import CreatorFeed, Feed
@@ -11,37 +11,46 @@ from learn.data.columns import Selection
 from orca.data._blocks.blocks import Blocks, is_intact
 from orca.data._convert.inputs import BatchOptions, CreatorInput, TableInput
 from orca.data._convert.selection import as_argument
-from orca.learn._reporting.progress import Display
 
 
 class ConvertedData:
-    def __init__(
-        self, data: TableInput | CreatorInput, batching: BatchOptions, role: str | None
-    ) -> None:
-        self._data, self._batching, self._role = data, batching, role
-        self._feed: Feed | None = None
-        self.blocks: Blocks | None = None  # which keeps the rows alive through the call
+    """Converts one input when it is first needed, and again if its blocks are lost with a node."""
 
-    def feed(self, display: Display | None = None) -> Feed:
+    def __init__(self, data: TableInput | CreatorInput, batching: BatchOptions, role: str) -> None:
+        """`role` names the data in messages, as in "training data"."""
+        self._data = data
+        self._batching = batching
+        self._role = role
+        self._feed: Feed | None = None
+        self.blocks: Blocks | None = None  # Holding them keeps the rows alive through the call.
+
+    @property
+    def selection(self) -> Selection | None:
+        """The selected columns, or None for a data creator."""
+        return self._data.selection if isinstance(self._data, TableInput) else None
+
+    def feed(
+        self, show_progress: Callable[[str], AbstractContextManager[object]] = nullcontext
+    ) -> Feed:
+        """Returns what the workers read their batches from, converting the rows if need be.
+
+        Args:
+            show_progress: Is called with the data's role, and is open while rows are converted.
+        """
         if self._feed is None or (self.blocks is not None and not is_intact(self.blocks)):
-            self._feed = self.blocks = None  # first, to make room
-            is_rows = isinstance(self._data, TableInput)
-            with display.converting(self._role) if display and is_rows else nullcontext():
+            self._feed = self.blocks = None  # Free the remaining blocks first, to make room.
+            is_table = isinstance(self._data, TableInput)
+            with show_progress(self._role) if is_table else nullcontext():
                 self._feed, self.blocks = self._data.feed(self._batching, self._role)
         return self._feed
 
     def can_convert_while_workers_start(self) -> bool:
         return self._feed is None and self._data.can_convert_while_workers_start()
 
-    @property
-    def selection(self) -> Selection | None:
-        """The columns, or None for a data creator."""
-        return self._data.selection if isinstance(self._data, TableInput) else None
-
-    def description(self) -> dict[str, Any]:
+    def identity_settings(self) -> dict[str, Any]:
         """Returns what decides the batches, by name, apart from the order of the rows.
 
-        The rows must have been converted. A data creator's are unknown, so its code stands in.
+        The rows must have been converted. A data creator's rows are unknown, so its code stands in.
         """
         if isinstance(feed := self._feed, CreatorFeed):
             source: dict[str, Any] = {"the data creator": feed.creator.open()}
@@ -56,14 +65,18 @@ class ConvertedData:
                     selection.weight,
                 ),
             }
-        size, shuffle, drop_last = self._batch_settings()
-        return source | {"batch_size": size, "shuffle": shuffle, "drop_last": drop_last}
+        return source | self._batch_settings()
 
-    def _batch_settings(self) -> tuple[int, bool | None, bool]:
-        size, shuffle, drop_last = vars(self._batching).values()
-        return size, shuffle if self.blocks is None else shuffle is not False, drop_last
+    def order_fingerprint(self, seed: int, steps_per_epoch: int | None) -> str:
+        """Returns a text that is equal for two calls that train on the same batches in order.
 
-    def order(self, also: Iterable[object]) -> str:
-        """Equal for two supplies that give the same batches. A data creator is taken on trust."""
+        A data creator is assumed to give the same batches each time. Checkpoints store this text.
+        """
         rows = "creator" if self.blocks is None else self.blocks.fingerprint
-        return " ".join(map(str, (rows, *self._batch_settings(), *also)))
+        return " ".join(map(str, (rows, *self._batch_settings().values(), seed, steps_per_epoch)))
+
+    def _batch_settings(self) -> dict[str, Any]:
+        batching = self._batching
+        # By default, rows are shuffled, and a data creator's data set decides for itself.
+        shuffle = batching.shuffle if self.blocks is None else batching.shuffle is not False
+        return {"batch_size": batching.size, "shuffle": shuffle, "drop_last": batching.drop_last}

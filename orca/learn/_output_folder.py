@@ -1,4 +1,4 @@
-"""The check, before training, of a folder that is to get what training makes."""
+"""Checks, before training, a folder that is to receive checkpoints or logs."""
 
 import os
 import tempfile
@@ -7,8 +7,12 @@ from learn.errors import ArgumentError
 from orca.data import storage
 from ray_context.spark import session
 
+# The file in such a folder that holds the model of the fit that finished last.
+LAST_CHECKPOINT = "last.ckpt"
+
 
 def check_folder(folder: storage.Location) -> None:
+    """Raises if the folder cannot be written, or would be lost with the driver's container."""
     storage.check_writable(folder)
     if folder.is_local and _driver_is_on_the_cluster() and not _is_mounted(folder.path):
         raise ArgumentError(
@@ -27,5 +31,6 @@ def _driver_is_on_the_cluster() -> bool:
 
 
 def _is_mounted(path: str) -> bool:
-    own = ("/", os.curdir, tempfile.gettempdir())
-    return os.stat(path).st_dev not in {os.stat(place).st_dev for place in own}
+    """Returns whether the path is on another device than the container's own folders."""
+    own_folders = ("/", os.curdir, tempfile.gettempdir())
+    return os.stat(path).st_dev not in {os.stat(folder).st_dev for folder in own_folders}

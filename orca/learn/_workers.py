@@ -1,37 +1,33 @@
-"""An estimator's workers: a disposable cache of its snapshot, built when a call needs them."""
+"""Starts groups of workers, and runs a call again after it has lost one.
+
+The estimators, `orca.train` and tuning's trials all get their workers here.
+"""
 
 from __future__ import annotations
 
 import logging
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
 
-from learn.data.batches import Feed
-from learn.distributed.channel import File, Notice, Progress
 from learn.errors import ArgumentError, InputError
-from learn.prediction.outputs import Output, concatenate
-from learn.runner import RunnerFactory
-from learn.serialization import Serialized
-from learn.state.resume_point import ResumePoint
-from learn.state.snapshot import Snapshot
 from orca.learn import _arguments as arguments
-from orca.learn import _in_worker as in_worker
-from orca.learn._converted_data import ConvertedData
-from orca.learn._reporting.file_writer import FileWriter
-from orca.learn._reporting.progress import Display
-from ray_context import background
 from ray_context.context import RayContext
-from ray_context.errors import ResourceError, StoreFullError, WorkerError
-from ray_context.horovod.group import arrange_rendezvous
+from ray_context.errors import (
+    NodeLostError,
+    ResourceError,
+    StoreFullError,
+    WorkerError,
+    WorkerLostError,
+)
+from ray_context.runtime import termination
 from ray_context.sizing import WorkerShape
-from ray_context.workers.call import GRACE_SECONDS
-from ray_context.workers.group import START_SECONDS, RemoteWorker, WorkerGroup
+from ray_context.workers.group import WorkerGroup
 from ray_context.workers.pool import GroupPool, Lease
+
+T = TypeVar("T")
 
 # How long to wait for cores that something else holds. A shared cluster may be scaling up.
 _LOCAL_WAIT_SECONDS = 15.0
@@ -42,6 +38,8 @@ _LOG = logging.getLogger("orca")
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
+    """The user's arguments that say how many workers to start, and when to give up on them."""
+
     workers_per_node: int
     num_workers: int | None
     min_workers: int | None
@@ -50,8 +48,8 @@ class WorkerSettings:
     log_to_driver: bool
     use_gpu: bool = False
 
-    def checked(self) -> WorkerSettings:
-        """For those made of a user's arguments."""
+    def validated(self) -> WorkerSettings:
+        """Returns a copy with plain Python values, or raises ArgumentError for a bad one."""
         if self.num_workers is not None and self.workers_per_node != 1:
             raise ArgumentError("Pass num_workers or workers_per_node, not both.")
         return WorkerSettings(
@@ -65,205 +63,141 @@ class WorkerSettings:
         )
 
     def shape(self) -> WorkerShape:
+        """Returns the workers that these settings ask of the active context as it is now."""
         return RayContext.get(initialize=False).worker_shape(
             self.workers_per_node, self.num_workers, self.min_workers, gpus=int(self.use_gpu)
         )
 
 
 class WorkerManager:
-    def __init__(
-        self, factory: RunnerFactory, snapshot: Snapshot, settings: WorkerSettings
-    ) -> None:
-        self.factory, self.snapshot, self.settings = factory, snapshot, settings
-        # Held for the length of a call, so that a call from another thread waits its turn.
-        self.lock = threading.RLock()
-        self._tenant = object()  # not self, which the pool would then keep alive
+    """Leases groups of workers from the active context's pool, and restarts calls that lose one.
+
+    It knows nothing of what the workers run. A tuning trial has no context, so it overrides
+    `shape`, `drop_lost`, `await_nodes` and `lease` to use its own placement group.
+    """
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        # The pool knows this manager by a token, so that it does not keep the manager alive. Once
+        # the manager is garbage, the pool ends its idle workers.
+        self._tenant = object()
         self._pools: weakref.WeakSet[GroupPool] = weakref.WeakSet()
         weakref.finalize(self, _release_soon, self._pools, self._tenant).atexit = False
 
     def shape(self) -> WorkerShape:
+        """Returns the workers that a call would ask for now."""
         return self.settings.shape()
 
-    def was_lost(self) -> bool:
-        """Whether a worker has gone since the last call."""
+    def drop_lost(self) -> bool:
+        """Ends the idle group if one of its workers has died, and returns whether one had."""
         return RayContext.get().cluster.pool.drop_lost(self._tenant)
 
     def await_nodes(self, shape: WorkerShape) -> None:
+        """Waits until the cluster has the nodes for these workers."""
         RayContext.get().cluster.wait_for_nodes(shape)
 
+    def lease(self, shape: WorkerShape, kind: Hashable) -> AbstractContextManager[Lease]:
+        """Provides a group for one call. An idle group of the same `kind` is used again."""
+        context = RayContext.get()
+        cluster = context.cluster
+        self._pools.add(cluster.pool)
+        return cluster.pool.lease(
+            self._tenant,
+            shape,
+            kind,
+            wait=seconds_to_wait_for_cores(context),
+            runtime_env=cluster.worker_env,
+        )
+
     @contextmanager
-    def starting(self, shape: WorkerShape, *data: ConvertedData | None) -> Iterator[None]:
-        """Workers start, import the framework and build the model while Spark converts `data`."""
-        if not any(each.can_convert_while_workers_start() for each in filter(None, data)):
-            yield
-            return
-
-        def start() -> None:
-            with self._built(shape):
-                pass
-
-        with background.cancellable(start) as started:
-            yield
-            # Cores that were short during a long conversion may be free by now.
-            if not (started.done() and isinstance(started.exception(), ResourceError)):
-                started.result()
-
-    def fit(
-        self,
-        shape: WorkerShape,
-        display: Display,
-        feeds: tuple[Feed, Feed | None],
-        options: Serialized[Any],
-        attempt: ResumePoint,
-        keep: Callable[[Snapshot], None],
-        files: FileWriter,
-    ) -> list[Any]:
-        """By rank. Snapshots go to `keep`, and this one stays that from which the call began."""
-        with self._built(shape) as lease:
-            held, lease.loaded_state = attempt.latest or self.snapshot, None
-            display.goes_on_from(held)
-
-            def receive(snapshot: Snapshot) -> None:
-                nonlocal held
-                keep(held := snapshot)
-                display.reached(snapshot)
-                files.retry()
-
+    def fresh_group(self, shape: WorkerShape) -> Iterator[WorkerGroup]:
+        """Provides new workers and ends them afterwards, for code that may change its process."""
+        with self.lease(shape, kind=object()) as lease:
             try:
-                results = self._run(
-                    lease, display, receive, files, in_worker.call, "fit", feeds, options, attempt
-                )
-            except KeyboardInterrupt:
-                if lease.group.closed:
-                    _LOG.warning(
-                        "The workers did not stop in %g s, and were ended. The estimator has the "
-                        "weights of step %d.",
-                        GRACE_SECONDS,
-                        held.global_step,
-                    )
-                raise
-            # The workers have what the call leaves, and so need no building for the next.
-            self.adopt(replace(held, metadata=attempt.metadata))
-            lease.loaded_state = None if held is attempt.midway else self.snapshot
-            return results
+                warn_if_short(lease.group, shape)
+                with unwrapping_own_errors(keep_traceback=True):
+                    yield lease.group
+            finally:
+                lease.group.close()
 
-    def adopt(self, snapshot: Snapshot) -> None:
-        self.snapshot = replace(snapshot, position=None)
-
-    def evaluate(
-        self, shape: WorkerShape, display: Display, feed: Feed, options: Serialized[Any]
-    ) -> list[Any]:
-        return self._read(shape, display, in_worker.call, "evaluate", (feed,), options)
-
-    def predict(
-        self, shape: WorkerShape, display: Display, feed: Feed, options: Serialized[Any]
-    ) -> Output:
-        outputs = self._read(shape, display, in_worker.predict, feed, options)
-        return concatenate([output for own in outputs for output in own])
-
-    def remote_workers(self) -> list[RemoteWorker]:
-        self.await_nodes(shape := self.shape())
-        with self._built(shape) as lease:
-            lease.has_user_handles = True
-            return lease.group.remote_workers
-
-    def dismiss(self) -> None:
+    def release(self) -> None:
+        """Ends this manager's idle workers, which frees their cores."""
         for pool in self._pools:
             pool.release(self._tenant)
 
-    def _read(self, shape: WorkerShape, display: Display, *call: Any) -> list[Any]:
-        """A call that leaves the model as it is."""
-        with self._built(shape) as lease:
-            lease.loaded_state = None  # after a failure, the runners are in no known state
-            files = FileWriter()
-            results = self._run(lease, display, lambda snapshot: None, files, *call)
-            lease.loaded_state = self.snapshot
-            files.flush()
-            return results
-
-    def _run(
+    @termination.preserving_exit_status()
+    def run_with_retries(
         self,
-        lease: Lease,
-        display: Display,
-        keep: Callable[[Snapshot], None],
-        files: FileWriter,
-        *call: Any,
-    ) -> list[Any]:
-        return lease.group.run(
-            *call,
-            on_message=partial(_receive, display, keep, files),
-            timeout=self.settings.timeout,
-            echo=self.settings.log_to_driver,
-        )
+        attempt: Callable[[WorkerShape], T],
+        on_restart: Callable[[], None] = lambda: None,
+        *,
+        what_remains: str = "The estimator keeps its last snapshot.",
+    ) -> T:
+        """Calls `attempt`, and calls it again after each lost worker or node, up to `max_failures`.
 
-    def _lease(self, shape: WorkerShape) -> AbstractContextManager[Lease]:
-        context = RayContext.get()
-        self._pools.add(context.cluster.pool)
-        return lease_workers(context, self._tenant, shape, self.factory.strategy)
+        Any other exception, such as one from the user's code, is raised at once.
 
-    @contextmanager
-    def _built(self, shape: WorkerShape) -> Iterator[Lease]:
-        try:
-            with ExitStack() as stack:
-                lease = stack.enter_context(self._lease(shape))
-                while lease.loaded_state is not self.snapshot and self._is_spent(lease.group):
-                    lease.group.close()
-                    stack.close()
-                    lease = stack.enter_context(self._lease(shape))
-                if lease.loaded_state is not self.snapshot:
-                    warn_if_short(lease.group, shape)
-                    self._build(lease)
-                yield lease
-        except WorkerError as error:
-            if isinstance(error.__cause__, InputError | StoreFullError):  # ours, which says it all
-                raise error.__cause__ from None
+        Args:
+            what_remains: A sentence for the final error, which says what is left of the work.
+        """
+        max_failures, causes = self.settings.max_failures, list[str]()
+        if self.drop_lost():
+            _LOG.warning("A worker was lost while idle. New workers start from the last snapshot.")
+            on_restart()
+        # The shape is computed only once, because the cluster shrinks with each node that it loses.
+        shape = self.shape()
+        while True:
+            try:
+                self.await_nodes(shape)
+                return attempt(shape)
+            except (WorkerLostError, NodeLostError) as loss:
+                causes.append(str(loss))
+                if len(causes) > max_failures:
+                    raise WorkerLostError(
+                        f"Gave up after {len(causes)} failure(s), since max_failures is "
+                        f"{max_failures}. {what_remains}\n{_numbered_lines(causes)}",
+                        getattr(loss, "rank", None),
+                    ) from loss
+                _LOG.warning("Restart %d of at most %d. %s", len(causes), max_failures, loss)
+                on_restart()
+            except ResourceError as shortage:
+                if not causes or isinstance(shortage, StoreFullError):
+                    raise
+                raise ResourceError(
+                    f"The workers cannot be restarted. {shortage} With min_workers=, a call goes "
+                    f"on with fewer. {what_remains}\n{_numbered_lines(causes)}"
+                ) from None
+
+
+@contextmanager
+def unwrapping_own_errors(*, keep_traceback: bool = False) -> Iterator[None]:
+    """Raises one of orca's own errors from a worker as itself, and not inside a WorkerError.
+
+    Args:
+        keep_traceback: Adds the worker's traceback as a note, since it shows the user's own line.
+    """
+    try:
+        yield
+    except WorkerError as error:
+        if not isinstance(cause := error.__cause__, InputError | StoreFullError):
             raise
-
-    def _is_spent(self, group: WorkerGroup) -> bool:
-        """Never so for new workers."""
-        is_spent = self.factory.is_spent
-        return is_spent is not None and any(group.run(in_worker.ask, Serialized.of(is_spent)))
-
-    def _build(self, lease: Lease) -> None:
-        group, settings, lease.loaded_state = lease.group, self.settings, None
-        timeout = max(settings.timeout, START_SECONDS)
-        run = partial(group.run, timeout=timeout, echo=settings.log_to_driver)
-        contacts = tuple(run(in_worker.prepare, self.factory))
-        if self.factory.uses_horovod:
-            arrange_rendezvous(group, timeout)
-        built = run(in_worker.build, self.factory, self.snapshot, contacts, settings.timeout)
-        lease.loaded_state = self.snapshot = built[0] or self.snapshot
-
-
-def lease_workers(
-    context: RayContext, tenant: object, shape: WorkerShape, kind: Hashable
-) -> AbstractContextManager[Lease]:
-    wait = patience_for_cores(context)
-    return context.cluster.pool.lease(
-        tenant, shape, kind, wait=wait, runtime_env=context.cluster.worker_env
-    )
+        if keep_traceback:
+            cause.add_note(str(error))
+        raise cause from None
 
 
 def warn_if_short(group: WorkerGroup, shape: WorkerShape) -> None:
+    """Logs a warning if the group has fewer workers than were asked for."""
     if (workers := len(group.slots)) < shape.workers:
         _LOG.warning("Going on with %d of %d workers.", workers, shape.workers)
 
 
-def patience_for_cores(context: RayContext) -> float:
+def seconds_to_wait_for_cores(context: RayContext) -> float:
     return _LOCAL_WAIT_SECONDS if context.is_local else _CLUSTER_WAIT_SECONDS
 
 
-def _receive(
-    display: Display, keep: Callable[[Snapshot], None], files: FileWriter, rank: int, message: Any
-) -> None:
-    if isinstance(message, Snapshot):
-        keep(message)
-    elif isinstance(message, File):
-        files.write(message)
-    elif isinstance(message, Progress) and rank == 0:
-        display.show(message)
-    elif isinstance(message, Notice):
-        display.deliver(message)
+def _numbered_lines(causes: list[str]) -> str:
+    return "\n".join(f"{number}. {cause}" for number, cause in enumerate(causes, 1))
 
 
 def _release_soon(pools: weakref.WeakSet[GroupPool], tenant: object) -> None:

@@ -20,6 +20,7 @@ from orca._predict import spark
 from orca.data._convert import spark_columns
 from orca.data._convert.selection import check_column_name
 from orca.learn import _arguments as arguments
+from orca.learn._estimator import trainer_of
 from orca.ml._code import PickledCode
 from orca.ml._model import BaseModel, FitResult
 from orca.ml._params import StageParams, as_callable, as_dict, as_string, param, resolve_columns
@@ -124,12 +125,16 @@ class BaseStage(Estimator[M], StageParams, MLReadable[Any], MLWritable):
             predictor = self._predictor_class(PickledCode.of(parts))
             result = self._probe(predictor, dataset, estimator.seed, self._output_type(estimator))
             estimator.fit(**data_args, **fit_args)
-            snapshot = estimator._snapshot()
+            snapshot = trainer_of(estimator).snapshot_with_state()
         history = [
             {name: value if isinstance(value, int) else float(value) for name, value in row.items()}
             for row in snapshot.history
         ]
-        result = replace(result, snapshot=estimator._weights_of(snapshot), history=history)
+        result = replace(
+            result,
+            snapshot=trainer_of(estimator).spec.framework.weights_of(snapshot),
+            history=history,
+        )
         # As in Spark, the model shares the stage's uid, so that one ParamMap applies to both.
         model = self._model_class(predictor, result)._resetUid(self.uid)
         return self._copyValues(model, {self.seed: estimator.seed})

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from orca.learn._estimator import trainer_of
+
 from orca.learn.pytorch import Estimator, _calls  # isort: skip (its ImportError names the extra)
 
 from torch import nn
@@ -56,7 +58,7 @@ class _TorchPredictor(Predictor):
         )
         is_collated = spec.config.get("collate_fn") is not None
         self.factory = factory_of(spec, backend, parts["initialization_hook"])
-        self.options = Serialized.of(Options(callbacks=_calls.hooks(parts["callbacks"])))
+        self.options = Serialized.of(Options(callbacks=_calls.callback_list(parts["callbacks"])))
         self.column_options = {"takes_text": is_collated, "takes_ragged": is_collated}
         self.row_by_row = is_collated  # A collate function may reorder the rows of a batch.
 
@@ -131,8 +133,8 @@ class TorchEstimator(BaseStage[TorchModel]):
     def _prediction_parts(
         self, estimator: Estimator, estimator_args: Mapping[str, Any]
     ) -> dict[str, Any]:
-        spec = estimator._spec
-        callbacks = _calls.hooks(self._value("callbacks"))
+        spec = trainer_of(estimator).spec.model_spec
+        callbacks = _calls.callback_list(self._value("callbacks"))
         parts = {
             "model": spec.model,
             "config": spec.config,
@@ -147,9 +149,9 @@ class TorchEstimator(BaseStage[TorchModel]):
         return parts | {n: getattr(spec, n) for n in ("optimizer", "loss", "scheduler_creator")}
 
     def _output_type(self, estimator: Estimator) -> str:
-        factory = estimator._manager.factory
+        factory = trainer_of(estimator).spec.factory
         with seeded(estimator.seed), factory.lone_strategy(WorkerInfo()).creating():
-            loss = estimator._spec.build_loss()
+            loss = trainer_of(estimator).spec.model_spec.build_loss()
         # SoftMarginLoss takes the labels -1 and 1, which are not Spark's classes 0 and 1.
         is_known = callable(loss) and not isinstance(loss, nn.SoftMarginLoss)
         return _OUTPUT_TYPES[LossWrapper(loss).scores if is_known else None]

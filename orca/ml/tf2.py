@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
+from orca.learn._estimator import trainer_of
+
 from orca.learn.tf2 import Estimator  # isort: skip (its ImportError names the extra)
 
 from learn.serialization import Serialized
@@ -95,7 +97,7 @@ class KerasEstimator(BaseStage[KerasModel]):
     def _prediction_parts(
         self, estimator: Estimator, estimator_args: Mapping[str, Any]
     ) -> dict[str, Any]:
-        spec = estimator._spec
+        spec = trainer_of(estimator).spec.model_spec
         # tf_keras registers classes of its own, whose private paths must not be saved.
         registered = {
             library: custom

@@ -52,23 +52,25 @@ class Bar(Display):
     _furthest = 0  # epoch, of any data set
     _untold: Status | None = None
 
-    def show(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         if (progress.epoch or 0) > self._furthest:
             self._furthest = progress.epoch or 0
             self._tell_last_report()
-        super().show(progress)
+        super().on_progress(progress)
 
     def show_metrics(self, metrics: dict[str, Any]) -> None:
-        self._course.report({str(k): v for k, v in metrics.items() if isinstance(v, int | float)})
-        self._untold = self._course.status(is_over=True)
+        self.estimate.set_scores(
+            {str(k): v for k, v in metrics.items() if isinstance(v, int | float)}
+        )
+        self._untold = self.estimate.status(is_over=True)
 
-    def close(self, mishap: str | None = None) -> None:
+    def close(self, failure: str | None = None) -> None:
         self._tell_last_report()
-        super().close(mishap)
+        super().close(failure)
 
     def _tell_last_report(self) -> None:
         if self._untold is not None:
-            self._tell(self._untold)
+            self.log_line(self._untold)
             self._untold = None
 
 
@@ -105,7 +107,7 @@ class Record:
 
     def receive(self, bar: Bar, rank: int, message: Any) -> None:
         if isinstance(message, Progress) and rank == 0:
-            bar.show(message)
+            bar.on_progress(message)
         if not isinstance(message, Reported):
             return
         self._has_ignored |= message.checkpoint_ignored

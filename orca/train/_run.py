@@ -19,8 +19,7 @@ from learn.own_loop.session import Job
 from learn.serialization import Serialized
 from orca.learn import _arguments as arguments
 from orca.learn._recovery.digest import digest
-from orca.learn._recovery.retries import run_with_retries
-from orca.learn._workers import WorkerSettings
+from orca.learn._workers import WorkerManager, WorkerSettings
 from orca.train import _identity
 from orca.train._checkpoint import contents_of
 from orca.train._datasets import Datasets
@@ -71,10 +70,13 @@ def run(
         timeout=timeout,
         log_to_driver=log_to_driver,
         use_gpu=use_gpu,
-    ).checked()
+    ).validated()
     _check_backend(backend)
     shows_bar = arguments.flag("progress_bar", progress_bar)
-    team, data = Team(settings, Serialized.of(_loop(fn, config))), Datasets(datasets, replicate)
+    team, data = (
+        Team(WorkerManager(settings), Serialized.of(_loop(fn, config))),
+        Datasets(datasets, replicate),
+    )
     start = None
     if resume_from_checkpoint is not None:
         start = contents_of("resume_from_checkpoint", resume_from_checkpoint, file_is_saved=True)
@@ -84,7 +86,7 @@ def run(
     record = Record(start, _callbacks(callbacks), writer, digest(fn))
 
     def attempt(shape: WorkerShape) -> list[Any]:
-        bar.restart()
+        bar.on_restart()
         with bar.converting("data sets") if datasets else nullcontext():
             job = Job(backend=backend, seed=order_seed, sources=data.sources(shape.workers))
         record.begin(hashed_settings, _identity.of_rows(job.sources))
@@ -95,7 +97,7 @@ def run(
         kept = f"Any checkpoint is at {writer.file.redacted}."
     try:
         with Bar("run", bar=shows_bar, log_level=logging.WARNING) as bar:
-            returns = run_with_retries(team, attempt, record.rewind, kept=kept)
+            returns = team.workers.run_with_retries(attempt, record.rewind, what_remains=kept)
     except BaseException as error:
         record.give_up(error)
         raise

@@ -10,16 +10,14 @@ from typing import Any
 
 import cloudpickle
 
-from learn.errors import InputError
 from learn.own_loop.backends import HOROVOD
 from learn.own_loop.contents import Contents
 from learn.own_loop.session import Job
 from learn.serialization import Serialized
-from orca.learn._workers import WorkerSettings, lease_workers, warn_if_short
+from orca.learn._workers import WorkerManager
 from orca.train import _worker
 from ray_context import object_store
-from ray_context.context import RayContext
-from ray_context.errors import StoreFullError, WorkerError, WorkerTimeoutError
+from ray_context.errors import WorkerError, WorkerTimeoutError
 from ray_context.horovod.group import arrange_rendezvous
 from ray_context.sizing import WorkerShape
 from ray_context.workers.call import OnMessage
@@ -32,40 +30,21 @@ _IN_STEP = "Every worker must take the same steps, and stop early only together.
 class Team:
     """A loop may leave anything behind in its process, so none is taken over or handed on."""
 
-    settings: WorkerSettings
+    workers: WorkerManager
     loop: Serialized[_worker.Loop]
-
-    def shape(self) -> WorkerShape:
-        return self.settings.shape()
-
-    def was_lost(self) -> bool:
-        return False
-
-    def await_nodes(self, shape: WorkerShape) -> None:
-        RayContext.get().cluster.wait_for_nodes(shape)
 
     def run(
         self, shape: WorkerShape, job: Job, start: Contents | None, on_message: OnMessage
     ) -> list[Any]:
         """What the loop returned, by rank."""
-        own = object()  # as the tenant, and as a kind of worker that nobody else asks for
-        with lease_workers(RayContext.get(), own, shape, own) as lease:
-            try:
-                warn_if_short(lease.group, shape)
-                return list(map(cloudpickle.loads, self._run(lease.group, job, start, on_message)))
-            except WorkerError as error:
-                if isinstance(error.__cause__, InputError | StoreFullError):
-                    error.__cause__.add_note(str(error))  # which has the line of the loop
-                    raise error.__cause__ from None
-                raise
-            finally:
-                lease.group.close()
+        with self.workers.fresh_group(shape) as group:
+            return list(map(cloudpickle.loads, self._run(group, job, start, on_message)))
 
     def _run(
         self, group: WorkerGroup, job: Job, start: Contents | None, on_message: OnMessage
     ) -> list[bytes]:
-        run = partial(group.run, echo=self.settings.log_to_driver)
-        patience = max(self.settings.timeout, START_SECONDS)
+        run = partial(group.run, echo=self.workers.settings.log_to_driver)
+        patience = max(self.workers.settings.timeout, START_SECONDS)
         urls = tuple(run(_worker.prepare, job.backend, self.loop, timeout=patience))
         if job.backend == HOROVOD:
             arrange_rendezvous(group, patience)
@@ -74,6 +53,7 @@ class Team:
             None if start is None else object_store.put(start)
         )  # once for each node, not worker
         finished: dict[int, float] = {}
+        timeout = self.workers.settings.timeout
         try:
             return run(
                 _worker.train,
@@ -81,13 +61,13 @@ class Team:
                 stored,
                 patience,
                 on_message=partial(_watch, on_message, finished),
-                timeout=self.settings.timeout,
+                timeout=self.workers.settings.timeout,
             )
         except WorkerTimeoutError as error:
             # TensorFlow's collectives never fail for a peer that has returned: they only wait.
             if finished:
                 raise WorkerError(
-                    f"The worker of rank {error.rank} was silent for {self.settings.timeout:g} s, "
+                    f"The worker of rank {error.rank} was silent for {timeout:g} s, "
                     f"as in a collective, and the loop of rank {sorted(finished)} had returned. "
                     f"{_IN_STEP} If it had work of its own left, pass a larger timeout=.",
                     error.rank,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from orca.errors import ArgumentError, DataError
-from orca.learn._workers import WorkerManager
+from orca.learn._runners import RemoteRunners
 from ray_context.workers.pool import GroupPool
 from tests.conformance.reference import assert_close, descend, in_order
 
@@ -34,7 +34,9 @@ def partitioned(spark, values, kind):
 @pytest.mark.workerless
 def test_a_bad_column_is_named(kit, spark, monkeypatch, values, kind, message):
     monkeypatch.setattr(
-        WorkerManager, "starting" if "map" in kind else "fit", lambda *_: pytest.fail("ran")
+        RemoteRunners,
+        "starting_in_background" if "map" in kind else "fit",
+        lambda *_: pytest.fail("ran"),
     )
     estimator = kit.linear(WEIGHTS, "mse")
     with pytest.raises(DataError, match=message):

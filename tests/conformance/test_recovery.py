@@ -163,14 +163,14 @@ def test_training_goes_on_with_fewer_workers_and_the_next_call_takes_all(
     kit, tmp_path, monkeypatch, caplog
 ):
     fault, holders = Fault(tmp_path / "fault"), []
-    count_restart = state_store.StateStore.count_restart
+    on_restart = state_store.StateStore.on_restart
 
-    def take_two_cores(journal):
+    def take_two_cores(store):
         holders.append(ray.util.placement_group([{"CPU": 2}]))
         assert holders[0].wait(60)
-        count_restart(journal)
+        on_restart(store)
 
-    monkeypatch.setattr(state_store.StateStore, "count_restart", take_two_cores)
+    monkeypatch.setattr(state_store.StateStore, "on_restart", take_two_cores)
     estimator = kit.linear(WEIGHTS, "mse", workers=1, num_workers=2, min_workers=1)
     try:
         stats = kit.fit(estimator, (X, Y), callbacks=[kit.failing(1, 3, fault)], **IN_ORDER)

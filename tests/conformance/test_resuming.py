@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from orca.errors import ArgumentError, CheckpointError, NonFiniteError, WorkerError
+from orca.learn._estimator import trainer_of
 from tests.conformance.reference import assert_close, descend, in_order, problem
 from tests.conformance.test_recovery import (
     IN_ORDER,
@@ -46,7 +47,7 @@ def interrupt(kit, estimator, folder, epoch, **arguments):
     assert fault.victims
     kept, before = kit.weights(estimator)[0], (epoch - 1) * STEPS
     assert any(np.allclose(kept, after(before + steps)[0], atol=1e-5) for steps in (2, 3))
-    estimator._runs.flush()
+    trainer_of(estimator).runs.flush()
 
 
 def test_an_interrupted_call_is_finished_once(kit, tmp_path):

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import pytest
 
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import FitPosition, Snapshot, StateHandle
 from orca.data import storage
 from orca.data._storage.local import LocalStore
 from orca.errors import CheckpointError
-from orca.learn._recovery.checkpoint_file import SavedRun, StateFormat
+from orca.learn._recovery.checkpoint_file import StateFormat
 from orca.learn._recovery.checkpoint_folder import CheckpointFolder
 from orca.learn._recovery.identity import Run, RunIdentity
 from orca.learn._recovery.resuming import find_resume_point
@@ -43,7 +44,7 @@ def folder(tmp_path):
 def write(folder, *epochs, of=RUN, finished=False):
     for epoch in epochs:
         start = snapshot(epoch, finished=finished and epoch == epochs[-1])
-        folder.write_soon(of, SavedRun(order="rows", start=start, identity=of.identity))
+        folder.write_soon(of, ResumePoint(order="rows", start=start, identity=of.identity))
         assert folder.wait(60)
 
 
@@ -161,7 +162,7 @@ def test_a_slow_store_holds_nothing_up_and_gets_the_newest(tmp_path):
 
     folder = CheckpointFolder(storage.resolve(tmp_path), replace(STATES, to_file=slowly))
     for epoch in range(1, 6):
-        folder.write_soon(RUN, SavedRun(start=snapshot(epoch), identity=RUN.identity))
+        folder.write_soon(RUN, ResumePoint(start=snapshot(epoch), identity=RUN.identity))
         assert entered.wait(60)
     with pytest.raises(CheckpointError, match=r"over 0\.1 s"):
         folder.flush(0.1)
@@ -183,7 +184,7 @@ def test_a_write_that_fails_is_tried_again_and_raises_only_at_the_end(folder, tm
 
 def test_another_order_takes_the_call_back_to_the_start_of_the_epoch():
     store, saved = StateStore(), []
-    store.begin(SavedRun(start=Snapshot(seed=1), order="rows"), saved.append, {"a": 1})
+    store.begin(ResumePoint(start=Snapshot(seed=1), order="rows"), saved.append, {"a": 1})
     assert store.attempt("rows").latest is None
     store.receive(snapshot(1))
     store.receive(snapshot(1, 3))

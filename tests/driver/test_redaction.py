@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from orca.learn._reporting import summary
-from orca.learn._reporting.mlflow import _Record
+from orca.learn._reporting.mlflow import RunWriter
 from orca.learn._reporting.redaction import redacted
 
 SECRET = "hunter2"
@@ -142,7 +142,7 @@ def test_a_config_that_contains_itself_is_masked():
 
 def test_the_summary_shows_no_secret():
     config = {"lr": 0.1, "db": {"token": SECRET}, "c": Client(SECRET)}
-    assert summary._config(config) == "lr=0.1, db={'token': '***'}, c=Client('***')"
+    assert summary._format_config(config) == "lr=0.1, db={'token': '***'}, c=Client('***')"
 
 
 @pytest.mark.slow
@@ -152,7 +152,7 @@ def test_no_secret_reaches_the_files_of_an_mlflow_store(tmp_path):
     store = mlflow.MlflowClient(f"sqlite:///{tmp_path}/runs.db")
     run_id = store.create_run(store.create_experiment("own", str(tmp_path))).info.run_id
     config = {"lr": 0.1, **dict(enumerate(HIDING_PLACES))}
-    _Record(store, run_id, resume=False).add_params({"config": config})
+    RunWriter(store, run_id, resume=False).log_params({"config": config})
     params = store.get_run(run_id).data.params
     assert (params["config.lr"], params["config.0.db.login.Password"]) == ("0.1", "***")
     assert SECRET.encode() not in (tmp_path / "runs.db").read_bytes()

@@ -45,18 +45,18 @@ def killing(monkeypatch):
     monkeypatch.setattr(state_store, "SNAPSHOT_SECONDS", 0)
 
     def killing(kit, *actions):
-        epochs, pending, receive = [], list(actions), state_store.StateStore.receive
+        epochs, pending, receive = [], list(actions), state_store.StateStore.on_snapshot
 
         def hold():
             epochs.append(None)
             time.sleep(100 * (len(epochs) == 2))
 
-        def receive_and_act(journal, snapshot):
-            receive(journal, snapshot)
+        def receive_and_act(store, snapshot):
+            receive(store, snapshot)
             while pending and (snapshot.epoch, snapshot.position.step) == (1, 3):
                 pending.pop()()
 
-        monkeypatch.setattr(state_store.StateStore, "receive", receive_and_act)
+        monkeypatch.setattr(state_store.StateStore, "on_snapshot", receive_and_act)
         return kit.failing(0, 3, hold)
 
     return killing

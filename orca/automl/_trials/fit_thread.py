@@ -14,10 +14,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from orca.automl._pattern import EstimatorSpec
 from orca.automl._trials.workers import Quarters, TrialWorkerManager
-from orca.learn._recovery.checkpoint_file import SavedRun
 from ray_context.errors import WorkerError
 from ray_context.workers.call import GRACE_SECONDS
 
@@ -37,13 +37,13 @@ class _InTrial:
 
     _begins: Snapshot | None
     _manager: TrialWorkerManager
-    _report: Callable[[SavedRun], None]
+    _report: Callable[[ResumePoint], None]
 
     def _describe(self, data: Any, *_: Any, **__: Any) -> Any:
         return data
 
-    def _resume_point(self, *_: Any) -> tuple[SavedRun, Callable[[SavedRun], None]]:
-        return SavedRun(start=self._begins or self._manager.snapshot), self._report
+    def _resume_point(self, *_: Any) -> tuple[ResumePoint, Callable[[ResumePoint], None]]:
+        return ResumePoint(start=self._begins or self._manager.snapshot), self._report
 
     def _display(self, label: str, bar: bool | None, *rest: Any, **named: Any) -> Any:
         return super()._display(label, False, *rest, **named)  # type: ignore[misc]
@@ -117,7 +117,7 @@ class Epochs:
         else:
             self._outcomes.put(None)
 
-    def _report(self, point: SavedRun) -> None:
+    def _report(self, point: ResumePoint) -> None:
         if point.start.position is not None and not self._is_stopped:
             is_new = self.latest is None or point.start.epoch > self.latest.epoch
             self.latest = point.start

@@ -12,7 +12,7 @@ from ray.tune import PlacementGroupFactory
 
 from learn.errors import ArgumentError
 from orca.learn import _arguments as arguments
-from orca.learn._workers import patience_for_cores
+from orca.learn._workers import seconds_to_wait_for_cores
 from ray_context.context import RayContext
 from ray_context.errors import ResourceError
 from ray_context.ray_nodes import node_resources
@@ -64,7 +64,7 @@ class Demand:
         context.cluster.wait_for_nodes()
         trials = self.room(node_resources())
         context.cluster.pool.drop_idle()
-        wait = patience_for_cores(context)
+        wait = seconds_to_wait_for_cores(context)
         probe = ray.util.placement_group([self.each] * self.workers)
         try:
             if not probe.wait(wait):

@@ -18,6 +18,7 @@ from ray import tune
 from ray.tune.result import RESULT_DUPLICATE
 
 from learn.errors import NonFiniteError
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from orca.automl._driver_disk import driver_disk
 from orca.automl._objective import FAILURE, Goal
@@ -26,7 +27,7 @@ from orca.automl._trials.fit_thread import Epochs, StuckError
 from orca.automl._trials.shared_data import RowsLostError
 from orca.automl._trials.store import TrialStore
 from orca.automl._trials.workers import Quarters
-from orca.learn._recovery.checkpoint_file import SavedRun, pack, unpack
+from orca.learn._recovery.checkpoint_file import pack, unpack
 from ray_context.errors import WorkerError
 from ray_context.workers.messages import ErrorReport
 
@@ -108,7 +109,7 @@ class Trial(tune.Trainable):
         if self._epochs is None or (latest := self._epochs.latest) is None:
             return
         # A trail's order tells what the snapshot is good for, which here is the config.
-        trail = SavedRun(order=_digest(self.config), start=latest)
+        trail = ResumePoint(order=_digest(self.config), start=latest)
         Path(checkpoint_dir, STATE_FILE).write_bytes(pack(trail, self._epochs.estimator._states))
         if self._job.goal is None:
             copy = self._job.pattern.copy(self._epochs.estimator._config, latest)

@@ -1,136 +1,124 @@
-"""The file from which a call of fit is resumed. docs/recovery.md describes the format."""
+"""Stores a resume point as a file, and reads it back. docs/recovery.md describes the format."""
 
 from __future__ import annotations
 
-import io
-import json
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
-from learn.data.plan import ORDER_VERSION
-from learn.errors import CheckpointError, DamagedFileError
+from learn.errors import CheckpointError
+from learn.state.archive import ZipFormat
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import FitPosition, Snapshot, StateHandle
 from orca.learn._recovery.identity import RunIdentity
 
-FORMAT_VERSION = 2
-_INDEX = "orca-checkpoint.json"
-
-
-@dataclass(frozen=True, kw_only=True)
-class SavedRun:
-    """The snapshots from which a call of fit can continue."""
-
-    start: Snapshot  # of the current epoch. That of the call's first epoch has no bookmark.
-    midway: Snapshot | None = None
-    order: str | None = None  # stands for the batches that `midway` has trained on
-    identity: RunIdentity | None = None  # None in format 1, and without a model_dir
-
-    @property
-    def latest(self) -> Snapshot:
-        return self.midway or self.start
-
-    @property
-    def is_finished(self) -> bool:
-        position = self.latest.position
-        return position is not None and position.finished
+_FORMAT = ZipFormat(version=2, has_row_order=True, index_name="orca-checkpoint.json")
+# The fields that the index stores under their own names.
+_SNAPSHOT_FIELDS = ("seed", "epoch", "global_step", "history", "metadata")
+_POSITION_FIELDS = ("first_epoch", "first_step", "step", "stopped", "finished", "fits_any_size")
 
 
 @dataclass(frozen=True)
 class StateFormat:
-    """How a framework's state goes into a file and comes out again, running no code from it."""
+    """Converts a framework's state to and from a stored form that runs no code when it is read."""
 
-    name: str
-    to_file: Callable[[Snapshot], bytes | None]
-    from_file: Callable[[bytes, str], bytes]
+    name: str  # of the framework
+    to_file: Callable[[Snapshot], bytes | None]  # None means the creators' own state
+    from_file: Callable[[bytes, str], bytes]  # It also takes the file's path, for its errors.
 
 
-def pack(point: SavedRun, states: StateFormat) -> bytes:
-    buffer, names = io.BytesIO(), dict[bytes, str]()
-    with zipfile.ZipFile(buffer, "w") as archive:
+class Checkpoint(NamedTuple):
+    """The content of a checkpoint file."""
 
-        def stored(content: bytes | None) -> str | None:
-            if content is not None and content not in names:
-                names[content] = f"parts/{len(names)}"
-                archive.writestr(names[content], content)
-            return None if content is None else names[content]
+    point: ResumePoint
+    identity: RunIdentity | None  # None in format 1, and in the checkpoint of a tuning trial
 
-        def marked(mark: FitPosition) -> dict[str, Any]:
-            results = [list(map(stored, ranks)) for ranks in mark.results]
-            notes = [{key: stored(note) for key, note in own.items()} for own in mark.worker_states]
-            fields = {key: value for key, value in vars(mark).items() if key != "worker_states"}
-            return fields | {"results": results, "notes": notes}
 
-        def described(snapshot: Snapshot) -> dict[str, Any]:
-            state, mark = stored(states.to_file(snapshot)), snapshot.position
-            fields = {key: value for key, value in vars(snapshot).items() if key != "position"}
-            return fields | {"state": state, "bookmark": mark and marked(mark)}
+def pack(
+    point: ResumePoint, state_format: StateFormat, identity: RunIdentity | None = None
+) -> bytes:
+    """Returns the content of a checkpoint file."""
+    part_names: dict[bytes, str] = {}  # by content, so that equal parts are stored once
 
-        index = {
-            "format": FORMAT_VERSION,
-            "order": ORDER_VERSION,
-            "framework": states.name,
-            "identity": point.identity and vars(point.identity),
-            "data": point.order,
-            "start": described(point.start),
-            "midway": point.midway and described(point.midway),
+    def add_part(content: bytes | None) -> str | None:
+        if content is None:
+            return None
+        return part_names.setdefault(content, f"parts/{len(part_names)}")
+
+    def encode_position(position: FitPosition) -> dict[str, Any]:
+        return {name: getattr(position, name) for name in _POSITION_FIELDS} | {
+            "results": [list(map(add_part, by_rank)) for by_rank in position.results],
+            "notes": [
+                {key: add_part(content) for key, content in worker_state.items()}
+                for worker_state in position.worker_states
+            ],
         }
-        archive.writestr(_INDEX, json.dumps(index, default=float))
-    return buffer.getvalue()
+
+    def encode_snapshot(snapshot: Snapshot) -> dict[str, Any]:
+        return {name: getattr(snapshot, name) for name in _SNAPSHOT_FIELDS} | {
+            "state": add_part(state_format.to_file(snapshot)),
+            "bookmark": snapshot.position and encode_position(snapshot.position),
+        }
+
+    index = {
+        "framework": state_format.name,
+        "identity": identity and {"settings": identity.settings, "code": identity.code},
+        "data": point.order,
+        "start": encode_snapshot(point.epoch_start),
+        "midway": point.midway and encode_snapshot(point.midway),
+    }
+    return _FORMAT.pack(index, {name: content for content, name in part_names.items()})
 
 
-def unpack(content: bytes, path: str, states: StateFormat) -> SavedRun:
-    with _opened(content, path) as (archive, index):
-        if index["framework"] != states.name:
+def unpack(content: bytes, path: str, state_format: StateFormat) -> Checkpoint:
+    """Reads a checkpoint file. Raises DamagedFileError if it is corrupt."""
+    with _FORMAT.open(content, path) as archive:
+        index, read_part = archive.index, cache(archive.read)
+        if index["framework"] != state_format.name:
             raise CheckpointError(
                 f"{path} is the checkpoint of a {index['framework']} model, and this is a "
-                f"{states.name} one. Give this estimator a model_dir of its own."
+                f"{state_format.name} one. Give this estimator a model_dir of its own."
             )
-        parts: dict[Any, Any] = {name: archive.read(name) for name in archive.namelist()}
-        parts[None] = None
 
-        def built(saved: dict[str, Any]) -> Snapshot:
-            if mark := saved.pop("bookmark"):
-                results = tuple(tuple(parts[name] for name in ranks) for ranks in mark["results"])
-                notes = tuple(
-                    {k: parts[name] for k, name in own.items()} for own in mark.pop("notes")
-                )
-                mark = FitPosition(**mark | {"results": results, "worker_states": notes})
-            state = saved["state"] and StateHandle(states.from_file(parts[saved["state"]], path))
-            own = {"history": tuple(saved["history"]), "state": state, "position": mark}
-            return Snapshot(**saved | own)
+        def decode_position(saved: dict[str, Any]) -> FitPosition:
+            return FitPosition(
+                **{name: saved[name] for name in _POSITION_FIELDS},
+                results=tuple(tuple(map(read_part, by_rank)) for by_rank in saved["results"]),
+                worker_states=tuple(
+                    {key: part and read_part(part) for key, part in worker_state.items()}
+                    for worker_state in saved["notes"]
+                ),
+            )
 
-        return SavedRun(
-            start=built(index["start"]),
-            midway=index["midway"] and built(index["midway"]),
+        def decode_snapshot(saved: dict[str, Any]) -> Snapshot:
+            part = saved["state"]
+            return Snapshot(
+                seed=saved["seed"],
+                epoch=saved["epoch"],
+                global_step=saved["global_step"],
+                history=tuple(saved["history"]),
+                state=part and StateHandle(state_format.from_file(read_part(part), path)),
+                position=saved["bookmark"] and decode_position(saved["bookmark"]),
+                metadata=saved.get("metadata", {}),  # which format 1 does not have
+            )
+
+        epoch_start = decode_snapshot(index["start"])
+        is_first_epoch = epoch_start.position is None
+        point = ResumePoint(
+            initial=epoch_start if is_first_epoch else None,
+            start=None if is_first_epoch else epoch_start,
+            midway=index["midway"] and decode_snapshot(index["midway"]),
             order=index["data"],
-            identity=_identity(index),
         )
+        return Checkpoint(point, _identity_of(index))
 
 
-def identity_in(content: bytes, path: str) -> RunIdentity | None:
-    """Reads only the identity, so the checkpoint may be of any framework."""
-    with _opened(content, path) as (_, index):
-        return _identity(index)
+def unpack_identity(content: bytes, path: str) -> RunIdentity | None:
+    """Reads only a checkpoint's identity, so the file may be of any framework."""
+    with _FORMAT.open(content, path) as archive:
+        return _identity_of(archive.index)
 
 
-def _identity(index: dict[str, Any]) -> RunIdentity | None:
+def _identity_of(index: dict[str, Any]) -> RunIdentity | None:
     return RunIdentity(**index["identity"]) if index.get("identity") else None
-
-
-@contextmanager
-def _opened(content: bytes, path: str) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            index = json.loads(archive.read(_INDEX))
-            if index["format"] > FORMAT_VERSION or index["order"] > ORDER_VERSION:
-                raise CheckpointError(
-                    f"{path} was saved by a newer orca. Upgrade orca to resume it."
-                )
-            yield archive, index
-    except (CheckpointError, MemoryError):
-        raise
-    except Exception as error:
-        raise DamagedFileError(f"{path} is damaged ({error})") from None

@@ -8,14 +8,15 @@ import threading
 from dataclasses import dataclass
 
 from learn.errors import CheckpointError
+from learn.state.resume_point import ResumePoint
 from orca.data import storage
 from orca.data.storage import Location
-from orca.learn._recovery.checkpoint_file import SavedRun, StateFormat, pack, unpack
+from orca.learn._recovery.checkpoint_file import Checkpoint, StateFormat, pack, unpack
 from orca.learn._recovery.identity import Run
 
-KEPT = 3
-# The files of format 1 name no run, so they count as one, with this id.
-FORMAT_1_RUN = "00000000"
+_NEWEST_TO_KEEP = 3
+# The files of format 1 name no run, so they all count as one run with this id.
+_FORMAT_1_RUN_ID = "00000000"
 
 _NAME = re.compile(r"(\d{8,})(?:-([0-9a-f]{16})-([0-9a-f]{8})(-finished)?)?\.ckpt")
 _LOG = logging.getLogger("orca")
@@ -23,7 +24,7 @@ _LOG = logging.getLogger("orca")
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointFile:
-    """What a checkpoint's name says, which is enough to prune without reading the file."""
+    """What a checkpoint's name says, which is enough to prune it without reading it."""
 
     location: Location
     number: int
@@ -33,16 +34,20 @@ class CheckpointFile:
 
 
 class CheckpointFolder:
-    """Writes in the background, so that a slow or failing store never holds up training."""
+    """The folder `checkpoints` of a model_dir.
 
-    def __init__(self, model_dir: Location, states: StateFormat) -> None:
-        self.location, self._states = model_dir / "checkpoints", states
-        self._lock = threading.Lock()
-        self._waiting: dict[str, tuple[Run, SavedRun]] = {}
-        self._writer: threading.Thread | None = None
-        self._is_swept = False
-        self._unwritten: tuple[Run, SavedRun] | None = None
+    It writes on a background thread, so that a slow or failing store never holds up training.
+    """
+
+    def __init__(self, model_dir: Location, state_format: StateFormat) -> None:
+        self.location = model_dir / "checkpoints"
         self.failure: str | None = None  # why the last write failed, if it did
+        self._state_format = state_format
+        self._lock = threading.Lock()
+        self._queue: dict[str, tuple[Run, ResumePoint]] = {}  # by run id
+        self._writer: threading.Thread | None = None
+        self._failed_write: tuple[Run, ResumePoint] | None = None
+        self._has_removed_temporary_files = False
 
     def files(self) -> list[CheckpointFile]:
         """Returns the checkpoints, newest first."""
@@ -52,7 +57,7 @@ class CheckpointFolder:
                 location=entry.location,
                 number=int(name[1]),
                 identity_key=name[2],
-                run_id=name[3] or FORMAT_1_RUN,
+                run_id=name[3] or _FORMAT_1_RUN_ID,
                 is_finished=bool(name[4]),
             )
             for entry in entries
@@ -60,15 +65,17 @@ class CheckpointFolder:
         ]
         return sorted(files, key=lambda file: file.number, reverse=True)
 
-    def read(self, file: CheckpointFile) -> SavedRun:
-        return unpack(storage.read(file.location), file.location.redacted, self._states)
+    def read(self, file: CheckpointFile) -> Checkpoint:
+        return unpack(storage.read(file.location), file.location.redacted, self._state_format)
 
-    def write_soon(self, run: Run, point: SavedRun) -> None:
-        """Queues the checkpoint in place of any older one of its run that still waits."""
+    def write_soon(self, run: Run, point: ResumePoint) -> None:
+        """Queues a checkpoint, in place of any older one of the same run that is still queued."""
         with self._lock:
-            self._waiting[run.id] = run, point
+            self._queue[run.id] = run, point
             if self._writer is None:
-                self._writer = threading.Thread(target=self._work, name="orca-ckpt", daemon=True)
+                self._writer = threading.Thread(
+                    target=self._write_queue, name="orca-ckpt", daemon=True
+                )
                 self._writer.start()
 
     def wait(self, seconds: float) -> bool:
@@ -79,8 +86,8 @@ class CheckpointFolder:
 
     def flush(self, seconds: float) -> None:
         """Waits for the queued writes, tries a failed last one again, and raises if it fails."""
-        if self.wait(seconds) and self._unwritten is not None:
-            self.write_soon(*self._unwritten)
+        if self.wait(seconds) and self._failed_write is not None:
+            self.write_soon(*self._failed_write)
             self.wait(seconds)
         if self._writer is not None:
             raise CheckpointError(
@@ -90,39 +97,52 @@ class CheckpointFolder:
         if self.failure is not None:
             raise CheckpointError(self.failure)
 
-    def _work(self) -> None:
+    def _write_queue(self) -> None:
         while True:
             with self._lock:
-                if not self._waiting:
+                if not self._queue:
                     self._writer = None
                     return
-                run, point = self._waiting.pop(next(iter(self._waiting)))
+                run, point = self._queue.pop(next(iter(self._queue)))
             try:
-                self._write(run, point)
+                files = self._write(run, point)
             except Exception as error:
                 if str(error) != self.failure:
                     _LOG.warning("A checkpoint was not written, and is tried again. %s", error)
-                self._unwritten, self.failure = (run, point), str(error)
+                self._failed_write, self.failure = (run, point), str(error)
             else:
-                self._unwritten = self.failure = None
-                self._prune()
+                self._failed_write = self.failure = None
+                self._prune(files)
 
-    def _write(self, run: Run, point: SavedRun) -> None:
-        number = max((file.number for file in self.files()), default=0) + 1
+    def _write(self, run: Run, point: ResumePoint) -> list[CheckpointFile]:
+        """Writes one checkpoint, and returns all of the folder's checkpoints, newest first."""
+        older = self.files()
+        number = older[0].number + 1 if older else 1
         ending = "-finished" if point.is_finished else ""
-        name = f"{number:08}-{run.identity.key}-{run.id}{ending}.ckpt"
-        storage.write(self.location / name, pack(point, self._states))
+        file = CheckpointFile(
+            location=self.location / f"{number:08}-{run.identity.key}-{run.id}{ending}.ckpt",
+            number=number,
+            identity_key=run.identity.key,
+            run_id=run.id,
+            is_finished=point.is_finished,
+        )
+        storage.write(file.location, pack(point, self._state_format, run.identity))
+        return [file, *older]
 
-    def _prune(self) -> None:
+    def _prune(self, files: list[CheckpointFile]) -> None:
         """Keeps the newest few checkpoints, and the newest of every unfinished run."""
+        newest = newest_by_run(files)
         try:
-            files = self.files()
-            newest = {file.run_id: file for file in reversed(files)}
-            for file in reversed(files[KEPT:]):
+            for file in reversed(files[_NEWEST_TO_KEEP:]):
                 if file.is_finished or file is not newest[file.run_id]:
                     storage.remove(file.location)
-            if not self._is_swept:
-                self._is_swept = True
+            if not self._has_removed_temporary_files:
+                self._has_removed_temporary_files = True
                 storage.remove_temporary_files(self.location)
-        except Exception as error:  # nothing is lost, and the next write prunes again
+        except Exception as error:  # Nothing is lost, and the next write prunes again.
             _LOG.warning("Old checkpoints were not removed. %s", error)
+
+
+def newest_by_run(files: list[CheckpointFile]) -> dict[str, CheckpointFile]:
+    """Returns each run's newest file, of files that are sorted newest first."""
+    return {file.run_id: file for file in reversed(files)}

@@ -20,7 +20,8 @@ from typing import Any, cast
 import numpy as np
 
 _OWN_PACKAGES = ("orca", "learn", "ray_context")
-# Their state differs in every process, unless the program seeds them.
+# Objects of these classes count by their type alone. Their state differs in every process, unless
+# the program seeds them.
 _RANDOM_GENERATORS = ("Random", "RandomState", "Generator")
 
 
@@ -42,10 +43,14 @@ def names_used_by(value: Any) -> set[str]:
 
 
 class _Hasher:
+    """Hashes a value recursively, and collects the names that the code in it uses."""
+
     def __init__(self, only_arguments: set[str] | None = None) -> None:
+        """With `only_arguments`, an argparse Namespace counts only by those of its arguments."""
         self.names: set[str] = set()
-        self.has_namespace, self._only_arguments = False, only_arguments
-        # Each entry keeps its object alive, so that no other object gets the same id.
+        self.has_namespace = False
+        self._only_arguments = only_arguments
+        # The hashes so far, by id. Each entry keeps its object alive, so that the id is not reused.
         self._known: dict[int, tuple[Any, bytes]] = {}
 
     def hash(self, value: Any) -> bytes:
@@ -63,6 +68,7 @@ class _Hasher:
         return self._known[id(value)][1]
 
     def _parts(self, value: Any) -> Iterator[Any]:
+        """Yields the values whose hashes make up this value's hash."""
         if type(value) in (list, tuple):
             yield from value
         elif isinstance(value, Mapping):
@@ -94,7 +100,7 @@ class _Hasher:
             yield (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
         elif hasattr(type(value), "__array__"):
             array = np.asarray(value)
-            array = array + 0 if array.dtype.kind == "f" else array  # which makes -0.0 equal 0.0
+            array = array + 0 if array.dtype.kind == "f" else array  # This turns -0.0 into 0.0.
             content = array.tolist() if array.dtype.hasobject else array.tobytes()
             yield from (array.dtype.str, array.shape, content, getattr(value, "axes", None))
         else:
@@ -107,26 +113,27 @@ class _Hasher:
 def _function_parts(function: FunctionType) -> Iterator[Any]:
     code = function.__code__
     if _is_library(module := function.__globals__.get("__name__", "")):
-        yield from (function.__qualname__, _source(module))
+        yield from (function.__qualname__, _library_version(module))
     else:
-        yield from (code, _referred_to(code, function.__globals__))
+        yield from (code, _globals_used_by(code, function.__globals__))
     yield from (function.__defaults__, function.__kwdefaults__)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that is not bound yet
             yield cell.cell_contents
 
 
-def _referred_to(code: CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
+def _globals_used_by(code: CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the globals that the code reads, and the members of modules that it may use."""
     instructions = list(_instructions(code))
     names = {each.argval for each in instructions if each.opcode in dis.hasname}
     found = {}
-    for place, each in enumerate(instructions):
+    for index, each in enumerate(instructions):
         if each.opname == "LOAD_GLOBAL" and each.argval in scope:
             found[each.argval] = scope[each.argval]
         elif each.opname == "IMPORT_NAME":
-            name = "." * instructions[place - 2].argval + each.argval  # after the import's level
-            found[f"import {name}"] = _own_module(name, scope.get("__package__"))
+            level = instructions[index - 2].argval  # the number of dots in a relative import
+            name = "." * level + each.argval
+            found[f"import {name}"] = _import_user_module(name, scope.get("__package__"))
     modules = [value for value in found.values() if isinstance(value, ModuleType)]
     for module in modules:  # the list grows with the submodules that are found
         for name in sorted(names & vars(module).keys()):
@@ -138,9 +145,9 @@ def _referred_to(code: CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not isinstance(value, ModuleType)}
 
 
-def _own_module(name: str, package: str | None) -> ModuleType | None:
-    """Imports a module of the user's own, so that the hash never depends on whether it was."""
-    with suppress(Exception):  # it may exist only on the workers
+def _import_user_module(name: str, package: str | None) -> ModuleType | None:
+    """Imports one of the user's modules, so that the hash is the same before and after its use."""
+    with suppress(Exception):  # The module may exist only on the workers.
         name = importlib.util.resolve_name(name, package)
         spec = importlib.util.find_spec(top := name.partition(".")[0])
         if spec and not _is_installed(top, [spec.origin, *(spec.submodule_search_locations or ())]):
@@ -149,21 +156,22 @@ def _own_module(name: str, package: str | None) -> ModuleType | None:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yields the instructions of the code and of the functions that are nested in it."""
     yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _instructions(constant)
 
 
-def _class_parts(kind: type) -> Iterator[Any]:
-    yield kind.__name__
-    if _is_library(kind.__module__):
-        yield _source(kind.__module__)
+def _class_parts(cls: type) -> Iterator[Any]:
+    yield cls.__name__
+    if _is_library(cls.__module__):
+        yield _library_version(cls.__module__)
         return
     # Python and pickle add attributes such as __slotnames__, which are no part of the code.
-    members = vars(kind).items()
+    members = vars(cls).items()
     yield {name: member for name, member in members if callable(member) or name[:2] != "__"}
-    yield kind.__bases__
+    yield cls.__bases__
 
 
 def _is_library(module: str) -> bool:
@@ -180,6 +188,12 @@ def _is_installed(package: str, paths: list[str | None]) -> bool:
     return is_known or not folders.isdisjoint(("site-packages", "dist-packages"))
 
 
-def _source(module: str) -> bytes:
+def _library_version(module: str) -> bytes:
+    """Returns what stands for the code of a library's function or class: its source file.
+
+    orca's own code counts by name alone, so that an upgrade does not change a run's identity.
+    """
+    if module.partition(".")[0] in _OWN_PACKAGES:
+        return b""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return Path(file).read_bytes() if file.endswith(".py") else module.encode()

@@ -1,4 +1,4 @@
-"""What makes two calls of fit the same run, so that `resume=True` may continue one by the other."""
+"""Decides whether two calls of fit train the same job, so that one may continue the other."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 
 from orca.learn._recovery.digest import digest
 
-_START = "the weights that were loaded or trained first"
+_START_KEY = "the weights that were loaded or trained first"
 # These keys of a config say only how long to train, so a run may be resumed with other values.
-_LENGTH = re.compile(r"((n|num|max|total|train|num_train)_)?epochs|max_steps", re.IGNORECASE)
+_LENGTH_KEY = re.compile(r"((n|num|max|total|train|num_train)_)?epochs|max_steps", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class RunIdentity:
     and hashes, so changing either makes every saved run look like another job.
     """
 
-    # If one of these differs, the call is another run.
+    # If one of these differs, the call is another job.
     settings: Mapping[str, str]
     # If one of these differs, a finished run is out of date. An unfinished one still continues,
     # because the change may be the fix for what stopped it.
@@ -30,10 +30,11 @@ class RunIdentity:
 
     @staticmethod
     def of(settings: Mapping[str, Any], code: Mapping[str, Any], start: str | None) -> RunIdentity:
-        """`start` is a hash of the first weights, or None if the creators make them."""
+        """Hashes the parts. `start` is a hash of the first weights, or None for a new model."""
         hashed = {name: digest(value) for name, value in settings.items()}
         return RunIdentity(
-            hashed | {_START: start or ""}, {name: digest(value) for name, value in code.items()}
+            hashed | {_START_KEY: start or ""},
+            {name: digest(value) for name, value in code.items()},
         )
 
     @property
@@ -42,7 +43,8 @@ class RunIdentity:
         return digest(self.settings)
 
     def with_start_of(self, other: RunIdentity) -> RunIdentity:
-        return replace(self, settings={**self.settings, _START: other.settings[_START]})
+        """Returns this identity as if the run had started from the other one's weights."""
+        return replace(self, settings={**self.settings, _START_KEY: other.settings[_START_KEY]})
 
     def changed_settings(self, other: RunIdentity) -> list[str]:
         return changed_parts(self.settings, other.settings)
@@ -61,7 +63,9 @@ class Run:
 
 def config_settings(config: Mapping[Any, Any]) -> dict[str, Any]:
     """Returns the entries of a config that are part of a run's identity, by name."""
-    return {f"config[{k!r}]": value for k, value in config.items() if not _LENGTH.fullmatch(str(k))}
+    return {
+        f"config[{k!r}]": value for k, value in config.items() if not _LENGTH_KEY.fullmatch(str(k))
+    }
 
 
 def changed_parts(own: Mapping[str, str], other: Mapping[str, str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Gathers what one call of fit trains, for comparison with a saved run."""
+"""Gathers what one call of fit trains, so that it can be compared with a saved run."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ from orca.learn._recovery.identity import RunIdentity
 from orca.learn._recovery.model_description import ModelDescription
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    """A call of fit whose rows have been converted."""
+    """One call of fit, with its data and its model. The methods need the data to be converted."""
 
     request: FitRequest
     train: ConvertedData
@@ -20,19 +20,25 @@ class Job:
     given_seed: int | None
 
     def identity(self, start_hash: str | None) -> RunIdentity:
+        """`start_hash` is a hash of the first weights, or None if the creators make them."""
         request = self.request
-        settings = self.train.description() | self.model.settings() | {**request.settings}
-        settings |= {"the seed": self.given_seed, "steps_per_epoch": request.steps_per_epoch}
-        code = self.model.code(request.options) | {
+        settings = {
+            **self.train.identity_settings(),
+            **self.model.identity_settings(),
+            **request.identity_settings,
+            "the seed": self.given_seed,
+            "steps_per_epoch": request.steps_per_epoch,
+        }
+        code = self.model.identity_code(request.options) | {
             "the transform": request.columns.transform,
-            "the validation data": self.validation and self.validation.description(),
+            "the validation data": self.validation and self.validation.identity_settings(),
         }
         return RunIdentity.of(settings, code, start_hash)
 
     def seed_for(self, snapshot: Snapshot) -> int:
-        """Returns the seed with which the call would continue from the snapshot."""
+        """Returns the seed with which this call would continue from the snapshot."""
         return snapshot.seed if self.given_seed is None else self.given_seed
 
-    def order_for(self, snapshot: Snapshot) -> str:
-        """Returns the fingerprint of the batches with which it would continue."""
-        return self.train.order([self.seed_for(snapshot), self.request.steps_per_epoch])
+    def order_fingerprint(self, snapshot: Snapshot) -> str:
+        """Returns the fingerprint of the batches with which it would continue from the snapshot."""
+        return self.train.order_fingerprint(self.seed_for(snapshot), self.request.steps_per_epoch)

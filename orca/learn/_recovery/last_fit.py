@@ -12,6 +12,8 @@ from learn.data.columns import Selection
 from learn.errors import ArgumentError
 from orca.data._convert.selection import ColumnArguments, as_argument
 
+_KEYS = ("feature_cols", "label_cols", "transform")
+
 
 class Omitted(Enum):
     """The default of `transform=`, which differs from an explicit `transform=None`."""
@@ -25,7 +27,7 @@ class Omitted(Enum):
 OMITTED = Omitted.OMITTED
 
 
-def record(selection: Selection | None) -> dict[str, Any]:
+def metadata_of(selection: Selection | None) -> dict[str, Any]:
     """Returns the metadata of a fit on these columns. A data creator has no selection."""
     if selection is None:
         return {}
@@ -39,14 +41,12 @@ def record(selection: Selection | None) -> dict[str, Any]:
 
 
 def inputs_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the part of the metadata that `record` made."""
-    return {
-        key: metadata[key] for key in ("feature_cols", "label_cols", "transform") if key in metadata
-    }
+    """Returns the entries of a snapshot's metadata that `metadata_of` made."""
+    return {key: metadata[key] for key in _KEYS if key in metadata}
 
 
-def checked_transform(transform: Any, data: Any, metadata: Mapping[str, Any]) -> Any:
-    """Returns the call's transform, and refuses to leave out one that the model was fitted with."""
+def resolve_transform(transform: Any, data: Any, metadata: Mapping[str, Any]) -> Any:
+    """Returns a call's transform. Raises if the call omits one that the model was fitted with."""
     if transform is not OMITTED:
         return transform
     if (name := metadata.get("transform")) and not callable(data):
@@ -60,6 +60,7 @@ def checked_transform(transform: Any, data: Any, metadata: Mapping[str, Any]) ->
 def with_last_columns(
     columns: ColumnArguments, metadata: Mapping[str, Any], *, labelled: bool
 ) -> ColumnArguments:
+    """Adds the last fit's columns, which stand in for those that the call has omitted."""
     return replace(
         columns,
         last_feature_cols=metadata.get("feature_cols"),

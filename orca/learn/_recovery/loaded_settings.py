@@ -1,4 +1,7 @@
-"""Tells why training on from a loaded file would not do what the estimator's creators ask for."""
+"""Finds conflicts between a loaded file's optimizer and the one that the creators make.
+
+A loaded optimizer brings its own settings, so training would silently ignore the creators' ones.
+"""
 
 import math
 from collections.abc import Mapping
@@ -14,30 +17,33 @@ def conflict(
     rate_factor: int,
     warm_start: str,
 ) -> str | None:
-    """Returns the message with which `fit` is to refuse, or None if it may train on.
+    """Returns the message with which `fit` is to refuse, or None if it may continue training.
 
     Args:
-        saved: The optimizer's settings in the file, by name. `own` has the estimator's.
+        source: The file's path.
+        saved: The optimizer's settings in the file, by name.
+        own: The settings that the estimator's creators give.
+        has_ended_schedule: Whether the loaded schedule has brought the learning rate down to 0.
         rate_factor: A saved rate may also be this many times the estimator's own, because a
             creator that multiplies by `hvd.size()` sees one worker on the driver.
-        warm_start: The call that takes the file's weights alone.
+        warm_start: The call that loads only the file's weights, as the message shows it.
     """
     changes = [
         f"{name} is {saved[name]} in the file and {value} in this estimator"
         for name, value in own.items()
         if name in saved and not _is_same(saved[name], value, rate_factor)
     ]
-    restart = f"To train its weights with a new optimizer, call {warm_start} on a new estimator."
+    remedy = f"To train its weights with a new optimizer, call {warm_start} on a new estimator."
     if changes:
         return (
             f"fit would ignore this estimator's settings, because the state loaded from {source} "
-            f"brings its own: {'; '.join(changes)}. {restart} To continue the saved training, "
+            f"brings its own: {'; '.join(changes)}. {remedy} To continue the saved training, "
             "create the estimator with the file's settings."
         )
     if has_ended_schedule:
         return (
             f"fit would train at a learning rate of 0, because the schedule loaded from {source} "
-            f"has ended. {restart} To continue a schedule, train from the start with one that "
+            f"has ended. {remedy} To continue a schedule, train from the start with one that "
             "covers all the epochs."
         )
     return None

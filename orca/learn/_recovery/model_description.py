@@ -1,4 +1,4 @@
-"""Describes the model and optimizer that an estimator's creators make, by running them here."""
+"""Describes the model and optimizer that an estimator's creators make, by running them locally."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from learn.errors import CheckpointError
-from learn.runner import RunnerFactory
+from learn.runner import Runner, RunnerFactory
 from learn.state.snapshot import Snapshot
 from orca.learn._recovery.digest import digest, names_used_by
 from orca.learn._recovery.identity import config_settings
 
 # A callback can change training only through these attributes of its runner or its Keras model.
-_TRAINING_NAMES = {
+_TRAINING_ATTRIBUTES = {
     *("model", "models", "optimizer", "optimizers", "scheduler", "schedulers", "criterion"),
     *("batch", "loss", "config", "stop", "stop_training"),
 }
+# These library callbacks change training. A library's code is not searched for the names above.
 _TRAINING_CALLBACKS = {
     *("EarlyStopping", "MaxstepsCallback"),
     *("LearningRateScheduler", "ReduceLROnPlateau", "SwapEMAWeights"),
@@ -24,7 +25,7 @@ _TRAINING_CALLBACKS = {
 
 
 class Describer(Protocol):
-    """A framework's `description` module."""
+    """The functions of a framework's `saving.description` module."""
 
     def opened(self, spec: Any) -> Any: ...
 
@@ -39,81 +40,97 @@ class Describer(Protocol):
     def optimizer_settings(self, runner: Any) -> dict[str, Any]: ...
 
 
-class _Built(NamedTuple):
-    optimizer_settings: dict[str, Any]
+class _Parameters(NamedTuple):
     shapes: list[tuple[int, ...]]
-    weight_hashes: list[str]
+    hashes: list[str]
 
 
 class ModelDescription:
-    """Runs the creators only when it is first asked, and keeps no weights."""
+    """Provides the model's part of a run's identity, and the optimizer's settings.
+
+    It runs the creators only when it is first asked, and keeps none of the weights.
+    """
 
     def __init__(
-        self, factory: RunnerFactory, describer: Describer, drawn: Collection[int]
+        self, factory: RunnerFactory, describer: Describer, random_parameters: Collection[int]
     ) -> None:
-        """`drawn` has the places of the parameters that the user's program has drawn at random."""
-        self.factory, self._describer, self._drawn = factory, describer, drawn
+        """`random_parameters` has the indexes of those that the user's program drew at random."""
+        self._factory = factory
+        self._describer = describer
+        self._random_parameters = random_parameters
+        self._optimizer_settings: dict[str, Any] | None = None
 
     @property
     def optimizer_settings(self) -> dict[str, Any]:
-        return self._first.optimizer_settings
+        """The settings that the creators give the optimizers and schedulers, by name."""
+        if self._optimizer_settings is None:
+            self._build(seed=0)
+        return self._optimizer_settings or {}
 
-    def settings(self) -> dict[str, Any]:
-        """Returns the model's part of a run's identity, by name."""
-        spec = self._describer.opened(self.factory.spec)
+    def identity_settings(self) -> dict[str, Any]:
+        """Returns the settings that make this model's training one job, by name."""
+        parameters = self._parameters
+        spec = self._describer.opened(self._factory.spec)
         options = vars(spec.step_options) | self.optimizer_settings
-        # It is on by default, and a default must not change the identity of a saved run.
+        # This option is on by default, and a default must not change the identity of a saved run.
         options["sync_batch_norm"] = None if spec.step_options.sync_batch_norm else "off"
         return {
             **config_settings(spec.config),
             # Options that are off are left out, so that a library's new one changes no identity.
             **{name: value for name, value in options.items() if value not in (None, False)},
-            "the parameters' shapes": self._first.shapes,
-            "the weights that the model comes with": self._loaded_weights,
+            "the parameters' shapes": parameters.shapes,
+            "the weights that the model comes with": parameters.hashes,
         }
 
-    def code(self, options: Any) -> dict[str, Any]:
+    def identity_code(self, options: Any) -> dict[str, Any]:
         """Returns the user's code that decides a fit's result, as the workers get it, by name."""
         callbacks = list(filter(_may_change_training, self._describer.callbacks(options)))
-        spec = self._describer.opened(self.factory.spec)
+        spec = self._describer.opened(self._factory.spec)
         return self._describer.code(spec, options) | {"the callbacks": callbacks}
 
     def hash_of(self, snapshot: Snapshot) -> str:
         return digest(self._describer.state(snapshot))
 
-    def fits(self, snapshot: Snapshot) -> bool:
-        """Returns whether the model can load the snapshot."""
+    def can_load(self, snapshot: Snapshot) -> bool:
         try:
-            self.factory.build_alone(snapshot, predict_only=False)
+            self._factory.build_alone(snapshot, predict_only=False)
         except CheckpointError:
             return False
         return True
 
     @cached_property
-    def _first(self) -> _Built:
-        return self._build(seed=0)
+    def _parameters(self) -> _Parameters:
+        """The shapes of all parameters, and the hashes of those that are not drawn at random.
 
-    @cached_property
-    def _loaded_weights(self) -> list[str]:
-        """The weights that come out the same under two seeds, as pretrained ones do."""
-        pairs = zip(self._first.weight_hashes, self._build(seed=1).weight_hashes, strict=False)
-        return [a for place, (a, b) in enumerate(pairs) if a == b and place not in self._drawn]
+        Such parameters, for example pretrained ones, come out the same under two seeds.
+        """
+        first, second = self._parameters_under(seed=0), self._parameters_under(seed=1)
+        hashes = [
+            one
+            for index, (one, other) in enumerate(zip(first.hashes, second.hashes, strict=False))
+            if one == other and index not in self._random_parameters
+        ]
+        return _Parameters(first.shapes, hashes)
 
-    def _build(self, seed: int) -> _Built:
+    def _parameters_under(self, seed: int) -> _Parameters:
+        runner = self._build(seed)
+        parameters = [] if runner is None else self._describer.parameters(runner)
+        shapes = [tuple(parameter.shape) for parameter in parameters]
+        return _Parameters(shapes, list(map(digest, parameters)))
+
+    def _build(self, seed: int) -> Runner | None:
+        """Runs the creators, and records the optimizer's settings the first time."""
         try:
-            runner = self.factory.build_alone(Snapshot(seed=seed), predict_only=False)
+            runner = self._factory.build_alone(Snapshot(seed=seed), predict_only=False)
         except Exception:
             # A creator may need what only the workers have. If it is at fault, they report it.
-            return _Built({}, [], [])
-        parameters = self._describer.parameters(runner)
-        return _Built(
-            self._describer.optimizer_settings(runner),
-            [tuple(parameter.shape) for parameter in parameters],
-            list(map(digest, parameters)),
-        )
+            runner = None
+        if self._optimizer_settings is None:
+            self._optimizer_settings = self._describer.optimizer_settings(runner) if runner else {}
+        return runner
 
 
 def _may_change_training(callback: Any) -> bool:
     """Returns False for a callback that only logs, so that adding one trains nothing again."""
-    is_stock = any(kind.__name__ in _TRAINING_CALLBACKS for kind in type(callback).__mro__)
-    return is_stock or not _TRAINING_NAMES.isdisjoint(names_used_by(callback))
+    is_known = any(base.__name__ in _TRAINING_CALLBACKS for base in type(callback).__mro__)
+    return is_known or not _TRAINING_ATTRIBUTES.isdisjoint(names_used_by(callback))

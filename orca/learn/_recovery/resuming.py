@@ -6,10 +6,11 @@ import logging
 from collections.abc import Callable
 
 from learn.errors import CheckpointError, DamagedFileError
+from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from orca.data import storage
-from orca.learn._recovery.checkpoint_file import SavedRun, identity_in
-from orca.learn._recovery.checkpoint_folder import CheckpointFile, CheckpointFolder
+from orca.learn._recovery.checkpoint_file import Checkpoint, unpack_identity
+from orca.learn._recovery.checkpoint_folder import CheckpointFile, CheckpointFolder, newest_by_run
 from orca.learn._recovery.identity import Run, RunIdentity
 
 _LOG = logging.getLogger("orca")
@@ -21,72 +22,75 @@ def find_resume_point(
     *,
     knows_rows: bool,
     order_for: Callable[[Snapshot], str],
-    fits: Callable[[Snapshot], bool],
-) -> tuple[Run, SavedRun] | None:
-    """Returns the saved run that this call continues, and where. None means a new run.
+    can_load: Callable[[Snapshot], bool],
+) -> tuple[Run, ResumePoint] | None:
+    """Returns the saved run that this call continues and where, or None to start a new run.
 
     Args:
-        wanted: The call's identity, and the id of the estimator's own run if it continues that.
+        wanted: The call's identity, with the id of the estimator's own run if it continues that.
         knows_rows: False for a data creator, whose rows cannot be compared.
-        order_for: Gives the batches' fingerprint if the call were to continue a snapshot. That is
-            all that a checkpoint of format 1 can be compared by.
-        fits: Tells whether the model can load a snapshot. A model that makes its weights in
-            its first step has no shapes in its identity.
+        order_for: Returns the fingerprint of the batches if the call were to continue a snapshot.
+            A checkpoint of format 1 has no identity, and can be compared only by that.
+        can_load: Returns whether the model can load a snapshot. The identity does not settle this
+            for a model that creates its weights in its first step, since it then has no shapes.
     """
     files, identity = folder.files(), wanted.identity
-    usable: list[tuple[str, SavedRun]] = []
-    reasons: dict[str, str] = {}  # by run
-    for run_id, newest in {file.run_id: file for file in reversed(files)}.items():
+    candidates: dict[str, Checkpoint] = {}  # by run id
+    rejections: dict[str, str] = {}  # why a run is no candidate, by run id
+    for run_id, newest in newest_by_run(files).items():
         if newest.identity_key not in (None, identity.key):
             continue
-        point = _newest_whole(folder, [file for file in files if file.run_id == run_id])
-        if point.identity is None and point.order != order_for(point.start):
-            reasons[run_id] = (
+        saved = _read_newest_intact(folder, [file for file in files if file.run_id == run_id])
+        point = saved.point
+        if saved.identity is None and point.order != order_for(point.epoch_start):
+            rejections[run_id] = (
                 "the saved run differs in its rows, their order, the batches or the seed"
             )
-        elif point.is_finished and (reason := _why_out_of_date(point, identity, knows_rows)):
-            reasons[run_id] = reason
-        elif not fits(point.latest):
-            reasons[run_id] = "the saved run differs in the parameters' shapes"
+        elif point.is_finished and (reason := _why_out_of_date(saved, identity, knows_rows)):
+            rejections[run_id] = reason
+        elif not can_load(point.latest or point.epoch_start):
+            rejections[run_id] = "the saved run differs in the parameters' shapes"
         else:
-            usable.append((run_id, point))
+            candidates[run_id] = saved
 
-    def preference(saved: tuple[str, SavedRun]) -> tuple[bool, bool, bool, int]:
-        run_id, point = saved
-        has_same_code = point.identity is None or not identity.changed_code(point.identity)
-        return run_id == wanted.id, not point.is_finished, has_same_code, point.latest.global_step
+    def preference(run_id: str) -> tuple[bool, bool, bool, int]:
+        point, saved_identity = candidates[run_id]
+        has_same_code = saved_identity is None or not identity.changed_code(saved_identity)
+        steps = (point.latest or point.epoch_start).global_step
+        return run_id == wanted.id, not point.is_finished, has_same_code, steps
 
-    if usable:
-        run_id, point = max(usable, key=preference)
-        return Run(run_id, identity), point
+    if candidates:
+        run_id = max(candidates, key=preference)
+        return Run(run_id, identity), candidates[run_id].point
     if files:
         _LOG.warning(
             "resume=True starts a new run in %s, because %s.",
             folder.location.redacted,
-            reasons.get(files[0].run_id) or _why_another_run(files[0], identity),
+            rejections.get(files[0].run_id) or _why_another_job(files[0], identity),
         )
     return None
 
 
-def _newest_whole(folder: CheckpointFolder, files: list[CheckpointFile]) -> SavedRun:
-    """Passes over damaged files. Any other failure to read, such as a timeout, is raised."""
-    damages: list[str] = []
+def _read_newest_intact(folder: CheckpointFolder, files: list[CheckpointFile]) -> Checkpoint:
+    """Reads the first file that is not damaged. Any other failure, such as a timeout, is raised."""
+    problems: list[str] = []
     for file in files:
         try:
-            point = folder.read(file)
-        except DamagedFileError as damage:
-            damages.append(str(damage).rstrip(". "))
+            checkpoint = folder.read(file)
+        except DamagedFileError as error:
+            problems.append(str(error).rstrip(". "))
             continue
-        if damages:
-            _LOG.warning("%s. Resuming from %s.", "; ".join(damages), file.location.redacted)
-        return point
+        if problems:
+            _LOG.warning("%s. Resuming from %s.", "; ".join(problems), file.location.redacted)
+        return checkpoint
     raise CheckpointError(
-        f"No checkpoint can be resumed: {'; '.join(damages)}. Restore one of these files, or "
+        f"No checkpoint can be resumed: {'; '.join(problems)}. Restore one of these files, or "
         "remove them to train from the start."
     )
 
 
-def _why_out_of_date(finished: SavedRun, identity: RunIdentity, knows_rows: bool) -> str | None:
+def _why_out_of_date(finished: Checkpoint, identity: RunIdentity, knows_rows: bool) -> str | None:
+    """Returns why a finished run's model may not be this call's result, or None if it is."""
     if not knows_rows:
         return "the saved run has finished, and a data creator's rows may have changed since"
     if finished.identity is None:
@@ -96,9 +100,9 @@ def _why_out_of_date(finished: SavedRun, identity: RunIdentity, knows_rows: bool
     return None
 
 
-def _why_another_run(newest: CheckpointFile, identity: RunIdentity) -> str:
+def _why_another_job(newest: CheckpointFile, identity: RunIdentity) -> str:
     try:
-        saved = identity_in(storage.read(newest.location), newest.location.redacted)
+        saved = unpack_identity(storage.read(newest.location), newest.location.redacted)
     except DamagedFileError:
         saved = None
     changed = identity.changed_settings(saved) if saved else ["its data or settings"]

@@ -1,4 +1,4 @@
-"""Holds the snapshots from which one call of fit can continue."""
+"""Holds an estimator's training state on the driver."""
 
 from __future__ import annotations
 
@@ -10,84 +10,143 @@ from typing import Any
 
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from orca.learn._recovery.checkpoint_file import SavedRun
+from orca.learn._reporting.listener import FitListener
 
-SNAPSHOT_SECONDS = 5.0
+SNAPSHOT_SECONDS = 5.0  # the shortest time between two snapshots within an epoch
 
 
-class StateStore:
-    """Tracks how far one call of fit has got, over all its attempts."""
+class StateStore(FitListener):
+    """Owns an estimator's snapshot and, during a fit, the point from which that fit can continue.
 
-    def __init__(self) -> None:
-        self._point: SavedRun | None = None
-        self._metadata: Mapping[str, Any] = {}
-        self._save: Callable[[SavedRun], None] = lambda point: None
-        self._restarts = Counter[int]()
-        # The estimator's state if the call were to end now. None means that it is unchanged.
-        self.latest: Snapshot | None = None
+    `snapshot` does not advance during a fit, because restarted runners are built from the state
+    that the call began with. The store keeps the workers' snapshots apart until the call ends, and
+    then makes the newest one the estimator's state, also if the call has failed.
+    """
+
+    # These belong to the current fit.
+    _point: ResumePoint | None
+    _latest: Snapshot | None  # its newest snapshot, until `commit`
+    _restarts: Counter[int]  # by its epochs, from 0
+    _metadata: Mapping[str, Any]
+    _on_resume_point: Callable[[ResumePoint], None]
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.set(snapshot)
+        # Each worker's encoded statistics of the epochs that the current or last fit has finished.
+        self.epoch_results: tuple[tuple[bytes, ...], ...] = ()
+        self._forget_fit()
 
     @property
-    def has_begun(self) -> bool:
+    def snapshot(self) -> Snapshot:
+        """The estimator's state. During a fit, it is the state that the call began with."""
+        return self._snapshot
+
+    @property
+    def latest(self) -> Snapshot:
+        """The state that the estimator would have if the current fit ended now."""
+        return self._latest or self._snapshot
+
+    @property
+    def has_resume_point(self) -> bool:
+        """Whether `begin` has been called for the current fit."""
         return self._point is not None
 
+    def set(self, snapshot: Snapshot) -> None:
+        """Replaces the estimator's state."""
+        self._snapshot = replace(snapshot, position=None)
+        # A token that stands for this state, by which a lease records what its runners hold.
+        self.version = object()
+
     def begin(
-        self, point: SavedRun, save: Callable[[SavedRun], None], metadata: Mapping[str, Any]
+        self,
+        point: ResumePoint,
+        metadata: Mapping[str, Any],
+        on_resume_point: Callable[[ResumePoint], None],
     ) -> None:
-        """Sets where the call starts. Each new snapshot gets `metadata`, and goes to `save`."""
-        self._point, self._metadata, self._save = point, metadata, save
+        """Sets where the current fit starts.
 
-    @property
-    def results(self) -> tuple[tuple[bytes, ...], ...]:
-        """Each worker's statistics of the epochs that are finished."""
-        position = self._point.start.position if self._point else None
-        return position.results if position else ()
+        Args:
+            metadata: Replaces the metadata of every snapshot of this fit.
+            on_resume_point: Is called with each later resume point.
+        """
+        self._metadata, self._on_resume_point = metadata, on_resume_point
+        self._set_point(point)
 
-    def count_restart(self) -> None:
-        self._restarts[len(self.results)] += 1
+    def next_attempt(self, order: str) -> ResumePoint:
+        """Returns the point from which new workers continue.
 
-    def attempt(self, order: str) -> ResumePoint:
-        """Tells the workers where to continue. `order` stands for the batches as they are now."""
+        Args:
+            order: The fingerprint of the batches as they are now. If it has changed, the steps
+                taken within the current epoch are dropped.
+        """
         assert self._point is not None
         point = self._point
         if point.order != order and point.midway is not None:
             warnings.warn(
                 "The data has another fingerprint than before, as it may after a shuffle in "
-                f"Spark. Epoch {point.start.epoch + 1} starts again, so that it trains on each row "
-                "once.",
+                f"Spark. Epoch {point.epoch_start.epoch + 1} starts again, so that it trains on "
+                "each row once.",
                 stacklevel=1,
             )
-        self._point = point = replace(
-            point, order=order, midway=point.midway if point.order == order else None
-        )
-        start = point.start if point.start.position else None
-        if (latest := point.midway or start) is not None:
-            self.latest = replace(latest, metadata=self._metadata)
-        elif self.latest is not None:  # the call's first epoch starts again
-            self.latest = point.start
+            point = replace(point, midway=None)
+        self._point = replace(point, order=order)
+        self._latest = point.latest
         return ResumePoint(
-            start=start,
+            start=point.start,
             midway=point.midway,
             restarts=dict(self._restarts),
             snapshot_seconds=SNAPSHOT_SECONDS,
             metadata=self._metadata,
         )
 
-    def receive(self, snapshot: Snapshot) -> None:
-        assert self._point is not None
-        self.latest = snapshot = replace(snapshot, metadata=self._metadata)
-        if snapshot.position is not None and snapshot.position.step:
-            self._keep(replace(self._point, midway=snapshot))
-        elif snapshot.position is not None:
-            self._keep(replace(self._point, start=snapshot, midway=None))
+    def commit(self) -> None:
+        """Makes the newest snapshot of the current fit the estimator's state."""
+        self.set(replace(self.latest, metadata=self._metadata))
+        self._latest = None
 
-    def finish(self) -> None:
-        """Marks the call as finished, unless the workers' last snapshot has done so."""
+    def on_start(self) -> None:
+        self.epoch_results = ()
+
+    def on_snapshot(self, snapshot: Snapshot) -> None:
+        assert self._point is not None
+        self._latest = snapshot = replace(snapshot, metadata=self._metadata)
+        if snapshot.position is None:  # the last snapshot of an interrupted or empty call
+            return
+        if snapshot.position.step:
+            self._advance(replace(self._point, midway=snapshot))
+        else:
+            self._advance(replace(self._point, initial=None, start=snapshot, midway=None))
+
+    def on_restart(self) -> None:
+        self._restarts[len(self.epoch_results)] += 1
+
+    def on_end(self) -> None:
+        """Marks the resume point as finished, unless the workers' last snapshot has done so."""
         assert self._point is not None
         start = self._point.start
-        if start.position and not start.position.finished:
-            ended = replace(start, position=replace(start.position, finished=True))
-            self._keep(replace(self._point, start=ended))
+        try:
+            if start is not None and start.position is not None and not start.position.finished:
+                start = replace(start, position=replace(start.position, finished=True))
+                self._advance(replace(self._point, start=start))
+        finally:
+            self._forget_fit()
 
-    def _keep(self, point: SavedRun) -> None:
+    def on_error(self, error: BaseException) -> None:
+        if self._latest is not None:
+            self.commit()
+        self._forget_fit()
+
+    def _advance(self, point: ResumePoint) -> None:
+        self._set_point(point)
+        self._on_resume_point(point)
+
+    def _set_point(self, point: ResumePoint) -> None:
         self._point = point
-        self._save(point)
+        position = point.start.position if point.start else None
+        self.epoch_results = position.results if position else ()
+
+    def _forget_fit(self) -> None:
+        self._point = self._latest = None
+        self._restarts = Counter()
+        self._metadata = {}
+        self._on_resume_point = lambda point: None

@@ -1,1 +1,1 @@
-"""Shows and records what happens during a call: progress, history, plots and MLflow."""
+"""The `FitListener` interface, and the code that shows and records what a call does."""

@@ -5,47 +5,64 @@ from collections import deque
 
 from learn.distributed.channel import File
 from learn.errors import CheckpointError
+from learn.state.snapshot import Snapshot
 from orca.data import storage
+from orca.learn._reporting.listener import FitListener
 
-_MOST_WAITING_BYTES = 1 << 30
+_MAX_QUEUED_BYTES = 1 << 30
 
 _LOG = logging.getLogger("orca")
 
 
-class FileWriter:
-    """Keeps a file that cannot be written in memory, so that training need not stop for it."""
+class FileWriter(FitListener):
+    """Writes each file as it arrives.
+
+    A file that cannot be written is queued in memory and tried again at each snapshot, so that
+    training does not stop for it. The call fails only if the queue grows too large, or is not empty
+    at the end.
+    """
 
     def __init__(self) -> None:
-        self._waiting: deque[File] = deque()
+        self._queue: deque[File] = deque()
 
-    def write(self, file: File) -> None:
-        self._waiting.append(file)
-        if len(self._waiting) == 1 and (error := self.retry()):
+    def on_file(self, file: File) -> None:
+        self._queue.append(file)
+        if len(self._queue) == 1 and (error := self._write_queue()):
             _LOG.warning("A callback's file was not written, and is tried again. %s", error)
-        elif sum(len(part.content) for part in self._parts()) > _MOST_WAITING_BYTES:
-            self.flush()
+        elif self._queued_bytes() > _MAX_QUEUED_BYTES:
+            self._flush()
 
-    def retry(self) -> CheckpointError | None:
-        """Tries every waiting file in order, and returns the first error."""
-        errors: dict[str, CheckpointError] = {}
-        for _ in range(len(self._waiting)):
-            file = self._waiting.popleft()
+    def on_snapshot(self, snapshot: Snapshot) -> None:
+        self._write_queue()
+
+    def on_end(self) -> None:
+        self._flush()
+
+    def on_error(self, error: BaseException) -> None:
+        if (failure := self._write_queue()) is not None:
+            error.add_note(f"A callback's file was not written. {failure}")
+
+    def _flush(self) -> None:
+        if (error := self._write_queue()) is not None:
+            raise error
+
+    def _write_queue(self) -> CheckpointError | None:
+        """Tries every queued file in order, and returns the first error."""
+        errors: dict[str, CheckpointError] = {}  # by path
+        for _ in range(len(self._queue)):
+            file = self._queue.popleft()
             try:
-                if file.path not in errors:  # or an earlier version would later replace this one
+                # A file waits behind a failed earlier version, which would later overwrite it.
+                if file.path not in errors:
                     _write(file)
                     continue
             except CheckpointError as error:
                 errors[file.path] = error
-            self._waiting.append(file)
+            self._queue.append(file)
         return next(iter(errors.values()), None)
 
-    def flush(self) -> None:
-        """Tries the waiting files once more, and raises if one of them still fails."""
-        if (error := self.retry()) is not None:
-            raise error
-
-    def _parts(self) -> list[File]:
-        return [part for file in self._waiting for part in (file, *file.companions)]
+    def _queued_bytes(self) -> int:
+        return sum(len(part.content) for file in self._queue for part in (file, *file.companions))
 
 
 def _write(file: File) -> None:

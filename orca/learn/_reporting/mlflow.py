@@ -1,4 +1,7 @@
-"""Logs a call of fit to MLflow, from the driver, the same way for every framework."""
+"""Logs a call of fit to MLflow, from the driver, in the same way for every framework.
+
+mlflow is optional, so it is imported only inside functions.
+"""
 
 from __future__ import annotations
 
@@ -15,22 +18,22 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from learn.errors import ArgumentError
 from orca.learn import _arguments as arguments
+from orca.learn._fit_request import FitContext
+from orca.learn._reporting.listener import ContextListener
 from orca.learn._reporting.redaction import redacted
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-    from orca.data._convert.selection import ColumnArguments
-    from orca.learn._estimator import BaseEstimator
-
-_COUNTS = ("epoch", "batch_count", "num_samples")
-_LONGEST_NAME, _LONGEST_VALUE = 240, 6000  # MLflow's limits, less room for a number after a name
+_NOT_METRICS = ("epoch", "batch_count", "num_samples")
+# MLflow's limits. The one for names leaves room for a number after the name.
+_MAX_NAME_LENGTH, _MAX_VALUE_LENGTH = 240, 6000
 
 
 class MLflowLogger:
-    """A framework adds how its epochs reach the driver, and its flavour."""
+    """The base of both frameworks' `MLflowCallback`. Each adds how its model is logged."""
 
-    _flavors: ClassVar[tuple[str, ...]]
+    _flavors: ClassVar[tuple[str, ...]]  # the modules whose `log_model` may get `model_args`
 
     def __init__(
         self,
@@ -58,36 +61,35 @@ class MLflowLogger:
         self.run_id: str | None = None
         self.model_uri: str | None = None
 
+    def _log_model(self, estimator: Any, keywords: dict[str, Any]) -> Any:
+        """Logs the trained model, and returns MLflow's `ModelInfo`."""
+        raise NotImplementedError
+
     @contextmanager
-    def _tracking(
-        self, estimator: BaseEstimator, call: Mapping[str, Any], resume: bool
-    ) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-        """Held round the call. What it gives takes an epoch's numbers, among them "epoch"."""
-        import mlflow  # only now, since it is optional
+    def _log_fit(self, fit: FitContext) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+        """Is open for the length of the call, and provides the function that logs an epoch."""
+        import mlflow
 
         self._check_keywords()
         self.model_uri = None
-        with self._run() as run_id:
+        with self._open_run() as run_id:
             self.run_id = run_id
-            record = _Record(mlflow.MlflowClient(), run_id, resume)
-            config = {"config": estimator._config} if self.log_config else {}
-            record.add_params({**call, **_settings_of(estimator), **config})
-            # The seed waits for an epoch, since resuming may yet replace it.
-            yield lambda stats: record.add_epoch(stats, {"seed": estimator.seed})
+            writer = RunWriter(mlflow.MlflowClient(), run_id, resume=fit.request.resume)
+            config = {"config": fit.spec.config} if self.log_config else {}
+            writer.log_params(_params_of(fit) | config)
+            # The seed is logged only with an epoch, because resuming may still replace it.
+            yield lambda stats: writer.log_epoch(stats, {"seed": fit.estimator.seed})
             try:
-                record.flush()
+                writer.flush()
                 if self.log_model:
-                    logged = self._log_model(estimator, {"name": "model", **self.model_args})
-                    self.model_uri = logged.model_uri
+                    info = self._log_model(fit.estimator, {"name": "model", **self.model_args})
+                    self.model_uri = info.model_uri
             except Exception as error:
                 error.add_note("Only logging to MLflow failed. The estimator has finished its fit.")
                 raise
 
-    def _log_model(self, estimator: Any, keywords: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
     def _check_keywords(self) -> None:
-        """Now, and not when the training is over."""
+        """Refuses unknown keywords before training, when a mistake costs nothing yet."""
         known = _keywords_of("mlflow", "start_run")
         for keyword in self.run_kw:
             arguments.choice("MLflowCallback's keyword", keyword, known)
@@ -97,7 +99,8 @@ class MLflowLogger:
             arguments.choice("A key of model_args", keyword, known)
 
     @contextmanager
-    def _run(self) -> Iterator[str]:
+    def _open_run(self) -> Iterator[str]:
+        """Provides the id of the user's active run, or of a new run that it ends afterwards."""
         import mlflow
 
         active, keywords = mlflow.active_run(), dict(self.run_kw)
@@ -108,18 +111,18 @@ class MLflowLogger:
                     f"MLflowCallback is for the run {wanted}, and {active.info.run_id} is active. "
                     "Call mlflow.end_run() first, or leave out run_id=."
                 )
-            yield active.info.run_id  # the user's, which is theirs to end
+            yield active.info.run_id
             return
         if self.experiment is not None:
             found = mlflow.get_experiment_by_name(self.experiment)
             keywords["experiment_id"] = (
                 found.experiment_id if found else mlflow.create_experiment(self.experiment)
             )
-        elif active:  # MLflow would put a nested run in the default experiment
+        elif active:  # MLflow would put a nested run in the default experiment.
             keywords.setdefault("experiment_id", active.info.experiment_id)
-        started, status = mlflow.start_run(**keywords), "FAILED"
+        run, status = mlflow.start_run(**keywords), "FAILED"
         try:
-            yield started.info.run_id
+            yield run.info.run_id
             status = "FINISHED"
         except KeyboardInterrupt:
             status = "KILLED"
@@ -128,37 +131,49 @@ class MLflowLogger:
             mlflow.end_run(status)
 
 
-class _Record:
-    """One call's entries in a run, which may hold those of earlier calls."""
+class MLflowListener(ContextListener):
+    """Logs one call of fit as an `MLflowCallback` asks."""
 
-    def __init__(self, client: MlflowClient, run_id: str, resume: bool) -> None:
+    def __init__(self, callback: MLflowLogger, fit: FitContext) -> None:
+        super().__init__(callback._log_fit(fit))
+
+    def on_epoch_end(self, stats: Mapping[str, Any]) -> None:
+        self.handler(stats)
+
+
+class RunWriter:
+    """Writes one call's parameters and metrics to a run, which may hold those of earlier calls."""
+
+    def __init__(self, client: MlflowClient, run_id: str, *, resume: bool) -> None:
         self._client, self._run_id = client, run_id
-        held = client.get_run(run_id).data
-        self._params: dict[str, str] = dict(held.params)
-        # A checkpoint may be older than the last epoch that its call logged.
-        self._logged = {
+        existing = client.get_run(run_id).data
+        self._params: dict[str, str] = dict(existing.params)
+        # A resumed call may repeat an epoch, since its checkpoint can be older than the last log.
+        self._logged_metrics = {
             (name, metric.step)
-            for name in (held.metrics if resume else ())
+            for name in (existing.metrics if resume else ())
             for metric in client.get_metric_history(run_id, name)
         }
         self._unsent: dict[str, list[Any]] = {"params": [], "metrics": []}
 
-    def add_params(self, params: Mapping[str, Any]) -> None:
-        self._note(params)
+    def log_params(self, params: Mapping[str, Any]) -> None:
+        self._queue_params(params)
         self.flush()
 
-    def add_epoch(self, stats: Mapping[str, Any], params: Mapping[str, Any]) -> None:
+    def log_epoch(self, stats: Mapping[str, Any], params: Mapping[str, Any]) -> None:
+        """Logs an epoch. If the server fails, it only warns, and sends the epoch again later."""
         from mlflow.entities import Metric
 
-        self._note(params)
+        self._queue_params(params)
         step, now = int(stats["epoch"]), int(time.time() * 1000)
-        for given, value in stats.items():
-            if given not in _COUNTS and (name := _allowed(given), step) not in self._logged:
-                self._logged.add((name, step))
+        for key, value in stats.items():
+            name = _valid_name(key)
+            if key not in _NOT_METRICS and (name, step) not in self._logged_metrics:
+                self._logged_metrics.add((name, step))
                 self._unsent["metrics"].append(Metric(name, float(value), now, step))
         try:
             self.flush()
-        except Exception as error:  # an outage of the store is not worth the training
+        except Exception as error:
             warnings.warn(
                 f"MLflow did not take epoch {step}, which is sent again later: {error}",
                 stacklevel=1,
@@ -169,40 +184,45 @@ class _Record:
             self._client.log_batch(self._run_id, **self._unsent, synchronous=True)
             self._unsent = {"params": [], "metrics": []}
 
-    def _note(self, params: Mapping[str, Any]) -> None:
-        """A run's parameter cannot change, so another value goes to `name_2`, and so on."""
+    def _queue_params(self, params: Mapping[str, Any]) -> None:
+        """Queues new parameters. One that changes becomes `name_2`, since MLflow refuses that."""
         from mlflow.entities import Param
 
-        for given, value in _flattened(redacted(params)):
-            names = (_allowed(given) + (f"_{number}" if number > 1 else "") for number in count(1))
+        for key, value in _flatten(redacted(params)):
+            names = (_valid_name(key) + (f"_{number}" if number > 1 else "") for number in count(1))
             name = next(name for name in names if self._params.get(name, value) == value)
             if name not in self._params:
                 self._params[name] = value
                 self._unsent["params"].append(Param(name, value))
 
 
-def call_record(batch_size: int, shuffle: bool | None, columns: ColumnArguments) -> dict[str, Any]:
-    """The arguments of fit that every framework has, and that are worth a record."""
-    names = {n: getattr(columns, n) for n in ("feature_cols", "label_cols", "weight_col")}
-    return {"batch_size": batch_size, "shuffle": shuffle, **names}
+def _params_of(fit: FitContext) -> dict[str, Any]:
+    request, columns = fit.request, fit.request.columns
+    return {
+        **request.logged_arguments,
+        "batch_size": request.batch_size,
+        "shuffle": request.shuffle,
+        "feature_cols": columns.feature_cols,
+        "label_cols": columns.label_cols,
+        "weight_col": columns.weight_col,
+        "workers": fit.estimator.num_workers,
+        "backend": "horovod" if fit.spec.factory.uses_horovod else "ray",
+        **vars(fit.spec.step_options),
+    }
 
 
-def _settings_of(estimator: BaseEstimator) -> dict[str, Any]:
-    backend = "horovod" if estimator._manager.factory.uses_horovod else "ray"
-    return {"workers": estimator.num_workers, "backend": backend, **vars(estimator._step_options)}
-
-
-def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields each value as text under its dotted name, without the arguments that are None."""
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None or prefix:
-            yield f"{prefix}{key}", str(value)[:_LONGEST_VALUE]
+            yield f"{prefix}{key}", str(value)[:_MAX_VALUE_LENGTH]
 
 
-def _allowed(name: Any) -> str:
-    """MLflow refuses other characters, and a name that would be another as a path."""
-    parts = re.sub(r"[^\w./ -]", "_", str(name))[:_LONGEST_NAME].split("/")
+def _valid_name(name: Any) -> str:
+    """Replaces what MLflow refuses in a name: most punctuation, and path parts such as `..`."""
+    parts = re.sub(r"[^\w./ -]", "_", str(name))[:_MAX_NAME_LENGTH].split("/")
     return "/".join(re.sub(r"^\.+", "_", part) or "_" for part in parts)
 
 

@@ -1,4 +1,4 @@
-"""Draws a history. The only module that needs matplotlib."""
+"""Draws a training history. This is the only module that needs matplotlib."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ _COLOURS = {"training": "C0", "validation": "C1"}
 
 
 class HistoryFigure(Figure):
+    """The figure that `plot_history` returns."""
+
     def _repr_mimebundle_(self, **_: Any) -> None:
-        """A notebook would show it as the cell's result, and again as a figure that is open."""
+        """Closes the figure when a notebook shows it, or the notebook would show it twice."""
         if "inline" in pyplot.get_backend():
             pyplot.close(self)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 MASK = "***"
 
-_DEEPEST = 12  # This also ends the descent into a structure that contains itself.
+_MAX_DEPTH = 12  # This also ends the descent into a structure that contains itself.
 
 # These three are matched against a name's words, in lower case and joined by underscores.
 _SECRET_NAME = re.compile(
@@ -28,7 +28,7 @@ _SECRET_TEXT_NAME = re.compile(
 )
 # Short text under one of these names is a setting, such as label_key="y".
 _KEY_NAME = re.compile(r"(^|_)keys?$")
-_SHORTEST_KEY = 16
+_MIN_KEY_LENGTH = 16
 
 # A password may hold a slash or an at sign. A user name alone may be a token.
 _URL_CREDENTIALS = re.compile(r"(?<=://)([^\s/:]*:(?!\d+/)\S*|[^\s/]*)(?=@)|(?<=:thin:)\S+(?=@)")
@@ -59,8 +59,8 @@ def redacted(config: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _redacted(value: Any, names: tuple[str, ...], depth: int) -> Any:
-    """`names` are those under which the value is stored, from the outermost inwards."""
-    if depth > _DEEPEST:
+    """Masks one value. `names` are the keys that it is stored under, the outermost first."""
+    if depth > _MAX_DEPTH:
         return "..."
     if isinstance(value, Mapping):
         return {
@@ -99,7 +99,7 @@ def _secrets_in(value: Any, names: tuple[str, ...], depth: int, seen: set[int]) 
             yield str(value)
             if isinstance(value, str | bytes):
                 yield repr(value).removeprefix("b")[1:-1]
-    elif depth <= _DEEPEST and id(value) not in seen and not isinstance(value, type | ModuleType):
+    elif depth <= _MAX_DEPTH and id(value) not in seen and not isinstance(value, type | ModuleType):
         seen.add(id(value))
         for name, member in _members(value):
             yield from _secrets_in(member, (*names, name), depth + 1, seen)
@@ -136,7 +136,7 @@ def _is_secret(names: tuple[str, ...], value: Any) -> bool:
             return True
         if _SECRET_TEXT_NAME.search(words) and not isinstance(value, numbers.Number):
             return True
-        is_long_text = isinstance(value, str | bytes) and len(value) >= _SHORTEST_KEY
+        is_long_text = isinstance(value, str | bytes) and len(value) >= _MIN_KEY_LENGTH
         if is_long_text and _KEY_NAME.search(words):
             return True
     return False
@@ -145,15 +145,15 @@ def _is_secret(names: tuple[str, ...], value: Any) -> bool:
 def _redacted_text(text: str) -> str:
     for pattern in (_PRIVATE_KEY, _URL_CREDENTIALS, _DSN_CREDENTIALS, _BEARER_TOKEN):
         text = pattern.sub(MASK, text)
-    kept, end = [], 0
+    pieces, end = [], 0
     for assignment in _ASSIGNMENT.finditer(text):
         found = assignment.start() >= end and _ASSIGNED_VALUE.match(text, assignment.end())
         if not found:
             continue
         value = float(found[0]) if found[0].isdecimal() else found[0]
         if _is_secret((assignment[1] or assignment[2],), value):
-            kept += [text[end : found.start()], MASK]
+            pieces += [text[end : found.start()], MASK]
             end = found.end()
             if assignment[1] and found["unquoted"] and (more := _FURTHER_WORDS.match(text, end)):
                 end = more.end()
-    return "".join([*kept, text[end:]])
+    return "".join([*pieces, text[end:]])

@@ -1,4 +1,4 @@
-"""Where a live bar is drawn: in a notebook's cell, or on a terminal's last line."""
+"""Draws a live progress bar, in a notebook's cell or on a terminal's last line."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from tqdm import tqdm
 from ray_context.summary_table import NO_MATH_CLASSES
 
 _WIDTH = 16  # of the bar, in characters
-# Text that wrapped in some frames only would shake the rest of the page.
+# The text must not wrap, or the rest of the page would jump whenever its length changes.
 _ONE_LINE = "; white-space: nowrap; overflow: hidden; text-overflow: ellipsis"
 
 
 @dataclass(frozen=True)
 class Status:
-    """What the bar says at one moment."""
+    """What the bar shows at one moment, such as "epoch 2/5", 0.3 and the speed and the loss."""
 
     stage: str
-    fraction: float | None = None  # None where the end is not known
+    fraction: float | None = None  # the finished part, or None if the end is not known
     facts: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -30,16 +30,21 @@ class Status:
 
 
 class Screen(Protocol):
+    """A place where a bar can be drawn again and again."""
+
     def draw(self, status: Status) -> None: ...
 
     def close(self, status: Status) -> None:
-        """Draws the frame that stays."""
+        """Draws the last frame, which stays on the screen."""
 
 
 def screen_for(bar: bool | None) -> Screen | None:
-    """With None, a notebook has a bar and a terminal has not. A log file never has."""
+    """Returns where to draw a bar, or None for no bar.
+
+    With `bar=None`, only a notebook gets one. Output that goes to a file or a pipe never does.
+    """
     if bar is not False and _in_notebook():
-        return Cell()
+        return NotebookCell()
     with suppress(AttributeError, ValueError):  # stderr may be a logger's stand-in, or closed
         return Terminal() if bar and sys.stderr.isatty() else None
     return None
@@ -50,9 +55,10 @@ def _in_notebook() -> bool:
     return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
-class Cell:
-    """One output that is replaced. Unlike a widget it needs no extension, and a saved notebook
-    shows it.
+class NotebookCell:
+    """Draws the bar as one HTML output that each frame replaces.
+
+    Unlike a widget, it needs no extension, and a saved notebook still shows it.
     """
 
     def __init__(self) -> None:
@@ -78,7 +84,7 @@ class Cell:
 
 
 class Terminal:
-    """Through tqdm, which moves the bar out of the way of workers' prints."""
+    """Draws the bar with tqdm, which keeps it below the lines that the workers print."""
 
     def __init__(self) -> None:
         layout = f"|{{bar:{_WIDTH}}}| {{desc}}"

@@ -1,4 +1,4 @@
-"""From what the user gave to what any process builds a torch model by. It needs no context."""
+"""Makes the RunnerFactory for a torch model and a backend. This needs no context."""
 
 from functools import partial
 from typing import Any
@@ -25,23 +25,27 @@ _BACKENDS = ("spark", "ray", "torch_distributed", "horovod")
 
 def factory_of(spec: TorchSpec, backend: str, hook: Any) -> RunnerFactory:
     left_out.refuse_backend(backend)
-    made = partial(
-        RunnerFactory, runner=TorchRunner, spec=Serialized.of(spec), hook=_calls.hook(hook)
+    make_factory = partial(
+        RunnerFactory,
+        runner=TorchRunner,
+        spec=Serialized.of(spec),
+        hook=_calls.serialize_hook(hook),
     )
     if arguments.choice("backend", backend, _BACKENDS) != "horovod":
-        return made(strategy=strategy.DistributedStrategy, lone_strategy=strategy.Strategy)
+        return make_factory(strategy=strategy.DistributedStrategy, lone_strategy=strategy.Strategy)
     require_horovod("torch")
-    from learn.pytorch.distributed.horovod import (  # only now, since Horovod is optional
+    from learn.pytorch.distributed.horovod import (  # Horovod is optional
         HorovodStrategy,
         SingleProcessHorovodStrategy,
     )
 
-    return made(
+    return make_factory(
         strategy=HorovodStrategy, lone_strategy=SingleProcessHorovodStrategy, uses_horovod=True
     )
 
 
 def module_of(factory: RunnerFactory, snapshot: Snapshot) -> nn.Module:
+    """Returns the first model, in eval mode and not compiled, with the snapshot's weights."""
     with seeded(snapshot.seed), factory.lone_strategy(WorkerInfo()).creating():
         models = factory.spec.open().build_models()
     state_dicts.restore(snapshot, {}, models=models)

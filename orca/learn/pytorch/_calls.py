@@ -1,117 +1,100 @@
-"""The checks of a torch estimator's calls that depend on its callbacks and its operator."""
+"""Checks those arguments of a torch estimator that involve its callbacks and its operator."""
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
 from learn.creators import count_arguments
-from learn.data.columns import Selection
 from learn.errors import ArgumentError
 from learn.pytorch.adapters.operator import TrainingOperator, overrides
-from learn.pytorch.callbacks import CallbackList, MainCallback
+from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.spec import TorchSpec
 from learn.serialization import Serialized
 from orca._ported.torch_callbacks import translated
 from orca.learn.pytorch.callbacks.tqdm import TqdmCallback
 
 
-def creators(operator: Any, **given: Any) -> dict[str, Any]:
-    """With those that the operator's class brings."""
+def merge_creators(operator: Any, **given: Any) -> dict[str, Any]:
+    """Returns the given creators, together with those from `TrainingOperator.from_creators`."""
     if operator is None:
         return given
     if not (isinstance(operator, type) and issubclass(operator, TrainingOperator)):
         raise ArgumentError(
             f"training_operator_cls= takes a subclass of TrainingOperator, not {operator!r}."
         )
-    brought = {role: x for role in given if (x := operator._creators.get(role)) is not None}
-    if twice := [role for role in brought if given[role] not in (None, brought[role])]:
+    operators = {role: x for role in given if (x := operator._creators.get(role)) is not None}
+    if twice := [role for role in operators if given[role] not in (None, operators[role])]:
         raise ArgumentError(f"{twice[0]}= was given to from_creators too. Leave one of them out.")
-    return given | brought
+    return given | operators
 
 
-def hook(given: Any) -> Serialized[Callable[[], object]] | None:
-    if given is None:
+def serialize_hook(hook: Any) -> Serialized[Callable[[], object]] | None:
+    if hook is None:
         return None
-    if not callable(given):
-        raise ArgumentError(f"initialization_hook= takes a function, not {given!r}.")
-    count_arguments(given, "initialization_hook=")
-    return Serialized.of(given)
+    if not callable(hook):
+        raise ArgumentError(f"initialization_hook= takes a function, not {hook!r}.")
+    count_arguments(hook, "initialization_hook=")
+    return Serialized.of(hook)
 
 
-def data(spec: TorchSpec, given: Any) -> Any:
-    found = spec.operator._creators.get("data") if given is None and spec.operator else given
-    if found is None:
+def resolve_data(spec: TorchSpec, data: Any) -> Any:
+    """Returns a call's data, which by default is the data creator of the operator's class."""
+    if data is None and spec.operator is not None:
+        data = spec.operator._creators.get("data")
+    if data is None:
         raise ArgumentError("Pass data=, or give TrainingOperator.from_creators a data_creator.")
-    return found
+    return data
 
 
-def info(given: Any) -> dict[str, Any]:
-    if not isinstance(given, Mapping | None):
-        raise ArgumentError(f"info must be a dict, not {given!r}.")
-    return dict(given or {})
+def check_info(info: Any) -> dict[str, Any]:
+    if not isinstance(info, Mapping | None):
+        raise ArgumentError(f"info must be a dict, not {info!r}.")
+    return dict(info or {})
 
 
-def hooks(callbacks: Any) -> CallbackList:
+def callback_list(callbacks: Any) -> CallbackList:
+    """Returns a call's callbacks as the loop takes them, with the older hooks translated."""
     return CallbackList(translated(callbacks))
 
 
-def shows_bar(spec: TorchSpec, given: CallbackList) -> bool | None:
-    return any(isinstance(callback, TqdmCallback) for callback in given) or spec.use_tqdm
-
-
-def may_save(spec: TorchSpec, given: CallbackList) -> bool:
-    """Returns whether code of the user's runs on the workers with access to the runner."""
-    return spec.operator is not None or any(type(c) is not MainCallback for c in given)
+def shows_bar(spec: TorchSpec, callbacks: CallbackList) -> bool | None:
+    """Returns whether a call shows a progress bar. None means only in a notebook."""
+    return any(isinstance(callback, TqdmCallback) for callback in callbacks) or spec.use_tqdm
 
 
 def require(spec: TorchSpec, call: str, *roles: str) -> None:
+    """Raises if the estimator lacks one of these creators."""
     for role in roles:
         if getattr(spec, role) is None:
             raise ArgumentError(f"{call} needs {role}=. Pass it to Estimator.from_torch.")
 
 
-def check_fit(spec: TorchSpec, given: CallbackList) -> bool:
-    """Gives whether the user's own code computes the loss, and so may need no labels."""
-    is_operators = overrides(spec.operator, "train_epoch", "train_batch")
-    is_custom = is_operators or given.overrides("on_iter_forward", "on_train_forward")
-    require(spec, "fit", "model", *["optimizer"] * (not is_operators), *["loss"] * (not is_custom))
-    if spec.step_options.accumulate_steps > 1 and (
-        is_operators or given.overrides("on_iter_backward")
-    ):
+def check_fit(spec: TorchSpec, callbacks: CallbackList) -> bool:
+    """Raises if the estimator cannot train, and returns whether the data must have labels.
+
+    It need not have any if the user's own code computes the loss.
+    """
+    has_own_step = overrides(spec.operator, "train_epoch", "train_batch")
+    has_own_loss = has_own_step or callbacks.overrides("on_iter_forward", "on_train_forward")
+    require(spec, "fit", "model")
+    if not has_own_step:
+        require(spec, "fit", "optimizer")
+    if not has_own_loss:
+        require(spec, "fit", "loss")
+    has_own_backward = has_own_step or callbacks.overrides("on_iter_backward")
+    if spec.step_options.accumulate_steps > 1 and has_own_backward:
         raise ArgumentError(
             "accumulate_steps needs the stock backward pass, which on_iter_backward, train_batch "
             "and train_epoch replace. Accumulate there, or clip with clip_grad_norm= instead."
         )
-    return is_custom
+    return not has_own_loss
 
 
-def check_evaluate(spec: TorchSpec, given: CallbackList) -> bool:
-    """As `check_fit`."""
-    is_custom = given.overrides("on_iter_forward", "on_val_forward") or overrides(
+def check_evaluate(spec: TorchSpec, callbacks: CallbackList) -> bool:
+    """Raises if the estimator cannot evaluate, and returns whether the data must have labels."""
+    has_own_loss = callbacks.overrides("on_iter_forward", "on_val_forward") or overrides(
         spec.operator, "validate", "validate_batch", "forward_batch"
     )
-    require(spec, "evaluate", "model", *["loss"] * (not (is_custom or spec.metrics)))
-    return is_custom
-
-
-def check_loader_settings(config: Mapping[str, Any], selection: Selection) -> None:
-    if (collate := config.get("collate_fn")) is not None and not callable(collate):
-        raise ArgumentError(f"config['collate_fn'] must be a function of rows, not {collate!r}.")
-    if collate is not None and selection.weight is not None:
-        raise ArgumentError(
-            "Rows' weights cannot follow them through config['collate_fn'], which may reorder "
-            "them. Use transform= in its place."
-        )
-    samplers = {
-        key: x for key in ("sampler", "batch_sampler") if (x := config.get(key)) is not None
-    }
-    if len(samplers) > 1:
-        raise ArgumentError("Put sampler or batch_sampler in config, not both.")
-    for key, sampler in samplers.items():
-        is_sampler = isinstance(sampler, Iterable) and isinstance(sampler, Sized)
-        if not is_sampler or isinstance(sampler, DistributedSampler):
-            raise ArgumentError(
-                f"config[{key!r}] must be an object with a length that gives row numbers over all "
-                f"the data, which is then split for you, not {sampler!r}."
-            )
+    require(spec, "evaluate", "model")
+    if not (has_own_loss or spec.metrics):
+        require(spec, "evaluate", "loss")
+    return not has_own_loss

@@ -1,4 +1,4 @@
-"""The PyTorch estimator: Orca's signatures and torch's file format, over the shared driver."""
+"""The PyTorch estimator. It checks the user's arguments, and its `Trainer` does the work."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
-from learn.data.columns import Selection, Transform
+from learn.data.columns import Transform
 from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback
 from learn.pytorch.metrics.collection import by_name
@@ -19,10 +18,7 @@ from learn.pytorch.metrics.meters import Stats
 from learn.pytorch.options import Options
 from learn.pytorch.saving import checkpoint, description
 from learn.pytorch.saving.state_dicts import parts_of
-from learn.pytorch.saving.worker_state import decode_stats
 from learn.pytorch.spec import TorchSpec
-from learn.runner import RunnerFactory
-from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot, StateHandle
 from orca._ported import left_out
 from orca._ported.keywords import renamed
@@ -33,31 +29,25 @@ from orca.learn import _arguments as arguments
 from orca.learn._estimator import BaseEstimator
 from orca.learn._fit_request import FitRequest
 from orca.learn._recovery import loaded_settings
-from orca.learn._recovery.checkpoint_file import StateFormat
 from orca.learn._recovery.last_fit import OMITTED, Omitted, inputs_in
-from orca.learn._recovery.model_description import Describer
-from orca.learn._reporting.mlflow import call_record
+from orca.learn._spec import EstimatorSpec
+from orca.learn._workers import WorkerSettings
 from orca.learn.pytorch import _calls
 from orca.learn.pytorch._building import factory_of, module_of
-from orca.learn.pytorch.callbacks._reporter import Run, listening
+from orca.learn.pytorch._framework import OPTIMIZER_SETTINGS, TorchFramework
+from orca.learn.pytorch.callbacks._on_driver import listeners_of
 from orca.learn.pytorch.callbacks.model_checkpoint import ModelCheckpoint
 
 __all__ = ["Estimator"]
 __getattr__ = old_names(__name__)
 
-_FREQUENCIES = ("batch", "epoch", "manual")
-_OPTIMIZER = "optimizer_settings"  # a key of a snapshot's metadata
+_SCHEDULER_FREQUENCIES = ("batch", "epoch", "manual")
 
 Path = str | os.PathLike[str]
 
 
 class Estimator(BaseEstimator):
     """Trains a PyTorch model on Ray actors. Make one with `Estimator.from_torch`."""
-
-    _states = StateFormat("torch", checkpoint.state_to_file, checkpoint.state_from_file)
-    _describer: ClassVar[Describer] = description
-    _spec: TorchSpec
-    _sync_stats: bool
 
     @staticmethod
     def from_torch(
@@ -110,10 +100,10 @@ class Estimator(BaseEstimator):
                 the counts of rows and batches stay its own.
             log_level: At INFO or below, each epoch gets a line, on the logger "orca" or on stderr.
             log_to_driver: Shows what the workers print, with their rank.
-            seed: Decides the first weights and the order of the rows. By default, drawn once.
+            seed: Decides the first weights and the order of the rows. Random by default.
             timeout: Seconds without a finished step after which the workers count as lost.
-            num_workers: So many workers in all, in place of `workers_per_node`.
-            min_workers: A call goes on with as few as this, where the rest cannot be had.
+            num_workers: The total number of workers, in place of `workers_per_node`.
+            min_workers: A call continues with as few workers as this, if no more are available.
             max_failures: How often one call restarts after losing a worker or a node.
             training_operator_cls: A subclass of `TrainingOperator`.
             initialization_hook: Called with no arguments on each worker, before the creators.
@@ -123,47 +113,55 @@ class Estimator(BaseEstimator):
             use_gpu: Gives each worker a GPU.
             precision: "bf16" or "fp16" runs the model under autocast, the latter with loss scaling.
             use_fp16: The same as `precision="fp16"`.
-            accumulate_steps: A step trains on so many batches, one at a time, as if they were one.
+            accumulate_steps: A step trains on this many batches, one at a time, as on one batch.
             clip_grad_norm: The largest norm of an optimizer's gradients, over the global batch.
             sync_batch_norm: BatchNorm uses the statistics of the global batch. With False, each
                 worker uses its own rows, which is faster but depends on the number of workers.
         """
-        given = {"model": model, "optimizer": optimizer, "loss": loss}
-        creators = _calls.creators(
-            training_operator_cls, **given, scheduler_creator=scheduler_creator
+        creators = _calls.merge_creators(
+            training_operator_cls,
+            model=model,
+            optimizer=optimizer,
+            loss=loss,
+            scheduler_creator=scheduler_creator,
         )
-        spec = TorchSpec(
+        if scheduler_step_freq is not None:
+            arguments.choice("scheduler_step_freq", scheduler_step_freq, _SCHEDULER_FREQUENCIES)
+        model_spec = TorchSpec(
             **creators,
             metrics=by_name(metrics),
             config=arguments.config(config),
             operator=training_operator_cls,
-            scheduler_step=None
-            if scheduler_step_freq is None
-            else arguments.choice("scheduler_step_freq", scheduler_step_freq, _FREQUENCIES),
+            scheduler_step=scheduler_step_freq,
             step_options=arguments.step_options(
                 precision, use_fp16, accumulate_steps, clip_grad_norm, sync_batch_norm
             ),
             use_tqdm=None if use_tqdm is None else arguments.flag("use_tqdm", use_tqdm),
         )
-        spec.check()
-        estimator = Estimator(
-            factory_of(spec, backend, initialization_hook),
-            config=spec.config,
+        model_spec.check()
+        factory = factory_of(model_spec, backend, initialization_hook)
+        worker_settings = WorkerSettings(
             workers_per_node=workers_per_node,
             num_workers=num_workers,
             min_workers=min_workers,
             max_failures=max_failures,
-            seed=seed,
             timeout=timeout,
-            model_dir=model_dir,
             log_to_driver=log_to_driver,
-            log_level=log_level,
             use_gpu=use_gpu,
-            step_options=spec.step_options,
-        )
-        estimator._spec, estimator._drawn_places = spec, description.drawn_places(spec.model)
-        estimator._sync_stats = arguments.flag("sync_stats", sync_stats)
-        return estimator
+        ).validated()
+        return EstimatorSpec(
+            estimator_class=Estimator,
+            framework=TorchFramework(),
+            model_spec=model_spec,
+            factory=factory,
+            seed=arguments.seed(seed),
+            worker_settings=worker_settings,
+            worker_shape=worker_settings.shape(),  # This refuses workers that can never fit.
+            model_dir=None if model_dir is None else storage.resolve(model_dir),
+            log_level=arguments.count("log_level", log_level, least=0),
+            sync_stats=arguments.flag("sync_stats", sync_stats),
+            random_parameters=description.drawn_places(model_spec.model),
+        ).build()
 
     from_mmcv = staticmethod(left_out.refusing("MMCV"))
 
@@ -187,7 +185,7 @@ class Estimator(BaseEstimator):
         resume: bool = False,
         info: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Trains on, from where the last call ended. Gives a dict of statistics for each epoch.
+        """Continues training where the last call ended, and returns each epoch's statistics.
 
         Args:
             data: A Spark or pandas DataFrame, XShards, a Ray Dataset, `(x, y)` arrays, or
@@ -205,30 +203,22 @@ class Estimator(BaseEstimator):
                 After a fit with one, every call must pass one, or say `transform=None`.
             allow_nan: Lets NaN and infinity through to the model.
             resume: Continues the run in `model_dir` that has the same data and settings, if any.
-            info: Reaches the operator's hooks.
+            info: Is passed to the operator's hooks.
         """
+        spec = self._model_spec
         options = Options(
-            callbacks=_calls.hooks(callbacks),
-            info=_calls.info(info),
+            callbacks=_calls.callback_list(callbacks),
+            info=_calls.check_info(info),
             epochs=arguments.count("epochs", epochs, least=0),
             max_steps=arguments.optional_count("max_steps", max_steps),
             profile=arguments.flag("profile", profile),
         )
-        is_custom, data = (
-            _calls.check_fit(self._spec, options.callbacks),
-            _calls.data(self._spec, data),
-        )
-        columns = ColumnArguments(
-            feature_cols=feature_cols,
-            label_cols=label_cols,
-            weight_col=weight_col,
-            transform=self._transform(transform, data),
-            allow_nan=arguments.flag("allow_nan", allow_nan),
-            needs_labels=not is_custom,
+        needs_labels = _calls.check_fit(spec, options.callbacks)
+        data = _calls.resolve_data(spec, data)
+        columns = self._columns(
+            data, feature_cols, label_cols, weight_col, transform, allow_nan, needs_labels
         )
         reduce_results = arguments.flag("reduce_results", reduce_results)
-        length = {"epochs": epochs} if max_steps is None else {"max_steps": max_steps}
-        recorded = length | call_record(batch_size, shuffle, columns)
         request = FitRequest(
             data=data,
             validation_data=validation_data,
@@ -236,16 +226,17 @@ class Estimator(BaseEstimator):
             batch_size=batch_size,
             shuffle=shuffle,
             options=options,
-            bar=_calls.shows_bar(self._spec, options.callbacks),
+            bar=_calls.shows_bar(spec, options.callbacks),
             resume=resume,
-            settings={
-                "scheduler_step_freq": self._spec.scheduler_step or "epoch",
+            identity_settings={
+                "scheduler_step_freq": spec.scheduler_step or "epoch",
                 "info": options.info,
             },
+            logged_arguments={"epochs": epochs} if max_steps is None else {"max_steps": max_steps},
         )
-        listen = partial(listening, options.callbacks, Run(self, recorded, resume))
-        by_epoch = self._fit(request, listen=listen)
-        return [self._results(epoch, reduce_results) for epoch in by_epoch]
+        listeners = listeners_of(options.callbacks, self._fit_context(request))
+        by_epoch = self._trainer.fit(request, listeners)
+        return [self._results(by_rank, reduce_results) for by_rank in by_epoch]
 
     def evaluate(
         self,
@@ -263,34 +254,32 @@ class Estimator(BaseEstimator):
         allow_nan: bool = False,
         info: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Gives `num_samples`, `val_loss` and each metric, over all rows. Arguments as in `fit`.
+        """Returns `num_samples`, `val_loss` and each metric, over all rows.
+
+        The other arguments are those of `fit`.
 
         Args:
-            num_steps: Takes only the first so many batches.
+            num_steps: Evaluates only this many batches, from the start.
         """
+        spec = self._model_spec
         options = Options(
-            callbacks=_calls.hooks(callbacks),
-            info=_calls.info(info),
+            callbacks=_calls.callback_list(callbacks),
+            info=_calls.check_info(info),
             max_steps=arguments.optional_count("num_steps", num_steps),
             profile=arguments.flag("profile", profile),
         )
-        is_custom = _calls.check_evaluate(self._spec, options.callbacks)
-        data = _calls.data(self._spec, data)
-        columns = ColumnArguments(
-            feature_cols=feature_cols,
-            label_cols=label_cols,
-            weight_col=weight_col,
-            transform=self._transform(transform, data),
-            allow_nan=arguments.flag("allow_nan", allow_nan),
-            needs_labels=not is_custom,
+        needs_labels = _calls.check_evaluate(spec, options.callbacks)
+        data = _calls.resolve_data(spec, data)
+        columns = self._columns(
+            data, feature_cols, label_cols, weight_col, transform, allow_nan, needs_labels
         )
         reduce_results = arguments.flag("reduce_results", reduce_results)
-        by_rank = self._evaluate(
+        by_rank = self._trainer.evaluate(
             data,
             columns,
             batch_size=batch_size,
             options=options,
-            bar=_calls.shows_bar(self._spec, options.callbacks),
+            bar=_calls.shows_bar(spec, options.callbacks),
         )
         return self._results(by_rank, reduce_results)
 
@@ -306,7 +295,7 @@ class Estimator(BaseEstimator):
         transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> Any:
-        """Gives the data with a `prediction` column added, or arrays for arrays.
+        """Returns the data with a `prediction` column added, or arrays if the data is arrays.
 
         On a Spark DataFrame this is a lazy transformation with the weights as they are now. It
         needs no Ray, and outlives the estimator.
@@ -315,52 +304,51 @@ class Estimator(BaseEstimator):
             output_cols: A name for each of the model's outputs.
             profile: Has no effect, since predictions have no place for timings.
         """
-        _calls.require(self._spec, "predict", "model")
-        hooks, size = _calls.hooks(callbacks), arguments.count("batch_size", batch_size)
-        columns = ColumnArguments(
-            feature_cols=feature_cols,
-            transform=self._transform(transform, data),
-            allow_nan=arguments.flag("allow_nan", allow_nan),
-        )
-        return self._predict(
+        spec = self._model_spec
+        _calls.require(spec, "predict", "model")
+        options = Options(callbacks=_calls.callback_list(callbacks))
+        batch_size = arguments.count("batch_size", batch_size)
+        return self._predictor.predict(
             data,
-            columns,
+            self._columns(data, feature_cols, None, None, transform, allow_nan, False),
             # A collate function may sort its rows, which would then get each other's predictions.
-            batch_size=size if self._config.get("collate_fn") is None else 1,
+            batch_size=batch_size if spec.config.get("collate_fn") is None else 1,
             output_cols=output_cols,
-            options=Options(callbacks=hooks),
-            bar=_calls.shows_bar(self._spec, hooks),
+            options=options,
+            bar=_calls.shows_bar(spec, options.callbacks),
         )
 
     def get_model(self) -> nn.Module:
-        """A new module with the trained weights, in eval mode. Of several models, the first."""
-        return module_of(self._manager.factory, self._snapshot())
+        """Returns a new module with the trained weights, in eval mode.
+
+        If the creator makes several models, it returns the first.
+        """
+        return module_of(self._trainer.spec.factory, self._trainer.snapshot_with_state())
 
     def get_state_dict(self) -> dict[str, Any]:
-        """`epoch`, and lists of state dicts: `models`, and any `optimizers` and `schedulers`."""
-        return checkpoint.to_state_dict(self._snapshot())
+        """Returns `epoch`, and lists of state dicts for `models`, `optimizers` and `schedulers`.
+
+        The last two are present only if the estimator has their state.
+        """
+        return checkpoint.to_state_dict(self._trainer.snapshot_with_state())
 
     def load_state_dict(self, state_dict: dict[str, Any], blocking: bool = True) -> None:
-        """Takes what `get_state_dict` gave, or a module's own state dict. It always blocks."""
+        """Loads what `get_state_dict` returned, or a module's own state dict. It always blocks."""
         self._load(checkpoint.from_state_dict(state_dict, "state_dict", self.seed), "state_dict")
 
     @renamed(checkpoint="model_path")
     def save(self, model_path: Path, entire: bool = False) -> Path:
-        """Writes one `torch.save` file and gives its path. A failure leaves the old file whole.
+        """Writes one `torch.save` file and returns its path. A failure leaves the old file intact.
 
         Args:
             entire: Pickles the module itself, in place of the state that training continues from.
         """
-        storage.resolve(model_path)
         if entire:
-            storage.write(
-                model_path,
-                checkpoint.module_file(self.get_model(), self._manager.snapshot.metadata),
-            )
+            storage.resolve(model_path)  # Refuses a bad path before the model is built.
+            metadata = self._trainer.store.snapshot.metadata
+            storage.write(model_path, checkpoint.module_file(self.get_model(), metadata))
         else:
-            snapshot = self._snapshot()
-            metadata = {**self._optimizer_metadata(), **snapshot.metadata}
-            storage.write(model_path, checkpoint.to_file(replace(snapshot, metadata=metadata)))
+            self._trainer.save(model_path)
         return model_path
 
     @renamed(checkpoint="model_path")
@@ -375,92 +363,78 @@ class Estimator(BaseEstimator):
         trusted = arguments.trust(trusted)
         saved = checkpoint.read(storage.read(model_path), source, trusted=trusted)
         snapshot = checkpoint.from_state_dict(saved, source, self.seed)
-        spec, factory = self._spec, self._manager.factory
-        if isinstance(saved, nn.Module) and spec.model is None:
-            spec = replace(spec, model=saved)
-            factory = replace(factory, spec=Serialized.of(spec))
-        self._load(snapshot, source, factory)
-        self._spec = spec
+        spec = self._trainer.spec
+        if isinstance(saved, nn.Module) and self._model_spec.model is None:
+            spec = spec.with_model_spec(replace(self._model_spec, model=saved))
+        self._load(snapshot, source, spec)
 
     def load_weights(self, path: Path, strict: bool = True, *, trusted: bool = False) -> None:
-        """Takes only the model's weights from a file that `load` reads, for a warm start.
+        """Loads only the model's weights from a file that `load` reads, for a warm start.
 
         The optimizer, the schedulers and the epoch count start anew, from this estimator's own
         settings. A failure changes nothing.
 
         Args:
             strict: As in torch, False allows keys that only the file or only the model has.
-            trusted: As for `load`.
+            trusted: The same as for `load`.
         """
         source, strict = storage.resolve(path).redacted, arguments.flag("strict", strict)
         content = storage.read(path)
         saved = checkpoint.read(content, source, trusted=arguments.trust(trusted))
         loaded = checkpoint.from_state_dict(saved, source, self.seed)
-        own = None if strict else self._snapshot()
+        own = None if strict else self._trainer.snapshot_with_state()
         weights = Snapshot(
             seed=self.seed,
             state=StateHandle(checkpoint.weights_state(loaded, own, source)),
             metadata=inputs_in(loaded.metadata) if strict else {},
         )
-        self._restore(weights, partly_from=None if strict else content)
+        self._trainer.restore(weights, partly_from=None if strict else content)
 
     def save_checkpoint(self, model_path: Path) -> None:
-        """The same file as `save`."""
+        """Writes the same file as `save`."""
         self.save(model_path)
 
     def load_checkpoint(self, model_path: Path, *, trusted: bool = False) -> None:
-        """The same as `load`."""
+        """Does the same as `load`."""
         self.load(model_path, trusted=trusted)
 
     @staticmethod
     def latest_checkpoint(checkpoint_dir: Path) -> str:
-        """The path of `last.ckpt` in the folder."""
+        """Returns the path of `last.ckpt` in the folder."""
         return ModelCheckpoint.get_latest_checkpoint(checkpoint_dir)
 
-    def _load(self, snapshot: Snapshot, source: str, factory: RunnerFactory | None = None) -> None:
-        """Restores the snapshot, and works out whether `fit` may train on with its optimizer."""
-        runner = self._restore(snapshot, factory)
-        if not parts_of(snapshot).get("optimizers"):
-            return
-        recorded = snapshot.metadata.get(_OPTIMIZER)
-        own = self._model_description().optimizer_settings
-        if runner.schedulers and description.lacks_scheduler(recorded):
-            recorded = None
-        if runner.schedulers and description.lacks_scheduler(own):
-            new: Any = self._manager.factory.build_alone(Snapshot(seed=0), predict_only=False)
-            own = description.settings_as_sized(new, runner)
-        self._load_conflict = loaded_settings.conflict(
-            source,
-            recorded or description.optimizer_settings(runner, is_trained=True),
-            own,
-            has_ended_schedule=description.has_ended_schedule(runner),
-            rate_factor=1 if recorded else self._rate_factor(),
-            warm_start="load_weights(path)",
+    @property
+    def _model_spec(self) -> TorchSpec:
+        return self._trainer.spec.model_spec
+
+    def _columns(
+        self,
+        data: Any,
+        feature_cols: Any,
+        label_cols: Any,
+        weight_col: Any,
+        transform: Any,
+        allow_nan: Any,
+        needs_labels: bool,
+    ) -> ColumnArguments:
+        # Only the user's collate function can turn text and ragged lists into tensors.
+        has_collate = self._model_spec.config.get("collate_fn") is not None
+        return ColumnArguments(
+            feature_cols=feature_cols,
+            label_cols=label_cols,
+            weight_col=weight_col,
+            transform=self._trainer.resolve_transform(transform, data),
+            allow_nan=arguments.flag("allow_nan", allow_nan),
+            needs_labels=needs_labels,
+            takes_text=has_collate,
+            takes_ragged=has_collate,
         )
 
-    def _optimizer_metadata(self) -> dict[str, Any]:
-        """Returns the creators' settings, which training may change in the optimizer itself."""
-        return {_OPTIMIZER: self._model_description().optimizer_settings}
-
-    def _fit_metadata(self, request: FitRequest) -> dict[str, Any]:
-        # A callback may save files from the workers. Otherwise `save` runs the creators later.
-        return (
-            self._optimizer_metadata()
-            if _calls.may_save(self._spec, request.options.callbacks)
-            else {}
-        )
-
-    def _suited(self, columns: ColumnArguments) -> ColumnArguments:
-        is_collated = self._config.get("collate_fn") is not None
-        return replace(columns, takes_text=is_collated, takes_ragged=is_collated)
-
-    def _check_loader_settings(self, selection: Selection) -> None:
-        _calls.check_loader_settings(self._config, selection)
-
-    def _results(self, by_rank: Sequence[Stats], reduced: bool) -> Any:
-        if reduced:
+    def _results(self, by_rank: Sequence[Stats], reduce_results: bool) -> Any:
+        """Returns one pass's statistics as the user gets them: one dict, or one for each worker."""
+        if reduce_results:
             return by_rank[0].overall
-        if not self._sync_stats:
+        if not self._trainer.spec.sync_stats:
             return [stats.overall | stats.own for stats in by_rank]
         counts = ("num_samples", "val_num_samples", "batch_count")
         return [
@@ -468,8 +442,26 @@ class Estimator(BaseEstimator):
             for stats in by_rank
         ]
 
-    def _decode_stats(self, content: bytes) -> Stats:
-        return decode_stats(content)
-
-    def _weights_of(self, snapshot: Snapshot) -> Snapshot:
-        return checkpoint.weights_of(snapshot)
+    def _load(self, snapshot: Snapshot, source: str, spec: EstimatorSpec | None = None) -> None:
+        """Restores the snapshot, and works out whether `fit` may continue with its optimizer."""
+        trainer = self._trainer
+        runner = trainer.restore(snapshot, spec)
+        if not parts_of(snapshot).get("optimizers"):
+            return
+        recorded = snapshot.metadata.get(OPTIMIZER_SETTINGS)
+        own = trainer.model.optimizer_settings
+        # A scheduler that is sized by the number of steps does not exist before the first fit.
+        if runner.schedulers and description.lacks_scheduler(recorded):
+            recorded = None
+        if runner.schedulers and description.lacks_scheduler(own):
+            new: Any = trainer.spec.factory.build_alone(Snapshot(seed=0), predict_only=False)
+            own = description.settings_as_sized(new, runner)
+        trainer.load_conflict = loaded_settings.conflict(
+            source,
+            recorded or description.optimizer_settings(runner, is_trained=True),
+            own,
+            has_ended_schedule=description.has_ended_schedule(runner),
+            # Recorded settings are those that a driver saw, and the optimizer's are the workers'.
+            rate_factor=1 if recorded else trainer.horovod_size(),
+            warm_start="load_weights(path)",
+        )

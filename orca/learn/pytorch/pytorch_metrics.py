@@ -1,4 +1,4 @@
-"""The stock metrics as accumulators: call one with each batch, then `compute()`."""
+"""The built-in metrics as accumulators: call one with each batch, and then `compute()`."""
 
 from functools import partial
 from typing import Any, ClassVar
@@ -30,13 +30,13 @@ __all__ = [
 
 
 class PytorchMetric:
-    """What a `Metric`'s `get_pytorch_metric` gives. Subclass it for one of your own."""
+    """The accumulator that `Metric.get_pytorch_metric` returns. Subclass it for your own metric."""
 
     def __call__(self, preds: Any, targets: Any) -> None:
         raise NotImplementedError
 
     def compute(self) -> Any:
-        """The result over all the batches that it has been called with."""
+        """Returns the result over all the batches that it has been called with."""
         raise NotImplementedError
 
 
@@ -44,31 +44,31 @@ class _Stock(Accumulator, PytorchMetric):
     _kind: ClassVar[type[metrics.StockMetric]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Takes the arguments of its namesake in `orca.learn.metrics`."""
+        """Takes the same arguments as the class of this name in `orca.learn.metrics`."""
         super().__init__(self._kind(*args, **kwargs))
         self.constructor_call = partial(type(self), *args, **kwargs)  # A saved stage pickles this.
 
 
-def _of(kind: type[metrics.StockMetric], name: str | None = None) -> Any:
+def _accumulator_class(kind: type[metrics.StockMetric], name: str | None = None) -> Any:
     members = {"_kind": kind, "__doc__": kind.__doc__, "__module__": __name__}
     return type(name or kind.__name__, (_Stock,), members)
 
 
-AUROC = _of(metrics.AUC, "AUROC")
-MAE = _of(metrics.MAE)
-MSE = _of(metrics.MSE)
-ROC = _of(metrics.ROC)
-Accuracy = _of(metrics.Accuracy)
-BinaryAccuracy = _of(metrics.BinaryAccuracy)
-BinaryCrossEntropy = _of(metrics.BinaryCrossEntropy)
-CategoricalAccuracy = _of(metrics.CategoricalAccuracy)
-CategoricalCrossEntropy = _of(metrics.CategoricalCrossEntropy)
-F1Score = _of(metrics.F1Score)
-KLDivergence = _of(metrics.KLDivergence)
-Poisson = _of(metrics.Poisson)
-Precision = _of(metrics.Precision)
-PrecisionRecallCurve = _of(metrics.PrecisionRecallCurve)
-Recall = _of(metrics.Recall)
-SparseCategoricalAccuracy = _of(metrics.SparseCategoricalAccuracy)
-SparseCategoricalCrossEntropy = _of(metrics.SparseCategoricalCrossEntropy)
-Top5Accuracy = _of(metrics.Top5Accuracy)
+AUROC = _accumulator_class(metrics.AUC, "AUROC")
+MAE = _accumulator_class(metrics.MAE)
+MSE = _accumulator_class(metrics.MSE)
+ROC = _accumulator_class(metrics.ROC)
+Accuracy = _accumulator_class(metrics.Accuracy)
+BinaryAccuracy = _accumulator_class(metrics.BinaryAccuracy)
+BinaryCrossEntropy = _accumulator_class(metrics.BinaryCrossEntropy)
+CategoricalAccuracy = _accumulator_class(metrics.CategoricalAccuracy)
+CategoricalCrossEntropy = _accumulator_class(metrics.CategoricalCrossEntropy)
+F1Score = _accumulator_class(metrics.F1Score)
+KLDivergence = _accumulator_class(metrics.KLDivergence)
+Poisson = _accumulator_class(metrics.Poisson)
+Precision = _accumulator_class(metrics.Precision)
+PrecisionRecallCurve = _accumulator_class(metrics.PrecisionRecallCurve)
+Recall = _accumulator_class(metrics.Recall)
+SparseCategoricalAccuracy = _accumulator_class(metrics.SparseCategoricalAccuracy)
+SparseCategoricalCrossEntropy = _accumulator_class(metrics.SparseCategoricalCrossEntropy)
+Top5Accuracy = _accumulator_class(metrics.Top5Accuracy)

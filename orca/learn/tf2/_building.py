@@ -1,4 +1,4 @@
-"""From what the user gave to what any process builds a Keras model by. It needs no context."""
+"""Makes the RunnerFactory for a Keras model and a backend. This needs no context."""
 
 from functools import partial
 
@@ -15,21 +15,21 @@ _BACKENDS = ("ray", "spark", "tf2", "horovod")
 
 def factory_of(spec: KerasSpec, backend: str) -> RunnerFactory:
     left_out.refuse_backend(backend)
-    made = partial(RunnerFactory, runner=TFRunner, spec=spec.serialize())
+    make_factory = partial(RunnerFactory, runner=TFRunner, spec=spec.serialize())
     if arguments.choice("backend", backend, _BACKENDS) in ("ray", "spark"):
-        return made(strategy=strategy.DistributedStrategy, lone_strategy=strategy.Strategy)
+        return make_factory(strategy=strategy.DistributedStrategy, lone_strategy=strategy.Strategy)
     if backend == "tf2":
-        return made(
+        return make_factory(
             strategy=strategy.MultiWorkerStrategy,
             lone_strategy=strategy.Strategy,
-            is_spent=strategy.is_cluster_broken,
+            needs_new_process=strategy.is_cluster_broken,
         )
     require_horovod("tensorflow")
-    from learn.tf2.distributed.horovod import (  # only now, since Horovod is optional
+    from learn.tf2.distributed.horovod import (  # Horovod is optional
         HorovodStrategy,
         SingleProcessHorovodStrategy,
     )
 
-    return made(
+    return make_factory(
         strategy=HorovodStrategy, lone_strategy=SingleProcessHorovodStrategy, uses_horovod=True
     )

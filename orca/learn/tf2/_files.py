@@ -13,7 +13,7 @@ from learn.errors import ArgumentError, CheckpointError
 from learn.tf2.saving.keras_files import HDF5_SUFFIXES, Files
 from orca.data import storage
 from orca.data.storage import Location
-from orca.learn._estimator import LAST
+from orca.learn._output_folder import LAST_CHECKPOINT
 
 _INDEX = "checkpoint"  # TensorFlow's note of the newest checkpoint in a folder
 _SUFFIXES = {"keras": ".keras", "keras_v3": ".keras", "h5": ".h5", "hdf5": ".h5", "tf": ""}
@@ -64,7 +64,7 @@ def write(path: Location, files: Files, *, overwrite: bool, as_latest: bool = Fa
 def latest(folder: Location) -> str | None:
     if storage.is_file(folder / _INDEX) and (name := _named_in(storage.read(folder / _INDEX))):
         return name if "://" in name else str(folder / name)
-    return str(folder / LAST) if storage.is_file(folder / LAST) else None
+    return str(folder / LAST_CHECKPOINT) if storage.is_file(folder / LAST_CHECKPOINT) else None
 
 
 def _named_in(index: bytes) -> str | None:

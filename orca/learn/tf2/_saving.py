@@ -7,24 +7,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from learn.runner import RunnerFactory
 from learn.state.snapshot import Snapshot
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint as checkpoints
 from learn.tf2.saving import description, keras_files
-from learn.tf2.spec import KerasSpec, registered_objects
+from learn.tf2.spec import registered_objects
 from orca.data import storage
 from orca.learn import _arguments as arguments
 from orca.learn._estimator import BaseEstimator
 from orca.learn._recovery import loaded_settings
+from orca.learn._spec import EstimatorSpec
 from orca.learn.tf2 import _files
 
 Path = str | os.PathLike[str]
 
 
 class SavingEstimator(BaseEstimator):
-    _spec: KerasSpec
-
     def save(
         self,
         filepath: Path,
@@ -39,7 +37,7 @@ class SavingEstimator(BaseEstimator):
         A name ending in `.keras` or `.h5` gives that file. Any other gives a folder: a SavedModel
         from tf_keras, which alone takes `signatures` and `options`, or an unzipped `.keras`.
         """
-        path, snapshot = storage.resolve(filepath), self._snapshot()
+        path, snapshot = storage.resolve(filepath), self._trainer.snapshot_with_state()
         suffix = _files.model_suffix(path, save_format)
         kept = snapshot if include_optimizer else checkpoints.weights_of(snapshot)
         files = keras_files.model_files(
@@ -77,13 +75,13 @@ class SavingEstimator(BaseEstimator):
             options=options,
             trusted=arguments.trust(trusted),
         )
-        spec = replace(self._spec, saved=saved, registered=registered_objects())
-        factory = replace(self._manager.factory, spec=spec.serialize())
+        spec = self._trainer.spec
+        model_spec = replace(spec.model_spec, saved=saved, registered=registered_objects())
+        spec = spec.with_model_spec(model_spec)
         recorded = self._recorded(saved.files, saved.source) or Snapshot(seed=self.seed)
         recorded = recorded if compile else checkpoints.weights_of(recorded)
-        loaded = factory.build_alone(recorded, predict_only=False).snapshot()
-        self._load(replace(loaded, metadata=recorded.metadata), saved.source, factory)
-        self._spec = spec
+        loaded = spec.factory.build_alone(recorded, predict_only=False).snapshot()
+        self._load(replace(loaded, metadata=recorded.metadata), saved.source, spec)
 
     def save_weights(
         self,
@@ -96,7 +94,7 @@ class SavingEstimator(BaseEstimator):
 
         From tf_keras, a name that does not end in `.h5` is a TensorFlow checkpoint's prefix.
         """
-        path, snapshot = storage.resolve(filepath), self._snapshot()
+        path, snapshot = storage.resolve(filepath), self._trainer.snapshot_with_state()
         is_h5 = _files.model_suffix(path, save_format) == ".h5"
         name = f"{path.name}.h5" if is_h5 and path.suffix != ".h5" else path.name
         files = keras_files.weight_files(self._runner(snapshot).model, name, options=options)
@@ -125,12 +123,12 @@ class SavingEstimator(BaseEstimator):
         if checkpoints.is_checkpoint(content := files.get("", b"")):
             saved = checkpoints.from_file(content, source, self.seed, trusted=False)
             weights = checkpoints.weights_of(saved).state
-            self._restore(Snapshot(seed=self.seed, state=weights, metadata=saved.metadata))
+            self._trainer.restore(Snapshot(seed=self.seed, state=weights, metadata=saved.metadata))
             return
         is_partial = by_name or skip_mismatch
         recorded = None if is_partial else self._recorded(files, source)
-        base = recorded or self._snapshot()
-        if recorded is not None or self._load_conflict is not None:
+        base = recorded or self._trainer.snapshot_with_state()
+        if recorded is not None or self._trainer.load_conflict is not None:
             base = checkpoints.weights_of(base)
         runner = self._runner(base)
         if sample_input is not None and not runner.model.built:
@@ -141,18 +139,17 @@ class SavingEstimator(BaseEstimator):
             )
         loaded = runner.snapshot()
         if is_partial:  # Keras 3 has also read the optimizer's variables that fit
-            self._restore(checkpoints.with_optimizers_of(base, loaded), partly_from=files)
+            self._trainer.restore(checkpoints.with_optimizers_of(base, loaded), partly_from=files)
             return
         if recorded is not None:
             # A rate that a creator scales by hvd.size() is another here than on the workers.
-            ignored = ("rates",) if self._manager.factory.uses_horovod else ()
+            ignored = ("rates",) if self._trainer.spec.factory.uses_horovod else ()
             loaded = checkpoints.merge_record(recorded, loaded, source, ignored)
         self._load(loaded, source)
 
     def save_checkpoint(self, checkpoint: Path) -> Path:
         """Writes all that training continues from, for any model, and gives the path."""
-        storage.resolve(checkpoint)
-        storage.write(checkpoint, checkpoints.to_file(self._snapshot()))
+        self._trainer.save(checkpoint)
         return checkpoint
 
     def load_checkpoint(
@@ -180,24 +177,24 @@ class SavingEstimator(BaseEstimator):
         """The newest prefix in the folder for `load_weights`, else its `last.ckpt`, else None."""
         return _files.latest(storage.resolve(checkpoint_dir))
 
-    def _load(self, snapshot: Snapshot, source: str, factory: RunnerFactory | None = None) -> None:
+    def _load(self, snapshot: Snapshot, source: str, spec: EstimatorSpec | None = None) -> None:
         """Restores the snapshot, and works out whether `fit` may train on with its optimizer."""
-        runner, state = self._restore(snapshot, factory), checkpoints.state_of(snapshot)
+        runner, state = self._trainer.restore(snapshot, spec), checkpoints.state_of(snapshot)
         if not any(optimizer.trains for optimizer in state.optimizers):
             return
         # Of an optimizer's settings, a file replaces only the rate. `load` replaces the creator.
-        own = {} if factory else self._runner(Snapshot(seed=self.seed)).state.progress.origin
-        self._load_conflict = loaded_settings.conflict(
+        own = {} if spec else self._runner(Snapshot(seed=self.seed)).state.progress.origin
+        self._trainer.load_conflict = loaded_settings.conflict(
             source,
             _rates(state.origin),
             _rates(own),
             has_ended_schedule=description.has_ended_schedule(runner),
-            rate_factor=self._rate_factor(),
+            rate_factor=self._trainer.horovod_size(),
             warm_start="load_weights(path, skip_mismatch=True)",
         )
 
     def _runner(self, snapshot: Snapshot) -> TFRunner:
-        return cast(TFRunner, self._manager.factory.build_alone(snapshot, predict_only=False))
+        return cast(TFRunner, self._trainer.spec.factory.build_alone(snapshot, predict_only=False))
 
     def _recorded(self, files: keras_files.Files, source: str) -> Snapshot | None:
         with keras_files.reading(source):

@@ -1,36 +1,31 @@
-"""The Keras estimator: Orca's signatures for training and predicting, over the shared driver."""
+"""The Keras estimator. It checks the user's arguments, and its `Trainer` does the work."""
 
 from __future__ import annotations
 
 import inspect
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import replace
-from functools import partial
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
-from learn.data.columns import Selection, Transform
+from learn.data.columns import Transform
 from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
 from learn.tf2.loop import CHECKPOINT_BESTS
 from learn.tf2.options import Options
-from learn.tf2.saving import checkpoint as checkpoints
-from learn.tf2.saving import description
-from learn.tf2.saving.codec import CODEC
 from learn.tf2.spec import KerasSpec
 from orca._ported.paths import old_names
+from orca.data import storage
 from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitRequest
-from orca.learn._recovery.checkpoint_file import StateFormat
 from orca.learn._recovery.last_fit import OMITTED, Omitted
-from orca.learn._recovery.model_description import Describer
-from orca.learn._reporting.mlflow import call_record
-from orca.learn._reporting.progress import Display, Listeners
+from orca.learn._reporting.mlflow import MLflowListener
+from orca.learn._spec import EstimatorSpec
+from orca.learn._workers import WorkerSettings
 from orca.learn.tf2 import _callbacks
 from orca.learn.tf2._building import factory_of
-from orca.learn.tf2._listening import EpochDisplay, listening
+from orca.learn.tf2._framework import KerasFramework
 from orca.learn.tf2._saving import Path, SavingEstimator
 from ray_context.arguments import refuse_unknown
 
@@ -40,13 +35,6 @@ __getattr__ = old_names(__name__)
 
 class Estimator(SavingEstimator):
     """Trains a Keras model on Ray actors. Make one with `Estimator.from_keras`."""
-
-    _states = StateFormat(
-        "Keras",
-        lambda snapshot: snapshot.state.read() if snapshot.state else None,
-        lambda content, _: content,
-    )
-    _describer: ClassVar[Describer] = description
 
     @staticmethod
     def from_keras(
@@ -76,12 +64,13 @@ class Estimator(SavingEstimator):
         """Makes an estimator sized from the active context. No worker starts until one is needed.
 
         Args:
-            model_creator: `f(config)`, giving a model of Keras 3 or of tf_keras. Without it,
+            model_creator: `f(config)`, returning a model of Keras 3 or of tf_keras. Without it,
                 call `load`.
             config: Given to every creator. `shuffle` and `drop_last` in it apply to training.
             verbose: Logs each epoch to the logger "orca".
             workers_per_node: The workers of a node share its cores evenly.
-            compile_args_creator: `f(config)`, giving `compile`'s arguments for a model without.
+            compile_args_creator: `f(config)`, returning `compile`'s arguments. It is used if the
+                model is not compiled.
             backend: "ray" and "spark" both sum through shared memory on a node, and over
                 authenticated connections between nodes. "tf2" uses TensorFlow's collectives, and
                 starts its cluster server, which runs any graph for whoever can reach it. "horovod"
@@ -89,15 +78,15 @@ class Estimator(SavingEstimator):
             cpu_binding: Has no effect: workers get a number of threads, and are never pinned.
             log_to_driver: Shows what the workers print, with their rank.
             model_dir: A folder, on the driver or remote, for checkpoints and `last.ckpt`.
-            seed: Decides the first weights and the order of the rows. By default, drawn once.
+            seed: Decides the first weights and the order of the rows. Random by default.
             timeout: Seconds without a finished step after which the workers count as lost.
-            num_workers: So many workers in all, in place of `workers_per_node`.
-            min_workers: A call goes on with as few as this, where the rest cannot be had.
+            num_workers: The total number of workers, in place of `workers_per_node`.
+            min_workers: A call continues with as few workers as this, if no more are available.
             max_failures: How often one call restarts after losing a worker or a node.
             use_gpu: Gives each worker a GPU.
             precision: "bf16" or "fp16" sets Keras's mixed policy while the creator runs.
             use_fp16: The same as `precision="fp16"`.
-            accumulate_steps: A step trains on so many batches, one at a time, as if they were one.
+            accumulate_steps: A step trains on this many batches, one at a time, as on one batch.
             clip_grad_norm: Becomes the optimizer's `global_clipnorm`.
             sync_batch_norm: BatchNormalization uses the statistics of the global batch. With False,
                 each worker uses its own rows, except in layers that have `synchronized=True`.
@@ -105,7 +94,7 @@ class Estimator(SavingEstimator):
         """
         known = inspect.signature(Estimator.from_keras).parameters.keys() - {"kwargs"}
         refuse_unknown("from_keras", kwargs, known, ArgumentError)
-        spec = KerasSpec(
+        model_spec = KerasSpec(
             model_creator=model_creator,
             compile_args_creator=compile_args_creator,
             config=arguments.config(config),
@@ -113,25 +102,29 @@ class Estimator(SavingEstimator):
                 precision, use_fp16, accumulate_steps, clip_grad_norm, sync_batch_norm
             ),
         )
-        spec.check()
+        model_spec.check()
         arguments.flag("cpu_binding", cpu_binding)
-        estimator = Estimator(
-            factory_of(spec, backend),
-            config=spec.config,
+        factory = factory_of(model_spec, backend)
+        worker_settings = WorkerSettings(
             workers_per_node=workers_per_node,
             num_workers=num_workers,
             min_workers=min_workers,
             max_failures=max_failures,
-            seed=seed,
             timeout=timeout,
-            model_dir=model_dir,
             log_to_driver=log_to_driver,
-            log_level=logging.INFO if arguments.flag("verbose", verbose) else logging.WARNING,
             use_gpu=use_gpu,
-            step_options=spec.step_options,
-        )
-        estimator._spec = spec
-        return estimator
+        ).validated()
+        return EstimatorSpec(
+            estimator_class=Estimator,
+            framework=KerasFramework(),
+            model_spec=model_spec,
+            factory=factory,
+            log_level=logging.INFO if arguments.flag("verbose", verbose) else logging.WARNING,
+            seed=arguments.seed(seed),
+            worker_settings=worker_settings,
+            worker_shape=worker_settings.shape(),  # This refuses workers that can never fit.
+            model_dir=None if model_dir is None else storage.resolve(model_dir),
+        ).build()
 
     def fit(
         self,
@@ -156,7 +149,7 @@ class Estimator(SavingEstimator):
         allow_nan: bool = False,
         resume: bool = False,
     ) -> dict[str, Any]:
-        """Trains on, from where the last call ended. Gives Keras's history, a list for each log.
+        """Continues training where the last call ended, and returns Keras's history as a dict.
 
         Args:
             data: A Spark or pandas DataFrame, XShards, a Ray Dataset, `(x, y)` arrays, or
@@ -165,12 +158,12 @@ class Estimator(SavingEstimator):
             batch_size: The rows of one step, on all workers together.
             verbose: Unless 0, shows a progress bar on the driver.
             validation_data: Evaluated after each epoch, with the same column arguments.
-            steps_per_epoch: By default, every row once. Otherwise each epoch goes on where the
-                last one ended, and round again.
-            data_config: Reaches a data creator as `config["data_config"]`.
+            steps_per_epoch: By default an epoch has every row once. Otherwise each epoch continues
+                where the last one ended, and starts over when the rows run out.
+            data_config: Is passed to a data creator as `config["data_config"]`.
             feature_cols: The model's inputs: a list, or a dict by the inputs' names. Omitted
                 `feature_cols` and `label_cols` mean those of the last fit.
-            label_cols: The same for its outputs.
+            label_cols: The model's targets, in the same forms.
             shuffle: By default `config["shuffle"]`, else True; a Dataset decides for itself.
             weight_col: Makes the loss `sum(weight * row's loss) / rows`.
             transform: Maps a batch's dict of arrays, by column name, to the same, in the worker.
@@ -190,11 +183,6 @@ class Estimator(SavingEstimator):
             data_config=data_config,
         )
         columns = self._columns(data, feature_cols, label_cols, weight_col, transform, allow_nan)
-        recorded = call_record(batch_size, shuffle, columns) | {
-            "epochs": epochs,
-            "steps_per_epoch": steps_per_epoch,
-            "class_weight": class_weight,
-        }
         request = FitRequest(
             data=data,
             validation_data=validation_data,
@@ -205,14 +193,20 @@ class Estimator(SavingEstimator):
             bar=bool(options.verbose),
             resume=resume,
             steps_per_epoch=options.steps,
-            settings={
+            identity_settings={
                 "class_weight": options.class_weight,
                 "initial_epoch": first,
                 "data_config": data_config,
             },
+            logged_arguments={
+                "epochs": epochs,
+                "steps_per_epoch": steps_per_epoch,
+                "class_weight": class_weight,
+            },
         )
-        listen = partial(listening, _callbacks.loggers(callbacks), self, recorded, resume)
-        by_epoch = self._fit(request, listen=listen)
+        context = self._fit_context(request)
+        listeners = [MLflowListener(logger, context) for logger in _callbacks.loggers(callbacks)]
+        by_epoch = self._trainer.fit(request, listeners)
         history = [by_rank[0] for by_rank in by_epoch]
         if history:
             _callbacks.remember_bests(callbacks, history[-1].pop(CHECKPOINT_BESTS, []))
@@ -239,10 +233,12 @@ class Estimator(SavingEstimator):
         transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> dict[str, Any]:
-        """Gives `validation_loss` and `validation_<metric>`, over all rows. Arguments as in `fit`.
+        """Returns `validation_loss` and `validation_<metric>`, over all rows.
+
+        The other arguments are those of `fit`.
 
         Args:
-            num_steps: Takes only the first so many batches.
+            num_steps: Evaluates only this many batches, from the start.
             sample_weight: Refused. Weights travel with their rows, as `weight_col`.
         """
         if sample_weight is not None:
@@ -257,11 +253,11 @@ class Estimator(SavingEstimator):
             data_config=data_config,
         )
         columns = self._columns(data, feature_cols, label_cols, weight_col, transform, allow_nan)
-        logs = self._evaluate(
+        logs = self._trainer.evaluate(
             data, columns, batch_size=batch_size, options=options, bar=bool(options.verbose)
         )[0]
         results = {f"validation_{name}": value for name, value in logs.items()}
-        # Where Orca's Ray backend puts the loss of a model with no metrics.
+        # BigDL Orca's Ray backend returns the loss of a model with no metrics under "results".
         return results | ({"results": logs["loss"]} if list(logs) == ["loss"] else {})
 
     def predict(
@@ -279,7 +275,7 @@ class Estimator(SavingEstimator):
         transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> Any:
-        """Gives the data with a `prediction` column added, or arrays for arrays.
+        """Returns the data with a `prediction` column added, or arrays if the data is arrays.
 
         On a Spark DataFrame this is a lazy transformation with the weights as they are now. It
         needs no Ray, and outlives the estimator.
@@ -292,7 +288,7 @@ class Estimator(SavingEstimator):
         if steps is not None:
             raise ArgumentError("predict takes no steps=: it covers every row. Limit the data.")
         options = Options(callbacks=_callbacks.anchored(callbacks), verbose=_verbosity(verbose))
-        return self._predict(
+        return self._predictor.predict(
             data,
             self._columns(data, feature_cols, None, None, transform, allow_nan),
             batch_size=batch_size,
@@ -302,13 +298,13 @@ class Estimator(SavingEstimator):
         )
 
     def get_model(self, sample_input: Any = None, set_weights: bool = True) -> Any:
-        """A new, plain Keras model with the trained weights and optimizer state.
+        """Returns a new, plain Keras model with the trained weights and optimizer state.
 
         Args:
-            sample_input: Builds a model that has no weights until it is called, and was not yet.
+            sample_input: Builds the model, if it has not created its weights yet.
             set_weights: If False, the model is as its creator makes it.
         """
-        snapshot = self._snapshot() if set_weights else Snapshot(seed=self.seed)
+        snapshot = self._trainer.snapshot_with_state() if set_weights else Snapshot(seed=self.seed)
         runner = self._runner(snapshot)
         if sample_input is not None and not runner.model.built:
             runner.build(sample_input)
@@ -317,39 +313,23 @@ class Estimator(SavingEstimator):
     def _columns(
         self, data: Any, features: Any, labels: Any, weight: Any, transform: Any, allow_nan: Any
     ) -> ColumnArguments:
-        if self._spec.model_creator is None and self._spec.saved is None:
-            self._snapshot()  # says so, before any data is converted
+        model_spec = self._trainer.spec.model_spec
+        if model_spec.model_creator is None and model_spec.saved is None:
+            # This raises the error for a missing model, before any data is converted.
+            self._trainer.snapshot_with_state()
         return ColumnArguments(
             feature_cols=features,
             label_cols=labels,
             weight_col=weight,
-            transform=self._transform(transform, data),
+            transform=self._trainer.resolve_transform(transform, data),
             allow_nan=arguments.flag("allow_nan", allow_nan),
             takes_names=True,
+            takes_text=True,
+            has_ragged_inputs=self._has_ragged_inputs,
         )
-
-    def _suited(self, columns: ColumnArguments) -> ColumnArguments:
-        return replace(columns, takes_text=True, has_ragged_inputs=self._has_ragged_inputs)
 
     def _has_ragged_inputs(self) -> bool:
         return self._runner(Snapshot(seed=self.seed)).input_signature.takes_ragged
-
-    def _check_loader_settings(self, selection: Selection) -> None:
-        for key in ("collate_fn", "sampler", "batch_sampler"):
-            if self._config.get(key) is not None:
-                raise ArgumentError(
-                    f"config[{key!r}] is a setting of torch's, and is not applied to a Keras "
-                    "model's rows. Use transform=, or a data creator."
-                )
-
-    def _display(self, label: str, bar: bool | None, listeners: Listeners | None = None) -> Display:
-        return EpochDisplay(label, bar=bar, log_level=self._log_level, listeners=listeners)
-
-    def _decode_stats(self, content: bytes) -> Any:
-        return CODEC.loads(content)
-
-    def _weights_of(self, snapshot: Snapshot) -> Snapshot:
-        return checkpoints.weights_of(snapshot)
 
 
 def _verbosity(value: Any) -> int:

@@ -14,7 +14,8 @@ from torch.utils.data import BatchSampler, DataLoader, TensorDataset
 
 from learn.errors import ArgumentError, InputError
 from orca.learn.metrics import AUC, MAE
-from orca.learn.pytorch import Estimator, TrainingOperator
+from orca.learn.pytorch import TrainingOperator
+from orca.learn.pytorch._framework import STATE_FORMAT
 from orca.learn.pytorch.callbacks import Callback
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_loop import note
@@ -376,7 +377,7 @@ class Counting(TrainingOperator):
 def test_every_snapshot_of_an_operator_leads_to_the_same_bits(team, operator, places):
     arguments = {"epochs": 2, "shuffle": True, "validation": DATA}
     whole = team.fit(spec(operator), DATA, 5, resume_point=EVERY_STEP, **arguments)[0]
-    found = attempts(whole.sent, Estimator._states)
+    found = attempts(whole.sent, STATE_FORMAT)
     assert len(found) == places  # an operator's own epoch has none within it
     for (epoch, _), resume_point in found.items():
         resumed = team.fit(spec(operator), DATA, 5, resume_point=resume_point, **arguments)[0]

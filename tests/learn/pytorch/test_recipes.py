@@ -8,7 +8,7 @@ from torch import nn
 from learn.errors import ArgumentError
 from learn.pytorch.data import devices
 from learn.step_options import StepOptions
-from orca.learn.pytorch import Estimator
+from orca.learn.pytorch._framework import STATE_FORMAT
 from orca.learn.pytorch.callbacks import Callback, MainCallback
 from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_loop import note
@@ -155,7 +155,7 @@ def test_a_step_that_overflows_on_one_worker_is_skipped_by_all_and_the_scale_is_
     assert len(scales) == 1
     assert scales.pop() <= 2**16 / 4
     assert all(weight.isfinite().all() for weight in results[0].weights.values())
-    resume_point = attempts(results[0].sent, Estimator._states)[1, 1]
+    resume_point = attempts(results[0].sent, STATE_FORMAT)[1, 1]
     resumed = team.fit(half, (X, y), 12, epochs=2, resume_point=resume_point)[0]
     assert resumed.state["scaler"] == results[0].state["scaler"]
     torch.testing.assert_close(resumed.weights, results[0].weights, rtol=0, atol=0)

@@ -14,7 +14,7 @@ from learn.errors import CheckpointError
 from learn.pytorch.callbacks import Callback, MainCallback
 from learn.pytorch.saving import checkpoint
 from learn.state.snapshot import Snapshot, StateHandle
-from orca.learn.pytorch import Estimator
+from orca.learn.pytorch._framework import STATE_FORMAT
 from tests.learn.pytorch.team import regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
@@ -38,7 +38,7 @@ def spec(*middle):
 def check(team, spec, data, places, *, later=3, tolerance=0, **arguments):
     arguments = {"epochs": 3, "shuffle": None if callable(data) else True, **arguments}
     whole = team.fit(spec, data, 6, resume_point=EVERY_STEP, **arguments)[0]
-    found = attempts(whole.sent, Estimator._states)
+    found = attempts(whole.sent, STATE_FORMAT)
     for place in places:
         resumed = team.fit(spec, data, 6, resume_point=found[place], workers=later, **arguments)[0]
         torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=tolerance)
@@ -115,9 +115,7 @@ def test_every_snapshot_leads_to_the_same_bits(team):
     assert [stats.overall["begun"] for stats in whole.stats] == [1, 2, 3]
     # After the last epoch, no hook makes that one again, and after_run might use it.
     with pytest.raises(CheckpointError, match=r"without Stateful\.error"):
-        team.fit(
-            model, DATA, 6, resume_point=attempts(whole.sent, Estimator._states)[3, 0], **arguments
-        )
+        team.fit(model, DATA, 6, resume_point=attempts(whole.sent, STATE_FORMAT)[3, 0], **arguments)
 
 
 @pytest.mark.parametrize("later", [1, 2])
@@ -136,7 +134,7 @@ def test_what_a_hook_takes_from_the_size_is_not_that_of_the_earlier_workers(team
 
     arguments = {"epochs": 2, "callbacks": [Sized()]}
     whole = team.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
-    resume_point = attempts(whole.sent, Estimator._states)[1, 2]
+    resume_point = attempts(whole.sent, STATE_FORMAT)[1, 2]
     assert team.fit(spec(), DATA, 6, resume_point=resume_point, workers=2, **arguments)[
         1
     ].notes == (2, 10)
@@ -193,7 +191,7 @@ def test_a_data_creator_draws_what_it_would_have(team, creator):
 
 def test_an_epoch_of_each_workers_own_batches_starts_again_on_other_workers(team):
     whole = team.fit(spec(), own_batches, 6, resume_point=EVERY_STEP)[0]
-    resume_point = attempts(whole.sent, Estimator._states)[0, 2]
+    resume_point = attempts(whole.sent, STATE_FORMAT)[0, 2]
     with pytest.warns(UserWarning, match="Epoch 1 starts again"):
         resumed = team.fit(spec(), own_batches, 6, resume_point=resume_point, workers=2)[0]
     torch.testing.assert_close(
@@ -241,7 +239,7 @@ class HooksLate(Callback):
 def test_resuming_without_something_that_training_made_is_refused(team, kind, place, missing):
     arguments = {"epochs": 3, "callbacks": [kind()], "workers": 1}
     whole = team.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
-    resume_point = attempts(whole.sent, Estimator._states)[place]
+    resume_point = attempts(whole.sent, STATE_FORMAT)[place]
     with pytest.raises(CheckpointError, match=f"cannot be resumed without {missing}"):
         team.fit(spec(), DATA, 6, resume_point=resume_point, **arguments)
 
@@ -271,6 +269,6 @@ def test_each_worker_gets_its_own_attributes_of_the_model(team, later):
 
     arguments = {"epochs": 2, "callbacks": [Marks()]}
     whole = team.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
-    resume_point = attempts(whole.sent, Estimator._states)[1, 2]
+    resume_point = attempts(whole.sent, STATE_FORMAT)[1, 2]
     resumed = team.fit(spec(), DATA, 6, resume_point=resume_point, workers=later, **arguments)
     assert [result.notes for result in resumed] == [((rank, later), 10) for rank in range(later)]

@@ -7,7 +7,7 @@ import tensorflow as tf
 from learn.distributed.channel import File
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
-from orca.learn.tf2 import Estimator
+from orca.learn.tf2._framework import STATE_FORMAT
 from tests.learn.tf2.workers import Result, alone, assert_close, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
@@ -48,7 +48,7 @@ def test_snapshots_lead_to_the_same_bits_and_the_same_log(team, keras):
     whole = fit(EVERY_STEP)
     assert len(whole.value) == 4
     assert len(set(whole.logged("learning_rate" if keras.__name__ == "keras" else "lr"))) == 2
-    found = attempts(whole.sent, Estimator._states)
+    found = attempts(whole.sent, STATE_FORMAT)
     for place in [(0, 2), (2, 4), (4, 0)]:
         resumed = fit(found[place])
         assert len(resumed.value) == 4 - place[0]
@@ -61,7 +61,7 @@ def test_one_worker_finishes_what_three_began(team, keras):
     model = creator(lambda keras: mlp(keras, metrics=["mae"]), keras)
     whole = team.fit(model, ROWS, epochs=2, resume_point=EVERY_STEP)[0]
     runner = alone(model)
-    resume_point = attempts(whole.sent, Estimator._states)[1, 3]
+    resume_point = attempts(whole.sent, STATE_FORMAT)[1, 3]
     (logs,) = runner.fit(ROWS, None, Options(epochs=range(2)), resume_point)
     assert_close(checkpoint.state_of(runner.snapshot()).weights, whole.weights)
     assert timeless(logs) == pytest.approx(timeless(whole.value[1]), rel=1e-5)
@@ -72,7 +72,7 @@ def test_three_workers_finish_what_one_began_though_two_get_no_more_rows(team, k
     model = creator(lambda keras: mlp(keras, metrics=["mae"]), keras)
     runner = alone(model)
     (logs,) = runner.fit(ROWS, None, Options(), EVERY_STEP)
-    resume_point = attempts(runner.state.channel.sent, Estimator._states)[0, 4]
+    resume_point = attempts(runner.state.channel.sent, STATE_FORMAT)[0, 4]
     resumed = team.fit(model, ROWS, resume_point=resume_point)[0]
     assert_close(resumed.weights, checkpoint.state_of(runner.snapshot()).weights)
     assert timeless(resumed.value[0]) == pytest.approx(timeless(logs), rel=1e-5)
@@ -108,7 +108,7 @@ def test_the_data_goes_on_where_it_was(keras, data, steps):
         return Result(logs, runner.snapshot(), runner.state.channel.sent)
 
     whole = fit(EVERY_STEP)
-    assert_same(fit(attempts(whole.sent, Estimator._states)[1, 2]), whole)
+    assert_same(fit(attempts(whole.sent, STATE_FORMAT)[1, 2]), whole)
 
 
 @on("tf_keras")
@@ -121,7 +121,7 @@ def test_workers_with_shards_of_different_lengths_take_snapshots_together(team, 
 
     whole = team.fit(creator(mlp, keras), feed(own_shard, 6), resume_point=EVERY_STEP)[0]
     assert whole.logged("num_samples") == [25]
-    resume_point = attempts(whole.sent, Estimator._states)[0, 2]
+    resume_point = attempts(whole.sent, STATE_FORMAT)[0, 2]
     assert_same(
         team.fit(creator(mlp, keras), feed(own_shard, 6), resume_point=resume_point)[0], whole
     )
@@ -137,7 +137,7 @@ def test_a_loss_goes_on_with_the_draws_of_keras_random(team, keras):
         return mlp(keras, loss, middle=[keras.layers.Dropout(0.3)])
 
     whole = team.fit(creator(make, keras), ROWS, epochs=2, resume_point=EVERY_STEP)[0]
-    resume_point = attempts(whole.sent, Estimator._states)[0, 2]
+    resume_point = attempts(whole.sent, STATE_FORMAT)[0, 2]
     assert_same(team.fit(creator(make, keras), ROWS, epochs=2, resume_point=resume_point)[0], whole)
 
 
@@ -149,6 +149,4 @@ def test_draws_that_cannot_be_resumed_are_warned_of(keras):
     first, second = (alone(creator(sampling, keras)) for _ in range(2))
     first.fit(ROWS, None, Options(), EVERY_STEP)
     with pytest.warns(UserWarning, match="draws from tf.random"):
-        second.fit(
-            ROWS, None, Options(), attempts(first.state.channel.sent, Estimator._states)[0, 2]
-        )
+        second.fit(ROWS, None, Options(), attempts(first.state.channel.sent, STATE_FORMAT)[0, 2])

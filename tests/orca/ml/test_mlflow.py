@@ -10,7 +10,7 @@ import torch
 
 from orca.errors import ArgumentError, WorkerError
 from orca.learn import pytorch, tf2
-from orca.learn._reporting.mlflow import _Record
+from orca.learn._reporting.mlflow import RunWriter
 from orca.learn.pytorch.callbacks import Callback, MLflowCallback
 from orca.learn.tf2.callbacks import MLflowCallback as KerasMLflowCallback
 from tests.conformance.reference import assert_close, problem
@@ -158,12 +158,12 @@ def test_a_mistaken_keyword_is_refused_before_training(spark, store):
 
 def test_any_name_is_taken_and_an_outage_loses_nothing(store, monkeypatch):
     run_id = store.create_run("0").info.run_id
-    record = _Record(store, run_id, resume=False)
-    record.add_params({"config": {"a[0]": "x" * 9000, "f": len, "deep": {"/../b": None}}})
+    record = RunWriter(store, run_id, resume=False)
+    record.log_params({"config": {"a[0]": "x" * 9000, "f": len, "deep": {"/../b": None}}})
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="sent again later"):
         patch.setattr(store, "log_batch", lambda *_, **__: 1 / 0)
-        record.add_epoch({"epoch": 1, "top@5": 0.5}, {})
-    record.add_epoch({"epoch": 2, "top@5": float("nan")}, {})
+        record.log_epoch({"epoch": 1, "top@5": 0.5}, {})
+    record.log_epoch({"epoch": 2, "top@5": float("nan")}, {})
     params = {"config.a_0_": "x" * 6000, "config.f": "len", "config.deep./_/b": "None"}
     assert store.get_run(run_id).data.params == params
     np.testing.assert_equal(

@@ -394,7 +394,9 @@ def test_only_a_silence_after_a_return_is_not_a_loss(finished, raised, kind):
             on_message(0, _worker.Finished())
         raise raised("", 1)
 
-    team = _workers.Team(mock.Mock(WorkerSettings, timeout=1, log_to_driver=False), None)
+    team = _workers.Team(
+        mock.Mock(settings=mock.Mock(WorkerSettings, timeout=1, log_to_driver=False)), None
+    )
     with pytest.raises(WorkerError) as caught:
         team._run(mock.Mock(run=run), Job(backend="tf2", seed=0), None, print)
     assert type(caught.value) is kind

@@ -1,4 +1,4 @@
-"""Ends training when it has stopped helping."""
+"""A callback that ends training when a metric has stopped improving."""
 
 import copy
 import math
@@ -12,27 +12,30 @@ from learn.errors import ArgumentError
 from learn.pytorch.adapters import compiled
 from learn.pytorch.runner import TorchRunner
 from orca.learn import _arguments as arguments
-from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
+from orca.learn._fit_request import FitContext
+from orca.learn.pytorch.callbacks._on_driver import DriverCallback, Receiver, scalars
 
 __all__ = ["EarlyStopping"]
 
-_BETTER = {
+# The direction in which a metric improves, by the words in its name.
+_MODE_PATTERNS = {
     "min": "loss|mse|mae|error|entropy|divergence|poisson",
     "max": "acc|auc|auroc|f1|precision|recall",
 }
+# The attributes that rank 0 sends to the driver's object after each epoch.
 _RESULTS = ("best", "best_epoch", "stopped_epoch")
 
 
-class EarlyStopping(Reporter):
+class EarlyStopping(DriverCallback):
     """Ends `fit` once `monitor` has not improved for `patience` epochs in a row.
 
     Afterwards `best`, `best_epoch` and `stopped_epoch` are set on the driver's object too.
 
     Args:
         monitor: A key of an epoch's statistics.
-        min_delta: A smaller change is no improvement.
-        mode: "min" or "max". "auto" tells from the name, or refuses.
-        restore_best_weights: Ends the call with the best epoch's weights, stopped early or not.
+        min_delta: A smaller change than this does not count as an improvement.
+        mode: "min" or "max". "auto" infers it from the name, and raises if that is unclear.
+        restore_best_weights: Ends the call with the best epoch's weights, even if all epochs ran.
     """
 
     monitor: str
@@ -49,12 +52,13 @@ class EarlyStopping(Reporter):
         mode: str = "auto",
         restore_best_weights: bool = False,
     ) -> None:
-        super().__init__()
         if not isinstance(min_delta, Real) or not float(min_delta) >= 0:
             raise ArgumentError(f"min_delta must be a number of at least 0, not {min_delta!r}.")
         self.monitor, self.min_delta = str(monitor), min_delta
         self.patience = arguments.count("patience", patience, least=0)
-        self.mode = _mode(self.monitor, arguments.choice("mode", mode, ("auto", *_BETTER)))
+        self.mode = _resolve_mode(
+            self.monitor, arguments.choice("mode", mode, ("auto", *_MODE_PATTERNS))
+        )
         self.restore_best_weights = arguments.flag("restore_best_weights", restore_best_weights)
         self._reset()
 
@@ -81,7 +85,7 @@ class EarlyStopping(Reporter):
                 self._weights = [copy.deepcopy(compiled.state_dict(m)) for m in runner._bare_models]
         elif self._waited >= self.patience:
             runner.stop, self.stopped_epoch = True, runner.epochs
-        self._tell(runner, {name: getattr(self, name) for name in _RESULTS})
+        self._send_to_driver(runner, {name: getattr(self, name) for name in _RESULTS})
 
     def after_run(self, runner: TorchRunner) -> None:
         for model, weights in zip(runner._bare_models, self._weights, strict=False):
@@ -93,13 +97,13 @@ class EarlyStopping(Reporter):
         return (self.best - value if self.mode == "min" else value - self.best) > self.min_delta
 
     @contextmanager
-    def _listening(self, run: Run) -> Iterator[Listener]:
+    def _open_on_driver(self, fit: FitContext) -> Iterator[Receiver]:
         self._reset()
         yield vars(self).update
 
 
-def _mode(monitor: str, mode: str) -> str:
-    fitting = [name for name, words in _BETTER.items() if re.search(words, monitor.lower())]
-    if mode == "auto" and len(fitting) != 1:
+def _resolve_mode(monitor: str, mode: str) -> str:
+    matches = [name for name, words in _MODE_PATTERNS.items() if re.search(words, monitor.lower())]
+    if mode == "auto" and len(matches) != 1:
         raise ArgumentError(f"Say whether {monitor!r} should fall or rise: mode='min' or 'max'.")
-    return fitting[0] if mode == "auto" else mode
+    return matches[0] if mode == "auto" else mode

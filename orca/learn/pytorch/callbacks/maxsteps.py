@@ -1,4 +1,4 @@
-"""Ends a call after a number of steps."""
+"""A callback that ends a fit after a number of steps."""
 
 from learn.pytorch.runner import TorchRunner
 from orca._ported.torch_callbacks import Callback

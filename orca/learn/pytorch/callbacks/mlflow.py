@@ -1,16 +1,14 @@
-"""Parameters, metrics and the model in MLflow."""
+"""A callback that logs parameters, metrics and the model to MLflow."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
-from learn.pytorch.runner import TorchRunner
+from orca._ported.torch_callbacks import Callback
 from orca.learn._reporting.mlflow import MLflowLogger
-from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
 
 __all__ = ["MLflowCallback"]
 
 
-class MLflowCallback(MLflowLogger, Reporter):
+class MLflowCallback(MLflowLogger, Callback):
     """Logs a call of `fit` from the driver: its parameters, each epoch once, and the module.
 
     It logs to the active run and leaves it open, or else starts a run and ends it. Afterwards
@@ -27,15 +25,9 @@ class MLflowCallback(MLflowLogger, Reporter):
 
     _flavors = ("mlflow.pytorch",)
 
-    def after_train_epoch(self, runner: TorchRunner) -> None:
-        self._tell(runner, scalars(runner.epoch_stats) | {"epoch": runner.epochs})
-
-    def _listening(self, run: Run) -> AbstractContextManager[Listener]:
-        return self._tracking(run.estimator, run.arguments, run.resume)
-
     def _log_model(self, estimator: Any, keywords: dict[str, Any]) -> Any:
-        import mlflow.pytorch  # only now, since it is optional
+        import mlflow.pytorch  # an optional dependency
 
-        if keywords.get("input_example") is None:  # which the default format is traced on
+        if keywords.get("input_example") is None:  # The default format needs one for tracing.
             keywords.setdefault("serialization_format", "pickle")
         return mlflow.pytorch.log_model(estimator.get_model(), **keywords)

@@ -1,4 +1,4 @@
-"""Saves the model now and then, in files that `load` reads."""
+"""A callback that saves the model periodically, in files that `load` reads."""
 
 import os
 import re
@@ -12,9 +12,9 @@ from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import checkpoint
 from orca.data import storage
 from orca.learn import _arguments as arguments
-from orca.learn._estimator import LAST
-from orca.learn._output_folder import check_folder
-from orca.learn.pytorch.callbacks._reporter import Listener, Reporter, Run, scalars
+from orca.learn._fit_request import FitContext
+from orca.learn._output_folder import LAST_CHECKPOINT, check_folder
+from orca.learn.pytorch.callbacks._on_driver import DriverCallback, Receiver, scalars
 
 __all__ = ["ModelCheckpoint"]
 
@@ -23,14 +23,18 @@ _SUFFIX = ".ckpt"
 Path = str | os.PathLike[str]
 
 
-class ModelCheckpoint(Reporter):
-    """`"d/m-{epoch}"` gives `d/m-epoch=1.ckpt` and so on, and `d/last.ckpt` when `fit` ends.
+class ModelCheckpoint(DriverCallback):
+    """Saves the model periodically, and as `last.ckpt` in the same folder when `fit` ends.
+
+    For example, `"d/m-{epoch}"` gives `d/m-epoch=1.ckpt` and so on, and `d/last.ckpt`.
 
     Args:
-        filepath: On the driver, or remote. Its last part may hold `{epoch}`, `{iter}` and, by
-            epoch, any of its statistics, as in `{val_loss:.3f}`. A folder gets one of the two.
+        filepath: A path on the driver, or a remote one. Its last part may hold `{epoch}`, `{iter}`
+            and, with `by_epoch`, any of the epoch's statistics, as in `{val_loss:.3f}`. If it is a
+            folder, the files are named by `{epoch}` or `{iter}`.
         by_epoch: Whether `interval` counts epochs or steps.
-        interval: -1 is each epoch, or by steps, never.
+        interval: The epochs or steps between two files. -1 means every epoch, or with
+            `by_epoch=False`, only `last.ckpt`.
     """
 
     def __init__(
@@ -40,23 +44,22 @@ class ModelCheckpoint(Reporter):
         by_epoch: bool = True,
         interval: int = -1,
     ) -> None:
-        super().__init__()
         self.save_weights_only = arguments.flag("save_weights_only", save_weights_only)
         self.by_epoch = arguments.flag("by_epoch", by_epoch)
         self.interval = interval if interval == -1 else arguments.count("interval", interval)
         path = storage.resolve(filepath or os.curdir)
         if str(filepath).endswith("/") or storage.is_folder(path):
             path /= "{epoch}" if by_epoch else "{iter}"
-        self._folder, self._name = path.parent, _spelt_out(path.name.removesuffix(_SUFFIX))
+        self._folder, self._name = path.parent, _with_field_names(path.name.removesuffix(_SUFFIX))
 
     @classmethod
     def get_latest_checkpoint(cls, dirname: Path) -> str:
-        """The path of `last.ckpt` in the folder."""
-        path = storage.resolve(dirname) / LAST
+        """Returns the path of `last.ckpt` in the folder."""
+        path = storage.resolve(dirname) / LAST_CHECKPOINT
         if not storage.is_file(path):
             raise CheckpointError(
-                f"{path.parent.redacted} holds no {LAST}. fit writes one there as it ends, when "
-                "that is its model_dir= or a ModelCheckpoint's folder."
+                f"{path.parent.redacted} holds no {LAST_CHECKPOINT}. fit writes one there as it "
+                "ends, when that is its model_dir= or a ModelCheckpoint's folder."
             )
         return str(path)
 
@@ -80,27 +83,28 @@ class ModelCheckpoint(Reporter):
         runner.save_checkpoint(str(self._folder / f"{name}{_SUFFIX}"), self.save_weights_only)
 
     @contextmanager
-    def _listening(self, run: Run) -> Iterator[Listener]:
-        began = run.estimator._manager.snapshot
-        if not (run.resume or began.epoch or began.global_step) and self._finds_checkpoints():
+    def _open_on_driver(self, fit: FitContext) -> Iterator[Receiver]:
+        first = fit.store.snapshot
+        is_new_model = not (fit.request.resume or first.epoch or first.global_step)
+        if is_new_model and self._folder_has_checkpoints():
             raise ArgumentError(
                 f"{self._folder.redacted} holds checkpoints, which this new model's would replace. "
                 "Give another folder, or load one of them first to train on from it."
             )
         check_folder(self._folder)
         yield lambda _: None
-        # From here, since another callback's after_run may yet change the weights.
-        last = run.estimator._manager.snapshot
+        # The driver writes the last file, because any callback's after_run may change the weights.
+        last = fit.store.snapshot
         last = checkpoint.weights_of(last) if self.save_weights_only else last
-        storage.write(self._folder / LAST, checkpoint.to_file(last))
+        storage.write(self._folder / LAST_CHECKPOINT, checkpoint.to_file(last))
 
-    def _finds_checkpoints(self) -> bool:
+    def _folder_has_checkpoints(self) -> bool:
         entries = storage.entries(self._folder) if storage.is_folder(self._folder) else []
         return any(entry.location.suffix == _SUFFIX for entry in entries)
 
 
-def _spelt_out(name: str) -> str:
-    """`m-{epoch:02d}` becomes `m-epoch={epoch:02d}`."""
+def _with_field_names(name: str) -> str:
+    """Puts each field's name before it, so that `m-{epoch:02d}` becomes `m-epoch={epoch:02d}`."""
     try:
         parts = list(string.Formatter().parse(name))
         if any(field is not None and not field.isidentifier() for _, field, _, _ in parts):

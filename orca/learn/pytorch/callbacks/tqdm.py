@@ -1,4 +1,4 @@
-"""A progress bar for one call."""
+"""A callback that shows a progress bar for one call."""
 
 from orca._ported.torch_callbacks import Callback
 

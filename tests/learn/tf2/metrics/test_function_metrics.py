@@ -8,7 +8,7 @@ from sklearn import metrics as sk
 from learn import metric_memory
 from learn.errors import DataError
 from learn.tf2.options import Options
-from orca.learn.tf2 import Estimator
+from orca.learn.tf2._framework import STATE_FORMAT
 from tests.learn.tf2.losses.test_global_loss import SENTENCES, in_order, rmse, sentences, tagger
 from tests.learn.tf2.workers import alone, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
@@ -109,6 +109,6 @@ def test_too_many_rows_are_refused_unless_the_function_is_declared_a_mean(keras,
 def test_one_worker_finishes_an_epoch_of_three_with_the_same_logs(team, keras):
     make, data = creator(lambda k: mlp(k, rmse, metrics=[drift, in_order]), keras), feed((X, Y), 8)
     whole = team.fit(make, data, data, resume_point=EVERY_STEP)[0]
-    resume_point = attempts(whole.sent, Estimator._states)[0, 3]
+    resume_point = attempts(whole.sent, STATE_FORMAT)[0, 3]
     [logs] = alone(make).fit(data, data, Options(), resume_point)
     assert timeless(logs) == pytest.approx(timeless(whole.value[0]), rel=1e-4)

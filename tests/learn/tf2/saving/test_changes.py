@@ -8,7 +8,7 @@ from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
-from orca.learn.tf2 import Estimator
+from orca.learn.tf2._framework import STATE_FORMAT
 from tests.learn.tf2.workers import alone, assert_close, creator, feed, mlp, on, regression
 from tests.learn.trails import EVERY_STEP, attempts
 
@@ -70,7 +70,7 @@ def test_changed_attributes_take_effect_and_are_restored(keras):
     model.fit(X, Y, 4, epochs=2, shuffle=False, verbose=0)
 
     whole = fit(keras, range(3), 3, resume_point=EVERY_STEP)
-    resume_point = attempts(whole.state.channel.sent, Estimator._states)[2, 1]
+    resume_point = attempts(whole.state.channel.sent, STATE_FORMAT)[2, 1]
     saved = checkpoint.from_file(checkpoint.to_file(resume_point.start), "file", 0, trusted=False)
     for runner in (
         whole,
@@ -85,7 +85,7 @@ def test_changed_attributes_take_effect_and_are_restored(keras):
 @on("keras")
 def test_a_change_within_an_epoch_takes_effect_at_the_same_step_after_a_restart(keras):
     whole = fit(keras, range(2), 1, resume_point=EVERY_STEP)
-    resume_point = attempts(whole.state.channel.sent, Estimator._states)[0, 2]
+    resume_point = attempts(whole.state.channel.sent, STATE_FORMAT)[0, 2]
     resumed = fit(keras, range(2), 1, None, resume_point)
     np.testing.assert_equal(resumed.model.get_weights(), whole.model.get_weights())
 

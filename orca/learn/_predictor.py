@@ -1,0 +1,132 @@
+"""Runs an estimator's `predict`, in the same way for every framework."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from learn.errors import ArgumentError
+from learn.prediction.outputs import Output
+from learn.serialization import Serialized
+from orca._predict import output_columns, spark
+from orca._predict.scoring import ScoringSpec
+from orca.data._blocks import transfer
+from orca.data._blocks.blocks import Blocks
+from orca.data._convert import inputs, spark_columns
+from orca.data._convert.selection import ColumnArguments
+from orca.learn import _arguments as arguments
+from orca.learn._recovery import last_fit
+from orca.learn._reporting.file_writer import FileWriter
+from orca.learn._reporting.listener import ListenerGroup
+from orca.learn._trainer import Trainer
+from ray_context.sizing import WorkerShape
+
+
+class Predictor:
+    """Adds a trainer's predictions to any kind of data.
+
+    Data on the driver is predicted at once, by the workers. A Spark DataFrame, XShards or a Ray
+    Dataset is predicted lazily, where its rows are, from a copy of the weights.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._probes = spark.ProbeCache()
+        # The last output, without its rows. It gives the types of the predictions for empty data.
+        self._last_output: Output | None = None
+
+    def predict(
+        self,
+        data: Any,
+        columns: ColumnArguments,
+        *,
+        batch_size: int,
+        output_cols: Any,
+        options: Any,
+        bar: bool | None,
+    ) -> Any:
+        batch_size = arguments.count("batch_size", batch_size)
+        options = Serialized.of(options)
+        names = output_columns.output_names(output_cols)
+        if isinstance(data, Blocks):
+            raise ArgumentError("predict takes the DataFrame itself, to add its columns to it.")
+        metadata = self._trainer.store.snapshot.metadata
+        columns = last_fit.with_last_columns(columns, metadata, labelled=False)
+        table = inputs.TableInput(data, columns, labelled=False)
+
+        if table.distributed is not None:
+            return self._predict_distributed(table, options, batch_size, names)
+        if inputs.is_spark_frame(data):
+            return self._predict_in_spark(table, options, batch_size, names)
+        output = self._predict_on_workers(table, options, batch_size, bar)
+        return output_columns.attach_predictions(data, self._output_or_empty(output, names), names)
+
+    def _predict_on_workers(
+        self, table: inputs.TableInput, options: Serialized[Any], batch_size: int, bar: bool | None
+    ) -> Output | None:
+        """Returns the model's output for all rows, or None if there are no rows."""
+        trainer = self._trainer
+        feed, blocks = table.feed(inputs.BatchOptions(batch_size), None)
+
+        def attempt(shape: WorkerShape) -> Output:
+            return trainer.runners(shape).predict(feed, options, listeners)
+
+        with (
+            trainer.lock,
+            ListenerGroup(trainer.display("predict", bar), FileWriter()) as listeners,
+        ):
+            if not blocks.num_rows:
+                return None
+            return trainer.workers.run_with_retries(attempt, listeners.on_restart)
+
+    def _predict_in_spark(
+        self,
+        table: inputs.TableInput,
+        options: Serialized[Any],
+        batch_size: int,
+        names: list[str] | None,
+    ) -> Any:
+        frame, used = table.data, table.selection.names
+        transfer.check_session(frame)
+        # Raises for a column that cannot pass through Arrow, also if the model does not use it.
+        spark_columns.arrow_types(frame.schema)
+        scoring = self._scoring_spec(table, options, batch_size)
+        probe = self._probes.probe(frame, used, scoring)
+        sample = self._output_or_empty(probe, names)
+        return spark.with_predictions(frame, used, scoring.with_shapes_of(probe), sample, names)
+
+    def _predict_distributed(
+        self,
+        table: inputs.TableInput,
+        options: Serialized[Any],
+        batch_size: int,
+        names: list[str] | None,
+    ) -> Any:
+        """Predicts XShards or a Ray Dataset, whose types are known only once a row is read."""
+        assert table.distributed is not None
+        scoring = self._scoring_spec(table, options, batch_size)
+        probe = None
+        if (row := table.distributed.first_row()) is not None:
+            table.check_types_of(row)
+            probe = scoring.probe(row)
+        sample = self._output_or_empty(probe, names)
+        return table.distributed.with_predictions(scoring.with_shapes_of(probe), sample, names)
+
+    def _scoring_spec(
+        self, table: inputs.TableInput, options: Serialized[Any], batch_size: int
+    ) -> ScoringSpec:
+        spec = self._trainer.spec
+        return ScoringSpec(
+            factory=spec.factory,
+            snapshot=spec.framework.weights_of(self._trainer.snapshot_with_state()),
+            selection=table.serialized_selection,
+            options=options,
+            batch_size=batch_size,
+            use_gpu=spec.worker_settings.use_gpu,
+        )
+
+    def _output_or_empty(self, output: Output | None, names: list[str] | None) -> Output:
+        """Returns the output, or in place of None an empty one with the types of the last."""
+        if output is None:
+            return output_columns.empty_output(self._last_output, names)
+        self._last_output = output_columns.empty_output(output, None)
+        return output

@@ -1,0 +1,296 @@
+"""Runs an estimator's calls on the driver, in the same way for every framework.
+
+A fit passes through these steps:
+
+1. The framework's `Estimator.fit` checks its arguments and makes a `FitRequest`.
+2. `Trainer.fit` checks the data and starts the `FitListener`s.
+3. Each attempt converts the rows to blocks, and asks the `StateStore` for a `ResumePoint`.
+4. `RemoteRunners.fit` calls the runner on every worker, and passes what they send to the listeners.
+5. If a worker is lost, the `WorkerManager` goes back to step 3.
+"""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from learn.errors import ArgumentError, CheckpointError
+from learn.serialization import Serialized
+from learn.state.resume_point import ResumePoint
+from learn.state.snapshot import Snapshot
+from orca.data import storage
+from orca.data._convert.inputs import BatchOptions, CreatorInput, TableInput, as_input
+from orca.data._convert.selection import ColumnArguments
+from orca.learn import _arguments as arguments
+from orca.learn._converted_data import ConvertedData
+from orca.learn._fit_request import FitRequest
+from orca.learn._recovery import last_fit
+from orca.learn._recovery.digest import digest
+from orca.learn._recovery.job import Job
+from orca.learn._recovery.model_description import ModelDescription
+from orca.learn._recovery.runs import CheckpointListener, RunTracker
+from orca.learn._recovery.state_store import StateStore
+from orca.learn._reporting.file_writer import FileWriter
+from orca.learn._reporting.listener import FitListener, FitStoppedError, ListenerGroup
+from orca.learn._reporting.progress import Display
+from orca.learn._runners import RemoteRunners
+from orca.learn._spec import EstimatorSpec
+from orca.learn._workers import WorkerManager
+from ray_context.sizing import WorkerShape
+
+
+class Trainer:
+    """Holds one estimator's spec, state and workers, and runs its fits and evaluations.
+
+    `EstimatorSpec.build` describes the arguments.
+    """
+
+    def __init__(
+        self,
+        spec: EstimatorSpec,
+        snapshot: Snapshot | None = None,
+        *,
+        workers: WorkerManager | None = None,
+        listeners: Sequence[FitListener] = (),
+        resume_point: ResumePoint | None = None,
+    ) -> None:
+        if snapshot is None:
+            snapshot = Snapshot(seed=secrets.randbits(31) if spec.seed is None else spec.seed)
+        self.spec = spec
+        self.store = StateStore(snapshot)
+        self.workers = workers or WorkerManager(spec.worker_settings)
+        self.model = _describe_model(spec)
+        self.last_shape = spec.worker_shape  # the workers that the last fit asked for
+        # Held for the length of a call, so that a call from another thread waits its turn.
+        self.lock = threading.RLock()
+        # If set, says why fit must not continue with the optimizer of the file that was loaded.
+        self.load_conflict: str | None = None
+        self._listeners = listeners
+        self._given_resume_point = resume_point
+        self.runs: RunTracker | None = None
+        if spec.model_dir is not None:
+            timeout = spec.worker_settings.timeout
+            self.runs = RunTracker(spec.model_dir, spec.framework.state_format, timeout)
+        # The step of the last load, and a hash of its file if that gave only some of the weights.
+        self._last_load: tuple[int, str | None] | None = None
+
+    def fit(self, request: FitRequest, callbacks: Sequence[FitListener]) -> list[Sequence[Any]]:
+        """Trains, and returns the statistics of the call's epochs as `stats[epoch][rank]`.
+
+        Args:
+            callbacks: The listeners of those of the user's callbacks that work on the driver.
+        """
+        if arguments.flag("resume", request.resume) and self.runs is None:
+            raise ArgumentError("resume=True needs checkpoints. Give the estimator a model_dir=.")
+        batch_size = arguments.count("batch_size", request.batch_size)
+        options = Serialized.of(request.options)
+        with self.lock:
+            if self.load_conflict is not None:
+                raise ArgumentError(self.load_conflict)
+            job = self._check_job(request, batch_size)
+            display = self.display("fit", request.bar)
+            checkpoints = [CheckpointListener(self.runs, self.save)] if self.runs else []
+            listeners = ListenerGroup(
+                self.store, display, FileWriter(), *callbacks, *checkpoints, *self._listeners
+            )
+            listeners.on_data_checked(job.train, job.validation)
+            if listeners.should_stop:
+                return []
+            attempt = partial(self._attempt_fit, job, options, display, listeners)
+            epochs = None
+            try:
+                with listeners:
+                    epochs = self.workers.run_with_retries(attempt, listeners.on_restart)
+            except FitStoppedError:
+                return self._finished_epochs()
+            except CheckpointError as error:
+                if epochs is None:
+                    raise
+                raise CheckpointError(
+                    f"{error} Training has finished, and the estimator holds the trained model: "
+                    "call save_checkpoint with a path that can be written."
+                ) from None
+            return epochs
+
+    def _attempt_fit(
+        self,
+        job: Job,
+        options: Serialized[Any],
+        display: Display,
+        listeners: ListenerGroup,
+        shape: WorkerShape,
+    ) -> list[Sequence[Any]]:
+        """Trains from the latest resume point, until the call ends or a worker is lost."""
+        self.last_shape = shape
+        runners = self.runners(shape)
+        with runners.starting_in_background(job.train, job.validation):
+            train = job.train.feed(display.converting)
+            validation = job.validation.feed(display.converting) if job.validation else None
+        if not self.store.has_resume_point:  # only now, because a run's identity includes its rows
+            first_point = self._first_resume_point(job)
+            self.store.begin(first_point, self._metadata(job), listeners.on_resume_point)
+        resume_point = self.store.next_attempt(job.order_fingerprint(self.store.snapshot))
+        earlier_epochs = self._finished_epochs()
+        by_rank = runners.fit(train, validation, options, resume_point, listeners)
+        return [*earlier_epochs, *zip(*by_rank, strict=True)]
+
+    def evaluate(
+        self,
+        data: Any,
+        columns: ColumnArguments,
+        *,
+        batch_size: int,
+        options: Any,
+        bar: bool | None,
+    ) -> list[Any]:
+        """Evaluates the data, and returns each worker's statistics in rank order."""
+        batching = BatchOptions(arguments.count("batch_size", batch_size))
+        serialized_options = Serialized.of(options)
+
+        def attempt(shape: WorkerShape) -> list[Any]:
+            runners = self.runners(shape)
+            with runners.starting_in_background(converted):
+                feed = converted.feed(display.converting)
+            return runners.evaluate(feed, serialized_options, listeners)
+
+        with self.lock:
+            converted = ConvertedData(self._as_input(data, columns), batching, "data to evaluate")
+            display = self.display("evaluate", bar)
+            with ListenerGroup(display, FileWriter()) as listeners:
+                return self.workers.run_with_retries(attempt, listeners.on_restart)
+
+    def runners(self, shape: WorkerShape) -> RemoteRunners:
+        return RemoteRunners(self.workers, shape, self.spec.factory, self.store)
+
+    def display(self, label: str, bar: bool | None) -> Display:
+        """Returns the listener that shows the progress of one call."""
+        log_level = self.spec.log_level
+        if not self.spec.allows_bar or (bar is None and log_level > logging.INFO):
+            bar = False
+        return Display(label, bar=bar, log_level=log_level)
+
+    def snapshot_with_state(self) -> Snapshot:
+        """Returns the estimator's snapshot, building the model first if no call has done so.
+
+        The creators then run on the driver, so that no worker has to start.
+        """
+        if self.store.snapshot.state is None:
+            factory = self.spec.factory
+            first = factory.build_alone(self.store.snapshot, predict_only=False).snapshot()
+            # A learning rate of `rate * hvd.size()` is wrong here, and must not reach the workers.
+            self.store.set(self.spec.framework.weights_of(first) if factory.uses_horovod else first)
+        return self.store.snapshot
+
+    def save(self, path: Any) -> None:
+        """Writes all that training continues from to one file, in the framework's format."""
+        storage.resolve(path)  # Refuses a bad path before any model is built.
+        storage.write(path, self.spec.framework.to_file(self.snapshot_with_state(), self.model))
+
+    def restore(
+        self, snapshot: Snapshot, spec: EstimatorSpec | None = None, *, partly_from: Any = None
+    ) -> Any:
+        """Makes a loaded snapshot the estimator's state, and returns a local runner that holds it.
+
+        Nothing changes unless the snapshot fits the model. If the snapshot does not record the
+        columns of its last fit, the estimator keeps those of its own last fit.
+
+        Args:
+            spec: Replaces the estimator's spec, if the file has brought a model of its own.
+            partly_from: The content of the file, if it has replaced only some of the weights.
+        """
+        with self.lock:
+            spec = spec or self.spec
+            inputs = last_fit.inputs_in(snapshot.metadata)
+            inputs = inputs or last_fit.inputs_in(self.store.snapshot.metadata)
+            seed = snapshot.seed if spec.seed is None else spec.seed
+            snapshot = replace(snapshot, seed=seed, metadata={**snapshot.metadata, **inputs})
+            runner = spec.factory.build_alone(snapshot, predict_only=False)
+            file_hash = partly_from and digest((self._start_hash(), partly_from))
+
+            if spec is not self.spec:
+                self.spec, self.model = spec, _describe_model(spec)
+            self.store.set(snapshot)
+            self._last_load = snapshot.global_step, file_hash
+            self.load_conflict = None
+            if self.runs is not None:
+                self.runs.forget_run()
+        return runner
+
+    def horovod_size(self) -> int:
+        """Returns `hvd.size()` as a creator sees it on the workers, or 1 on another backend."""
+        return self.last_shape.workers if self.spec.factory.uses_horovod else 1
+
+    def resolve_transform(self, transform: Any, data: Any) -> Any:
+        """Returns a call's transform. Raises if it omits one that the model was fitted with."""
+        with self.lock:
+            return last_fit.resolve_transform(transform, data, self.store.snapshot.metadata)
+
+    def _check_job(self, request: FitRequest, batch_size: int) -> Job:
+        """Checks the training and the validation data, and decides how each is batched."""
+        config = self.spec.config
+        train = self._as_input(request.data, request.columns)
+        is_table, shuffle = isinstance(train, TableInput), request.shuffle
+        if shuffle is None and is_table:
+            shuffle = config.get("shuffle")
+        batching = BatchOptions(
+            batch_size * self.spec.step_options.accumulate_steps,
+            shuffle=None if shuffle is None else arguments.flag("shuffle", shuffle),
+            drop_last=is_table and bool(config.get("drop_last")),
+        )
+        validation = None
+        if request.validation_data is not None:
+            data = self._as_input(request.validation_data, request.columns)
+            validation = ConvertedData(data, BatchOptions(batch_size), "validation data")
+        return Job(
+            request=request,
+            train=ConvertedData(train, batching, "training data"),
+            validation=validation,
+            model=self.model,
+            given_seed=self.spec.seed,
+        )
+
+    def _as_input(self, data: Any, columns: ColumnArguments) -> TableInput | CreatorInput:
+        if isinstance(data, TableInput | CreatorInput):  # The driver has checked a trial's data.
+            return data
+        metadata = self.store.snapshot.metadata
+        data = as_input(data, last_fit.with_last_columns(columns, metadata, labelled=True))
+        if isinstance(data, TableInput):
+            self.spec.framework.check_loader_settings(self.spec.config, data.selection)
+        return data
+
+    def _first_resume_point(self, job: Job) -> ResumePoint:
+        """Returns where a call begins: at the estimator's state, or within a saved run."""
+        given, self._given_resume_point = self._given_resume_point, None
+        if given is not None or self.runs is None:
+            return given or ResumePoint(initial=self.store.snapshot)
+        point, snapshot = self.runs.begin(job, self.store.snapshot, self._start_hash())
+        if snapshot is not self.store.snapshot:
+            self.store.set(snapshot)
+        return point
+
+    def _start_hash(self) -> str | None:
+        """Returns a hash of the state that a fit would start from, or None for a new model."""
+        snapshot, (loaded_step, file_hash) = self.store.snapshot, self._last_load or (0, None)
+        if snapshot.global_step == loaded_step and (self._last_load is None or file_hash):
+            # Any weights that no file gave come from the seed, which may differ in each process.
+            return file_hash
+        return self.model.hash_of(snapshot)
+
+    def _metadata(self, job: Job) -> dict[str, Any]:
+        """Returns the metadata that every snapshot of the call gets."""
+        spec = self.spec
+        own = spec.framework.fit_metadata(spec.model_spec, job.request.options, self.model)
+        return last_fit.metadata_of(job.train.selection) | own
+
+    def _finished_epochs(self) -> list[Sequence[Any]]:
+        decode = self.spec.framework.decode_stats
+        return [list(map(decode, by_rank)) for by_rank in self.store.epoch_results]
+
+
+def _describe_model(spec: EstimatorSpec) -> ModelDescription:
+    return ModelDescription(spec.factory, spec.framework.describer, spec.random_parameters)

@@ -1,0 +1,50 @@
+"""What the driver needs to know about Keras's state, statistics and files."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from learn.data.columns import Selection
+from learn.errors import ArgumentError
+from learn.serialization import Serialized
+from learn.state.snapshot import Snapshot
+from learn.tf2.saving import checkpoint, description
+from learn.tf2.saving.codec import CODEC
+from learn.tf2.spec import KerasSpec
+from orca.learn._recovery.checkpoint_file import StateFormat
+from orca.learn._recovery.model_description import Describer, ModelDescription
+from orca.learn._spec import Framework
+
+# A Keras state holds only JSON and arrays, so a checkpoint stores it unchanged.
+STATE_FORMAT = StateFormat(
+    "Keras",
+    to_file=lambda snapshot: snapshot.state.read() if snapshot.state else None,
+    from_file=lambda content, path: content,
+)
+
+
+class KerasFramework(Framework):
+    state_format = STATE_FORMAT
+    describer: ClassVar[Describer] = description
+
+    def serialize(self, model_spec: KerasSpec) -> Serialized[Any]:
+        return model_spec.serialize()
+
+    def weights_of(self, snapshot: Snapshot) -> Snapshot:
+        return checkpoint.weights_of(snapshot)
+
+    def count_parameters(self, snapshot: Snapshot) -> int:
+        return sum(weight.size for weight in checkpoint.state_of(snapshot).weights)
+
+    def decode_stats(self, content: bytes) -> Any:
+        return CODEC.loads(content)
+
+    def check_loader_settings(self, config: Mapping[str, Any], selection: Selection) -> None:
+        for key in ("collate_fn", "sampler", "batch_sampler"):
+            if config.get(key) is not None:
+                raise ArgumentError(
+                    f"config[{key!r}] is a setting of torch's, and is not applied to a Keras "
+                    "model's rows. Use transform=, or a data creator."
+                )
+
+    def to_file(self, snapshot: Snapshot, model: ModelDescription) -> bytes:
+        return checkpoint.to_file(snapshot)
