@@ -110,9 +110,13 @@ class TableSource:
         worker_info: WorkerInfo,
         seed: int,
         whole_batches: bool = False,
+        selection: Selection | None = None,
     ) -> None:
-        """With `whole_batches`, it yields global batches, for the caller to cut with `own_rows`."""
-        self.selection = feed.selection.open()
+        """With `whole_batches`, it yields global batches, for the caller to cut with `own_rows`.
+
+        A caller that has already unpickled the feed's selection passes it as `selection`.
+        """
+        self.selection = feed.selection.open() if selection is None else selection
         self.rows = sum(feed.block_rows)
         self._plan = BatchPlan(
             rows=self.rows,

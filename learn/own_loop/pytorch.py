@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from learn.distributed.worker_info import WorkerInfo
 from learn.own_loop.reader import Reader, Reading
 from learn.pytorch.data import tensors
-from learn.pytorch.data.devices import copied_ahead, device_of, moved
+from learn.pytorch.data.devices import device_of, prefetch_to_gpu, to_device
 from learn.pytorch.strategy import join_group
 
 
@@ -90,10 +90,10 @@ class Loader:
         self._reader, self._epoch, self._first_step = reader, epoch, first_step
         self._device = torch.device(device)
         convert = partial(_tensor, pinned=self._device.type == "cuda")
-        self._reading = reading.then(partial(tensors.mapped, convert))
+        self._reading = reading.then(partial(tensors.map_tensors, convert))
         if self._device.type == "cuda":
             stream = torch.cuda.Stream(self._device)
-            deliver = partial(copied_ahead, device=self._device, stream=stream)
+            deliver = partial(prefetch_to_gpu, device=self._device, stream=stream)
             self._reading = replace(self._reading, deliver=deliver)
         self._steps = reader.steps(reading.batch_size, reading.drop_last)
 
@@ -106,7 +106,7 @@ class Loader:
         if self._device.type in ("cpu", "cuda"):
             yield from batches
         else:
-            yield from (moved(batch, self._device) for batch in batches)
+            yield from (to_device(batch, self._device) for batch in batches)
 
     def skip(self, batches: int) -> Loader:
         """Sets `first_step` for the next pass, for a trainer that learns it only as it resumes."""

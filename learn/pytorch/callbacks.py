@@ -1,153 +1,131 @@
-"""The training loop's extension points. Each worker runs its own copy of a callback."""
+"""The callbacks that extend the training loop. Each worker runs its own copy of a callback."""
 
-from __future__ import annotations
-
+import copy
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from learn.errors import ArgumentError
-from learn.pytorch.adapters import compiled
+from learn.pytorch import loop
 from learn.pytorch.data import tensors
-from learn.pytorch.losses.wrapper import LossWrapper
-
-if TYPE_CHECKING:
-    from learn.pytorch.runner import TorchRunner
+from learn.pytorch.runner_view import RunnerView
 
 
 class Callback:
-    """Override any hook. Those for a stage fall back to `before_epoch`, `after_iter` and the like.
+    """The base class of callbacks. Override any of its hooks.
 
-    On a step for which this worker has no rows, `runner.batch`, `.output` and `.target` have none.
+    A hook for training, validation or prediction falls back to the general one, such as
+    `before_epoch` or `after_iter`. In a step for which this worker has no rows, `runner.batch`,
+    `runner.output` and `runner.target` have zero rows.
     """
 
-    def before_run(self, runner: TorchRunner) -> None:
-        """Once, at the start of `fit`."""
+    def before_run(self, runner: RunnerView) -> None:
+        """Runs once, at the start of `fit`."""
 
-    def after_run(self, runner: TorchRunner) -> None:
-        """Once, at the end of `fit`."""
+    def after_run(self, runner: RunnerView) -> None:
+        """Runs once, at the end of `fit`."""
 
-    def before_epoch(self, runner: TorchRunner) -> None:
-        """Before each pass of training, validation or prediction."""
+    def before_epoch(self, runner: RunnerView) -> None:
+        """Runs before each pass of training, validation or prediction."""
 
-    def after_epoch(self, runner: TorchRunner) -> None:
-        """After each pass of training, validation or prediction."""
+    def after_epoch(self, runner: RunnerView) -> None:
+        """Runs after each pass of training, validation or prediction."""
 
-    def before_iter(self, runner: TorchRunner) -> None:
-        """Before each batch of training, validation or prediction."""
+    def before_iter(self, runner: RunnerView) -> None:
+        """Runs before each batch of training, validation or prediction."""
 
-    def after_iter(self, runner: TorchRunner) -> None:
-        """After each batch of training, validation or prediction."""
+    def after_iter(self, runner: RunnerView) -> None:
+        """Runs after each batch of training, validation or prediction."""
 
-    def before_train_epoch(self, runner: TorchRunner) -> None:
+    def before_train_epoch(self, runner: RunnerView) -> None:
         self.before_epoch(runner)
 
-    def before_val_epoch(self, runner: TorchRunner) -> None:
+    def before_val_epoch(self, runner: RunnerView) -> None:
         self.before_epoch(runner)
 
-    def before_pred_epoch(self, runner: TorchRunner) -> None:
+    def before_pred_epoch(self, runner: RunnerView) -> None:
         self.before_epoch(runner)
 
-    def after_train_epoch(self, runner: TorchRunner) -> None:
-        """After validation. `runner.epoch_stats` is the same on every worker."""
+    def after_train_epoch(self, runner: RunnerView) -> None:
+        """Runs after the epoch's validation. `runner.epoch_stats` is the same on every worker."""
         self.after_epoch(runner)
 
-    def after_val_epoch(self, runner: TorchRunner) -> None:
+    def after_val_epoch(self, runner: RunnerView) -> None:
         self.after_epoch(runner)
 
-    def after_pred_epoch(self, runner: TorchRunner) -> None:
+    def after_pred_epoch(self, runner: RunnerView) -> None:
         self.after_epoch(runner)
 
-    def before_train_iter(self, runner: TorchRunner) -> None:
+    def before_train_iter(self, runner: RunnerView) -> None:
         self.before_iter(runner)
 
-    def before_val_iter(self, runner: TorchRunner) -> None:
+    def before_val_iter(self, runner: RunnerView) -> None:
         self.before_iter(runner)
 
-    def before_pred_iter(self, runner: TorchRunner) -> None:
+    def before_pred_iter(self, runner: RunnerView) -> None:
         self.before_iter(runner)
 
-    def after_train_iter(self, runner: TorchRunner) -> None:
-        """Numbers added to `runner.metrics_stats` here reach the epoch's statistics."""
+    def after_train_iter(self, runner: RunnerView) -> None:
+        """Runs after each step. Numbers added to `runner.metrics_stats` reach the epoch's stats."""
         self.after_iter(runner)
 
-    def after_val_iter(self, runner: TorchRunner) -> None:
+    def after_val_iter(self, runner: RunnerView) -> None:
         self.after_iter(runner)
 
-    def after_pred_iter(self, runner: TorchRunner) -> None:
+    def after_pred_iter(self, runner: RunnerView) -> None:
         self.after_iter(runner)
 
-    def every_n_epoch(self, runner: TorchRunner, n: int) -> bool:
-        """In `after_train_epoch`: whether the epochs finished are a multiple of `n`."""
+    def every_n_epoch(self, runner: RunnerView, n: int) -> bool:
+        """Returns whether the finished epochs are a multiple of `n`, in `after_train_epoch`."""
         return n > 0 and runner.epochs % n == 0
 
-    def every_n_iter(self, runner: TorchRunner, n: int) -> bool:
-        """In `after_train_iter`: whether the steps finished are a multiple of `n`."""
+    def every_n_iter(self, runner: RunnerView, n: int) -> bool:
+        """Returns whether the finished steps are a multiple of `n`, in `after_train_iter`."""
         return n > 0 and runner.global_step % n == 0
 
 
 class MainCallback(Callback):
     """Does the work of a step. A call takes at most one, and its hooks run first."""
 
-    def on_iter_forward(self, runner: TorchRunner) -> None:
+    def on_iter_forward(self, runner: RunnerView) -> None:
         """Sets `runner.output`, `runner.target` and `runner.loss` from `runner.batch`."""
-        if not isinstance(runner.batch, list | tuple) or len(runner.batch) < 2:
-            raise ArgumentError(
-                f"A batch must be (*features, target), and this one holds only "
-                f"{tensors.describe(runner.batch)} in a {type(runner.batch).__name__}. For other "
-                "forms, override MainCallback.on_iter_forward, or an operator's hooks."
-            )
-        *features, runner.target = runner.batch
-        runner.output = _forward(runner, features)
-        if isinstance(criterion := runner.criterion, LossWrapper):
-            runner.loss = criterion.of_batch(runner.output, runner.target, runner._strategy)
-        elif criterion is not None:
-            runner.loss = criterion(*tensors.spread(runner.output), *tensors.spread(runner.target))
+        loop.forward(runner.train_state)
 
-    def on_train_forward(self, runner: TorchRunner) -> None:
-        """In training. By default, `on_iter_forward`."""
+    def on_train_forward(self, runner: RunnerView) -> None:
+        """Runs the forward pass in training. By default, it calls `on_iter_forward`."""
         self.on_iter_forward(runner)
 
-    def on_val_forward(self, runner: TorchRunner) -> None:
-        """In validation and `evaluate`. By default, `on_iter_forward`."""
+    def on_val_forward(self, runner: RunnerView) -> None:
+        """Runs the forward pass in validation and `evaluate`. By default, as `on_iter_forward`."""
         self.on_iter_forward(runner)
 
-    def on_iter_backward(self, runner: TorchRunner) -> None:
-        """When `backward()` returns, the gradients are those of the whole global batch."""
-        for optimizer in runner.optimizers:
-            optimizer.zero_grad()
-        runner.scaler.scale(runner.loss).backward()
-        runner._apply_gradients()
+    def on_iter_backward(self, runner: RunnerView) -> None:
+        """Runs the backward pass and steps the optimizers.
 
-    def on_lr_adjust(self, runner: TorchRunner) -> None:
-        """After an epoch's steps, or after each. ReduceLROnPlateau is stepped after validation."""
-        runner._schedule.step()
+        When `backward()` returns, the gradients are those of the whole global batch.
+        """
+        loop.backward_and_step(runner.train_state)
 
-    def on_pred_forward(self, runner: TorchRunner) -> None:
+    def on_lr_adjust(self, runner: RunnerView) -> None:
+        """Steps the schedulers that are due, after each step or after the steps of an epoch.
+
+        ReduceLROnPlateau is stepped after validation instead.
+        """
+        runner.train_state.schedule.step()
+
+    def on_pred_forward(self, runner: RunnerView) -> None:
         """Leaves a NumPy array in `runner.output`, or a tuple or dict of them."""
-        runner.output = tensors.mapped(tensors.to_numpy, _forward(runner, runner.batch))
-
-
-def _forward(runner: TorchRunner, features: list[Any]) -> Any:
-    if len(runner.models) > 1:
-        raise ArgumentError(
-            "With several models, pass a MainCallback or a training_operator_cls that says how "
-            "to use them."
-        )
-    if len(features) == 1 and not runner.input_signature.one_input:
-        features = list(tensors.spread(features[0]))
-    try:
-        return runner.model(*features)
-    except (RuntimeError, TypeError) as error:
-        compiled.refuse_full_graph(error)
-        error.add_note(f"The model was called with: {tensors.describe(features)}")
-        raise
+        state = runner.train_state
+        state.output = tensors.map_tensors(tensors.to_numpy, loop.call_model(state, state.batch))
 
 
 class CallbackList:
-    """The callbacks of one call, in order."""
+    """The callbacks of one call of fit, evaluate or predict, with the main callback first."""
+
+    _runner: RunnerView  # `bound_to` sets this.
 
     def __init__(self, callbacks: Any) -> None:
-        given = [] if callbacks is None else list(tensors.spread(callbacks))
+        """Takes None, one callback, or a list or tuple of them."""
+        given = () if callbacks is None else tensors.as_tuple(callbacks)
         for callback in given:
             if not isinstance(callback, Callback):
                 raise ArgumentError(
@@ -158,22 +136,33 @@ class CallbackList:
         if len(mains) > 1:
             raise ArgumentError("callbacks= takes at most one MainCallback. Combine them.")
         self.main = mains[0] if mains else MainCallback()
-        self._callbacks = [
-            self.main,
-            *(callback for callback in given if callback is not self.main),
-        ]
+        self._callbacks = [self.main, *(each for each in given if each is not self.main)]
 
     def __iter__(self) -> Iterator[Callback]:
         return iter(self._callbacks)
 
-    def call(self, hook: str, runner: TorchRunner) -> None:
+    def bound_to(self, runner: RunnerView) -> Self:
+        """Returns a list of the same callbacks that passes this runner to their hooks."""
+        bound = copy.copy(self)
+        bound._runner = runner
+        return bound
+
+    def call(self, hook: str) -> None:
         for callback in self._callbacks:
-            getattr(callback, hook)(runner)
+            getattr(callback, hook)(self._runner)
+
+    def call_main(self, hook: str) -> None:
+        getattr(self.main, hook)(self._runner)
 
     def overrides(self, *hooks: str) -> bool:
+        """Returns whether any callback replaces the default of any of these hooks."""
         return any(
             getattr(getattr(callback, hook), "__func__", None) is not getattr(MainCallback, hook)
             for callback in self._callbacks
             for hook in hooks
             if hasattr(callback, hook)
         )
+
+    def has_custom_callback(self) -> bool:
+        """Returns whether there is any callback besides a default `MainCallback`."""
+        return any(type(callback) is not MainCallback for callback in self._callbacks)

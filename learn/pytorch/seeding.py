@@ -20,51 +20,61 @@ _SPARE_GENERATOR = np.random.MT19937()
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Puts the generators back afterwards, since this also runs on the user's driver."""
-    with torch.random.fork_rng(devices=_gpus()), seeded_python(seed):
+    """Seeds the generators within the block.
+
+    It restores them afterwards, because it also runs in the user's own process on the driver.
+    """
+    with torch.random.fork_rng(devices=_gpus_in_use()), seeded_python(seed):
         _seed_torch(seed)
         yield
 
 
 @contextmanager
 def seeded_in_step(seed: int) -> Iterator[None]:
-    """Does what `seeded` does in a quarter of the time, by lending NumPy another generator.
+    """Does what `seeded` does in a quarter of the time, by swapping in another NumPy generator.
 
-    It cannot be nested, and NumPy forgets a normal deviate that it had in store.
+    It cannot be nested, and NumPy forgets any normal deviate that it had cached.
     """
-    generators = [torch.default_generator, *(torch.cuda.default_generators[n] for n in _gpus())]
+    generators = [
+        torch.default_generator,
+        *(torch.cuda.default_generators[n] for n in _gpus_in_use()),
+    ]
     states = [generator.get_state() for generator in generators]
-    of_python, of_numpy = random.getstate(), get_bit_generator()
+    python_state, numpy_generator = random.getstate(), get_bit_generator()
     set_bit_generator(_SPARE_GENERATOR)
     try:
         reseed(seed)
         yield
     finally:
-        set_bit_generator(of_numpy)
-        random.setstate(of_python)
+        set_bit_generator(numpy_generator)
+        random.setstate(python_state)
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
 
 
 def reseed(seed: int) -> None:
-    """Within `seeded`."""
+    """Seeds the generators without restoring them. Call it only within `seeded`."""
     _seed_torch(seed)
     seed_python(seed)
 
 
 def _seed_torch(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
-    if _gpus():
+    if _gpus_in_use():
         torch.cuda.manual_seed(seed)
 
 
-def _gpus() -> list[int]:
-    """The one that this process is using, if any."""
+def _gpus_in_use() -> list[int]:
+    """Returns a list of the one GPU that this process uses, or an empty list."""
     return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
 
 
 def seeded_items(iterable: Iterable[T], seed: int, first: int = 0) -> Iterator[T]:
-    """What the iterable draws depends on the seed alone, and not on what runs between its items."""
+    """Yields the items of an iterable, with a seed of its own for each.
+
+    The random numbers that the iterable draws then do not depend on the code that runs between its
+    items. `first` is the number of the first item.
+    """
     with seeded(seed):
         items = iter(iterable)
     for number in itertools.count(first):

@@ -1,4 +1,4 @@
-"""What the user gave `from_torch`, and how each part of it is built."""
+"""The arguments of `Estimator.from_torch`, and how models and optimizers are built from them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ from learn.step_options import StepOptions
 
 @dataclass(frozen=True, kw_only=True)
 class TorchSpec:
+    """Holds the user's creators and settings. The driver pickles it, and workers build from it."""
+
     model: Any = None
     optimizer: Any = None
     loss: Any = None
@@ -24,22 +26,24 @@ class TorchSpec:
     metrics: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     operator: type[TrainingOperator] | None = None
-    scheduler_step: str | None = None  # "epoch", "batch" or "manual". None: as each one needs
+    # This is "epoch", "batch" or "manual". With None, `Schedule` chooses for each scheduler.
+    scheduler_step: str | None = None
     step_options: StepOptions = field(default_factory=StepOptions)
     use_tqdm: bool | None = None
-    compilers: compiled.Compilers = ()  # of a ready model
+    # For a model object, this holds what `compile()` has set, which pickling would lose.
+    compilers: compiled.Compilers = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"compilers": compiled.compilers_of(self.model) or self.compilers}
 
     def check(self) -> None:
-        """What can be told without calling anything."""
-        for role in ("model", "optimizer", "loss", "scheduler_creator"):
-            given = getattr(self, role)
+        """Raises for the mistakes that can be found without calling any creator."""
+        for argument in ("model", "optimizer", "loss", "scheduler_creator"):
+            given = getattr(self, argument)
             if not (given is None or callable(given) or isinstance(given, Optimizer)):
-                raise ArgumentError(f"{role}= takes a function or a class, not {given!r}.")
+                raise ArgumentError(f"{argument}= takes a function or a class, not {given!r}.")
         if isinstance(self.optimizer, Optimizer):
-            self._check_ready_optimizer()
+            self._check_optimizer_object()
         elif self.optimizer is not None and not _is_optimizer_class(self.optimizer):
             count_arguments(self.optimizer, "optimizer=", "model", "config")
         if self.model is not None and not isinstance(self.model, nn.Module):
@@ -49,7 +53,7 @@ class TorchSpec:
                 raise ArgumentError("scheduler_creator= needs optimizer= too.")
             count_arguments(self.scheduler_creator, "scheduler_creator=", "optimizer", "config")
 
-    def _check_ready_optimizer(self) -> None:
+    def _check_optimizer_object(self) -> None:
         own = set(self.model.parameters()) if isinstance(self.model, nn.Module) else set()
         if own.isdisjoint(p for group in self.optimizer.param_groups for p in group["params"]):
             raise ArgumentError(
@@ -63,31 +67,33 @@ class TorchSpec:
                 "This estimator has no model. Pass model= to from_torch, or load a file that was "
                 "saved with entire=True."
             )
-        made = self.model if isinstance(self.model, nn.Module) else self._create(self.model)
-        if made is self.model:
-            compiled.compile_again(made, self.compilers)
+        created = self.model if isinstance(self.model, nn.Module) else self._create(self.model)
+        if created is self.model:
+            compiled.compile_again(created, self.compilers)
         # A container with no forward of its own stands for several models.
-        return _several(list(made) if type(made) is nn.ModuleList else made, nn.Module, "model=")
+        return _as_list_of(
+            list(created) if type(created) is nn.ModuleList else created, nn.Module, "model="
+        )
 
     def build_optimizers(self, models: list[nn.Module]) -> list[Optimizer]:
-        made = self.optimizer
-        if made is None:
+        created = self.optimizer
+        if created is None:
             return []
-        if _is_optimizer_class(made):
-            takes_rate = "lr" in self.config and "lr" not in getattr(made, "keywords", {})
+        if _is_optimizer_class(created):
+            takes_lr = "lr" in self.config and "lr" not in getattr(created, "keywords", {})
             parameters = nn.ModuleList(models).parameters()
-            made = made(parameters, **({"lr": self.config["lr"]} if takes_rate else {}))
-        elif not isinstance(made, Optimizer):
-            made = self._create(made, model=_one_or_all(models))
-        return _several(made, Optimizer, "optimizer=")
+            created = created(parameters, **({"lr": self.config["lr"]} if takes_lr else {}))
+        elif not isinstance(created, Optimizer):
+            created = self._create(created, model=_one_or_all(models))
+        return _as_list_of(created, Optimizer, "optimizer=")
 
     def build_schedulers(self, optimizers: list[Optimizer], config: dict[str, Any]) -> list[Any]:
         if self.scheduler_creator is None:
             return []
-        made = create(self.scheduler_creator, optimizer=_one_or_all(optimizers), config=config)
-        schedulers = list(made) if isinstance(made, list | tuple) else [made]
+        created = create(self.scheduler_creator, optimizer=_one_or_all(optimizers), config=config)
+        schedulers = list(created) if isinstance(created, list | tuple) else [created]
         if not all(hasattr(scheduler, "step") for scheduler in schedulers):
-            raise ArgumentError(f"scheduler_creator= returned {made!r}, which is no scheduler.")
+            raise ArgumentError(f"scheduler_creator= returned {created!r}, which is no scheduler.")
         return schedulers
 
     def build_loss(self) -> Any:
@@ -96,27 +102,34 @@ class TorchSpec:
             return loss
         is_class = isinstance(unwrap_partial(loss), type)
         if not is_class and any(takes_exactly(loss, count) for count in range(2, 9)):
-            return loss  # a function of outputs and labels, not of the config
-        made = self._create(loss)
-        if made is None:
+            return loss  # It is the loss function itself, and not a creator that takes the config.
+        created = self._create(loss)
+        if created is None:
             raise ArgumentError("loss= returned None. Its function must return the loss.")
-        return made
+        return created
 
     def _create(self, creator: Any, **first: Any) -> Any:
         return create(creator, **first, config=self.config)
 
 
 def _is_optimizer_class(creator: Any) -> bool:
-    kind = unwrap_partial(creator)
-    return isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
+    cls = unwrap_partial(creator)
+    return isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
 
 
 def _one_or_all(items: list[Any]) -> Any:
+    """Returns a single item on its own, which is how a creator expects to receive it."""
     return items[0] if len(items) == 1 else items
 
 
-def _several(made: Any, kind: type, role: str) -> list[Any]:
-    items = list(made) if isinstance(made, Iterable) and not isinstance(made, kind) else [made]
-    if not items or not all(isinstance(item, kind) for item in items):
-        raise ArgumentError(f"{role} must return a torch {kind.__name__}, and returned {made!r}.")
+def _as_list_of(created: Any, cls: type, argument: str) -> list[Any]:
+    items = (
+        list(created)
+        if isinstance(created, Iterable) and not isinstance(created, cls)
+        else [created]
+    )
+    if not items or not all(isinstance(item, cls) for item in items):
+        raise ArgumentError(
+            f"{argument} must return a torch {cls.__name__}, and returned {created!r}."
+        )
     return items

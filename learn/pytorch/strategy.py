@@ -1,4 +1,4 @@
-"""How a torch runner talks to its peers: a few collectives, on which all else is built."""
+"""The collectives through which a torch worker talks to its peers, in a class for each backend."""
 
 import ipaddress
 import os
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-# Now, and not when an optimizer first loads it: its functions keep the default group of that
-# moment as a default argument, and the group's sockets then stay open after close().
+# This must be imported before any group exists, and not later by an optimizer. Its functions keep
+# the default group as a default argument, and the group's sockets would stay open after close().
 import torch.distributed.nn
 
 from learn.distributed.connections import Connections
@@ -25,9 +25,9 @@ from learn.pytorch.distributed.signed_pickles import sign_object_collectives
 
 
 class Strategy:
-    """One process on its own."""
+    """The base class of all strategies. On its own, it serves a single process with no peers."""
 
-    # Whether `sum_` notices a peer that waits in `all_reduce_array`, and does not wait with it.
+    # Whether `all_reduce` raises, and does not hang, if a peer waits in `all_reduce_array`.
     checks_collectives = True
 
     def __init__(self, worker_info: WorkerInfo) -> None:
@@ -36,30 +36,30 @@ class Strategy:
             torch.set_num_threads(worker_info.threads)
 
     def creating(self) -> AbstractContextManager[Any]:
-        """Held while the user's creators run."""
+        """Returns the context in which the user's creators run."""
         return nullcontext()
 
-    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
-        """Takes out of a new optimizer any exchange of gradients that its creator has put in."""
+    def unwrap_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Removes any gradient exchange that a creator has added to a new optimizer."""
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
-        """Leaves the sum over all workers in a contiguous tensor, the same bits on each.
+        """Sums a contiguous tensor over all workers in place. Every worker gets the same bits.
 
-        Its type must be one that NumPy has too, so not bfloat16.
+        NumPy must have the tensor's dtype too, which rules out bfloat16.
         """
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        """Leaves rank 0's values in a contiguous tensor."""
+        """Overwrites a contiguous tensor with the values that it has on rank 0."""
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every worker's value, by rank."""
+    def all_gather(self, value: Any) -> list[Any]:
+        """Returns every worker's value in rank order. The value may be any picklable object."""
         return [value]
 
     def all_reduce_array(self, array: np.ndarray) -> None:
         """Sums a small array in place. It raises OutOfStepError if a peer's has another size."""
 
     def all_gather_arrays(self, value: Any) -> list[Any]:
-        """Does what `gather` does for arrays and plain values, with less delay in each step."""
+        """Does what `all_gather` does for arrays and plain values, fast enough for every step."""
         return [value]
 
     def close(self) -> None:
@@ -67,18 +67,18 @@ class Strategy:
 
 
 class ConnectedStrategy(Strategy):
-    """A worker with orca's own connections to its peers, which every backend uses."""
+    """The base class of the backends. It opens orca's own connections to all peers."""
 
     def __init__(self, worker_info: WorkerInfo) -> None:
         super().__init__(worker_info)
         self._connections = Connections(worker_info)
-        self._join()
+        self._join_group()
         self._reducer = Reducer(self._connections)
 
-    def _join(self) -> None:
+    def _join_group(self) -> None:
         """Joins the backend's group."""
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         return self._connections.all_gather(value)
 
     def all_reduce_array(self, array: np.ndarray) -> None:
@@ -92,27 +92,28 @@ class ConnectedStrategy(Strategy):
 
 
 class DistributedStrategy(ConnectedStrategy):
-    """Sums on CPUs with a Reducer, and on GPUs with NCCL.
+    """The default backend. It sums CPU tensors with a `Reducer`, and GPU tensors with NCCL.
 
-    It also makes torch.distributed's default group, so the user's code can run collectives.
+    It also creates the default group of torch.distributed, so that the user's code can run
+    collectives.
     """
 
     title = "torch.distributed"
 
-    def _join(self) -> None:
+    def _join_group(self) -> None:
         self.checks_collectives = not self.worker_info.has_gpu
-        with _blaming_peers():
+        with _raising_peer_errors():
             join_group(self.worker_info)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if tensor.is_cuda:
-            with _blaming_peers():
+            with _raising_peer_errors():
                 dist.all_reduce(tensor)
         else:
             self._reducer.all_reduce(tensor.detach().numpy())
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        with _blaming_peers():  # as bytes, since Gloo lacks some types
+        with _raising_peer_errors():  # It is sent as bytes, since Gloo lacks some dtypes.
             dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
 
     def close(self) -> None:
@@ -122,18 +123,18 @@ class DistributedStrategy(ConnectedStrategy):
 
 
 def join_group(worker_info: WorkerInfo) -> None:
-    """Makes torch.distributed's default group."""
+    """Creates the default process group of torch.distributed."""
     sign_object_collectives(worker_info.secret)
     host, _, port = worker_info.urls[0].rpartition(":")
     timeout, listener = timedelta(seconds=worker_info.timeout), None
-    if worker_info.rank == 0:  # left to itself, the store listens on every interface
+    if worker_info.rank == 0:  # By default, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, int(port)), family=family).detach()
     store = dist.TCPStore(
         host, int(port), worker_info.size, worker_info.rank == 0, timeout, master_listen_fd=listener
     )
-    if worker_info.has_gpu and ipaddress.ip_address(host).is_loopback:  # NCCL would avoid loopback
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if worker_info.has_gpu and ipaddress.ip_address(host).is_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # By default, NCCL avoids loopback.
     backend = "cpu:gloo,cuda:nccl" if worker_info.has_gpu else "gloo"
     dist.init_process_group(
         backend, store=store, rank=worker_info.rank, world_size=worker_info.size, timeout=timeout
@@ -141,7 +142,7 @@ def join_group(worker_info: WorkerInfo) -> None:
 
 
 @contextmanager
-def _blaming_peers() -> Iterator[None]:
+def _raising_peer_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

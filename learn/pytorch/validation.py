@@ -1,181 +1,215 @@
-"""One pass of validation.
+"""The validation loop of a torch worker, for `evaluate` and for the end of each epoch.
 
-Each worker goes at its own pace and they meet at the end, unless a step needs the global batch.
-
-before_val_epoch
-  before_val_iter, on_val_forward, after_val_iter
-after_val_epoch
+Each worker goes at its own pace, and the workers combine their results at the end. They take each
+step together only if the loss or a layer needs the global batch.
 """
-
-from __future__ import annotations
 
 import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from learn.creators import create
 from learn.data.batches import BatchSource, Share
+from learn.data.plan import derive_seed
 from learn.distributed.global_batch import RowOrder
 from learn.errors import DataError
 from learn.metric_memory import MetricMemory
+from learn.pytorch.adapters.batch_iterator import Batches, BatchIterator
 from learn.pytorch.data import devices
-from learn.pytorch.data.sources import opaque_source
+from learn.pytorch.data.loader import user_source_of
 from learn.pytorch.distributed.exchange import vote
+from learn.pytorch.losses.wrapper import LossWrapper
+from learn.pytorch.metrics import reporting
 from learn.pytorch.metrics.collection import MetricSet
 from learn.pytorch.metrics.meters import Meter, Stats
-from learn.pytorch.passes import Batches, Pass, merged_reports
-
-if TYPE_CHECKING:
-    from learn.pytorch.loop import Loop
+from learn.pytorch.metrics.operator_stats import OperatorStats
+from learn.pytorch.state import TrainState, ValidationState
 
 
-class Validation(Pass):
-    def __init__(self, loop: Loop, source: BatchSource[Any], max_steps: int | None) -> None:
-        steps = source.steps and min(source.steps, max_steps or source.steps)
-        loop.runner._batch_norm.find_layers(loop.runner.models)
-        is_global = loop.runner._needs_global_batch(training=False)
-        order = RowOrder(interleaved=source.fits_any_size) if is_global else None
-        super().__init__(loop, Meter(), steps, order)
-        self._opaque = opaque_source(source)
-        if self._opaque is not None:
-            self._opaque.in_lockstep = is_global
-        self._shares: Iterator[Share[Any]] = itertools.islice(source.epoch(0), max_steps)
-        self._board = MetricSet(
-            self._runner._metrics,
-            *self._runner._scores,
-            memory=MetricMemory(self._runner.size, steps),
-            interleaved=source.fits_any_size,
-        )
-        self._is_operators = self._runner._overrides("validate")
-        self._has_ended = False
-        self._totals: dict[str, Any] | None = None
+def validate(state: TrainState, batches: BatchSource[Any], max_steps: int | None = None) -> Stats:
+    """Runs one pass over the batches. Its statistics are empty if the driver interrupts it.
 
-    def run(self) -> Stats:
-        runner, operator = self._runner, self._runner.operator
-        own: dict[str, Any] = {}
-        with runner._mode(training=False), self.loop.timers("validation"), self._running():
-            self._hooks.call("before_val_epoch", runner)
-            if self._opaque is not None:
+    The hooks run in this order.
+
+        before_val_epoch
+          before_val_iter
+          on_val_forward      by default, `loop.forward`
+          after_val_iter
+        after_val_epoch
+    """
+    current = state.current_validation = _new_validation_state(state, batches, max_steps)
+    shares: Iterator[Share[Any]] = itertools.islice(batches.epoch(0), max_steps)
+    try:
+        with state.model_mode(training=False), state.timers("validation"):
+            state.callbacks.call("before_val_epoch")
+            if current.user_source is not None:
                 # The workers compare their first batches, even if an operator never takes one.
-                first = list(itertools.islice(self._shares, 1))
-                self._shares = itertools.chain(first, self._shares)
-            if operator is None:
-                for _ in self:
-                    self.forward()
-                    self.score()
-                results = self.totals()
-            else:
-                metrics = {name: _Accumulator(self, name) for name in runner._metrics}
-                info = self.loop.options.info
-                returned = create(operator.validate, val_iterator=self, info=info, metrics=metrics)
-                rows, own = self._report_of("validate", returned)
-                results = self.totals()
-                # A metric that was fed is exact, and a mean of what the workers made of it is not.
-                own = {k: v for k, v in own.items() if not (k in metrics and k in results)}
-                results |= merged_reports(runner._strategy.gather((rows, own)))
-            if self.loop.interrupted:
+                shares = itertools.chain(list(itertools.islice(shares, 1)), shares)
+            current.iterator = BatchIterator(_batches(state, current, shares), current.num_steps)
+            with current.iterator:
+                if state.operator is None:
+                    for _ in current.iterator:
+                        forward(state)
+                        score(state, current)
+                    results, own_results = gather_totals(state, current), dict[str, Any]()
+                else:
+                    results, own_results = _run_operator(state, current)
+            if state.interrupted:
                 return Stats({}, {})
-            runner.metrics_stats = results
-            self._hooks.call("after_val_epoch", runner)
-        return Stats(results, self.meter.validation_stats() | own)
+            state.metrics_stats = results
+            state.callbacks.call("after_val_epoch")
+    finally:
+        state.current_validation = None
+    return Stats(results, current.meter.validation_stats() | own_results)
 
-    def forward(self) -> None:
-        with self.loop.timers("eval_fwd"):
-            self._hooks.main.on_val_forward(self._runner)
 
-    def score(self) -> None:
-        """Counts the runner's loss, output and target."""
-        runner, step = self._runner, self._runner._step
-        if runner.loss is not None:
-            self._check_weights_were_used()
-            self.meter.add("val_loss", runner.loss, step.weight, step.is_sum)
-        self.feed(runner.output, runner.target)
-
-    def feed(self, output: Any, target: Any, only: str | None = None) -> None:
-        if rows := self._runner._step.rows:
-            if self._runner.device.type != "cpu":
-                output, target = devices.moved((output, target), "cpu")
-            self._board.update(output, target, rows, only, self._runner.batch_idx)
-
-    def add(self, reported: dict[str, Any]) -> None:
-        """What an operator says of this step's rows."""
-        step = self._runner._step
-        for name, value in reported.items():
-            if name != "num_samples" and name not in self.meter.last:
-                weight = (step.weight, step.is_sum) if name == "val_loss" else (step.rows,)
-                self.meter.add(name, value, *weight)
-
-    def totals(self) -> dict[str, Any]:
-        """Over all workers' rows. The first call is a collective."""
-        if self._totals is None:
-            self.finish()
-            self._totals = self._meet()
-            self._given = dict(self._totals)
-        return dict(self._totals)
-
-    def result_of(self, metric: str) -> Any:
-        """Over all rows once the pass has ended. Until then, over this worker's so far."""
-        if self._has_ended and metric in (totals := self.totals()):
-            return totals[metric]
-        board = copy.deepcopy(self._board)
-        return board.compute([board.state()])[metric]
-
-    def _meet(self) -> dict[str, Any]:
-        runner = self._runner
-        if self._opaque is not None:
-            self._opaque.compare()
-        self._board.check_memory(runner._strategy.gather)
-        own = self.meter, self._board.state(), runner._channel.stop_requested()
-        meters, states, stops = zip(*runner._strategy.gather(own), strict=True)
-        if any(stops):
-            self.loop.interrupted = True
-            return {}
-        overall = Meter.merged(list(meters))
-        if not overall.rows:
-            cause = "validate took" if self._is_operators else "the data creator gave"
-            raise DataError(f"The data to evaluate is empty: {cause} no batch.")
-        scores = self._board.compute(list(states))
-        if runner._overrides("validate", "validate_batch"):  # which may leave metrics unfed
-            scores = {k: v for k, v in scores.items() if any(s[k] is not None for s in states)}
-        return overall.validation_stats() | scores
-
-    def _steps(self) -> Batches:
-        runner, meter = self._runner, self.meter
-        for runner.batch_idx, share in enumerate(self._shares):
-            stops = runner._channel.stop_requested()
-            if stops if self._order is None else any(vote(runner._strategy, False, stops, False)):
+def _batches(state: TrainState, current: ValidationState, shares: Iterator[Share[Any]]) -> Batches:
+    """Yields each batch between its `before_val_iter` and its `after_val_iter`."""
+    in_lockstep, has_custom_loop = current.order is not None, state.operator_replaces("validate")
+    for state.batch_idx, share in enumerate(shares):
+        must_stop = state.channel.stop_requested()
+        if any(vote(state.strategy, interrupt=must_stop)) if in_lockstep else must_stop:
+            break
+        current.meter.count_step(share.rows)
+        # An operator's own loop gets at least one batch, since it may divide by their number.
+        if share.rows or in_lockstep or (has_custom_loop and not state.batch_idx):
+            state.load_share(share, current)
+            if share.rows:
+                state.callbacks.call("before_val_iter")
+            with state.syncing_layers():
+                is_last = yield state.batch
+            if share.rows:
+                state.callbacks.call("after_val_iter")
+            if is_last:
                 break
-            meter.step(share.rows)
-            # An operator's own loop gets one filler rather than nothing, since it may divide.
-            is_taken = share.rows or self._order or (self._is_operators and not runner.batch_idx)
-            if is_taken and (yield from self._step(share)):
-                break
-            self._show_progress("val_loss", None)
-        self._has_ended = True
-
-    def _step(self, share: Share[Any]) -> Any:
-        runner = self._runner
-        runner.batch = self._begin_step(share)
-        if share.rows:
-            self._hooks.call("before_val_iter", runner)
-        with runner._working_on(runner._step):
-            leaves = yield runner.batch
-        if share.rows:
-            self._hooks.call("after_val_iter", runner)
-        return leaves
+        reporting.send_progress(state, current, "val_loss", None)
+    current.has_ended = True
 
 
-@dataclass(frozen=True)
-class _Accumulator:
-    """One of the `metrics` that an operator's `validate` is given."""
+def forward(state: TrainState) -> None:
+    with state.timers("eval_fwd"):
+        state.callbacks.call_main("on_val_forward")
 
-    _validation: Validation
+
+def score(state: TrainState, current: ValidationState) -> None:
+    """Adds the loss of the current step to the meter, and its output to the metrics."""
+    step_info = state.step_info
+    if state.loss is not None:
+        step_info.check_weights_were_used()
+        current.meter.add("val_loss", state.loss, step_info.loss_weight, step_info.is_sum)
+    _update_metrics(state, current, state.output, state.target)
+
+
+def _update_metrics(
+    state: TrainState, current: ValidationState, output: Any, target: Any, only: str | None = None
+) -> None:
+    if rows := state.step_info.rows:
+        if state.device.type != "cpu":
+            output, target = devices.to_device((output, target), "cpu")
+        current.metrics.update(output, target, rows, only, state.batch_idx)
+
+
+def gather_totals(state: TrainState, current: ValidationState) -> dict[str, Any]:
+    """Ends the pass, and returns its results over all workers. The first call is a collective."""
+    if current.totals is None:
+        assert current.iterator is not None
+        current.iterator.finish()
+        current.totals = _combine_workers(state, current)
+    return dict(current.totals)
+
+
+def _combine_workers(state: TrainState, current: ValidationState) -> dict[str, Any]:
+    if current.user_source is not None:
+        current.user_source.compare()
+    current.metrics.check_memory(state.strategy.all_gather)
+    own = current.meter, current.metrics.state(), state.channel.stop_requested()
+    meters, metric_states, stop_requests = zip(*state.strategy.all_gather(own), strict=True)
+    if any(stop_requests):
+        state.interrupted = True
+        return {}
+    meter = Meter.merged(list(meters))
+    if not meter.rows:
+        cause = "validate took" if state.operator_replaces("validate") else "the data creator gave"
+        raise DataError(f"The data to evaluate is empty: {cause} no batch.")
+    scores = current.metrics.compute(list(metric_states))
+    if state.operator_replaces("validate", "validate_batch"):  # These may never update a metric.
+        scores = {k: v for k, v in scores.items() if any(s[k] is not None for s in metric_states)}
+    return meter.validation_stats() | scores
+
+
+def _new_validation_state(
+    state: TrainState, batches: BatchSource[Any], max_steps: int | None
+) -> ValidationState:
+    num_steps = batches.steps and min(batches.steps, max_steps or batches.steps)
+    state.batch_norm.find_layers(state.models)
+    in_lockstep = state.needs_global_batch(training=False)
+    if (user_source := user_source_of(batches)) is not None:
+        user_source.in_lockstep = in_lockstep
+    loss = state.criterion if isinstance(state.criterion, LossWrapper) else None
+    return ValidationState(
+        meter=Meter(),
+        num_steps=num_steps,
+        order=RowOrder(interleaved=batches.fits_any_size) if in_lockstep else None,
+        seed=derive_seed(state.seed, state.epochs),
+        metrics=MetricSet(
+            state.metrics,
+            None if loss is None else loss.scores,
+            None if loss is None else loss.ignored_label,
+            memory=MetricMemory(state.size, num_steps),
+            interleaved=batches.fits_any_size,
+        ),
+        user_source=user_source,
+    )
+
+
+# The pass, when a TrainingOperator runs it
+
+
+def _run_operator(
+    state: TrainState, current: ValidationState
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Calls the operator's `validate`, and returns the results of all workers and of this one."""
+    metrics = {name: _OperatorMetric(state, current, name) for name in state.metrics}
+    result = create(
+        state.operator.validate, val_iterator=current.iterator, info=state.info, metrics=metrics
+    )
+    own = OperatorStats.from_result("validate", result, current.totals, current.meter.rows)
+    totals = gather_totals(state, current)
+    # A metric that the operator has updated is exact, unlike a mean of the workers' values of it.
+    values = {k: v for k, v in own.values.items() if not (k in metrics and k in totals)}
+    of_all_workers = state.strategy.all_gather(OperatorStats(own.rows, values))
+    return totals | OperatorStats.merge(of_all_workers), values
+
+
+def add_operator_stats(state: TrainState, current: ValidationState, stats: dict[str, Any]) -> None:
+    """Adds what `validate_batch` has returned to the meter, unless this step has it already."""
+    step_info, meter = state.step_info, current.meter
+    for name, value in stats.items():
+        if name == "num_samples" or name in meter.last:
+            continue
+        if name == "val_loss":
+            meter.add(name, value, step_info.loss_weight, step_info.is_sum)
+        else:
+            meter.add(name, value, step_info.rows)
+
+
+@dataclass(frozen=True, repr=False)
+class _OperatorMetric:
+    """One of the `metrics` that an operator's `validate` receives."""
+
+    _state: TrainState
+    _current: ValidationState
     _name: str
 
     def __call__(self, preds: Any, targets: Any) -> None:
-        self._validation.feed(preds, targets, self._name)
+        _update_metrics(self._state, self._current, preds, targets, self._name)
 
     def compute(self) -> Any:
-        return self._validation.result_of(self._name)
+        """Returns the value over all rows once the pass has ended, and this worker's until then."""
+        current, name = self._current, self._name
+        if current.has_ended and name in (totals := gather_totals(self._state, current)):
+            return totals[name]
+        metrics = copy.deepcopy(current.metrics)
+        return metrics.compute([metrics.state()])[name]

@@ -9,7 +9,7 @@ from learn.pytorch import callbacks
 from learn.pytorch.data import tensors
 
 if TYPE_CHECKING:
-    from learn.pytorch.runner import TorchRunner
+    from learn.pytorch.runner_view import RunnerView
 
 _CALL = ("set_model", "on_train_begin", "on_train_end", "on_epoch_begin", "on_epoch_end")
 _STEP = ("on_batch_begin", "on_batch_end")
@@ -47,7 +47,7 @@ class MainCallback(callbacks.MainCallback, Callback):
 
 def translated(given: Any) -> list[Any]:
     """Adds a caller for each callback that has old hooks. Such an object needs no base class."""
-    listed = [] if given is None else list(tensors.spread(given))
+    listed = [] if given is None else list(tensors.as_tuple(given))
     old = [each for each in listed if not isinstance(each, type) and _has(each, *_CALL, *_STEP)]
     kept = [x for x in listed if isinstance(x, callbacks.Callback) or not any(x is o for o in old)]
     return kept + [(_StepCaller if _has(each, *_STEP) else _Caller)(each) for each in old]
@@ -62,20 +62,20 @@ class _Caller(callbacks.Callback):
     def __init__(self, callback: Any) -> None:
         self.callback = callback
 
-    def before_run(self, runner: TorchRunner) -> None:
+    def before_run(self, runner: RunnerView) -> None:
         if hasattr(self.callback, "set_model"):
             self.callback.set_model(runner.model)
         else:
             self.callback.model = runner.model
         self._call("on_train_begin")
 
-    def after_run(self, runner: TorchRunner) -> None:
+    def after_run(self, runner: RunnerView) -> None:
         self._call("on_train_end", logs=runner.epoch_stats)
 
-    def before_train_epoch(self, runner: TorchRunner) -> None:
+    def before_train_epoch(self, runner: RunnerView) -> None:
         self._call("on_epoch_begin", epoch=runner.epochs + 1)
 
-    def after_train_epoch(self, runner: TorchRunner) -> None:
+    def after_train_epoch(self, runner: RunnerView) -> None:
         self._call("on_epoch_end", epoch=runner.epochs, logs=runner.epoch_stats)
 
     def _call(self, hook: str, **offered: Any) -> None:
@@ -86,8 +86,8 @@ class _Caller(callbacks.Callback):
 class _StepCaller(_Caller):
     """Apart, since a hook on steps costs each a vote."""
 
-    def before_train_iter(self, runner: TorchRunner) -> None:
+    def before_train_iter(self, runner: RunnerView) -> None:
         self._call("on_batch_begin", batch=runner.batch_idx)
 
-    def after_train_iter(self, runner: TorchRunner) -> None:
+    def after_train_iter(self, runner: RunnerView) -> None:
         self._call("on_batch_end", batch=runner.batch_idx, logs=runner.metrics_stats)

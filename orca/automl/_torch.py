@@ -62,7 +62,7 @@ class _OfAllRows:
         self._batches.append((target, output))
 
     def compute(self) -> float:
-        return self._scorer(tensors.mapped(tensors.to_numpy, self._batches))
+        return self._scorer(tensors.map_tensors(tensors.to_numpy, self._batches))
 
 
 def _as_in_orca(data: Any) -> Any:

@@ -84,8 +84,8 @@ def test_a_lost_executor_is_replaced_and_its_rows_are_made_again(spark, hosts, k
 def test_shared_memory_on_two_hosts_survives_a_kill_on_one(spark, hosts, victim):
     class Watch(Callback):
         def before_train_iter(self, runner):
-            assert runner._strategy._reducer._shared is not None
-            assert runner._strategy._reducer._leaders == [0, 2]
+            assert runner.train_state.strategy._reducer._shared is not None
+            assert runner.train_state.strategy._reducer._leaders == [0, 2]
             if (runner.rank, runner.global_step) == (victim, 8) and not fired.exists():
                 fired.touch()
                 os.kill(os.getpid(), signal.SIGKILL)

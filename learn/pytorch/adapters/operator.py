@@ -1,28 +1,31 @@
-"""A class whose methods replace parts of the one loop: a step, an epoch, or validation."""
+"""The TrainingOperator, whose methods replace a step, an epoch or validation of the loop."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from learn.errors import ArgumentError
+from learn.pytorch import loop, validation
+from learn.pytorch.metrics import reporting
 from learn.pytorch.metrics.meters import Timers
-from learn.pytorch.passes import as_dict
-
-if TYPE_CHECKING:
-    from learn.pytorch.runner import TorchRunner
+from learn.pytorch.metrics.operator_stats import as_dict
+from learn.pytorch.runner_view import RunnerView
+from learn.pytorch.state import EpochState, TrainState, ValidationState
 
 Info = Mapping[str, Any]
 
+_LOOP_METHODS = ("train_epoch", "train_batch", "validate", "validate_batch", "forward_batch")
 
-def _of_runner(name: str, doc: str) -> property:
+
+def _runner_property(name: str, doc: str) -> property:
     return property(lambda self: getattr(self._runner, name), doc=doc)
 
 
-class _Offered:
-    """The runner's attribute, unless a subclass uses the name for something of its own."""
+class _OverridableAttribute:
+    """Reads an attribute of the runner, unless a subclass assigns something else to the name."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -32,15 +35,15 @@ class _Offered:
 
 
 class TrainingOperator:
-    """Subclass it, and pass the class as `training_operator_cls`. Each worker makes one.
+    """Replaces parts of the training loop. Pass a subclass as `training_operator_cls`.
 
-    When a `backward()` in it returns, the gradients are those of the whole global batch.
+    Each worker creates one instance. When a `backward()` in its methods returns, the gradients are
+    those of the whole global batch.
     """
 
-    # from_torch's arguments, and "data".
     _creators: ClassVar[Mapping[str, Any]] = {}
 
-    def __init__(self, runner: TorchRunner) -> None:
+    def __init__(self, runner: RunnerView) -> None:
         self._runner = runner
 
     @classmethod
@@ -52,7 +55,7 @@ class TrainingOperator:
         scheduler_creator: Callable[..., Any] | None = None,
         loss_creator: Any = None,
     ) -> type[TrainingOperator]:
-        """A subclass that brings these with it, so that `fit` and `evaluate` need no data.
+        """Returns a subclass that holds these creators, so that `fit` and `evaluate` need no data.
 
         The data creator returns a loader, or a training and a validation loader.
         """
@@ -65,18 +68,20 @@ class TrainingOperator:
         }
         return type(cls.__name__, (cls,), {"_creators": creators})
 
-    config = _of_runner("config", "This worker's copy of the estimator's `config`.")
-    model = _of_runner("model", "The first of `models`.")
-    models = _of_runner("models", "What `model=` made, as a list.")
-    optimizer = _of_runner("optimizer", "The first of `optimizers`, or None.")
-    optimizers = _of_runner("optimizers", "What `optimizer=` made, as a list.")
-    criterion = _of_runner("criterion", "The loss, or None.")
-    world_rank = _of_runner("rank", "This worker's number, from 0.")
-    is_filler = _of_runner("is_filler", "Whether this step's batch is a filler, at weight 0.")
-    use_tqdm = _of_runner("_use_tqdm", "What `from_torch` was given as `use_tqdm`.")
-    sample_weight, world_size = _Offered("sample_weight"), _Offered("size")
-    device, scaler = _Offered("device"), _Offered("scaler")
-    train_loader, validation_loader = _Offered("train_loader"), _Offered("val_loader")
+    config = _runner_property("config", "This worker's copy of the estimator's `config`.")
+    model = _runner_property("model", "The first of `models`.")
+    models = _runner_property("models", "The list of what `model=` made.")
+    optimizer = _runner_property("optimizer", "The first of `optimizers`, or None.")
+    optimizers = _runner_property("optimizers", "The list of what `optimizer=` made.")
+    criterion = _runner_property("criterion", "The loss, or None.")
+    world_rank = _runner_property("rank", "This worker's rank, counted from 0.")
+    is_filler = _runner_property("is_filler", "Whether this step's batch is a filler, at weight 0.")
+    sample_weight = _OverridableAttribute("sample_weight")
+    world_size = _OverridableAttribute("size")
+    device = _OverridableAttribute("device")
+    scaler = _OverridableAttribute("scaler")
+    train_loader = _OverridableAttribute("train_loader")
+    validation_loader = _OverridableAttribute("val_loader")
 
     @property
     def scheduler(self) -> Any:
@@ -85,23 +90,29 @@ class TrainingOperator:
 
     @property
     def schedulers(self) -> list[Any]:
-        """What `scheduler_creator=` made, as a list."""
-        if self._runner._schedule.is_put_off and self._runner._pass is None:
+        """The list of what `scheduler_creator=` made."""
+        state = self._runner.train_state
+        if state.schedule.is_deferred and not (state.current_epoch or state.current_validation):
             raise ArgumentError(
                 "The scheduler does not exist yet in setup, because its creator needs the steps "
                 "that fit counts. Use self.scheduler in train_epoch or train_batch, or put "
                 "'steps_per_epoch' and 'total_steps' in config= yourself."
             )
-        return self._runner.schedulers
+        return state.schedulers
+
+    @property
+    def use_tqdm(self) -> bool:
+        """The value of `use_tqdm` that `from_torch` was given."""
+        return self._runner.train_state.use_tqdm
 
     @property
     def use_fp16(self) -> bool:
-        """Whether the precision is "fp16", whose losses go through `self.scaler`."""
-        return self._runner._step_options.precision == "fp16"
+        """Whether the precision is "fp16", in which case a loss must go through `self.scaler`."""
+        return self._runner.train_state.step_options.precision == "fp16"
 
     @property
     def global_step(self) -> int:
-        """Steps finished. The loop counts them, so adding to it has no effect."""
+        """The number of finished steps. The loop counts them, so assigning to it has no effect."""
         return self._runner.global_step
 
     @global_step.setter
@@ -110,69 +121,96 @@ class TrainingOperator:
 
     @property
     def timers(self) -> Timers:
-        """`with self.timers.record("name"):` adds `mean_name_s` to the profile."""
-        return self._runner._timers
+        """The profile's timers. `with self.timers.record("name"):` adds `mean_name_s` to it."""
+        return self._runner.train_state.timers
 
     def setup(self, config: dict[str, Any]) -> None:
-        """After the creators, wherever the model is built, and before saved state is loaded."""
+        """Runs wherever the model is built, after the creators and before saved state is loaded."""
 
     def train_epoch(self, iterator: Iterable[Any], info: Info, callbacks: Any = None) -> Any:
-        """Trains on each batch before taking the next. This one gives the global statistics."""
-        steps = self._runner._pass
-        steps.adjusts_rates = True
+        """Trains for one epoch, and returns its statistics over all workers.
+
+        An override must train on each batch before it takes the next.
+        """
+        state = self._runner.train_state
+        epoch = _current_epoch(state)
+        epoch.steps_schedulers = True
         for batch in iterator:
-            steps.add(as_dict("train_batch", self.train_batch(batch, self._batch_info(info))))
-        return steps.totals()
+            result = self.train_batch(batch, self._batch_info(info))
+            epoch.operator_stats = as_dict("train_batch", result)
+        return reporting.gather_train_totals(state, epoch)
 
     def train_batch(self, batch: Any, batch_info: Info) -> Any:
-        """Gives `train_loss`, `num_samples` and any other means over the batch's rows."""
-        runner = self._runner
-        runner.batch = batch
-        runner._pass.work()
-        loss = runner.loss.item() if torch.is_tensor(runner.loss) else runner.loss
-        return {"train_loss": loss, "num_samples": runner._step.rows}
+        """Trains on a batch. Returns `train_loss`, `num_samples` and other means over its rows."""
+        state = self._runner.train_state
+        state.batch = batch
+        loop.train_step(state, _current_epoch(state))
+        loss = state.loss.item() if torch.is_tensor(state.loss) else state.loss
+        return {"train_loss": loss, "num_samples": state.step_info.rows}
 
     def validate(self, val_iterator: Iterable[Any], info: Info, metrics: Any = None) -> Any:
-        """Gives the global results. `metrics` has an accumulator for each, by name."""
-        validation = self._runner._pass
+        """Returns the results over all workers. `metrics` has an accumulator for each name."""
+        state = self._runner.train_state
+        current = _current_validation(state)
         for batch in val_iterator:
-            reported = self.validate_batch(batch, self._batch_info(info))
-            validation.add(as_dict("validate_batch", reported))
-        return validation.totals()
+            result = self.validate_batch(batch, self._batch_info(info))
+            validation.add_operator_stats(state, current, as_dict("validate_batch", result))
+        return validation.gather_totals(state, current)
 
     def validate_batch(self, batch: Any, batch_info: Info) -> Any:
-        """Gives `val_loss`, `num_samples` and any other means over the batch's rows."""
-        runner = self._runner
-        runner.output, runner.target, runner.loss = self.forward_batch(batch, batch_info)
-        runner._pass.score()
-        loss = {} if runner.loss is None else {"val_loss": float(runner.loss)}
-        return loss | {"num_samples": runner._step.rows}
+        """Scores a batch. Returns `val_loss`, `num_samples` and other means over its rows."""
+        state = self._runner.train_state
+        state.output, state.target, state.loss = self.forward_batch(batch, batch_info)
+        validation.score(state, _current_validation(state))
+        loss = {} if state.loss is None else {"val_loss": float(state.loss)}
+        return loss | {"num_samples": state.step_info.rows}
 
     def forward_batch(self, batch: Any, batch_info: Info) -> tuple[Any, Any, Any]:
-        """For validation. Gives `(output, target, loss)`."""
-        runner = self._runner
-        runner.batch = batch
-        runner._pass.forward()
-        return runner.output, runner.target, runner.loss
+        """Runs the forward pass of validation, and returns `(output, target, loss)`."""
+        state = self._runner.train_state
+        state.batch = batch
+        validation.forward(state)
+        return state.output, state.target, state.loss
 
     def predict_batch(self, batch: Any) -> Any:
-        """Gives the output for a list of features."""
-        runner = self._runner
-        runner.batch = batch
-        runner._hooks.main.on_pred_forward(runner)
-        return runner.output
+        """Returns the model's output for a list of features."""
+        state = self._runner.train_state
+        state.batch = batch
+        state.callbacks.call_main("on_pred_forward")
+        return state.output
 
     def state_dict(self) -> Any:
-        """Saved under "operator". What it leaves out is lost when workers are replaced."""
+        """Returns the state to save under "operator". The rest is lost if workers are replaced."""
 
     def load_state_dict(self, state_dict: Any) -> None:
-        """Takes what `state_dict` gave, after `setup`."""
+        """Restores what `state_dict` returned. It runs after `setup`."""
 
     def _batch_info(self, info: Info) -> dict[str, Any]:
         return {"batch_idx": self._runner.batch_idx, "global_step": self.global_step, **info}
 
 
-def overrides(kind: type[TrainingOperator] | None, *methods: str) -> bool:
-    return kind is not None and any(
-        getattr(kind, method) is not getattr(TrainingOperator, method) for method in methods
+def creators_of(cls: type[TrainingOperator]) -> Mapping[str, Any]:
+    """Returns what `from_creators` was given, keyed as from_torch's arguments are, or by "data"."""
+    return cls._creators
+
+
+def overrides(cls: type[TrainingOperator] | None, *methods: str) -> bool:
+    """Returns whether the class replaces the default of any of these methods."""
+    return cls is not None and any(
+        getattr(cls, method) is not getattr(TrainingOperator, method) for method in methods
     )
+
+
+def overridden_methods(cls: type[TrainingOperator] | None) -> frozenset[str]:
+    """Returns the names of the training and validation methods that the class replaces."""
+    return frozenset(method for method in _LOOP_METHODS if overrides(cls, method))
+
+
+def _current_epoch(state: TrainState) -> EpochState:
+    assert state.current_epoch is not None, "Only fit may call train_epoch and train_batch."
+    return state.current_epoch
+
+
+def _current_validation(state: TrainState) -> ValidationState:
+    assert state.current_validation is not None, "Only validation may call this method."
+    return state.current_validation

@@ -1,4 +1,4 @@
-"""Brings batches to a worker's GPU."""
+"""Chooses a worker's device, and moves batches to it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,34 +16,37 @@ def device_of(worker_info: WorkerInfo) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise ArgumentError(
-            f"Worker {worker_info.rank} was given a GPU, but its torch "
-            f"{torch.__version__} cannot use "
-            "one. Install a CUDA build that suits the driver on every node, or leave use_gpu out."
+            f"Worker {worker_info.rank} was given a GPU, but its torch {torch.__version__} cannot "
+            "use one. Install a CUDA build that suits the driver on every node, or leave use_gpu "
+            "out."
         )
     torch.cuda.set_device(0)
     return torch.device("cuda", 0)
 
 
-def moved(nest: Any, device: torch.device | str) -> Any:
-    return _each(lambda thing: thing.to(device), nest)
+def to_device(nest: Any, device: torch.device | str) -> Any:
+    return _map_movable(lambda value: value.to(device), nest)
 
 
-def _each(move: Callable[[Any], Any], nest: Any) -> Any:
-    """What has its own `to` stays whole: a packed sequence keeps its lengths on the CPU."""
+def _map_movable(move: Callable[[Any], Any], nest: Any) -> Any:
+    """Applies `move` to each object in a nest that has a `to` method.
+
+    Such an object is moved as a whole, so that a packed sequence keeps its lengths on the CPU.
+    """
     if hasattr(nest, "to") and not isinstance(nest, type):
         return move(nest)
     if isinstance(nest, Mapping):
-        return {key: _each(move, member) for key, member in nest.items()}
+        return {key: _map_movable(move, member) for key, member in nest.items()}
     if isinstance(nest, list | tuple):
-        return getattr(nest, "_make", type(nest))([_each(move, member) for member in nest])
+        return getattr(nest, "_make", type(nest))([_map_movable(move, member) for member in nest])
     return nest
 
 
-class OnGpu:
-    """Copies each batch from pinned memory, on a stream of its own, while the last is in use."""
+class GpuSource:
+    """Wraps a batch source, and yields its batches on the GPU."""
 
     def __init__(self, source: BatchSource[Any], device: torch.device) -> None:
-        self.source, self._device, self._stream = source, device, torch.cuda.Stream(device)
+        self.source, self.device, self._stream = source, device, torch.cuda.Stream(device)
         self.steps, self.can_seek = source.steps, source.can_seek
         self.fits_any_size = source.fits_any_size
 
@@ -52,31 +55,35 @@ class OnGpu:
         return self.source.dataset  # type: ignore[attr-defined]
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:
-        yield from copied_ahead(self.source.epoch(epoch, first_step), self._device, self._stream)
+        yield from prefetch_to_gpu(self.source.epoch(epoch, first_step), self.device, self._stream)
 
 
-def copied_ahead(
+def prefetch_to_gpu(
     shares: Iterator[Share[Any]], device: torch.device, stream: torch.cuda.Stream
 ) -> Iterator[Share[Any]]:
-    """Takes each share one early, and copies it on `stream` while the last is in use."""
+    """Yields the shares on the GPU, copying the next one while the current one is in use.
+
+    The copies go from pinned memory, on `stream`.
+    """
 
     def copy(leaf: Any) -> Any:
         if not torch.is_tensor(leaf) or leaf.is_cuda:
             return leaf
         return (leaf if leaf.is_sparse else leaf.pin_memory()).to(device, non_blocking=True)
 
-    def send(share: Share[Any]) -> tuple[Share[Any], torch.cuda.Event]:
+    def start_copy(share: Share[Any]) -> tuple[Share[Any], torch.cuda.Event]:
         with torch.cuda.stream(stream):
-            batch = _each(copy, share.batch)
+            batch = _map_movable(copy, share.batch)
         return Share(batch, share.rows), stream.record_event()
 
-    sent = map(send, shares)
-    coming = next(sent, None)
-    while coming is not None:
-        (share, arrival), coming = coming, next(sent, None)
-        computing = torch.cuda.current_stream(device)
-        computing.wait_event(arrival)
+    copies = map(start_copy, shares)
+    upcoming = next(copies, None)
+    while upcoming is not None:
+        (share, copy_done), upcoming = upcoming, next(copies, None)
+        compute_stream = torch.cuda.current_stream(device)
+        compute_stream.wait_event(copy_done)
         for leaf in tensors.leaves(share.batch):
             if torch.is_tensor(leaf) and leaf.is_cuda and not leaf.is_sparse:
-                leaf.record_stream(computing)  # or its memory would be reused too early
-        yield Share(moved(share.batch, device), share.rows)  # the rest, on this stream
+                leaf.record_stream(compute_stream)  # Otherwise its memory is reused too early.
+        # Objects other than tensors are moved only now, on the compute stream.
+        yield Share(to_device(share.batch, device), share.rows)

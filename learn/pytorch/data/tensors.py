@@ -1,4 +1,7 @@
-"""Batches and outputs, which are tensors nested in lists, tuples and dicts."""
+"""Functions on nests, which are tensors and arrays nested in lists, tuples and dicts.
+
+Batches and the outputs of models are nests.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -12,21 +15,22 @@ from learn.errors import DataError
 from learn.prediction.outputs import Output, map_arrays
 
 
-def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
-    """The same nest, with `function` applied to each tensor and array."""
-    if type(nest) is list:  # the commonest, and each step comes here
-        return [mapped(function, member) for member in nest]
+def map_tensors(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Returns a nest of the same structure, with `function` applied to each tensor and array."""
+    if type(nest) is list:  # This is tested first, since every step passes a list.
+        return [map_tensors(function, member) for member in nest]
     if isinstance(nest, (np.ndarray, torch.Tensor)):
         return function(nest)
     if isinstance(nest, Mapping):
-        return {key: mapped(function, member) for key, member in nest.items()}
+        return {key: map_tensors(function, member) for key, member in nest.items()}
     if isinstance(nest, list | tuple):
-        members = [mapped(function, member) for member in nest]
+        members = [map_tensors(function, member) for member in nest]
         return getattr(nest, "_make", type(nest))(members)
     return nest
 
 
 def leaves(nest: Any) -> Iterator[Any]:
+    """Yields the tensors and arrays of a nest."""
     if isinstance(nest, torch.Tensor | np.ndarray):
         yield nest
     elif isinstance(nest, Mapping | list | tuple):
@@ -34,7 +38,8 @@ def leaves(nest: Any) -> Iterator[Any]:
             yield from leaves(member)
 
 
-def spread(nest: Any) -> tuple[Any, ...]:
+def as_tuple(nest: Any) -> tuple[Any, ...]:
+    """Returns the members of a list or a tuple, or any other value as a tuple of one."""
     return tuple(nest) if isinstance(nest, list | tuple) else (nest,)
 
 
@@ -49,53 +54,59 @@ def count_rows(batch: Any) -> int:
 
 
 def has_row_axis(nest: Any, rows: int) -> bool:
-    """Returns whether everything in a batch has one entry for each row, so that it can be cut."""
+    """Returns whether everything in a batch has an entry for each row, so that it can be sliced."""
     if isinstance(nest, torch.Tensor | np.ndarray):
         return nest.shape[:1] == (rows,) and not getattr(nest, "is_sparse", False)
     if isinstance(nest, Mapping):
         return all(has_row_axis(member, rows) for member in nest.values())
     if isinstance(nest, list | tuple):
-        return _is_plain_column(nest, rows) or all(has_row_axis(x, rows) for x in nest)
+        return _is_python_column(nest, rows) or all(has_row_axis(x, rows) for x in nest)
     return nest is None
 
 
-def rows_of(nest: Any, part: slice, rows: int) -> Any:
-    """Returns a slice of a batch of so many rows, in the same kinds of container."""
+def slice_rows(nest: Any, part: slice, rows: int) -> Any:
+    """Returns a part of a batch that has `rows` rows, in the same kinds of container."""
     if isinstance(nest, torch.Tensor):
         return nest[part].contiguous() if nest.ndim else nest
     if isinstance(nest, np.ndarray):
         return nest[part] if nest.ndim else nest
     if isinstance(nest, Mapping):
-        cut = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
-        cut.update({key: rows_of(member, part, rows) for key, member in nest.items()})
-        return cut
+        sliced = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
+        sliced.update({key: slice_rows(member, part, rows) for key, member in nest.items()})
+        return sliced
     if not isinstance(nest, list | tuple):
         return nest
-    if _is_plain_column(nest, rows):
+    if _is_python_column(nest, rows):
         return nest[part]
-    return getattr(nest, "_make", type(nest))([rows_of(member, part, rows) for member in nest])
+    return getattr(nest, "_make", type(nest))([slice_rows(member, part, rows) for member in nest])
 
 
-def _is_plain_column(items: list[Any] | tuple[Any, ...], rows: int) -> bool:
-    """Such as the rows' texts."""
+def _is_python_column(items: list[Any] | tuple[Any, ...], rows: int) -> bool:
+    """Returns whether the items are one Python value for each row, such as the rows' texts."""
     return len(items) == rows and next(leaves(items), None) is None
 
 
 def without_rows(nest: Any) -> Any:
-    return mapped(lambda leaf: leaf[:0] if leaf.ndim else leaf.reshape(1)[:0], nest)
+    """Returns a nest whose tensors and arrays have zero rows."""
+    return map_tensors(lambda leaf: leaf[:0] if leaf.ndim else leaf.reshape(1)[:0], nest)
 
 
-def from_batch(batch: Batch, floats: torch.dtype) -> list[Any]:
-    """`[*features, target]`. Several labels make a list, and none leave the target out."""
+def from_batch(batch: Batch, float_dtype: torch.dtype) -> list[Any]:
+    """Converts a batch of NumPy columns to the tensors `[*features, target]`.
 
-    def feature(array: np.ndarray) -> torch.Tensor:
+    With several labels, the target is a list. With none, it is left out.
+    """
+
+    def to_feature(array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array)
         return (
-            tensor.to(floats) if tensor.dtype != floats and tensor.is_floating_point() else tensor
+            tensor.to(float_dtype)
+            if tensor.dtype != float_dtype and tensor.is_floating_point()
+            else tensor
         )
 
-    labels = mapped(torch.from_numpy, batch.labels)
-    return mapped(feature, batch.features) + ([labels] if len(labels) > 1 else labels)
+    labels = map_tensors(torch.from_numpy, batch.labels)
+    return map_tensors(to_feature, batch.features) + ([labels] if len(labels) > 1 else labels)
 
 
 def to_numpy(leaf: Any) -> np.ndarray:
@@ -105,21 +116,22 @@ def to_numpy(leaf: Any) -> np.ndarray:
 
 
 def to_output(output: Any, rows: int) -> Output:
-    """Without the axes of size 1 after the batch axis."""
+    """Converts a model's output to NumPy, without the axes of size 1 after the batch axis."""
 
-    def squeezed(leaf: Any) -> np.ndarray:
+    def squeeze(leaf: Any) -> np.ndarray:
         if not isinstance(leaf, torch.Tensor | np.ndarray):
             raise DataError(
                 f"The model's output holds a {type(leaf).__name__}. predict takes tensors, alone "
                 "or in tuples and dicts; pick what you need in MainCallback.on_pred_forward."
             )
         array = to_numpy(leaf)
-        if rows == 1:  # where the model's own squeeze() takes the batch axis too
+        if rows == 1:  # The model's own squeeze() may have removed the batch axis too.
             return array.squeeze()[None]
         return array.squeeze(tuple(a for a in range(1, array.ndim) if array.shape[a] == 1))
 
-    return map_arrays(squeezed, output)
+    return map_arrays(squeeze, output)
 
 
 def describe(nest: Any) -> str:
+    """Returns the shapes and dtypes of a nest, for an error message."""
     return ", ".join(f"{tuple(leaf.shape)} {leaf.dtype}" for leaf in leaves(nest))

@@ -1,8 +1,9 @@
-"""Turns each worker's gradients into the global batch's, when a backward pass ends.
+"""Turns each worker's gradients into those of the global batch when a backward pass ends.
 
-One flat all-reduce carries the weighted gradients, the weights, which parameters were used and the
-vote to stop. DistributedDataParallel has no room for the last three, each of which would cost a
-round trip, and it cannot add a summed loss's pass to gradients that are already global.
+One flat all-reduce carries the weighted gradients, the workers' weights, which parameters were
+used, and the vote to stop. DistributedDataParallel has no room for the last three, each of which
+would cost a round trip. Nor can it add the pass of a summed loss to gradients that are already
+global.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,18 +17,25 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from learn.errors import InputError
-from learn.pytorch.losses.wrapper import Step
+from learn.pytorch.losses.step_info import StepInfo
 from learn.pytorch.strategy import Strategy
 
 
 def vote(
-    strategy: Strategy, stop: bool, interrupt: bool, leave: bool, in_backward: bool = False
+    strategy: Strategy,
+    stop: bool = False,
+    interrupt: bool = False,
+    leave: bool = False,
+    in_backward: bool = False,
 ) -> list[bool]:
-    """Whether any worker says `stop`, whether any says `interrupt`, and whether any `leave`."""
+    """Returns for each of `stop`, `interrupt` and `leave` whether any worker has passed True.
+
+    It raises if only some of the workers have come here from a backward pass.
+    """
     votes = np.array([stop, interrupt, leave, in_backward], np.int32)
     strategy.all_reduce_array(votes)
-    *counts, passes = votes.tolist()
-    if 0 < passes < strategy.worker_info.size:
+    *counts, workers_in_backward = votes.tolist()
+    if 0 < workers_in_backward < strategy.worker_info.size:
         raise InputError(
             "The workers are out of step: they did not all call backward() equally often. "
             "Whether a MainCallback or an operator calls it must not depend on the worker's rows."
@@ -36,137 +44,159 @@ def vote(
 
 
 class GradientExchange:
-    def __init__(self, strategy: Strategy, step: Callable[[], Step], *, wary: bool) -> None:
-        """`step` gives what this worker's share counts for.
+    """Hooks into autograd, so that `backward()` leaves the gradients of the global batch."""
 
-        If `wary`, a vote before each exchange checks that every worker has come to it: Gloo aborts
-        the process when collectives of different sizes meet.
+    def __init__(
+        self, strategy: Strategy, current_step: Callable[[], StepInfo], *, checks_peers: bool
+    ) -> None:
+        """`current_step` says how much this worker's gradients count.
+
+        With `checks_peers`, a vote before each exchange checks that every worker has reached it,
+        because Gloo aborts the process when collectives of different sizes meet.
         """
-        self._wary = wary
+        self._checks_peers = checks_peers
         self._strategy = strategy
-        self._step, self._device = step, strategy.device
-        self._watched: dict[torch.Tensor, Any] = {}  # the hook lives only as long as its node
-        self._apart: set[torch.Tensor] = set()  # have had a sparse gradient on some worker
-        self._earlier: dict[torch.Tensor, torch.Tensor | None] | None = None
+        self._current_step, self._device = current_step, strategy.device
+        # Each parameter's autograd node is kept with the hook, which lives only as long as it does.
+        self._hooks: dict[torch.Tensor, Any] = {}
+        self._sparse: set[torch.Tensor] = set()  # These have had a sparse gradient somewhere.
+        # During a backward pass, this holds the gradients that the parameters had before it.
+        self._earlier_gradients: dict[torch.Tensor, torch.Tensor | None] | None = None
         self._wants_stop = False
-        self._is_held = False
-        self.stop_agreed = False
-        self.passes = 0  # backward ones in this step. A lone worker notices them only if `wary`
+        self._is_accumulating = False
+        self.stop_agreed = False  # Whether any worker wanted to stop in this step.
+        # A single worker counts the backward passes of a step only with `checks_peers`.
+        self.backward_passes = 0
 
-    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Frozen parameters too, since they may be thawed at any time."""
-        if self._strategy.worker_info.size == 1 and not self._wary:
+    def register_hooks(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Hooks the parameters that have no hook yet. Frozen ones too, since they may be thawed."""
+        if self._strategy.worker_info.size == 1 and not self._checks_peers:
             return
         for parameter in parameters:
-            if parameter in self._watched or is_lazy(parameter):
+            if parameter in self._hooks or is_lazy(parameter):
                 continue
             if parameter.is_floating_point() or parameter.is_complex():
-                was_trained = parameter.requires_grad
+                requires_grad = parameter.requires_grad
                 node = get_gradient_edge(parameter.requires_grad_()).node
-                self._watched[parameter] = node, node.register_prehook(self._pass_begins)
-                parameter.requires_grad_(was_trained)
+                self._hooks[parameter] = node, node.register_prehook(self._before_backward)
+                parameter.requires_grad_(requires_grad)
 
-    def release(self) -> None:
-        for _, hook in self._watched.values():
+    def remove_hooks(self) -> None:
+        for _, hook in self._hooks.values():
             hook.remove()
-        self._watched.clear()
+        self._hooks.clear()
 
-    def step_begins(self, wants_stop: bool) -> None:
-        self._wants_stop, self._earlier, self.passes = wants_stop, None, 0
+    def begin_step(self, wants_stop: bool) -> None:
+        """Starts a new step. `wants_stop` is sent to the peers along with the gradients."""
+        self._wants_stop, self._earlier_gradients, self.backward_passes = wants_stop, None, 0
         self.stop_agreed = wants_stop and self._strategy.worker_info.size == 1
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        """The block's backward passes add up, from no gradients, and are exchanged as one."""
-        # Those of parameters that no optimizer clears are global already.
-        earlier = self._set_aside()
-        self._is_held = True
+        """Adds up the backward passes of the block locally, and exchanges their sum at its end."""
+        # A parameter that no optimizer clears may have gradients, which are global already.
+        earlier = self._take_gradients()
+        self._is_accumulating = True
         yield
-        self._is_held, self.passes = False, 1
+        self._is_accumulating, self.backward_passes = False, 1
         if self._strategy.worker_info.size > 1:
-            self._earlier = dict.fromkeys(p for p in self._watched if p.requires_grad) | earlier
-            self._pass_ends()
+            self._earlier_gradients = (
+                dict.fromkeys(p for p in self._hooks if p.requires_grad) | earlier
+            )
+            self._after_backward()
 
     @contextmanager
-    def dropping_gradients(self, drops: bool) -> Iterator[None]:
-        """Within `accumulating`, leaves out the gradients of a part that is only a filler."""
-        earlier = self._set_aside() if drops else {}
+    def discarding_gradients(self, discards: bool) -> Iterator[None]:
+        """Within `accumulating`, leaves out the gradients of the block if it runs a filler."""
+        earlier = self._take_gradients() if discards else {}
         yield
         for parameter, gradient in earlier.items():
             parameter.grad = gradient
 
-    def _set_aside(self) -> dict[torch.Tensor, torch.Tensor | None]:
-        earlier = {p: p.grad for p in self._watched if p.requires_grad}
+    def _take_gradients(self) -> dict[torch.Tensor, torch.Tensor | None]:
+        """Returns the parameters' gradients, and leaves None in their place."""
+        earlier = {p: p.grad for p in self._hooks if p.requires_grad}
         for parameter in earlier:
             parameter.grad = None
         return earlier
 
-    def _pass_begins(self, _: Any) -> None:
+    def _before_backward(self, _: Any) -> None:
         if self._strategy.worker_info.size == 1:
-            self.passes = 1
-        elif self._earlier is None and not self._is_held:
-            self.passes += 1
+            self.backward_passes = 1
+        elif self._earlier_gradients is None and not self._is_accumulating:
+            self.backward_passes += 1
             # Gradients of earlier passes are global already, and must not be summed again.
-            self._earlier = self._set_aside()
-            # The only way to run at the end of a pass; DistributedDataParallel and FSDP use it too.
-            torch.autograd.Variable._execution_engine.queue_callback(self._pass_ends)
+            self._earlier_gradients = self._take_gradients()
+            # This is the only way to run code at the end of a pass. DDP and FSDP use it too.
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
 
     @torch.no_grad()
-    def _pass_ends(self) -> None:
-        earlier, self._earlier = self._earlier or {}, None
-        if self._wary:
-            vote(self._strategy, False, False, False, in_backward=True)
-        step = self._step()
-        # Dropped rather than multiplied by 0, since a filler's gradients may be NaN.
-        local = {p: p.grad for p in earlier if step.rows and p.grad is not None}
-        summed = self._sum(list(earlier), local, step)
+    def _after_backward(self) -> None:
+        earlier, self._earlier_gradients = self._earlier_gradients or {}, None
+        if self._checks_peers:
+            vote(self._strategy, in_backward=True)
+        step_info = self._current_step()
+        # A filler's gradients are dropped and not multiplied by 0, since they may be NaN.
+        local = {p: p.grad for p in earlier if step_info.rows and p.grad is not None}
+        summed = self._all_reduce(list(earlier), local, step_info)
         for parameter, before in earlier.items():
-            fresh = summed.get(parameter)
-            if before is None or fresh is None:
-                parameter.grad = fresh if before is None else before
+            new = summed.get(parameter)
+            if before is None or new is None:
+                parameter.grad = new if before is None else before
             else:
-                parameter.grad = _add(before, fresh)
+                parameter.grad = _add(before, new)
 
-    def _sum(
+    def _all_reduce(
         self,
         parameters: list[torch.Tensor],
         local: dict[torch.Tensor, torch.Tensor],
-        step: Step,
+        step_info: StepInfo,
     ) -> dict[torch.Tensor, torch.Tensor]:
-        weight = step.gradient_weight
-        dense = [p for p in parameters if p not in self._apart] if self._apart else parameters
+        """Returns the global gradient of each parameter that has a gradient on any worker.
+
+        Sparse gradients do not go through the flat buffer. They are gathered and added afterwards.
+        """
+        weight = step_info.gradient_weight
+        dense = [p for p in parameters if p not in self._sparse] if self._sparse else parameters
         gradients = [local.get(p) for p in parameters]
         sparse = [gradient is not None and gradient.is_sparse for gradient in gradients]
-        notes = [step.weight, self._wants_stop, *(g is not None for g in gradients), *sparse]
+        extras = [
+            step_info.loss_weight,
+            self._wants_stop,
+            *(g is not None for g in gradients),
+            *sparse,
+        ]
         parts = [
             p.new_zeros(p.numel()) if (g := local.get(p)) is None or g.is_sparse else g.flatten()
             for p in dense
         ]
-        # Promotes to float32 at least, which also keeps sums of half precision accurate.
-        flat = torch.cat([*parts, torch.from_numpy(np.array(notes, np.float32)).to(self._device)])
-        values, tail = flat.split_with_sizes([flat.numel() - len(notes), len(notes)])
+        # The extras promote the buffer to at least float32, which keeps half precision accurate.
+        flat = torch.cat([*parts, torch.from_numpy(np.array(extras, np.float32)).to(self._device)])
+        values, tail = flat.split_with_sizes([flat.numel() - len(extras), len(extras)])
         values.mul_(weight)
         self._strategy.all_reduce(flat)
 
         total, stops, *flags = tail.real.tolist()
         self.stop_agreed = stops > 0
-        scale = 1 / total if total and not step.is_sum else 1.0
+        scale = 1 / total if total and not step_info.is_sum else 1.0
         values.mul_(scale)
         used = {p for p, flag in zip(parameters, flags, strict=False) if flag}
-        self._apart.update(
+        self._sparse.update(
             p for p, f in zip(parameters, flags[len(parameters) :], strict=True) if f
         )
 
         pieces = zip(dense, values.split_with_sizes([p.numel() for p in dense]), strict=True)
-        summed = {p: _like(p, piece) for p, piece in pieces if p in used}
-        if apart := [p for p in parameters if p in self._apart and p in used]:
-            own = [local[p] * (weight * scale) if p in local else None for p in apart]
-            for parameter, *shares in zip(apart, *self._strategy.gather(own), strict=True):
+        summed = {p: _shaped_like(p, piece) for p, piece in pieces if p in used}
+        if with_sparse := [p for p in parameters if p in self._sparse and p in used]:
+            own = [local[p] * (weight * scale) if p in local else None for p in with_sparse]
+            for parameter, *shares in zip(
+                with_sparse, *self._strategy.all_gather(own), strict=True
+            ):
                 summed[parameter] = reduce(_add, (share for share in shares if share is not None))
         return summed
 
 
-def _like(parameter: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
+def _shaped_like(parameter: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
     if flat.dtype == parameter.dtype and parameter.is_contiguous():
         return flat if parameter.ndim == 1 else flat.view_as(parameter)
     values = flat if parameter.is_complex() else flat.real
@@ -174,4 +204,5 @@ def _like(parameter: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
 
 
 def _add(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    return second + first if first.is_sparse else first + second  # sparse + dense is not defined
+    # torch defines dense + sparse, but not sparse + dense.
+    return second + first if first.is_sparse else first + second

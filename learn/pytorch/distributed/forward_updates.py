@@ -1,8 +1,8 @@
-"""Makes what stock layers change in their forward pass the same on every worker.
+"""Keeps the workers equal when torch's layers change their own state in the forward pass.
 
-`Embedding(max_norm=)` renormalises the rows that it looks up, and InstanceNorm may keep running
-statistics. During a fit, their functions in `torch.nn.functional` are replaced, so that the user's
-layers stay as they are.
+`Embedding(max_norm=)` renormalizes the rows that it looks up, and InstanceNorm may keep running
+statistics. Their functions in `torch.nn.functional` are replaced for a whole call of fit or
+evaluate, and not only within steps, so that the rows which a callback looks up are noticed too.
 """
 
 import inspect
@@ -18,13 +18,14 @@ from torch.nn import functional
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from learn.errors import ArgumentError
-from learn.pytorch.distributed.layer_sum import sum_in_layer
+from learn.pytorch.distributed.layer_sync import Patch, all_reduce_in_layer, patched
+from learn.pytorch.losses.step_info import StepInfo
 from learn.pytorch.strategy import Strategy
 
-_STOCK = {
+_ORIGINALS = {
     name: getattr(functional, name) for name in ("embedding", "embedding_bag", "instance_norm")
 }
-_SIGNATURES = {name: inspect.signature(function) for name, function in _STOCK.items()}
+_SIGNATURES = {name: inspect.signature(function) for name, function in _ORIGINALS.items()}
 
 
 def has_spectral_norm(layer: nn.Module) -> bool:
@@ -34,25 +35,28 @@ def has_spectral_norm(layer: nn.Module) -> bool:
 
 
 @contextmanager
-def keeping_tables(models: Sequence[nn.Module]) -> Iterator[None]:
-    """Undoes the renormalising, for a call that must leave the model as it found it."""
-    found = [(table, table.detach().clone()) for table in _tables(models)]
+def preserving_embeddings(models: Sequence[nn.Module]) -> Iterator[None]:
+    """Undoes all renormalizing afterwards, for a call that must not change the model."""
+    copies = [(table, table.detach().clone()) for table in _tables(models)]
     try:
         yield
     finally:
-        for table, values in found:
+        for table, values in copies:
             table.detach().copy_(values)
 
 
 class ForwardUpdates:
+    """Applies the updates of all workers' rows to the embedding tables and InstanceNorm layers."""
+
     def __init__(self, strategy: Strategy, shares_statistics: bool) -> None:
         self._strategy, self._shares_statistics = strategy, shares_statistics
         self._tables: list[torch.Tensor] = []
         self._norms: list[_InstanceNorm] = []
         self._has_spectral_norm = False
-        self._rows: int | None = None  # of this worker, while all work on one batch together
-        # For each table, the rows that this worker alone has looked up, such as in a callback.
-        self._unshared: dict[torch.Tensor, torch.Tensor] = {}
+        # This worker's rows, while all workers are in the same step. At other times it is None.
+        self._rows: int | None = None
+        # For each table, a mask of the rows that only this worker has looked up, as in a callback.
+        self._unsynced: dict[torch.Tensor, torch.Tensor] = {}
 
     @property
     def has_collectives(self) -> bool:
@@ -64,113 +68,116 @@ class ForwardUpdates:
 
     @contextmanager
     def installed(self, models: Sequence[nn.Module]) -> Iterator[None]:
-        """Held round a call of fit or evaluate."""
+        """Replaces the functions that these models need, for one call of fit or evaluate."""
         layers = [layer for model in models for layer in model.modules()]
         norms = (x for x in layers if isinstance(x, _InstanceNorm) and x.track_running_stats)
         self._tables, self._norms = _tables(models), [*norms] if self._shares_statistics else []
         self._has_spectral_norm = any(map(has_spectral_norm, layers))
-        names = ["embedding", "embedding_bag"] * bool(self._tables)
-        names += ["instance_norm"] * bool(self._norms)
-        try:
-            for name in names if self._strategy.worker_info.size > 1 else ():
-                setattr(functional, name, self._replacements[name])
+        patches: list[Patch] = []
+        if self._tables and self._strategy.worker_info.size > 1:
+            patches += self._patches["embedding"], self._patches["embedding_bag"]
+        if self._norms and self._strategy.worker_info.size > 1:
+            patches.append(self._patches["instance_norm"])
+        with patched(patches):
             yield
-        finally:
-            for name in names:
-                setattr(functional, name, _STOCK[name])
 
     @contextmanager
-    def applied(self, rows: int, in_lockstep: bool) -> Iterator[None]:
-        """Held round the work on a share. It synchronises only if all workers are `in_lockstep`."""
-        found, self._rows = self._rows, rows if in_lockstep else None
+    def in_step(self, step_info: StepInfo) -> Iterator[None]:
+        """Synchronizes the updates within the block, if all workers take this step together."""
+        outer_rows = self._rows
+        self._rows = None if step_info.order is None else step_info.rows
         try:
             yield
         finally:
-            self._rows = found
+            self._rows = outer_rows
 
-    def share_rows(self) -> None:
-        """Gives all workers the rows that any has renormalised on its own. It is a collective."""
+    def sync_embeddings(self) -> None:
+        """Gives all workers the rows that any has renormalized on its own. It is a collective."""
         if not self._tables or self._strategy.worker_info.size == 1:
             return
         own = {}
         for number, table in enumerate(self._tables):
-            if table in self._unshared:
-                rows = self._unshared.pop(table).nonzero()[:, 0]
+            if table in self._unsynced:
+                rows = self._unsynced.pop(table).nonzero()[:, 0]
                 own[number] = rows.cpu(), table.detach()[rows].cpu()
-        for changed in self._strategy.gather(own):
+        for changed in self._strategy.all_gather(own):
             for number, (rows, values) in changed.items():
-                table = self._tables[number].data  # a graph may hold it, and must stay valid
+                table = self._tables[number].data  # An autograd graph may hold the table.
                 table[rows.to(table.device)] = values.to(table.device)
 
     @cached_property
-    def _replacements(self) -> dict[str, Callable[..., torch.Tensor]]:
-        """torch.compile must run them as they are, and must see the same ones in each call."""
-
-        def replacement(name: str, run: Callable[..., torch.Tensor]) -> Any:
+    def _patches(self) -> dict[str, Patch]:
+        def replacement(name: str, handler: Callable[..., torch.Tensor]) -> Any:
             def call(*args: Any, **kwargs: Any) -> torch.Tensor:
                 bound = _SIGNATURES[name].bind(*args, **kwargs)
                 bound.apply_defaults()
-                return run(partial(_STOCK[name], **bound.arguments), **bound.arguments)
+                return handler(partial(_ORIGINALS[name], **bound.arguments), **bound.arguments)
 
             return torch.compiler.disable(call)
 
-        runs = dict.fromkeys(_STOCK, self._look_up) | {"instance_norm": self._instance_norm}
-        return {name: replacement(name, run) for name, run in runs.items()}
+        handlers = dict.fromkeys(_ORIGINALS, self._embedding) | {
+            "instance_norm": self._instance_norm
+        }
+        return {
+            name: (functional, name, replacement(name, handler))
+            for name, handler in handlers.items()
+        }
 
-    def _look_up(self, stock: Callable[..., torch.Tensor], **given: Any) -> torch.Tensor:
-        table, indices, most = given["weight"], given["input"], given["max_norm"]
+    def _embedding(self, original: Callable[..., torch.Tensor], **arguments: Any) -> torch.Tensor:
+        table, indices, max_norm = arguments["weight"], arguments["input"], arguments["max_norm"]
         number = next((n for n, known in enumerate(self._tables) if known is table), None)
-        if most is None or number is None:
-            return stock()
+        if max_norm is None or number is None:
+            return original()
         indices = (indices.values() if indices.is_nested else indices).flatten().long()
         if self._rows is None:
-            output = stock()
-            if table not in self._unshared:
-                self._unshared[table] = table.new_zeros(len(table), dtype=torch.bool)
-            self._unshared[table][indices] = True
+            output = original()
+            if table not in self._unsynced:
+                self._unsynced[table] = table.new_zeros(len(table), dtype=torch.bool)
+            self._unsynced[table][indices] = True
             return output
-        # Now and not after the pass, since the model may go on to use the whole table.
+        # This cannot wait until after the pass, since the model may go on to use the whole table.
         own = indices.unique().numpy(force=True) if self._rows else np.zeros(0, np.int64)
         worker_info = self._strategy.worker_info
-        counts = np.zeros(
-            worker_info.size + 1
-        )  # each worker's rows, and whether any has unshared ones
-        counts[worker_info.rank], counts[-1] = len(own), bool(self._unshared)
-        *lengths, has_unshared = self._summed(counts, number).astype(np.int64).tolist()
-        if has_unshared:
-            self.share_rows()
+        # This holds each worker's number of indices, and then whether any has unsynced rows.
+        counts = np.zeros(worker_info.size + 1)
+        counts[worker_info.rank], counts[-1] = len(own), bool(self._unsynced)
+        *lengths, has_unsynced = self._all_reduce(counts, number).astype(np.int64).tolist()
+        if has_unsynced:
+            self.sync_embeddings()
         if sum(lengths):
             rows, start = np.zeros(sum(lengths), np.int64), sum(lengths[: worker_info.rank])
             rows[start : start + len(own)] = own
             self._strategy.all_reduce_array(rows)
-            everyones = torch.from_numpy(rows).to(table.device)
-            torch.embedding_renorm_(table.detach(), everyones, most, given["norm_type"])
-        return stock(max_norm=None)
+            all_indices = torch.from_numpy(rows).to(table.device)
+            torch.embedding_renorm_(table.detach(), all_indices, max_norm, arguments["norm_type"])
+        return original(max_norm=None)
 
-    def _instance_norm(self, stock: Callable[..., torch.Tensor], **given: Any) -> torch.Tensor:
-        """An update is linear in a mean over the rows, so the workers' results are averaged."""
-        mean, variance = given["running_mean"], given["running_var"]
+    def _instance_norm(
+        self, original: Callable[..., torch.Tensor], **arguments: Any
+    ) -> torch.Tensor:
+        """Averages the workers' running statistics, which is exact since the update is linear."""
+        mean, variance = arguments["running_mean"], arguments["running_var"]
         number = next((n for n, x in enumerate(self._norms) if x.running_mean is mean), None)
-        if self._rows is None or number is None or mean is None or not given["use_input_stats"]:
-            return stock()
+        if self._rows is None or number is None or mean is None or not arguments["use_input_stats"]:
+            return original()
         if self._rows:
-            output, count = stock(), len(given["input"])
+            output, count = original(), len(arguments["input"])
         else:
-            output, count = stock(running_mean=None, running_var=None), 0
+            output, count = original(running_mean=None, running_var=None), 0
         own = torch.cat([mean, variance]).double().numpy(force=True)
-        sums = self._summed(np.append(own, 1.0) * count, len(self._tables) + number)
+        sums = self._all_reduce(np.append(own, 1.0) * count, len(self._tables) + number)
         if sums[-1]:
             means = torch.from_numpy(sums[:-1] / sums[-1]).chunk(2)
             for buffer, values in zip((mean, variance), means, strict=True):
                 buffer.data.copy_(values)
         return output
 
-    def _summed(self, values: np.ndarray, number: int) -> np.ndarray:
-        return sum_in_layer(values, number, self._strategy, _out_of_step)
+    def _all_reduce(self, values: np.ndarray, number: int) -> np.ndarray:
+        return all_reduce_in_layer(values, number, self._strategy, _out_of_step_error)
 
 
 def _tables(models: Sequence[nn.Module]) -> list[torch.Tensor]:
-    """Returns the weights that a lookup renormalises, each once."""
+    """Returns the embedding weights that a lookup renormalizes, each once."""
     layers = (layer for model in models for layer in model.modules())
     tables = (
         layer._parameters.get("weight")
@@ -180,7 +187,7 @@ def _tables(models: Sequence[nn.Module]) -> list[torch.Tensor]:
     return [table for table in dict.fromkeys(tables) if table is not None]
 
 
-def _out_of_step() -> ArgumentError:
+def _out_of_step_error() -> ArgumentError:
     return ArgumentError(
         "The workers did not run the same layers in this step, so they cannot share what "
         "Embedding(max_norm=) or InstanceNorm(track_running_stats=True) changes. Whether a step "

@@ -16,47 +16,47 @@ from learn.errors import PeerError
 from learn.pytorch.strategy import ConnectedStrategy, Strategy
 
 
-class _ForPortedCreators(Strategy):
-    """Undoes what creators that were written for Horovod do, since the runner does it itself."""
+class _HorovodCreatorSupport(Strategy):
+    """Accepts creators that were written for Horovod, and undoes what orca does itself."""
 
     def creating(self) -> AbstractContextManager[Any]:
         return register_optimizer_step_pre_hook(_skip_dummy_step)
 
-    def adopt(self, optimizer: Any) -> None:
+    def unwrap_optimizer(self, optimizer: Any) -> None:
         if type(optimizer).__module__ == hvd.DistributedOptimizer.__module__:
             _unwrap(optimizer)
 
 
-class SingleProcessHorovodStrategy(_ForPortedCreators):
-    """One process on its own, in which `hvd` works."""
+class SingleProcessHorovodStrategy(_HorovodCreatorSupport):
+    """Serves a single process, in which the user's code can still call `hvd`."""
 
     def __init__(self, worker_info: WorkerInfo) -> None:
         super().__init__(worker_info)
         horovod.init_single_process(hvd)
 
 
-class HorovodStrategy(_ForPortedCreators, ConnectedStrategy):
-    """Horovod's collectives. Their names keep them apart from any that the user's code runs.
+class HorovodStrategy(_HorovodCreatorSupport, ConnectedStrategy):
+    """Sums and broadcasts tensors with Horovod, under names that the user's code does not use.
 
     Objects do not go through Horovod, since its connections are not authenticated. Nor do small
-    arrays, since Horovod would wait for ever for a peer that has come to another collective.
+    arrays, since Horovod would wait forever for a peer that has entered another collective.
     """
 
     title = "Horovod"
     checks_collectives = False
 
-    def _join(self) -> None:
+    def _join_group(self) -> None:
         horovod.join(hvd, self.worker_info)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        with _blaming_peers(), _on_cpu(values) as staged:
-            # Horovod saves a round of talk on a name that it has seen with the same shape.
+        with _raising_peer_errors(), _on_cpu(values) as staged:
+            # Horovod skips a round of negotiation for a name that it has seen with the same shape.
             hvd.allreduce_(staged, name=f"orca.sum.{values.numel()}", op=hvd.Sum)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        # As bytes, since Horovod lacks some types.
-        with _blaming_peers(), _on_cpu(tensor.view(-1).view(torch.uint8)) as staged:
+        # The tensor is sent as bytes, since Horovod lacks some dtypes.
+        with _raising_peer_errors(), _on_cpu(tensor.view(-1).view(torch.uint8)) as staged:
             hvd.broadcast(staged, 0, name="orca.broadcast")
 
     def close(self) -> None:
@@ -65,9 +65,10 @@ class HorovodStrategy(_ForPortedCreators, ConnectedStrategy):
 
 
 def _skip_dummy_step(optimizer: Optimizer, *_: Any) -> None:
-    """`hvd.broadcast_optimizer_state` steps a new optimizer on zero gradients, to make its state.
+    """Makes the step that `hvd.broadcast_optimizer_state` takes on zero gradients do nothing.
 
-    That would count as Adam's first step, and decay the weights. A step with none does nothing.
+    Horovod takes it to create the optimizer's state, but it would count as Adam's first step and
+    decay the weights. An optimizer skips parameters whose gradient is None.
     """
     gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
     if not any(gradient.to_dense().any() for gradient in gradients if gradient is not None):
@@ -77,22 +78,22 @@ def _skip_dummy_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _unwrap(optimizer: Any) -> None:
-    """Turns what `hvd.DistributedOptimizer` made, a subclass of the user's, into the user's."""
-    # It keeps its options as attributes, but for Adasum, which has a class of its own.
+    """Turns the result of `hvd.DistributedOptimizer` back into the user's optimizer class."""
+    # It keeps its options as attributes, except for Adasum, which has a class of its own.
     options = {"op": hvd.Adasum, "compression": optimizer._compression} | vars(optimizer)
     horovod.check_options(hvd, "DistributedOptimizer", options)
-    # Its hooks end with the nodes that it holds. Any that a graph keeps alive never come due.
+    # Dropping its autograd nodes removes its hooks. Any that a graph keeps alive never fire.
     optimizer.set_backward_passes_per_step(math.inf)
     optimizer._grad_accs.clear()
     optimizer.__class__ = type(optimizer).__base__
-    # Horovod's recipe for clipping calls these. Gradients are global once backward() returns.
+    # Code that clips as Horovod advises calls these two. The gradients are global by then.
     optimizer.synchronize = lambda: None
     optimizer.skip_synchronize = nullcontext
 
 
 @contextmanager
 def _on_cpu(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Only a build with NCCL takes tensors on a GPU."""
+    """Yields a CPU copy of a GPU tensor and copies it back, unless Horovod was built with NCCL."""
     staged = tensor.cpu() if tensor.is_cuda and not hvd.nccl_built() else tensor
     yield staged
     if staged is not tensor:
@@ -100,7 +101,7 @@ def _on_cpu(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 @contextmanager
-def _blaming_peers() -> Iterator[None]:
+def _raising_peer_errors() -> Iterator[None]:
     try:
         yield
     except hvd.HorovodInternalError as error:

@@ -1,6 +1,7 @@
 """Keeps the workers' copies of a model the same."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,44 +12,59 @@ from learn.pytorch.adapters.compiled import plain_name
 from learn.pytorch.distributed.forward_updates import has_spectral_norm
 from learn.pytorch.strategy import Strategy
 
-# How far the workers' copies of a value may differ by rounding, relative to its tensor's largest.
-_ON_ONE_HOST, _ON_UNLIKE_PROCESSORS = 1e-6, 1e-4
+# How far rounding may separate the workers' copies of a value, relative to its tensor's largest.
+_SAME_HOST_TOLERANCE = 1e-6
+_MIXED_PROCESSORS_TOLERANCE = 1e-4
+
+
+class ModelWrapper(nn.Module):
+    """The class of `runner.model` during training.
+
+    As with DistributedDataParallel, the user's model is its `module`. Other attributes are passed
+    through to that model.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        module = super().__getattr__("module")
+        return module if name == "module" else getattr(module, name)
 
 
 @torch.no_grad()
-def share(values: Iterable[torch.Tensor], strategy: Strategy) -> None:
+def broadcast(values: Iterable[torch.Tensor], strategy: Strategy) -> None:
     """Gives every worker rank 0's values."""
     if strategy.worker_info.size == 1:
         return
     for tensor in dict.fromkeys(values):
         if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse and tensor.numel():
-            shared = tensor.detach().contiguous()
-            strategy.broadcast(shared)
-            tensor.copy_(shared)
+            contiguous = tensor.detach().contiguous()
+            strategy.broadcast(contiguous)
+            tensor.copy_(contiguous)
 
 
-def share_buffers(models: Iterable[nn.Module], strategy: Strategy) -> None:
-    share((buffer for model in models for buffer in model.buffers()), strategy)
+def broadcast_buffers(models: Iterable[nn.Module], strategy: Strategy) -> None:
+    broadcast((buffer for model in models for buffer in model.buffers()), strategy)
 
 
 @torch.no_grad()
-def checksums(parameters: Iterable[torch.Tensor], strategy: Strategy) -> list[float]:
-    if strategy.worker_info.size == 1:  # there is nobody to compare them with
-        return []
-    present = (p for p in parameters if not nn.parameter.is_lazy(p))
-    return [p.abs().sum(dtype=torch.float64).nan_to_num().item() for p in present]
+def sync_parameters(parameters: Sequence[torch.Tensor], strategy: Strategy) -> None:
+    """Gives all workers rank 0's parameters if theirs differ by rounding, as on unlike CPUs.
 
-
-def realign(
-    parameters: Iterable[torch.Tensor], sums: Sequence[list[float]], strategy: Strategy
-) -> None:
-    """Gives all workers rank 0's weights if their `checksums` differ only by rounding.
-
-    That happens on unlike CPUs. A larger difference is an error on every worker.
+    A larger difference raises on every worker.
     """
-    if all(own == sums[0] for own in sums):
+    if strategy.worker_info.size == 1:
         return
-    if _share_and_compare({str(n): p for n, p in enumerate(parameters)}, strategy) is not None:
+    initialized = (p for p in parameters if not nn.parameter.is_lazy(p))
+    checksums = [p.abs().sum(dtype=torch.float64).nan_to_num().item() for p in initialized]
+    if all(of_peer == checksums for of_peer in strategy.all_gather(checksums)):
+        return
+    if _broadcast_and_compare({str(n): p for n, p in enumerate(parameters)}, strategy) is not None:
         raise ArgumentError(
             "The workers' weights drifted apart in this epoch. Something changes them from a "
             "worker's own rows or random numbers, such as a layer that writes to its weights in "
@@ -57,20 +73,20 @@ def realign(
         )
 
 
-def realign_buffers(models: Sequence[nn.Module], strategy: Strategy) -> None:
-    """Gives all workers rank 0's buffers, and raises if the workers' own rows have changed one."""
+def sync_buffers(models: Sequence[nn.Module], strategy: Strategy) -> None:
+    """Gives all workers rank 0's buffers, and raises if a worker's own rows have changed one."""
     if strategy.worker_info.size == 1:
         return
-    buffers, stock, caches = {}, [], set()
+    buffers, synced_each_step, caches = {}, [], set()
     for name, layer, attribute in _buffers(models):
-        # These are kept alike in each step, so only a callback that ran the model can part them.
+        # Each step keeps these equal. They differ only if a callback ran the model, which is fine.
         if isinstance(layer, _NormBase) or has_spectral_norm(layer):
-            stock.append(getattr(layer, attribute))
+            synced_each_step.append(getattr(layer, attribute))
         else:
             buffers[name] = getattr(layer, attribute)
             caches |= {name} if attribute in layer._non_persistent_buffers_set else set()
-    share(stock, strategy)
-    if (differing := _share_and_compare(buffers, strategy, caches)) is not None:
+    broadcast(synced_each_step, strategy)
+    if (differing := _broadcast_and_compare(buffers, strategy, caches)) is not None:
         raise ArgumentError(
             f"The buffer {differing} differs between the workers, because each changes it from its "
             "own rows or random numbers, as a moving average or a quantisation observer does. No "
@@ -89,28 +105,30 @@ def _buffers(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module, str]
 
 
 @torch.no_grad()
-def _share_and_compare(
+def _broadcast_and_compare(
     tensors: Mapping[str, torch.Tensor], strategy: Strategy, caches: Collection[str] = ()
 ) -> str | None:
-    """Does what `share` does, and names a tensor that differed by more than rounding on any worker.
+    """Broadcasts the tensors, and returns the name of one that differed by more than rounding.
 
-    One of the `caches` is left alone if its shape differs, since it has grown with the inputs.
+    A tensor named in `caches` is left alone if its shape differs between the workers, since it has
+    grown with each worker's inputs.
     """
     is_lazy, worker_info = nn.parameter.is_lazy, strategy.worker_info
     own = {n: (t.shape, t.dtype) for n, t in tensors.items() if not (is_lazy(t) or t.is_sparse)}
-    forms = strategy.gather(own)
-    names = dict.fromkeys(name for form in forms for name in form)
-    unlike = [name for name in names if len({form.get(name) for form in forms}) > 1]
-    differing = [name for name in unlike if name not in caches]
+    layouts = strategy.all_gather(own)
+    names = dict.fromkeys(name for layout in layouts for name in layout)
+    mismatched = [name for name in names if len({layout.get(name) for layout in layouts}) > 1]
+    differing = [name for name in mismatched if name not in caches]
     is_one_host = (
         len({url.rpartition(":")[0] for url in worker_info.urls}) == 1 and not worker_info.has_gpu
     )
-    for tensor, name in {tensors[name]: name for name in names if name not in unlike}.items():
+    tolerance = _SAME_HOST_TOLERANCE if is_one_host else _MIXED_PROCESSORS_TOLERANCE
+    for tensor, name in {tensors[name]: name for name in names if name not in mismatched}.items():
         before = tensor.clone()
-        share([tensor], strategy)
-        if not _is_close(before, tensor, _ON_ONE_HOST if is_one_host else _ON_UNLIKE_PROCESSORS):
+        broadcast([tensor], strategy)
+        if not _is_close(before, tensor, tolerance):
             differing.append(name)
-    return next((name for found in strategy.gather(differing) for name in found), None)
+    return next((name for found in strategy.all_gather(differing) for name in found), None)
 
 
 def _is_close(own: torch.Tensor, first: torch.Tensor, tolerance: float) -> bool:

@@ -4,18 +4,17 @@ Gloo and NCCL do not authenticate their connections, and the user's code, or a t
 Lightning, may call `all_gather_object` or `broadcast_object_list` on the group that we make.
 """
 
-import hmac
 import pickle
 from functools import partial
 from typing import Any, BinaryIO
 
 from torch.distributed import distributed_c10d
 
-_HMAC_BYTES = 32
+from learn.distributed.signing import SIGNATURE_BYTES, is_signed, sign
 
 
 def sign_object_collectives(secret: bytes) -> None:
-    """All ranks must call it with the same secret. It lasts until the next call."""
+    """Signs all objects with this secret until the next call. All ranks must pass the same one."""
     # torch has no public setting for this. All its object collectives use these two names.
     signed = partial(_SignedPickle, secret)
     vars(distributed_c10d).update(_pickler=signed, _unpickler=signed)
@@ -29,11 +28,11 @@ class _SignedPickle:
 
     def dump(self, value: Any) -> None:
         content = pickle.dumps(value)
-        self._file.writelines([hmac.digest(self._secret, content, "sha256"), content])
+        self._file.writelines([sign(self._secret, content), content])
 
     def load(self) -> Any:
-        signature, content = self._file.read(_HMAC_BYTES), self._file.read()
-        if not hmac.compare_digest(signature, hmac.digest(self._secret, content, "sha256")):
+        signature, content = self._file.read(SIGNATURE_BYTES), self._file.read()
+        if not is_signed(self._secret, content, signature):
             raise pickle.UnpicklingError(
                 "torch.distributed received an object that no worker of this group has signed, "
                 "and did not unpickle it. Check that all workers call the same collectives in the "

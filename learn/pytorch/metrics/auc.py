@@ -1,6 +1,6 @@
-"""The area under the ROC curve of each column, averaged over those that have both labels.
+"""Computes each column's area under the ROC curve, averaged over the columns with both labels.
 
-torchmetrics counts a column with one label only as 0, which drags the mean down.
+torchmetrics is not used for the mean, since it counts a column that has only one label as 0.
 """
 
 import torch
@@ -9,7 +9,7 @@ from torchmetrics.functional.classification import binary_auroc
 
 
 class ExactAUC(Metric):
-    """Goes by the scores' ranks, so it needs no sigmoid, which would make large scores tie."""
+    """Computes the exact area from the scores' ranks. A sigmoid would make large scores tie."""
 
     scores: list[torch.Tensor]
     targets: list[torch.Tensor]
@@ -38,20 +38,26 @@ class ExactAUC(Metric):
 
 
 class BinnedAUC(Metric):
-    """Counts the probabilities between evenly spaced thresholds, in fixed memory."""
+    """Estimates the area in fixed memory, from counts between evenly spaced thresholds."""
 
-    counts: torch.Tensor  # (label, column, bin)
+    counts: torch.Tensor  # The axes are (label, column, bin).
 
     def __init__(self, columns: int, thresholds: int) -> None:
         super().__init__()
         self.add_state("counts", torch.zeros(2, columns, thresholds, dtype=torch.int64), "sum")
 
-    def update(self, chances: torch.Tensor, target: torch.Tensor) -> None:
+    def update(self, probabilities: torch.Tensor, target: torch.Tensor) -> None:
         _, columns, thresholds = self.counts.shape
-        places = target, torch.arange(columns), (chances.nan_to_num() * (thresholds - 1)).long()
-        self.counts.index_put_(places, torch.tensor(1), accumulate=True)
+        indices = (
+            target,
+            torch.arange(columns),
+            (probabilities.nan_to_num() * (thresholds - 1)).long(),
+        )
+        self.counts.index_put_(indices, torch.tensor(1), accumulate=True)
 
     def compute(self) -> torch.Tensor:
         negatives, positives = self.counts.double()
-        beaten = negatives.cumsum(1) - negatives / 2  # a tie counts half
-        return ((positives * beaten).sum(1) / (positives.sum(1) * negatives.sum(1))).nanmean()
+        negatives_below = negatives.cumsum(1) - negatives / 2  # A tie counts half.
+        return (
+            (positives * negatives_below).sum(1) / (positives.sum(1) * negatives.sum(1))
+        ).nanmean()

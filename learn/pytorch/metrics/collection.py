@@ -17,15 +17,15 @@ from learn.errors import ArgumentError, DataError
 from learn.metric_memory import MetricMemory, check_metric_memory
 from learn.pytorch.data import tensors
 from learn.pytorch.losses import labels
-from learn.pytorch.losses.wrapper import Scores
+from learn.pytorch.losses.wrapper import ScoreKind
 from learn.pytorch.metrics import function_metric, kept_rows
 from learn.pytorch.metrics.kept_rows import JoinedRows, KeptShare
 
 if TYPE_CHECKING:
     import torchmetrics
 
-_CUT_AT_A_HALF = (metrics.Accuracy, metrics.BinaryAccuracy, metrics.AveragedMetric)
-_TAKE_LOGARITHMS = (
+_THRESHOLDED_METRICS = (metrics.Accuracy, metrics.BinaryAccuracy, metrics.AveragedMetric)
+_LOGARITHMIC_METRICS = (
     metrics.BinaryCrossEntropy,
     metrics.CategoricalCrossEntropy,
     metrics.SparseCategoricalCrossEntropy,
@@ -34,20 +34,21 @@ _TAKE_LOGARITHMS = (
 
 
 def load_stock() -> Any:
-    """On first use: torchmetrics is a third of a worker's start, with what it imports."""
+    """Imports the stock metrics on first use, as torchmetrics takes a third of a worker's start."""
     return importlib.import_module("learn.pytorch.metrics.stock")
 
 
-def _is_torchmetrics(thing: Any, kind: str = "Metric") -> bool:
-    return isinstance(thing, getattr(sys.modules.get("torchmetrics"), kind, ()))
+def _is_torchmetrics(value: Any, kind: str = "Metric") -> bool:
+    """Returns whether the value is of that class of torchmetrics, without importing it."""
+    return isinstance(value, getattr(sys.modules.get("torchmetrics"), kind, ()))
 
 
 def by_name(given: Any) -> dict[str, Any]:
-    """Checks what `metrics=` was given: one metric, or a list or a dict of them."""
+    """Checks the argument `metrics=`, which is a metric, a list or a dict, and returns a dict."""
     if isinstance(given, Mapping) or _is_torchmetrics(given, "MetricCollection"):
         pairs = [(str(name), metric) for name, metric in given.items()]
     else:
-        pairs = [(None, m) for m in ([] if given is None else tensors.spread(given))]  # type: ignore[misc]
+        pairs = [(None, m) for m in ([] if given is None else tensors.as_tuple(given))]  # type: ignore[misc]
     named: dict[str, Any] = {}
     for name, metric in pairs:
         if isinstance(metric, type):
@@ -57,7 +58,7 @@ def by_name(given: Any) -> dict[str, Any]:
                 f"{metric!r} is not a metric. Use one from orca.learn.metrics, a torchmetrics "
                 "object or a function of (predictions, labels)."
             )
-        name = name or _name(metric)
+        name = name or _default_name(metric)
         if name.lower() in ("loss", "val_loss", "num_samples", *(known.lower() for known in named)):
             raise ArgumentError(
                 f"Two results would be called {name!r}. Name the metrics yourself, with "
@@ -67,27 +68,27 @@ def by_name(given: Any) -> dict[str, Any]:
     return named
 
 
-def _name(metric: Any) -> str:
+def _default_name(metric: Any) -> str:
     if isinstance(metric, metrics.Metric):
         return metric.get_name()
     return getattr(unwrap_partial(metric), "__name__", type(metric).__name__)
 
 
 class MetricSet:
-    """The metrics of one pass over the data."""
+    """Accumulates all metrics over one worker's rows, for one pass over the data."""
 
     def __init__(
         self,
         named: dict[str, Any],
-        scores: Scores | None,
+        scores: ScoreKind | None,
         ignored_label: int | None,
         *,
         memory: MetricMemory | None = None,
         interleaved: bool = False,
     ) -> None:
         """With `interleaved`, the rows of each step were dealt to the workers in turn."""
-        self._tallies = {
-            name: _tally(name, metric, scores, ignored_label, interleaved)
+        self._adapters = {
+            name: _adapter_for(name, metric, scores, ignored_label, interleaved)
             for name, metric in named.items()
         }
         self._memory = memory or MetricMemory(1, None)
@@ -95,90 +96,98 @@ class MetricSet:
     def update(
         self, output: Any, target: Any, rows: int, only: str | None = None, step: int = 0
     ) -> None:
+        """Adds a batch to all metrics, or just to the one that `only` names."""
         pair = None  # One copy serves all the metrics that keep rows.
-        for name in self._tallies if only is None else [only]:
-            tally = self._tallies[name]
-            if not isinstance(tally, _KeepsRows):
-                tally.update(output, target, rows)
+        for name in self._adapters if only is None else [only]:
+            adapter = self._adapters[name]
+            if not isinstance(adapter, _RowKeepingAdapter):
+                adapter.update(output, target, rows)
                 continue
             if pair is None:
-                pair, nbytes = kept_rows.copied((output, target))
+                pair, nbytes = kept_rows.deep_copy((output, target))
                 self._memory.add(name, nbytes, rows)
-            tally.keep(pair, rows, step)
+            adapter.keep(pair, rows, step)
 
-    def check_memory(self, gather: Callable[[Any], list[Any]]) -> None:
+    def check_memory(self, all_gather: Callable[[Any], list[Any]]) -> None:
         """Raises if the workers' rows are too large to be gathered. All ranks must call it."""
-        if names := [n for n, tally in self._tallies.items() if isinstance(tally, _KeepsRows)]:
-            check_metric_memory(names[0], sum(gather(self._memory.kept_bytes)))
+        if names := [
+            n for n, adapter in self._adapters.items() if isinstance(adapter, _RowKeepingAdapter)
+        ]:
+            check_metric_memory(names[0], sum(all_gather(self._memory.kept_bytes)))
 
     def state(self) -> dict[str, Any]:
-        return {name: tally.state for name, tally in self._tallies.items()}
+        """Returns what this worker sends to its peers for `compute`."""
+        return {name: adapter.state for name, adapter in self._adapters.items()}
 
     def compute(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        """From every worker's `state()`."""
+        """Returns the value of each metric, from the `state()` of every worker."""
         results = {}
-        for name, tally in self._tallies.items():
+        for name, adapter in self._adapters.items():
             present = [state[name] for state in states if state[name] is not None]
-            results[name] = tally.compute(present) if present else torch.tensor(torch.nan)
+            results[name] = adapter.compute(present) if present else torch.tensor(torch.nan)
         return results
 
 
 class Accumulator:
-    """A stock metric on its own, outside any loop."""
+    """Lets the user update and compute a stock metric directly, outside any training loop."""
 
     def __init__(self, metric: metrics.StockMetric) -> None:
-        self.metric, self._board = metric, MetricSet({"": metric}, None, None)
+        self.metric, self._metrics = metric, MetricSet({"": metric}, None, None)
 
     def __call__(self, preds: Any, targets: Any, threshold: float | None = None) -> None:
         """Adds a batch. `threshold` is where `BinaryAccuracy` cuts this batch's scores."""
         if threshold is not None:
-            preds = load_stock().cut_at(self.metric, threshold, preds, targets)
-        self._board.update(preds, targets, len(targets))
+            preds = load_stock().apply_threshold(self.metric, threshold, preds, targets)
+        self._metrics.update(preds, targets, len(targets))
 
     def compute(self) -> Any:
-        return self._board.compute([self._board.state()])[""]
+        return self._metrics.compute([self._metrics.state()])[""]
 
 
-def _tally(
-    name: str, metric: Any, scores: Scores | None, ignored_label: int | None, interleaved: bool
-) -> _Tally:
+def _adapter_for(
+    name: str, metric: Any, scores: ScoreKind | None, ignored_label: int | None, interleaved: bool
+) -> _Adapter:
     if isinstance(metric, metrics.StockMetric):
-        return _Stock(metric, scores, ignored_label)
-    is_own_kind = isinstance(metric, metrics.Metric)
-    if is_own_kind:
+        return _StockAdapter(metric, scores, ignored_label)
+    is_orca_metric = isinstance(metric, metrics.Metric)
+    if is_orca_metric:
         metric = metric.get_pytorch_metric()
     if all(getattr(type(metric), n, None) is vars(Accumulator)[n] for n in ("__call__", "compute")):
-        return _Stock(metric.metric, scores, ignored_label)
+        return _StockAdapter(metric.metric, scores, ignored_label)
     if _is_torchmetrics(metric):
-        return _Torchmetric(metric, scores)
-    kind = _Replayed if is_own_kind or hasattr(metric, "compute") else _Function
+        return _TorchmetricsAdapter(metric, scores)
+    kind = _ReplayAdapter if is_orca_metric or hasattr(metric, "compute") else _FunctionAdapter
     return kind(name, metric, interleaved)
 
 
-class _Tally:
-    state: Any = None  # stays None on a worker that gets no rows
+class _Adapter:
+    """Gives the different kinds of metric one interface. It has a subclass for each kind."""
+
+    state: Any = None  # This stays None on a worker that gets no rows.
 
     def update(self, output: Any, target: Any, rows: int) -> None:
         raise NotImplementedError
 
     def compute(self, states: list[Any]) -> Any:
-        """By default, states are torchmetrics objects."""
+        """Returns the value for all workers' states, which by default are torchmetrics objects."""
         for parts in zip(*(state.modules() for state in states), strict=True):
             if _is_torchmetrics(parts[0]):
                 _merge_into_first(parts)
         return states[0].compute()
 
 
-class _Stock(_Tally):
+class _StockAdapter(_Adapter):
+    """Adapts a metric of `learn.metrics`."""
+
     def __init__(
-        self, metric: metrics.StockMetric, scores: Scores | None, ignored_label: int | None
+        self, metric: metrics.StockMetric, scores: ScoreKind | None, ignored_label: int | None
     ) -> None:
         from_logits = getattr(metric, "from_logits", None)
         logits = scores in ("logits", "class logits") if from_logits is None else from_logits
         self._metric = metric
         self._stock = load_stock()
-        self._reading = self._stock.Reading(logits, scores == "class logits", ignored_label)
-        self._scores, self._is_told = scores, from_logits is not None
+        self._meaning = self._stock.OutputMeaning(logits, scores == "class logits", ignored_label)
+        self._scores, self._has_from_logits = scores, from_logits is not None
 
     def update(self, output: Any, target: Any, rows: int) -> None:
         name = self._metric.get_name()
@@ -187,7 +196,7 @@ class _Stock(_Tally):
                 f"{name} takes one output tensor and one label tensor. For a model with several, "
                 "write the metric as a function of (predictions, labels) that picks them."
             )
-        make, arguments = self._stock.prepare(self._metric, self._reading, output, target)
+        make, arguments = self._stock.prepare(self._metric, self._meaning, output, target)
         if self._is_ambiguous(output, target):
             kind = type(self._metric).__name__
             raise DataError(
@@ -200,30 +209,35 @@ class _Stock(_Tally):
             self.state.update(*arguments)
 
     def _is_ambiguous(self, output: torch.Tensor, target: torch.Tensor) -> bool:
-        """Whether outputs that cannot be probabilities would be read as such, by a guess."""
-        if self._is_told or not output.is_floating_point():
+        """Returns whether the outputs would be taken for probabilities by a doubtful guess."""
+        if self._has_from_logits or not output.is_floating_point():
             return False
-        is_cut = isinstance(self._metric, _CUT_AT_A_HALF) and output.numel() == target.numel()
+        is_thresholded = (
+            isinstance(self._metric, _THRESHOLDED_METRICS) and output.numel() == target.numel()
+        )
         if self._scores is not None:
             # A regression on labels of -1 and 1 has its boundary at 0, and not at 0.5.
-            return is_cut and self._scores == "values" and bool((target < 0).any())
-        return (is_cut or isinstance(self._metric, _TAKE_LOGARITHMS)) and _leaves_unit_range(output)
+            return is_thresholded and self._scores == "values" and bool((target < 0).any())
+        return (
+            is_thresholded or isinstance(self._metric, _LOGARITHMIC_METRICS)
+        ) and _is_outside_unit_range(output)
 
 
-class _Torchmetric(_Tally):
-    """Feeds a torchmetrics object, with logits turned into probabilities first.
+class _TorchmetricsAdapter(_Adapter):
+    """Adapts a torchmetrics object, and turns logits into probabilities for it.
 
-    Left alone, torchmetrics takes a batch for logits if any of its values lies outside [0, 1], so
-    its result depends on the batches. Where the loss does not tell what the outputs are, that rule
-    is applied to all the rows together: one copy of the metric is fed for each reading, until a
-    value outside [0, 1] settles it. The state maps "whether they are logits" to its copy.
+    On its own, torchmetrics takes a batch for logits if any of its values lies outside [0, 1], so
+    its result depends on the batches. If the loss does not tell what the outputs are, this class
+    applies that rule to all rows together. It updates one copy of the metric that assumes logits
+    and one that does not, until a value outside [0, 1] settles the question. The state is a dict
+    from "the outputs are logits" to the copy.
     """
 
-    def __init__(self, metric: torchmetrics.Metric, scores: Scores | None) -> None:
+    def __init__(self, metric: torchmetrics.Metric, scores: ScoreKind | None) -> None:
         self._metric = copy.deepcopy(metric)
         self._metric.reset()
         self._scores = scores
-        self._families = " ".join(
+        self._class_names = " ".join(
             kind.__name__
             for part in metric.modules()
             for kind in type(part).__mro__
@@ -231,19 +245,19 @@ class _Torchmetric(_Tally):
         )
 
     def update(self, output: Any, target: Any, rows: int) -> None:
-        readings = {False}
+        meanings = {False}
         if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
             if not output.ndim or (output.ndim == 1 < len(output) and target.shape == (1,)):
-                output = output[None]  # The model's own squeeze() took the batch axis.
-            if labels.same_but_for_ones(output, target):
+                output = output[None]  # The model's own squeeze() removed the batch axis.
+            if labels.same_squeezed_shape(output, target):
                 if output.ndim == 2 and output.shape[1] == 1:
                     output = output[:, 0]
                 target = target.reshape(output.shape)
-            if self._families:
-                target = labels.whole(target, type(self._metric).__name__)
-                readings = self._readings(output, target)
-        kept = self.state or {are_logits: copy.deepcopy(self._metric) for are_logits in readings}
-        self.state = {are_logits: kept[are_logits] for are_logits in readings & kept.keys()}
+            if self._class_names:
+                target = labels.as_class_numbers(target, type(self._metric).__name__)
+                meanings = self._possible_meanings(output, target)
+        copies = self.state or {are_logits: copy.deepcopy(self._metric) for are_logits in meanings}
+        self.state = {are_logits: copies[are_logits] for are_logits in meanings & copies.keys()}
         for are_logits, metric in self.state.items():
             metric.update(self._as_probabilities(output) if are_logits else output, target)
 
@@ -251,16 +265,16 @@ class _Torchmetric(_Tally):
         are_logits = any(False not in state for state in states)
         return super().compute([state[are_logits] for state in states])
 
-    def _readings(self, output: torch.Tensor, target: torch.Tensor) -> set[bool]:
+    def _possible_meanings(self, output: torch.Tensor, target: torch.Tensor) -> set[bool]:
         """Returns the possible answers to whether these outputs are logits."""
-        is_multiclass = "Multiclass" in self._families
+        is_multiclass = "Multiclass" in self._class_names
         if not output.is_floating_point() or (is_multiclass and output.ndim == target.ndim):
             return {False}  # They are predicted classes.
         if self._scores in ("logits", "class logits"):
             return {True}
         if self._scores is None or is_multiclass:
-            return {True} if _leaves_unit_range(output) else {False, True}
-        if _leaves_unit_range(output):
+            return {True} if _is_outside_unit_range(output) else {False, True}
+        if _is_outside_unit_range(output):
             raise DataError(
                 f"{type(self._metric).__name__} would take outputs outside [0, 1] for logits, but "
                 "this loss trains them to equal the labels. Use the metric of orca.learn.metrics "
@@ -269,12 +283,12 @@ class _Torchmetric(_Tally):
         return {False}
 
     def _as_probabilities(self, logits: torch.Tensor) -> torch.Tensor:
-        is_multiclass = "Multiclass" in self._families
+        is_multiclass = "Multiclass" in self._class_names
         return logits.double().softmax(1) if is_multiclass else logits.double().sigmoid()
 
 
-class _KeepsRows(_Tally):
-    """For a metric with no state that can be merged. Its state is the worker's shares."""
+class _RowKeepingAdapter(_Adapter):
+    """Keeps the worker's outputs and labels, for a metric whose state cannot be merged."""
 
     def __init__(self, name: str, metric: Any, interleaved: bool) -> None:
         self._name, self._metric, self._interleaved = name, metric, interleaved
@@ -285,20 +299,20 @@ class _KeepsRows(_Tally):
         self.state.append(KeptShare((step, repeats + 1 if step == last_step else 0), rows, pair))
 
 
-class _Function(_KeepsRows):
-    """Calls a plain function with all rows."""
+class _FunctionAdapter(_RowKeepingAdapter):
+    """Calls a plain function once, with all rows."""
 
     def compute(self, states: list[Any]) -> Any:
         rows = JoinedRows(states, interleaved=self._interleaved)
         return function_metric.compute(self._name, self._metric, rows)
 
 
-class _Replayed(_KeepsRows):
-    """Shows one object with `__call__` and `compute` every global batch, in order."""
+class _ReplayAdapter(_RowKeepingAdapter):
+    """Replays every global batch, in order, to one object that has `__call__` and `compute`."""
 
     def compute(self, states: list[Any]) -> Any:
         metric = copy.deepcopy(self._metric)
-        trial = labels.LabelAdapter(
+        label_adapter = labels.LabelAdapter(
             lambda output, target: copy.deepcopy(self._metric)(output, target)
         )
         shares = sorted(itertools.chain(*states), key=lambda share: share.step)
@@ -309,12 +323,12 @@ class _Replayed(_KeepsRows):
             is_whole = not (batch.is_ragged or batch.has_gaps)
             pairs = [(batch.output, batch.target)] if is_whole else [share.pair for share in step]
             for output, target in pairs:
-                metric(output, *trial([output], [target])[1])
+                metric(output, *label_adapter([output], [target])[1])
         return metric.compute()
 
 
 def _merge_into_first(parts: tuple[torchmetrics.Metric, ...]) -> None:
-    """As `Metric.sync` would, which hangs when workers hold lists of different lengths."""
+    """Merges the states as `Metric.sync` would. That method hangs on lists of unequal length."""
     first = parts[0]
     first.distributed_available_fn = lambda: False
     reductions: dict[str, Any] = first._reductions if len(parts) > 1 else {}
@@ -328,5 +342,5 @@ def _merge_into_first(parts: tuple[torchmetrics.Metric, ...]) -> None:
             )
 
 
-def _leaves_unit_range(output: torch.Tensor) -> bool:
+def _is_outside_unit_range(output: torch.Tensor) -> bool:
     return bool(((output < 0) | (output > 1)).any())

@@ -1,7 +1,7 @@
 """Calls a user's metric function with the predictions and labels of all rows.
 
-What form the function takes them in cannot be known beforehand, so it is tried: tensors before
-NumPy arrays, and labels as they are before labels that are reshaped or cast.
+The form in which the function takes them cannot be known beforehand, so several are tried: tensors
+before NumPy arrays, and the labels as they are before labels that are reshaped or cast.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from torch.overrides import TorchFunctionMode
 from learn.errors import ArgumentError, DataError
 from learn.pytorch.data import tensors
 from learn.pytorch.losses import labels
-from learn.pytorch.metrics.kept_rows import JoinedRows, RowList, copied, map_leaves
+from learn.pytorch.metrics.kept_rows import JoinedRows, RowList, deep_copy, map_leaves
 from learn.pytorch.seeding import seeded
 
-Call = Callable[[Any, Any], Any]  # of (predictions, labels)
+Call = Callable[[Any, Any], Any]  # It takes (predictions, labels).
 
 # The form is found on a sample, since a wrong one may broadcast to (rows, rows).
 _SAMPLE_ROWS = 1024
@@ -32,7 +32,7 @@ def compute(name: str, function: Callable[..., Any], rows: JoinedRows) -> torch.
     takes_labels_first = _takes_labels_first(function)
 
     def call(output: Any, target: Any) -> Any:
-        output, target = copied((output, target))[0]  # The function may change them in place.
+        output, target = deep_copy((output, target))[0]  # The function may change them in place.
         with seeded(0):
             return function(target, output) if takes_labels_first else function(output, target)
 
@@ -51,7 +51,7 @@ def compute(name: str, function: Callable[..., Any], rows: JoinedRows) -> torch.
             "use a torchmetrics.Metric, which gets each batch."
         ) from error
     try:
-        return _number(value)
+        return _as_float64(value)
     except (TypeError, ValueError, RuntimeError):
         raise ArgumentError(
             f"The metric {name!r} must return a number or an array of them, and returned a "
@@ -60,7 +60,7 @@ def compute(name: str, function: Callable[..., Any], rows: JoinedRows) -> torch.
 
 
 def _takes_labels_first(function: Callable[..., Any]) -> bool:
-    """scikit-learn's metrics do, and say so by the name of their first parameter."""
+    """Recognizes scikit-learn's order of arguments by the name of the first parameter."""
     with suppress(ValueError):  # A function that is written in C may have no signature.
         first = next(iter(inspect.signature(function).parameters), None)
         return first in ("y_true", "labels_true")
@@ -74,7 +74,7 @@ def _value_and_form(call: Call, output: Any, target: Any) -> tuple[Any, Call]:
     if len(lengths) == 1 and (rows := max(lengths)) > (_SAMPLE_ROWS,):
         stride = -(-rows[0] // _SAMPLE_ROWS)
         sample = _map_arrays(lambda leaf: leaf[::stride], [output, target])
-        # A function may be defined only for all rows, and its errors on those are the real ones.
+        # A function may fail on a sample and work on all rows, so an error here is not reported.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             adapted = _find_form(call, *sample)[1]
     if adapted is None:
@@ -83,13 +83,14 @@ def _value_and_form(call: Call, output: Any, target: Any) -> tuple[Any, Call]:
 
 
 def _find_form(call: Call, output: Any, target: Any) -> tuple[Any, Call]:
+    """Does what `_value_and_form` does, by trying tensors and then NumPy arrays."""
     try:
-        return _with_suited_labels(call, output, target)
+        return _with_adapted_labels(call, output, target)
     except ArgumentError:
         raise
     except Exception as error:
         try:
-            return _with_suited_labels(_on_numpy(call), output, target)
+            return _with_adapted_labels(_on_numpy(call), output, target)
         except ArgumentError:
             raise
         except Exception as second:
@@ -105,15 +106,15 @@ def _on_numpy(call: Call) -> Call:
     return converted
 
 
-def _with_suited_labels(call: Call, output: Any, target: Any) -> tuple[Any, Call]:
-    suited, watch = labels.LabelAdapter(call), _NumPyWatch()
-    with watch:
-        value, [given] = suited([output], [target])
+def _with_adapted_labels(call: Call, output: Any, target: Any) -> tuple[Any, Call]:
+    adapter, detector = labels.LabelAdapter(call), _NumPyDetector()
+    with detector:
+        value, [given] = adapter([output], [target])
 
     def adapted(output: Any, target: Any) -> Any:
-        return suited([output], [target])[0]
+        return adapter([output], [target])[0]
 
-    if not (watch.saw_numpy and torch.is_tensor(output) and torch.is_tensor(given)):
+    if not (detector.found_conversion and torch.is_tensor(output) and torch.is_tensor(given)):
         return value, adapted
     if (reshape := _numpy_label_shape(call, output, given)) is None:
         return value, adapted
@@ -127,18 +128,18 @@ def _numpy_label_shape(call: Call, output: torch.Tensor, target: torch.Tensor) -
     fewer labels than predictions, where one that pairs them raises.
     """
     reshape: Call
-    if output.shape != target.shape and labels.same_but_for_ones(output, target):
+    if output.shape != target.shape and labels.same_squeezed_shape(output, target):
         reshape = lambda output, target: target.reshape(output.shape)  # noqa: E731
     elif target.shape[1:] == (1,):
         reshape = lambda output, target: target[:, 0]  # noqa: E731
     else:
         return None
     forms = target, reshape(output, target)
-    as_given, reshaped = (_or_none(call, output, form) for form in forms)
+    as_given, reshaped = (_value_or_none(call, output, form) for form in forms)
     if len(target) < 2 or reshaped is None or as_given is None:
         return None
     longer = torch.cat([output, output[:1]])
-    broadcasts = [_or_none(call, longer, form) is not None for form in forms]
+    broadcasts = [_value_or_none(call, longer, form) is not None for form in forms]
     if broadcasts[0] != broadcasts[1]:
         return reshape if broadcasts[0] else None
     if not _are_close(as_given, reshaped):
@@ -152,17 +153,19 @@ def _numpy_label_shape(call: Call, output: torch.Tensor, target: torch.Tensor) -
 
 
 def _on_ragged_rows(call: Call, output: Any, target: Any) -> Any:
-    """The function gets lists of rows. If it cannot take those, it may get the rows' tokens."""
+    """Calls the function with lists of rows, or with the rows' joined tokens if that fails."""
     try:
         return _on_lists(call, output, target)
     except Exception as error:
         failure = error
-    # A function that pays no heed to where a row ends gives the same for one long row as for a row
-    # for each token. No other may be given rows that the data does not have.
+    # Joining tokens is safe only for a function that ignores where a row ends. Such a function
+    # gives the same value for one long row as for a separate row for each token.
     with suppress(Exception):
-        apart, together = (_tokens([output, target], is_one_row) for is_one_row in (False, True))
-        value, adapted = _value_and_form(call, *apart)
-        if _are_close(_number(value), _number(adapted(*together))):
+        row_per_token, single_row = (
+            _join_tokens([output, target], is_one_row) for is_one_row in (False, True)
+        )
+        value, adapted = _value_and_form(call, *row_per_token)
+        if _are_close(_as_float64(value), _as_float64(adapted(*single_row))):
             return value
     raise DataError(
         f"The rows' lengths differ between batches, so the metric {call.__name__!r} was given "
@@ -174,14 +177,14 @@ def _on_ragged_rows(call: Call, output: Any, target: Any) -> Any:
 def _on_lists(call: Call, output: Any, target: Any) -> Any:
     if isinstance(output, RowList) and isinstance(target, RowList):
         row, label = max(zip(output, target, strict=True), key=lambda pair: pair[0].shape)
-        if row.shape != label.shape and labels.same_but_for_ones(row, label):
+        if row.shape != label.shape and labels.same_squeezed_shape(row, label):
             # The longest row shows whether its labels would broadcast.
             def on_one_row(row: Any, label: Any) -> Any:
                 return call([row], [label])
 
             on_one_row.__name__ = call.__name__
             adapted = _find_form(on_one_row, row, label)[1]
-            if _are_close(adapted(row, label), _or_none(on_one_row, row, label.view_as(row))):
+            if _are_close(adapted(row, label), _value_or_none(on_one_row, row, label.view_as(row))):
                 target = RowList(t.view_as(o) for o, t in zip(output, target, strict=True))
     try:
         return call(output, target)
@@ -192,8 +195,8 @@ def _on_lists(call: Call, output: Any, target: Any) -> Any:
             raise error from None
 
 
-def _tokens(nest: Any, is_one_row: bool) -> Any:
-    """Joins each RowList's tokens, as one row or as a row each."""
+def _join_tokens(nest: Any, is_one_row: bool) -> Any:
+    """Joins the tokens of each RowList, either into one row or into a row for each token."""
 
     def joined(rows: Any) -> Any:
         if not isinstance(rows, RowList):
@@ -210,29 +213,29 @@ def _map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if hasattr(leaf, "shape") else leaf, [nest])
 
 
-def _number(value: Any) -> torch.Tensor:
+def _as_float64(value: Any) -> torch.Tensor:
     return torch.as_tensor(value, dtype=torch.float64)
 
 
-def _or_none(call: Call, output: Any, target: Any) -> torch.Tensor | None:
+def _value_or_none(call: Call, output: Any, target: Any) -> torch.Tensor | None:
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        return _number(call(output, target))
+        return _as_float64(call(output, target))
     return None
 
 
 def _are_close(first: Any, second: torch.Tensor | None) -> bool:
-    if second is None or (first := _number(first)).shape != second.shape:
+    if second is None or (first := _as_float64(first)).shape != second.shape:
         return False
     return torch.allclose(first, second, rtol=1e-4, atol=1e-7, equal_nan=True)
 
 
-class _NumPyWatch(TorchFunctionMode):
+class _NumPyDetector(TorchFunctionMode):
     """Notices when a tensor is converted to a NumPy array."""
 
-    saw_numpy = False
+    found_conversion = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        self.saw_numpy |= getattr(func, "__name__", "") in ("numpy", "__array__")
+        self.found_conversion |= getattr(func, "__name__", "") in ("numpy", "__array__")
         return func(*args, **(kwargs or {}))

@@ -18,35 +18,35 @@ from learn.pytorch.data import tensors
 
 @dataclass(frozen=True)
 class KeptShare:
-    """One worker's output and labels in one step."""
+    """Holds one worker's output and labels of one step."""
 
-    step: tuple[int, int]  # the step, and how often the metric had been fed in it before
+    step: tuple[int, int]  # The step, and how many earlier updates the metric had in that step.
     rows: int
-    pair: tuple[Any, Any]
+    pair: tuple[Any, Any]  # The output and the labels.
 
 
 class RowList(list[Any]):
-    """A tensor for each row, where their shapes differ."""
+    """A list with a tensor for each row, for rows whose shapes differ."""
 
     def __eq__(self, other: object) -> bool:
-        """A list's own comparison would give one bool where the caller expects one for each."""
+        """Raises, since a list would return one bool where the caller expects one for each row."""
         raise TypeError("Lists of rows cannot be compared element by element.")
 
     __ne__ = __eq__
 
 
-def copied(nest: Any) -> tuple[Any, int]:
+def deep_copy(nest: Any) -> tuple[Any, int]:
     """Returns a copy that shares no memory with the model or the batch, and its size in bytes."""
     sizes = []
 
-    def copy_of(leaf: Any) -> Any:
+    def copy_leaf(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor | np.ndarray):
             return leaf
         leaf = leaf.detach().clone() if torch.is_tensor(leaf) else leaf.copy()
         sizes.append(math.prod(leaf.shape) * leaf.itemsize)
         return leaf
 
-    return map_leaves(copy_of, [nest]), sum(sizes)
+    return map_leaves(copy_leaf, [nest]), sum(sizes)
 
 
 def map_leaves(
@@ -54,7 +54,11 @@ def map_leaves(
     nests: Sequence[Any],
     is_leaf: Callable[[Sequence[Any]], bool] = lambda parts: False,
 ) -> Any:
-    """Calls `function` with the leaves at each place of several nests, and keeps their classes."""
+    """Walks several nests of one structure, and calls `function` with their leaves at each place.
+
+    Unlike `tensors.map_tensors`, it also enters dataclasses, keeps the class of a mapping, and
+    treats any other value as a leaf.
+    """
     first = nests[0]
 
     def member(parts: Sequence[Any]) -> Any:
@@ -90,10 +94,11 @@ def _keys_of(nest: Any) -> Sequence[Any] | None:
 
 
 class JoinedRows:
-    """The outputs and labels of several shares as one batch, whose rows are in the data's order.
+    """Joins the outputs and labels of several shares into one batch, in the data's order.
 
-    Nothing is padded: rows of different shapes become a RowList. A value that belongs to a whole
-    share and not to its rows, such as an auxiliary loss, becomes None.
+    Nothing is padded: rows of different shapes become a RowList, and `is_ragged` is set. A value
+    that belongs to a whole share and not to its rows, such as an auxiliary loss, becomes None, and
+    `has_gaps` is set.
     """
 
     def __init__(self, by_rank: Sequence[Sequence[KeptShare]], *, interleaved: bool) -> None:
@@ -103,21 +108,21 @@ class JoinedRows:
         self._order = np.arange(sum(self._counts))
         if interleaved:
             steps = np.unique([share.step for share in shares], axis=0, return_inverse=True)[1]
-            places = np.concatenate([np.arange(count) for count in self._counts])
-            self._order = np.lexsort((places, np.repeat(steps, self._counts)))
+            positions = np.concatenate([np.arange(count) for count in self._counts])
+            self._order = np.lexsort((positions, np.repeat(steps, self._counts)))
         self.is_ragged = self.has_gaps = False
         pairs = [share.pair for share in shares]
-        found: list[bool] = []
-        map_leaves(lambda *parts: found.append(self._has_rows(parts)), pairs, self._is_column)
-        self._any_has_rows = any(found)
-        self.output, self.target = map_leaves(self._joined, pairs, self._is_column)
+        has_rows: list[bool] = []
+        map_leaves(lambda *parts: has_rows.append(self._has_rows(parts)), pairs, self._is_column)
+        self._any_has_rows = any(has_rows)
+        self.output, self.target = map_leaves(self._join, pairs, self._is_column)
 
     def _has_rows(self, parts: Sequence[Any]) -> bool:
         shapes = (getattr(part, "shape", ()) for part in parts)
         return all(shape[:1] == (rows,) for shape, rows in zip(shapes, self._counts, strict=True))
 
     def _is_column(self, parts: Sequence[Any]) -> bool:
-        """Whether these are lists with a member for each row, such as texts or an image's boxes."""
+        """Returns whether these are lists with an item for each row, such as texts or boxes."""
         if [isinstance(p, list | tuple) and len(p) for p in parts] != self._counts:
             return False
         firsts = [next(tensors.leaves(part), None) for part in parts]
@@ -127,16 +132,16 @@ class JoinedRows:
             len(set(self._counts)) > 1 or not self._has_rows(firsts)
         )
 
-    def _joined(self, *parts: Any) -> Any:
+    def _join(self, *parts: Any) -> Any:
         if isinstance(parts[0], list | tuple):
             return self._in_order([row for part in parts for row in part])
         are_arrays = all(isinstance(part, torch.Tensor | np.ndarray) for part in parts)
-        joined = self._joined_arrays(self._with_row_axis(parts)) if are_arrays else None
+        joined = self._join_arrays(self._with_row_axis(parts)) if are_arrays else None
         self.has_gaps |= joined is None and parts[0] is not None
         return joined
 
     def _with_row_axis(self, parts: Sequence[Any]) -> Sequence[Any]:
-        """Puts back the axis that a model's own squeeze() takes from a single row."""
+        """Restores the batch axis that a model's own squeeze() removes from a single row."""
         sized = list(zip(parts, self._counts, strict=True))
         if larger := [part for part, rows in sized if rows > 1]:
             ndim = larger[0].ndim
@@ -145,25 +150,25 @@ class JoinedRows:
             return [part if part.shape[:1] == (1,) else part[None] for part in parts]
         return [part if part.ndim else part[None] for part in parts]
 
-    def _joined_arrays(self, parts: Sequence[Any]) -> Any:
+    def _join_arrays(self, parts: Sequence[Any]) -> Any:
         parts = [part.to_dense() if torch.is_tensor(part) else part for part in parts]
         concatenate: Any = torch.cat if torch.is_tensor(parts[0]) else np.concatenate
         if not all(part.ndim for part in parts):
             return None
-        is_even = len({part.shape[1:] for part in parts}) == 1
+        have_same_shape = len({part.shape[1:] for part in parts}) == 1
         if self._has_rows(parts):
-            if is_even:
+            if have_same_shape:
                 return concatenate(parts)[self._order]
             self.is_ragged = True
             return RowList(self._in_order([row for part in parts for row in part]))
-        if not is_even:
+        if not have_same_shape:
             return None
         sized = list(zip(parts, self._counts, strict=True))
         if all(len(part) % rows == 0 for part, rows in sized):
             # The tokens of each row follow one another, as after reshape(-1, classes).
             lengths = np.repeat([len(part) // rows for part, rows in sized], self._counts)
-            places = np.repeat(np.argsort(self._order), lengths)
-            return concatenate(parts)[np.argsort(places, kind="stable")]
+            positions = np.repeat(np.argsort(self._order), lengths)
+            return concatenate(parts)[np.argsort(positions, kind="stable")]
         # Entries that were picked by a mask cannot be matched with rows, only with each other.
         return None if self._any_has_rows else concatenate(parts)
 

@@ -43,38 +43,43 @@ class Mean:
 
 @dataclass
 class Meter:
+    """Counts the rows, steps, time and named means of one pass on one worker.
+
+    Snapshots store its fields by name.
+    """
+
     rows: int = 0
     steps: int = 0
     means: dict[str, Mean] = field(default_factory=lambda: defaultdict(Mean))
-    last: dict[str, Mean] = field(default_factory=dict)  # of the latest step
+    last: dict[str, Mean] = field(default_factory=dict)  # The values of the latest step.
     seconds: float = 0.0
-    waited: float = 0.0
+    waited: float = 0.0  # The seconds spent waiting for batches.
 
-    def step(self, rows: int) -> None:
+    def count_step(self, rows: int) -> None:
         self.rows += rows
         self.steps += 1
         self.last = {}
 
     def add(self, name: str, value: Any, weight: float, is_sum: bool = False) -> None:
-        """Anything but a single number is passed over."""
+        """Adds a value to the mean of that name. Anything but a single number is ignored."""
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             value = value.item()
         if isinstance(value, numbers.Real):
             self.means[name].add(float(value), weight, is_sum)
             self.last.setdefault(name, Mean()).add(float(value), weight, is_sum)
 
-    def timing(self, items: Iterable[T]) -> Generator[T, None, None]:
+    def timed(self, items: Iterable[T]) -> Generator[T, None, None]:
         """Yields the items, and counts the time spent waiting for them."""
-        asked = time.perf_counter()
-        began = asked - self.seconds
+        requested = time.perf_counter()
+        start = requested - self.seconds
         try:
             for item in items:
                 now = time.perf_counter()
-                self.waited, self.seconds = self.waited + now - asked, now - began
+                self.waited, self.seconds = self.waited + now - requested, now - start
                 yield item
-                asked = time.perf_counter()
+                requested = time.perf_counter()
         finally:
-            self.seconds = time.perf_counter() - began
+            self.seconds = time.perf_counter() - start
 
     def to_plain(self) -> dict[str, Any]:
         def plain(means: dict[str, Mean]) -> dict[str, Any]:
@@ -92,6 +97,8 @@ class Meter:
 
     @staticmethod
     def merged(meters: list[Meter]) -> Meter:
+        """Returns the meter of several workers that have run the same pass side by side."""
+
         def add_up(parts: list[dict[str, Mean]]) -> dict[str, Mean]:
             names = dict.fromkeys(name for part in parts for name in part)
             sums = {n: sum((part[n] for part in parts if n in part), Mean()) for n in names}
@@ -122,24 +129,27 @@ class Meter:
 
 @dataclass(frozen=True)
 class Stats:
-    overall: dict[str, Any]
-    own: dict[str, Any]  # the counts, losses and times that differ for this worker alone
+    """The result of an epoch or of `evaluate`, as one worker returns it to the driver."""
+
+    overall: dict[str, Any]  # The statistics over all workers.
+    own: dict[str, Any]  # This worker's own counts, losses and times.
 
 
 class Timers:
-    """What `profile=True` reports."""
+    """Measures the mean time of named blocks of code, which `profile=True` reports."""
 
     def __init__(self) -> None:
         self._means: dict[str, Mean] = defaultdict(Mean)
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        began = time.perf_counter()
+        start = time.perf_counter()
         yield
-        self._means[name].add(time.perf_counter() - began, 1)
+        self._means[name].add(time.perf_counter() - start, 1)
 
     record = __call__
 
     def take(self) -> dict[str, float]:
+        """Returns the means, and starts again from nothing."""
         means, self._means = self._means, defaultdict(Mean)
         return {f"mean_{name}_s": mean.value for name, mean in means.items()}

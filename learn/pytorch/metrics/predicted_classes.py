@@ -1,4 +1,4 @@
-"""Precision, recall and F1 of predictions that are class numbers and not scores."""
+"""Computes precision, recall and F1 from predictions that are class numbers and not scores."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,8 @@ from torchmetrics import Metric
 
 from learn.errors import DataError
 
-# Takes a task of torchmetrics and the number of classes or labels, and returns a metric's creator.
-Averaged = Callable[[str, int], Callable[[], Metric]]
+# It takes a torchmetrics task and the number of classes or labels, and returns a metric's creator.
+MetricFactory = Callable[[str, int], Callable[[], Metric]]
 
 
 class PredictedClasses(Metric):
@@ -17,9 +17,9 @@ class PredictedClasses(Metric):
     predicted: list[torch.Tensor]
     targets: list[torch.Tensor]
 
-    def __init__(self, name: str, averaged: Averaged, ignored_label: int | None) -> None:
+    def __init__(self, name: str, factory: MetricFactory, ignored_label: int | None) -> None:
         super().__init__()
-        self._name, self._averaged, self._ignored_label = name, averaged, ignored_label
+        self._name, self._factory, self._ignored_label = name, factory, ignored_label
         self.add_state("predicted", [], "cat")
         self.add_state("targets", [], "cat")
 
@@ -48,7 +48,7 @@ class PredictedClasses(Metric):
             is_table = not others and len(first) == 1 and first[0] > 1
             if is_table and self._ignored_label is None:  # A row has several labels.
                 task, count, pairs = "multilabel", first[0], pairs.reshape(2, -1, first[0])
-        metric = self._averaged(task, count)().to(pairs.device)
+        metric = self._factory(task, count)().to(pairs.device)
         metric.distributed_available_fn = lambda: False  # The workers' rows are joined already.
         metric.update(*pairs)
         return metric.compute()

@@ -1,4 +1,4 @@
-"""The metrics of `learn.metrics`, each as a torchmetrics object and what to feed it."""
+"""Implements the metrics of `learn.metrics` with torchmetrics."""
 
 import math
 from collections.abc import Callable
@@ -21,59 +21,60 @@ from learn.pytorch.metrics.predicted_classes import PredictedClasses
 _EPSILON = 1e-7
 
 Tensors = tuple[torch.Tensor, ...]
-# How to make the accumulator, and the arguments of its `update` for this batch.
-Prepared = tuple[Callable[[], torchmetrics.Metric], Tensors]
+# A function that creates the torchmetrics object, and the arguments of its `update` for a batch.
+MetricUpdate = tuple[Callable[[], torchmetrics.Metric], Tensors]
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How to read a model's outputs and its labels."""
+class OutputMeaning:
+    """Says how to interpret a model's outputs and its labels."""
 
-    logits: bool
-    exclusive: bool  # a row has one class, so labels of the scores' shape are one-hot
+    logits: bool  # Whether the outputs are logits.
+    exclusive: bool  # Whether a row has one class, so labels of the scores' shape are one-hot.
     ignored_label: int | None
 
 
 def prepare(
-    metric: metrics.StockMetric, reading: Reading, output: torch.Tensor, target: torch.Tensor
-) -> Prepared:
-    are_classes = not output.is_floating_point() and labels.same_but_for_ones(output, target)
+    metric: metrics.StockMetric, meaning: OutputMeaning, output: torch.Tensor, target: torch.Tensor
+) -> MetricUpdate:
+    """Returns how to create the metric's accumulator, and what to update it with for this batch."""
+    are_classes = not output.is_floating_point() and labels.same_squeezed_shape(output, target)
     is_accuracy = isinstance(metric, metrics.Accuracy | metrics.SparseCategoricalAccuracy)
     if are_classes and is_accuracy and output.shape == target.shape:
         return _mean, ((output == target).double(),)
     if are_classes and isinstance(metric, metrics.AveragedMetric):
-        averaged = partial(_averaged, metric)
-        make = partial(PredictedClasses, metric.get_name(), averaged, reading.ignored_label)
-        return make, (output.reshape(target.shape).long(), _classes(metric, target))
-    # Doubles, so that long sums keep their digits and large logits do not all become 1.
+        factory = partial(_averaged_metric, metric)
+        make = partial(PredictedClasses, metric.get_name(), factory, meaning.ignored_label)
+        return make, (output.reshape(target.shape).long(), _zero_based_classes(metric, target))
+    # In float64, long sums keep their digits, and large logits do not all become probability 1.
     output, name = output.double(), metric.get_name()
     if isinstance(metric, metrics.MSE | metrics.MAE | metrics.Poisson):
-        target = labels.like_output(output, target, name).double()
+        target = labels.reshape_like_output(output, target, name).double()
         if isinstance(metric, metrics.Poisson):
             return _mean, (output - target * (output + _EPSILON).log(),)
         return _mean, ((output - target).abs() ** (2 if isinstance(metric, metrics.MSE) else 1),)
     if isinstance(metric, metrics.BinaryCrossEntropy):
-        target = labels.like_output(output, target, name).double()
-        chance = (output.sigmoid() if reading.logits else output).clamp(_EPSILON, 1 - _EPSILON)
-        return _mean, (-target * chance.log() - (1 - target) * (1 - chance).log(),)
+        target = labels.reshape_like_output(output, target, name).double()
+        probability = (output.sigmoid() if meaning.logits else output).clamp(_EPSILON, 1 - _EPSILON)
+        return _mean, (-target * probability.log() - (1 - target) * (1 - probability).log(),)
     if isinstance(metric, metrics.CategoricalCrossEntropy | metrics.KLDivergence):
-        target = labels.like_output(output, target, name).double()
-        chance = (output.softmax(-1) if reading.logits else output).clamp(_EPSILON, 1)
+        target = labels.reshape_like_output(output, target, name).double()
+        probability = (output.softmax(-1) if meaning.logits else output).clamp(_EPSILON, 1)
         if isinstance(metric, metrics.KLDivergence):
             target = target.clamp(_EPSILON, 1)
-            return _mean, ((target * (target / chance).log()).sum(-1),)
-        return _mean, (-(target * chance.log()).sum(-1),)
+            return _mean, ((target * (target / probability).log()).sum(-1),)
+        return _mean, (-(target * probability.log()).sum(-1),)
     if isinstance(metric, metrics.CategoricalAccuracy):
-        target = labels.like_output(output, target, name).double()
+        target = labels.reshape_like_output(output, target, name).double()
         return _mean, ((output.argmax(-1) == target.argmax(-1)).double(),)
-    if reading.exclusive and output.ndim > 1 and output.shape == target.shape:
+    if meaning.exclusive and output.ndim > 1 and output.shape == target.shape:
         target = target.argmax(1)
-    if labels.same_but_for_ones(output, target) and not isinstance(metric, _NEED_CLASSES):
-        return _one_score_each(metric, reading, output.reshape(target.shape), target)
-    return _score_for_each_class(metric, reading, *_class_rows(metric, reading, output, target))
+    if labels.same_squeezed_shape(output, target) and not isinstance(metric, _NEED_CLASSES):
+        return _one_score_each(metric, meaning, output.reshape(target.shape), target)
+    return _score_for_each_class(metric, meaning, *_class_rows(metric, meaning, output, target))
 
 
-def cut_at(
+def apply_threshold(
     metric: metrics.StockMetric, threshold: float, scores: torch.Tensor, target: torch.Tensor
 ) -> torch.Tensor:
     """Returns whether each score is above `threshold`, which is a probability for logits too."""
@@ -84,7 +85,7 @@ def cut_at(
         )
     if not isinstance(threshold, Real | torch.Tensor) or math.isnan(threshold):
         raise ArgumentError(f"threshold must be a number, not {threshold!r}.")
-    if not labels.same_but_for_ones(scores, target):
+    if not labels.same_squeezed_shape(scores, target):
         raise DataError(
             f"A threshold needs one score for each label, but the scores have the shape "
             f"{tuple(scores.shape)} and the labels {tuple(target.shape)}. Pass the positive "
@@ -111,29 +112,32 @@ def _mean() -> torchmetrics.Metric:
 
 
 def _one_score_each(
-    metric: metrics.StockMetric, reading: Reading, scores: torch.Tensor, target: torch.Tensor
-) -> Prepared:
-    target = _classes(metric, target).clamp(min=0)  # margin losses call the negative class -1
+    metric: metrics.StockMetric, meaning: OutputMeaning, scores: torch.Tensor, target: torch.Tensor
+) -> MetricUpdate:
+    """Prepares a binary or multilabel metric, for which the output has one score for each label."""
+    # Margin losses call the negative class -1.
+    target = _zero_based_classes(metric, target).clamp(min=0)
     if (target > 1).any():
         raise DataError(
             f"{metric.get_name()} got one score for each label, so labels must be 0 or 1, and one "
             f"is {target.max()}. For more classes, the model must give a score for each."
         )
-    predicted = (scores > (0.0 if reading.logits else 0.5)).long()
+    predicted = (scores > (0.0 if meaning.logits else 0.5)).long()
     if isinstance(metric, metrics.Accuracy | metrics.BinaryAccuracy):
         return _mean, ((predicted == target).double(),)
-    chances = scores.sigmoid() if reading.logits else scores
-    if scores.ndim == 2 and (count := scores.shape[1]) > 1:  # several labels a row
+    probabilities = scores.sigmoid() if meaning.logits else scores
+    if scores.ndim == 2 and (count := scores.shape[1]) > 1:  # A row has several labels.
         if isinstance(metric, metrics.AveragedMetric):
-            return _averaged(metric, "multilabel", count), (predicted, target)
+            return _averaged_metric(metric, "multilabel", count), (predicted, target)
         if isinstance(metric, metrics.AUC):
-            return _auc(metric, scores, chances, target)
-    return _binary(metric, *(t.reshape(-1) for t in (scores, chances, predicted, target)))
+            return _auc(metric, scores, probabilities, target)
+    return _binary(metric, *(t.reshape(-1) for t in (scores, probabilities, predicted, target)))
 
 
 def _score_for_each_class(
-    metric: metrics.StockMetric, reading: Reading, scores: torch.Tensor, target: torch.Tensor
-) -> Prepared:
+    metric: metrics.StockMetric, meaning: OutputMeaning, scores: torch.Tensor, target: torch.Tensor
+) -> MetricUpdate:
+    """Prepares a multiclass metric, from (rows, classes) scores and (rows,) class numbers."""
     classes, predicted = scores.shape[1], scores.argmax(1)
     if isinstance(metric, metrics.Top5Accuracy):
         top = scores.topk(min(5, classes), 1).indices
@@ -142,40 +146,40 @@ def _score_for_each_class(
         metric, metrics.Accuracy | metrics.BinaryAccuracy | metrics.SparseCategoricalAccuracy
     ):
         return _mean, ((predicted == target).double(),)
-    chances = scores.softmax(1) if reading.logits else scores
+    probabilities = scores.softmax(1) if meaning.logits else scores
     if isinstance(metric, metrics.SparseCategoricalCrossEntropy):
-        return _mean, (-chances.gather(1, target[:, None]).clamp(_EPSILON, 1).log(),)
+        return _mean, (-probabilities.gather(1, target[:, None]).clamp(_EPSILON, 1).log(),)
     if classes == 2:
-        margin = scores[:, 1] - scores[:, 0] if reading.logits else scores[:, 1]
-        return _binary(metric, margin, chances[:, 1], predicted, target)
+        margin = scores[:, 1] - scores[:, 0] if meaning.logits else scores[:, 1]
+        return _binary(metric, margin, probabilities[:, 1], predicted, target)
     if isinstance(metric, metrics.AveragedMetric):
-        return _averaged(metric, "multiclass", classes), (predicted, target)
-    _require_chances(metric, chances)
+        return _averaged_metric(metric, "multiclass", classes), (predicted, target)
+    _check_probabilities(metric, probabilities)
     if isinstance(metric, metrics.AUC):
-        return _auc(metric, chances, chances, functional.one_hot(target, classes))
+        return _auc(metric, probabilities, probabilities, functional.one_hot(target, classes))
     if isinstance(metric, metrics.ROC):
-        return lambda: classification.MulticlassROC(classes), (chances, target)
-    return lambda: classification.MulticlassPrecisionRecallCurve(classes), (chances, target)
+        return lambda: classification.MulticlassROC(classes), (probabilities, target)
+    return lambda: classification.MulticlassPrecisionRecallCurve(classes), (probabilities, target)
 
 
 def _binary(
     metric: metrics.StockMetric,
     scores: torch.Tensor,
-    chances: torch.Tensor,
+    probabilities: torch.Tensor,
     predicted: torch.Tensor,
     target: torch.Tensor,
-) -> Prepared:
+) -> MetricUpdate:
     if isinstance(metric, metrics.AveragedMetric):
-        return _averaged(metric, "multiclass", 2), (predicted, target)
+        return _averaged_metric(metric, "multiclass", 2), (predicted, target)
     if isinstance(metric, metrics.AUC):
-        return _auc(metric, scores[:, None], chances[:, None], target[:, None])
-    _require_chances(metric, chances)
+        return _auc(metric, scores[:, None], probabilities[:, None], target[:, None])
+    _check_probabilities(metric, probabilities)
     if isinstance(metric, metrics.ROC):
-        return classification.BinaryROC, (chances, target)
-    return classification.BinaryPrecisionRecallCurve, (chances, target)
+        return classification.BinaryROC, (probabilities, target)
+    return classification.BinaryPrecisionRecallCurve, (probabilities, target)
 
 
-def _averaged(
+def _averaged_metric(
     metric: metrics.AveragedMetric, task: str, count: int
 ) -> Callable[[], torchmetrics.Metric]:
     make: Any = next(kind for stock, kind in _AVERAGED.items() if isinstance(metric, stock))
@@ -187,35 +191,37 @@ def _averaged(
 
 
 def _auc(
-    metric: metrics.AUC, scores: torch.Tensor, chances: torch.Tensor, target: torch.Tensor
-) -> Prepared:
-    """From (rows, columns) of each."""
+    metric: metrics.AUC, scores: torch.Tensor, probabilities: torch.Tensor, target: torch.Tensor
+) -> MetricUpdate:
+    """Prepares the AUC, from three tensors that all have the shape (rows, columns)."""
     if metric.threshold_num is None:
         return ExactAUC, (scores, target)
-    _require_chances(metric, chances)
-    return partial(BinnedAUC, target.shape[1], metric.threshold_num), (chances, target)
+    _check_probabilities(metric, probabilities)
+    return partial(BinnedAUC, target.shape[1], metric.threshold_num), (probabilities, target)
 
 
-def _classes(metric: metrics.StockMetric, target: torch.Tensor) -> torch.Tensor:
+def _zero_based_classes(metric: metrics.StockMetric, target: torch.Tensor) -> torch.Tensor:
     first = 0 if getattr(metric, "zero_based_label", True) else 1
-    return labels.whole(target, metric.get_name()) - first
+    return labels.as_class_numbers(target, metric.get_name()) - first
 
 
 def _class_rows(
-    metric: metrics.StockMetric, reading: Reading, output: torch.Tensor, target: torch.Tensor
+    metric: metrics.StockMetric, meaning: OutputMeaning, output: torch.Tensor, target: torch.Tensor
 ) -> Tensors:
-    """(rows, classes) scores and (rows,) class numbers, without the ignored labels."""
-    if output.ndim == 1 and target.numel() == 1:  # the model's own squeeze() took the batch axis
+    """Returns (rows, classes) scores and (rows,) class numbers, without the ignored labels."""
+    if output.ndim == 1 and target.numel() == 1:  # The model's squeeze() removed the batch axis.
         output = output[None]
     # torch's losses have the classes on axis 1, and sequence models have them last.
-    axes = (1, -1) if reading.ignored_label is not None else (-1, 1)
+    axes = (1, -1) if meaning.ignored_label is not None else (-1, 1)
     for axis in axes if output.ndim > 1 else ():
         scores = output.movedim(axis, -1)
-        if labels.same_but_for_ones(scores[..., 0], target):
-            kept = target.flatten() != reading.ignored_label
-            scores, target = scores.flatten(0, -2), _classes(metric, target).flatten()
+        if labels.same_squeezed_shape(scores[..., 0], target):
+            is_counted = target.flatten() != meaning.ignored_label
+            scores, target = scores.flatten(0, -2), _zero_based_classes(metric, target).flatten()
             return (
-                (scores, target) if reading.ignored_label is None else (scores[kept], target[kept])
+                (scores, target)
+                if meaning.ignored_label is None
+                else (scores[is_counted], target[is_counted])
             )
     raise DataError(
         f"{metric.get_name()} needs a class number for each row of scores, but the output has the "
@@ -224,9 +230,9 @@ def _class_rows(
     )
 
 
-def _require_chances(metric: metrics.StockMetric, chances: torch.Tensor) -> None:
+def _check_probabilities(metric: metrics.StockMetric, probabilities: torch.Tensor) -> None:
     # torchmetrics would take such a batch as logits, and the next one perhaps not.
-    if ((chances < 0) | (chances > 1)).any():
+    if ((probabilities < 0) | (probabilities > 1)).any():
         raise DataError(
             f"{metric.get_name()} needs probabilities, and the model's outputs lie outside [0, 1]. "
             f"If they are logits, use {type(metric).__name__}(from_logits=True)."

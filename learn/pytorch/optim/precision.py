@@ -1,4 +1,7 @@
-"""Runs a model in half precision and clips its gradients, whoever calls it or its optimizer."""
+"""Adds mixed precision to models and gradient clipping to optimizers.
+
+Both are hooks, so they also apply when the user's own code calls the model or the optimizer.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -8,31 +11,37 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-# Private, but it is where libraries register their output classes, which it then keeps.
+# This module is private, but libraries register their output classes with it, so it keeps them.
 from torch.utils._pytree import tree_map_only
 
 from learn.step_options import StepOptions
 
-_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def apply(
     step_options: StepOptions, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]
 ) -> None:
-    for model in models if step_options.precision in _TYPES else ():
-        cast = _Autocast(_TYPES[step_options.precision])
-        if model._compiled_call_impl is not None:  # model.compile() would trace the hooks, and fail
-            model._compiled_call_impl = partial(cast.call, model, model._compiled_call_impl)
+    """Registers the hooks that `precision` and `clip_grad_norm` ask for."""
+    for model in models if step_options.precision in _HALF_DTYPES else ():
+        autocast = _Autocast(_HALF_DTYPES[step_options.precision])
+        if model._compiled_call_impl is not None:
+            # After `model.compile()`, torch would trace the hooks and fail.
+            model._compiled_call_impl = partial(autocast.call, model, model._compiled_call_impl)
             continue
-        model.register_forward_pre_hook(cast.enter)
-        model.register_forward_hook(cast.leave, always_call=True)
+        model.register_forward_pre_hook(autocast.enter)
+        model.register_forward_hook(autocast.leave, always_call=True)
     if step_options.clip_grad_norm is not None:
         for optimizer in optimizers:
-            optimizer.register_step_pre_hook(partial(clip, step_options.clip_grad_norm))
+            optimizer.register_step_pre_hook(partial(clip_gradients, step_options.clip_grad_norm))
 
 
-def step_scaled(scaler: torch.amp.GradScaler, optimizers: Iterable[Optimizer]) -> None:
-    """The scaler refuses an optimizer with no gradients, such as a frozen backbone's."""
+def step_with_scaler(scaler: torch.amp.GradScaler, optimizers: Iterable[Optimizer]) -> None:
+    """Steps the optimizers through the loss scaler.
+
+    It skips an optimizer that has no gradients, such as that of a frozen backbone, because the
+    scaler would raise.
+    """
     active = [o for o in optimizers if any(p.grad is not None for p in _parameters(o))]
     for optimizer in active:
         scaler.step(optimizer)
@@ -45,11 +54,11 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 class _Autocast:
-    """Round the model alone. Its outputs are widened, so losses and metrics are in float32."""
+    """Runs a model under autocast, and casts its outputs to float32 for the loss and metrics."""
 
-    def __init__(self, kind: torch.dtype) -> None:
-        self._kind = kind
-        self._entered: list[torch.autocast] = []
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._open_contexts: list[torch.autocast] = []
 
     def call(self, model: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = None
@@ -62,19 +71,19 @@ class _Autocast:
 
     def enter(self, model: nn.Module, _: Any) -> None:
         device = next((p.device.type for p in model.parameters()), "cpu")
-        self._entered.append(torch.autocast(device, self._kind).__enter__())
+        self._open_contexts.append(torch.autocast(device, self._dtype).__enter__())
 
     def leave(self, model: nn.Module, _: Any, output: Any) -> Any:
-        if self._entered:
-            self._entered.pop().__exit__(None, None, None)
-        return tree_map_only(torch.Tensor, self._widened, output)
+        if self._open_contexts:
+            self._open_contexts.pop().__exit__(None, None, None)
+        return tree_map_only(torch.Tensor, self._to_float32, output)
 
-    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.float() if tensor.dtype == self._kind else tensor
+    def _to_float32(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if tensor.dtype == self._dtype else tensor
 
 
-def clip(most: float, optimizer: Optimizer, *_: Any) -> None:
-    """As clip_grad_norm_, which takes no sparse gradients."""
+def clip_gradients(max_norm: float, optimizer: Optimizer, *_: Any) -> None:
+    """Does what `clip_grad_norm_` does, and also accepts sparse gradients."""
     gradients = []
     for parameter in _parameters(optimizer):
         if parameter.grad is not None and parameter.grad.is_sparse:
@@ -83,9 +92,9 @@ def clip(most: float, optimizer: Optimizer, *_: Any) -> None:
         elif parameter.grad is not None:
             gradients.append(parameter.grad)
     if gradients:
-        # A fused optimizer is given scaled gradients, and the scale.
+        # A fused optimizer receives gradients that are still scaled, along with the scale.
         loss_scale = getattr(optimizer, "grad_scale", None)
         norm = nn.utils.get_total_norm(gradients) / (1 if loss_scale is None else loss_scale)
-        scale = (most / (norm + 1e-6)).clamp(max=1.0)
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         for gradient in gradients:
             gradient.mul_(scale)

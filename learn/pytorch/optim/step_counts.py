@@ -1,52 +1,55 @@
-"""The config that a scheduler's creator is given, in which it also finds the counts of steps."""
+"""The config that a scheduler creator receives, with `steps_per_epoch` and `total_steps` added."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from learn.errors import ArgumentError
 
-COUNTS = ("steps_per_epoch", "total_steps")
+_COUNT_KEYS = ("steps_per_epoch", "total_steps")
 
 
 class NotCountedYet(BaseException):
-    """Ends a creator that asks for a count before any fit. A creator's `except` lets it pass."""
+    """Aborts a creator that reads a step count before any fit has counted the steps.
+
+    It is a BaseException, so that an `except Exception` in the creator does not catch it.
+    """
 
 
 class UncountableError(ArgumentError):
-    """A creator has asked for a count that the data does not give."""
+    """A creator has read a step count, but the data has no length."""
 
 
 class ConfigWithCounts(dict[str, Any]):
-    """Gives the counts to a creator that asks for them by name, and records that it has.
+    """Gives the step counts to a creator that reads them by key, and records which it has read.
 
-    They are not among the keys, so `**config` passes only what the user has put there.
+    The counts are not listed among the keys, so `**config` passes only what the user has put there.
     """
 
     def __init__(self, config: dict[str, Any], counts: Mapping[str, Any] | None) -> None:
-        """`counts` is None before a fit. A count that is missing or None cannot be had."""
+        """`counts` is None before the first fit. A count that is missing or None is unknown."""
         super().__init__(config)
         self._config, self._counts = config, counts
-        self._read: dict[str, Any] = {}
+        self._read_counts: dict[str, Any] = {}
         self._is_closed = False
 
     def close(self) -> dict[str, Any]:
         """Returns the counts that the creator has read. Only those can be read from now on."""
-        self._counts, self._is_closed = dict(self._read), True
-        return dict(self._read)
+        self._counts, self._is_closed = dict(self._read_counts), True
+        return dict(self._read_counts)
 
-    def read_for(self, function: Any) -> None:
-        """Reads the counts that a LambdaLR's function may take from here only in a later step."""
+    def read_counts_used_by(self, function: Any) -> None:
+        """Reads now the counts that a LambdaLR's function would read only in a later step."""
         cells = getattr(function, "__closure__", None) or ()
         if any(cell.cell_contents is self for cell in cells):
-            for key in COUNTS:
+            for key in _COUNT_KEYS:
                 if key in function.__code__.co_consts:
                     self.get(key)
 
     def __getitem__(self, key: str) -> Any:
-        if key not in COUNTS:
+        if key not in _COUNT_KEYS:
             return self._config[key]
         if key in self:
-            return self._read.get(key, self._config.get(key))
+            return self._read_counts.get(key, self._config.get(key))
         if self._is_closed:
             raise ArgumentError(
                 f"A scheduler read config[{key!r}] during training, and its creator did not. Read "
@@ -59,7 +62,7 @@ class ConfigWithCounts(dict[str, Any]):
         )
 
     def __contains__(self, key: Any) -> bool:
-        if key not in COUNTS:
+        if key not in _COUNT_KEYS:
             return key in self._config
         if key in self._config:
             count = self._config[key]
@@ -68,7 +71,7 @@ class ConfigWithCounts(dict[str, Any]):
         else:
             count = self._counts.get(key)
         if count is not None and not self._is_closed:
-            self._read[key] = count.item() if hasattr(count, "item") else count
+            self._read_counts[key] = count.item() if hasattr(count, "item") else count
         return count is not None or key in self._config
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -79,5 +82,5 @@ class ConfigWithCounts(dict[str, Any]):
         self._config[key] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A scheduler that keeps its config saves it as a plain dict, with the counts it read."""
-        return dict, (self._config | self._read,)
+        """Pickles as a plain dict with the counts that were read, for a scheduler that keeps it."""
+        return dict, (self._config | self._read_counts,)

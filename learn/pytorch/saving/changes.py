@@ -20,28 +20,32 @@ from learn.pytorch.adapters.compiled import is_wrapper, plain_name
 from learn.pytorch.saving.codec import CODEC
 from learn.state.callback_state import is_traversable
 
-# Encoded values by the keys of their slots. None stands for a value that was removed.
+# This maps the key of each slot to its encoded value, or to None if the value was removed.
 Changes = dict[str, bytes | None]
 
-# What torch keeps in every module or optimizer. State dicts and other slots cover what matters.
-_OF_MODULES = set(vars(nn.Module()))
-_OF_OPTIMIZERS = {"state", "param_groups", "defaults", "_opt_called", "_numel_cache"}
+# torch keeps these in every module or optimizer. State dicts and other slots save what matters.
+_MODULE_INTERNALS = set(vars(nn.Module()))
+_OPTIMIZER_INTERNALS = {"state", "param_groups", "defaults", "_opt_called", "_numel_cache"}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class ChangeTracker:
-    """Remembers the models, the loss and the optimizers as the creators made them."""
+    """Remembers the models, the loss and the optimizers as the creators made them.
+
+    It divides them into slots, each of which holds one value, such as an attribute or a buffer. A
+    slot's key is the JSON list `[owner, kind, name]`, which saved files store.
+    """
 
     def __init__(
         self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer] = (), loss: Any = None
     ) -> None:
         self._models, self._optimizers, self._loss = list(models), list(optimizers), loss
-        self._original = _encoded(self._slots())
+        self._original = _encode(self._slots())
 
     def capture(self) -> Changes:
-        """Gives the values that differ from the original ones."""
+        """Returns the values that differ from the original ones."""
         slots = self._slots()
-        changes: Changes = {k: v for k, v in _encoded(slots).items() if v != self._original.get(k)}
+        changes: Changes = {k: v for k, v in _encode(slots).items() if v != self._original.get(k)}
         return changes | {key: None for key in self._original if key not in slots}
 
     @torch.no_grad()
@@ -54,123 +58,130 @@ class ChangeTracker:
         # Values are overwritten in place, since a callback may hold them. If two attributes share
         # one object and now need different values, the second round separates them.
         for in_place in (True, False):
-            slots, holders = self._slots(), self._holders()
-            present = _encoded(slots)
-            # A slot that holds an object now cannot be compared, and is left alone.
-            keys = [k for k in wanted | present if k in present or k not in slots]
-            if not (keys := [key for key in keys if present.get(key) != wanted.get(key)]):
+            slots, owners = self._slots(), self._owners()
+            current = _encode(slots)
+            # A slot whose current value cannot be encoded is left alone.
+            keys = [k for k in wanted | current if k in current or k not in slots]
+            if not (keys := [key for key in keys if current.get(key) != wanted.get(key)]):
                 return
             for key in keys:
-                if (slot := slots.get(key) or _new_slot(key, holders)) is None:
+                if (slot := slots.get(key) or _new_slot(key, owners)) is None:
                     continue
                 if (content := wanted.get(key)) is None:
                     slot.remove()
                 else:
                     slot.write(CODEC.loads(content), in_place)
 
-    def _holders(self) -> dict[str, Any]:
-        """Gives each object whose attributes are tracked, by a name that all processes share."""
-        holders: dict[str, Any] = {}
+    def _owners(self) -> dict[str, Any]:
+        """Returns each object whose attributes are tracked, by a name that all processes share."""
+        owners: dict[str, Any] = {}
         for number, model in enumerate(self._models):
-            holders |= _layers_of(model, f"model {number}")
+            owners |= _layers_of(model, f"model {number}")
         if isinstance(self._loss, nn.Module):
-            holders |= _layers_of(self._loss, "loss")
+            owners |= _layers_of(self._loss, "loss")
         elif hasattr(self._loss, "__dict__"):
-            holders["loss"] = self._loss
-        holders |= {f"optimizer {number}": x for number, x in enumerate(self._optimizers)}
-        seen = set(map(id, holders.values()))
-        for name, holder in list(holders.items()):
-            for attribute, value in vars(holder).items():  # such as a transformer's config
+            owners["loss"] = self._loss
+        owners |= {f"optimizer {number}": x for number, x in enumerate(self._optimizers)}
+        seen = set(map(id, owners.values()))
+        for name, owner in list(owners.items()):
+            for attribute, value in vars(owner).items():  # It may be a transformer's config.
                 is_object = not isinstance(value, (dict, list, tuple, nn.Module, *_GENERATORS))
                 if is_object and id(value) not in seen and is_traversable(value):
                     seen.add(id(value))
-                    holders[f"{name}.{attribute}"] = value
-        return holders
+                    owners[f"{name}.{attribute}"] = value
+        return owners
 
     def _slots(self) -> dict[str, "_Slot"]:
-        holders, slots = self._holders(), dict[str, _Slot]()
-        known: dict[str, torch.Tensor] = {}
-        for name, holder in holders.items():
-            slots |= {_key(name, *path): slot for *path, slot in _slots_of(name, holder)}
-            if isinstance(holder, nn.Module):
-                known |= holder.named_parameters(name, recurse=False)
+        owners, slots = self._owners(), dict[str, _Slot]()
+        parameters_by_name: dict[str, torch.Tensor] = {}
+        for name, owner in owners.items():
+            slots |= {_key(name, *path): slot for *path, slot in _slots_of(name, owner)}
+            if isinstance(owner, nn.Module):
+                parameters_by_name |= owner.named_parameters(name, recurse=False)
         for number, optimizer in enumerate(self._optimizers):
-            slots[_key(f"optimizer {number}", "groups", "")] = _Groups(optimizer, known)
-            for place, parameter in enumerate(_others(optimizer, known)):
-                slots[_key(f"optimizer {number}", "parameter", str(place))] = _Values(parameter)
+            slots[_key(f"optimizer {number}", "groups", "")] = _Groups(
+                optimizer, parameters_by_name
+            )
+            for index, parameter in enumerate(_foreign_parameters(optimizer, parameters_by_name)):
+                slots[_key(f"optimizer {number}", "parameter", str(index))] = _Values(parameter)
         return slots
 
 
 def split(changes: Changes) -> tuple[Changes, Changes]:
     """Separates the changes that affect a model's predictions from those that affect training."""
     paths = {key: json.loads(key) for key in changes}
-    of_models = {
+    model_changes = {
         key: changes[key]
-        for key, (holder, kind, _) in paths.items()
-        if holder.startswith("model") and kind != "requires_grad"
+        for key, (owner, kind, _) in paths.items()
+        if owner.startswith("model") and kind != "requires_grad"
     }
-    return of_models, {key: content for key, content in changes.items() if key not in of_models}
+    return model_changes, {
+        key: content for key, content in changes.items() if key not in model_changes
+    }
 
 
-def _key(holder: str, kind: str, name: str) -> str:
-    return json.dumps([holder, kind, name])
+def _key(owner: str, kind: str, name: str) -> str:
+    return json.dumps([owner, kind, name])
 
 
 def _plain_key(key: str) -> str:
-    """An older file of a compiled model has the wrappers in its layers' names."""
-    holder, kind, name = json.loads(key)
-    return _key(plain_name(holder), kind, name)
+    """Removes the wrappers of `torch.compile` from a key, which an older file may have."""
+    owner, kind, name = json.loads(key)
+    return _key(plain_name(owner), kind, name)
 
 
 def _layers_of(root: nn.Module, prefix: str) -> dict[str, nn.Module]:
-    """Gives the layers by the names that they have without `torch.compile`."""
+    """Returns the layers by the names that they have without `torch.compile`."""
     return {plain_name(n): x for n, x in root.named_modules(prefix=prefix) if not is_wrapper(x)}
 
 
-def _encoded(slots: Mapping[str, "_Slot"]) -> dict[str, bytes]:
-    """Leaves out the values that are not plain."""
+def _encode(slots: Mapping[str, "_Slot"]) -> dict[str, bytes]:
+    """Returns the slots' encoded values, and leaves out those that the codec cannot encode."""
     return {key: content for key, slot in slots.items() if (content := CODEC.dumps(slot.read()))}
 
 
-def _slots_of(name: str, holder: Any) -> Iterator[tuple[str, str, "_Slot"]]:
-    internal = _OF_OPTIMIZERS if isinstance(holder, Optimizer) else _OF_MODULES
-    for attribute in [x for x in vars(holder) if x not in internal]:
-        if isinstance(value := vars(holder)[attribute], _GENERATORS):
+def _slots_of(name: str, owner: Any) -> Iterator[tuple[str, str, "_Slot"]]:
+    """Yields `(kind, name, slot)` for each slot of one owner."""
+    internal = _OPTIMIZER_INTERNALS if isinstance(owner, Optimizer) else _MODULE_INTERNALS
+    for attribute in [x for x in vars(owner) if x not in internal]:
+        if isinstance(value := vars(owner)[attribute], _GENERATORS):
             yield "generator", attribute, _Generator(value)
         else:
-            yield "attribute", attribute, _Item(vars(holder), attribute)
-    if isinstance(holder, Optimizer):
+            yield "attribute", attribute, _Item(vars(owner), attribute)
+    if isinstance(owner, Optimizer):
         # Loading a state dict adds "differentiable".
-        for setting in [x for x in holder.defaults if x != "differentiable"]:
-            yield "default", setting, _Item(holder.defaults, setting)
-    if isinstance(holder, nn.Module):
+        for setting in [x for x in owner.defaults if x != "differentiable"]:
+            yield "default", setting, _Item(owner.defaults, setting)
+    if isinstance(owner, nn.Module):
         in_state_dict = name.startswith("model")
-        for attribute, parameter in holder.named_parameters(recurse=False):
+        for attribute, parameter in owner.named_parameters(recurse=False):
             yield "requires_grad", attribute, _RequiresGrad(parameter)
             if not (in_state_dict or is_lazy(parameter)):
                 yield "parameter", attribute, _Values(parameter)
-        for attribute, _ in holder._buffers.items():  # a script module's is no dict
-            yield "buffer", attribute, _Buffer(holder, attribute, in_state_dict)
+        for attribute, _ in owner._buffers.items():  # A script module's is not a dict.
+            yield "buffer", attribute, _Buffer(owner, attribute, in_state_dict)
 
 
-def _new_slot(key: str, holders: Mapping[str, Any]) -> "_Slot | None":
-    """Gives the slot for an attribute or a buffer that training has added."""
+def _new_slot(key: str, owners: Mapping[str, Any]) -> "_Slot | None":
+    """Returns the slot for an attribute or a buffer that training has added."""
     name, kind, attribute = json.loads(key)
-    if name in holders and kind == "attribute":
-        return _Item(vars(holders[name]), attribute)
-    if isinstance(holders.get(name), nn.Module) and kind == "buffer":
-        return _Buffer(holders[name], attribute, name.startswith("model"))
+    if name in owners and kind == "attribute":
+        return _Item(vars(owners[name]), attribute)
+    if isinstance(owners.get(name), nn.Module) and kind == "buffer":
+        return _Buffer(owners[name], attribute, name.startswith("model"))
     return None
 
 
-def _others(optimizer: Optimizer, known: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-    """Gives the parameters that an optimizer has from neither the models nor the loss."""
-    owned = set(known.values())
+def _foreign_parameters(
+    optimizer: Optimizer, parameters_by_name: Mapping[str, torch.Tensor]
+) -> list[torch.Tensor]:
+    """Returns the parameters of an optimizer that belong to neither the models nor the loss."""
+    owned = set(parameters_by_name.values())
     return [p for group in optimizer.param_groups for p in group["params"] if p not in owned]
 
 
 def _overwrite(old: Any, new: Any) -> bool:
-    """Copies `new` into `old`, and says whether that was possible."""
+    """Copies `new` into `old`, and returns whether that was possible."""
     if type(old) is not type(new):
         return False
     if isinstance(old, dict | set):
@@ -188,7 +199,7 @@ def _overwrite(old: Any, new: Any) -> bool:
 
 
 class _Slot:
-    """A place that holds one value."""
+    """The base class of the places that hold one tracked value."""
 
     def read(self) -> Any:
         raise NotImplementedError
@@ -197,12 +208,12 @@ class _Slot:
         raise NotImplementedError
 
     def remove(self) -> None:
-        """Does nothing for a place that always has a value."""
+        """Deletes the value. By default it does nothing, for a slot that always has one."""
 
 
 @dataclass
 class _Item(_Slot):
-    """An attribute, or a default setting of an optimizer."""
+    """The slot of an attribute, or of a default setting of an optimizer."""
 
     members: dict[str, Any]
     name: str
@@ -222,7 +233,7 @@ class _Item(_Slot):
 
 @dataclass
 class _Generator(_Slot):
-    """The state of a random number generator."""
+    """The slot of a random number generator's state."""
 
     generator: Any
 
@@ -246,7 +257,7 @@ class _RequiresGrad(_Slot):
 
 @dataclass
 class _Values(_Slot):
-    """A parameter that is in no model's state dict."""
+    """The slot of a parameter that is in no model's state dict."""
 
     parameter: torch.Tensor
 
@@ -260,11 +271,11 @@ class _Values(_Slot):
 
 @dataclass
 class _Buffer(_Slot):
-    """A buffer. If the state dict has its values, this has only its shape and type."""
+    """The slot of a buffer. If the state dict has its values, this has only its shape and dtype."""
 
     module: nn.Module
     name: str
-    in_state_dict: bool  # whether the module's state dict is saved
+    in_state_dict: bool  # Whether the module's state dict is saved.
 
     def read(self) -> Any:
         buffer = self.module._buffers[self.name]
@@ -289,26 +300,31 @@ class _Buffer(_Slot):
 
 @dataclass
 class _Groups(_Slot):
-    """Which parameters are in each group of an optimizer. Its state dict has their settings."""
+    """The slot that says which parameters are in each group of an optimizer.
+
+    The settings of the groups are in the optimizer's state dict.
+    """
 
     optimizer: Optimizer
-    known: Mapping[str, torch.Tensor]
+    parameters_by_name: Mapping[str, torch.Tensor]
 
     def read(self) -> list[list[str | None]]:
-        names = {parameter: name for name, parameter in self.known.items()}
+        names = {parameter: name for name, parameter in self.parameters_by_name.items()}
         return [[names.get(p) for p in group["params"]] for group in self.optimizer.param_groups]
 
     def write(self, value: list[list[str | None]], in_place: bool) -> None:
         # A callback's own parameter is missing outside the fit that added it. An empty tensor,
         # which gets no gradient, keeps its place.
-        others = iter(_others(self.optimizer, self.known))
-        present = {tuple(map(id, group["params"])): group for group in self.optimizer.param_groups}
+        others = iter(_foreign_parameters(self.optimizer, self.parameters_by_name))
+        current = {tuple(map(id, group["params"])): group for group in self.optimizer.param_groups}
         groups = []
         for names in value:
             members = [
-                next(others, torch.empty(0)) if name is None else self.known[plain_name(name)]
+                next(others, torch.empty(0))
+                if name is None
+                else self.parameters_by_name[plain_name(name)]
                 for name in names
             ]
             added = self.optimizer.defaults | {"params": members}
-            groups.append(present.pop(tuple(map(id, members)), added))
+            groups.append(current.pop(tuple(map(id, members)), added))
         self.optimizer.param_groups[:] = groups

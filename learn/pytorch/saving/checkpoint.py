@@ -1,9 +1,8 @@
-"""The file that holds a torch estimator's state. docs/saving.md describes the format."""
+"""Reads and writes the file of a torch estimator's state. docs/saving.md describes the format."""
 
 import copy
 import io
 import pickle
-import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,75 +12,83 @@ import numpy as np
 import torch
 from torch import nn
 
-from learn.data.plan import ORDER_VERSION
 from learn.errors import CheckpointError
 from learn.pytorch.adapters.compiled import with_plain_keys
-from learn.pytorch.saving.state_dicts import PARTS, SINGLES, dumps, parts_of
+from learn.pytorch.saving.state_dicts import EXTRAS, PARTS, dumps, parts_of
+from learn.state.archive import FileFormat, is_zip, verify_checksums
 from learn.state.snapshot import Snapshot, StateHandle
 
-FORMAT_VERSION = 2
-_METADATA = "orca_metadata"  # the attribute that holds it in a whole pickled module
-# What a pickled array of numbers is made by, such as a scheduler's table of rates.
-_ARRAYS: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0]]
-_ARRAYS += [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
+FORMAT = FileFormat(
+    version=2, has_row_order=True, written_by="torch.save", remedy="Load another copy."
+)
+_METADATA_ATTRIBUTE = "orca_metadata"  # A file of a whole module has its metadata here.
+# Safe loading needs these for an array of numbers, such as a scheduler's table of rates.
+_ARRAY_GLOBALS: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0]]
+_ARRAY_GLOBALS += [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
 
 
 def to_state_dict(snapshot: Snapshot) -> dict[str, Any]:
+    """Returns the dict that `get_state_dict` gives the user."""
     saved = parts_of(snapshot)
-    return {"epoch": snapshot.epoch} | _only(saved, *PARTS, *SINGLES)
+    return {"epoch": snapshot.epoch} | _select(saved, *PARTS, *EXTRAS)
 
 
 def weights_of(snapshot: Snapshot) -> Snapshot:
-    kept = _only(parts_of(snapshot), "models", "operator", "model_changes")
-    return replace(snapshot, history=(), state=StateHandle(dumps(kept)))
+    """Returns the snapshot with only what a prediction needs."""
+    parts = _select(parts_of(snapshot), "models", "operator", "model_changes")
+    return replace(snapshot, history=(), state=StateHandle(dumps(parts)))
 
 
 def weights_state(loaded: Snapshot, own: Snapshot | None, source: str) -> bytes:
     """Returns a state that has only the loaded weights. Those that it lacks come from `own`."""
     models = parts_of(loaded)["models"]
     if own is not None:
-        present = parts_of(own)["models"]
+        own_models = parts_of(own)["models"]
         shared = [
             {key: value for key, value in saved.items() if key in state}
-            for state, saved in zip(present, models, strict=False)
+            for state, saved in zip(own_models, models, strict=False)
         ]
         if not any(shared):
             raise CheckpointError(
                 f"{source} has none of this model's keys: it has {list(models[0])[:3]}, and the "
-                f"model has {list(present[0])[:3]}. Rename them, or load another file."
+                f"model has {list(own_models[0])[:3]}. Rename them, or load another file."
             )
-        for state, weights in zip(present, shared, strict=False):
+        for state, weights in zip(own_models, shared, strict=False):
             state.update(weights)
-        models = present
+        models = own_models
     return dumps({"models": models})
 
 
-def _only(saved: Mapping[str, Any], *parts: str) -> dict[str, Any]:
+def _select(saved: Mapping[str, Any], *parts: str) -> dict[str, Any]:
     return {part: saved[part] for part in parts if saved.get(part) is not None}
 
 
 def to_file(snapshot: Snapshot) -> bytes:
-    extra = {
-        "format": FORMAT_VERSION,
-        "order": ORDER_VERSION,
+    """Returns the content of the file that `Estimator.save` writes."""
+    header = {
+        **FORMAT.header(),
         "seed": snapshot.seed,
         "global_step": snapshot.global_step,
         "history": list(snapshot.history),
         "metadata": dict(snapshot.metadata),
     }
-    return dumps(_plain({**to_state_dict(snapshot), "orca": extra}))
+    return dumps(_without_numpy_scalars({**to_state_dict(snapshot), "orca": header}))
 
 
 def state_to_file(snapshot: Snapshot) -> bytes | None:
+    """Returns a snapshot's state as a checkpoint for `resume=True` holds it.
+
+    It raises if the state could not be read back without running code.
+    """
     if snapshot.state is None:
         return None
     try:
-        content = dumps(_plain(parts_of(snapshot)))
+        content = dumps(_without_numpy_scalars(parts_of(snapshot)))
     except CheckpointError:
         if snapshot.global_step:
             raise
-        return None  # lazy layers before their first step, which the creator makes as well
-    with torch.serialization.safe_globals(_ARRAYS):
+        return None  # Lazy layers have no weights yet, so the creator gives the same state.
+    with torch.serialization.safe_globals(_ARRAY_GLOBALS):
         objects = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
     if objects:
         raise CheckpointError(
@@ -92,20 +99,25 @@ def state_to_file(snapshot: Snapshot) -> bytes | None:
 
 
 def state_from_file(content: bytes, path: str) -> bytes:
-    with torch.serialization.safe_globals(_ARRAYS):
+    """Reads what `state_to_file` returned, without running any code from it."""
+    with torch.serialization.safe_globals(_ARRAY_GLOBALS):
         return dumps(read(content, path, trusted=False))
 
 
 def module_file(module: nn.Module, metadata: Mapping[str, Any]) -> bytes:
-    setattr(module, _METADATA, dict(metadata))
-    # cloudpickle, so that a class from a notebook or a script travels with the file.
+    """Returns the content of a file that holds a whole pickled module."""
+    setattr(module, _METADATA_ATTRIBUTE, dict(metadata))
+    # With cloudpickle, a class from a notebook or a script travels with the file.
     buffer = io.BytesIO()
     torch.save(module, buffer, pickle_module=cloudpickle)
     return buffer.getvalue()
 
 
-def _plain(value: Any) -> Any:
-    """NumPy values, such as a learning rate from np.logspace, would make safe loading refuse."""
+def _without_numpy_scalars(value: Any) -> Any:
+    """Converts NumPy scalars, such as a rate from np.logspace, which safe loading refuses.
+
+    It also raises for a lazy layer that has no weights yet.
+    """
     if nn.parameter.is_lazy(value):
         raise CheckpointError(
             "The model's lazy layers have no weights yet. Call fit before saving."
@@ -113,23 +125,21 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict):
-        plain = copy.copy(value)  # keeps the type, and a state dict's metadata
+        plain = copy.copy(value)  # This keeps the class, and a state dict's metadata.
         plain.clear()
         for key, member in value.items():
-            plain[_plain(key)] = _plain(member)
+            plain[_without_numpy_scalars(key)] = _without_numpy_scalars(member)
         return plain
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(_without_numpy_scalars, value))
     return value
 
 
 def read(content: bytes, path: str, *, trusted: bool) -> Any:
-    """Runs no code from the file unless `trusted`."""
+    """Returns the object that `torch.save` wrote. It runs the file's code only if `trusted`."""
     try:
-        is_archive = content.startswith(b"PK")
-        # torch does not check the archive's checksums, and would load changed weights.
-        if is_archive and (member := zipfile.ZipFile(io.BytesIO(content)).testzip()):
-            raise ValueError(f"the checksum of {member} is wrong")
+        if is_zip(content):
+            verify_checksums(content)
         return torch.load(io.BytesIO(content), map_location="cpu", weights_only=not trusted)
     except (ImportError, AttributeError) as error:
         raise CheckpointError(f"{path} needs code that cannot be imported: {error}") from None
@@ -140,16 +150,17 @@ def read(content: bytes, path: str, *, trusted: bool) -> Any:
                 f"{path} holds Python objects, and loading them runs code from the file. Pass "
                 "trusted=True, or set OrcaContext.trust_saved_code, if you trust its source."
             ) from None
-        cause = "" if is_refusal else f" ({error})"  # torch's refusal advises unsafe loading
-        raise CheckpointError(
-            f"{path} is damaged, or is not a file that torch.save wrote{cause}. Load another copy."
-        ) from None
+        # The message of torch's refusal is left out, since it advises unsafe loading.
+        raise FORMAT.damaged(path, None if is_refusal else error) from None
 
 
 def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
-    """Takes ours, Orca's, a module or a module's own state dict. `seed` is for those with none."""
+    """Returns a snapshot of a saved dict of orca or BigDL Orca, a module, or its state dict.
+
+    `seed` is used if the saved object has none.
+    """
     if isinstance(saved, nn.Module):
-        metadata = vars(saved).pop(_METADATA, {})
+        metadata = vars(saved).pop(_METADATA_ATTRIBUTE, {})
         saved = {"models": [saved.state_dict()], "orca": {"metadata": metadata}}
     is_mapping = isinstance(saved, Mapping) and len(saved) > 0
     if is_mapping and "models" not in saved and any(map(torch.is_tensor, saved.values())):
@@ -161,16 +172,17 @@ def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
             "gave, or a module's state_dict()."
         )
     saved = {**saved, "models": list(map(with_plain_keys, saved["models"]))}
-    extra = saved.get("orca", {})
-    if extra.get("format", 1) > FORMAT_VERSION or extra.get("order", 1) > ORDER_VERSION:
-        raise CheckpointError(f"{source} was saved by a newer orca. Upgrade orca to load it.")
+    header = saved.get("orca", {})
+    FORMAT.check_version(header, source)
     return Snapshot(
-        seed=extra.get("seed", seed),
+        seed=header.get("seed", seed),
         epoch=int(saved.get("epoch", 0)),
-        global_step=extra.get("global_step", 0),
-        history=tuple(extra.get("history", ())),
-        metadata=extra.get("metadata", {}),
+        global_step=header.get("global_step", 0),
+        history=tuple(header.get("history", ())),
+        metadata=header.get("metadata", {}),
         state=StateHandle(
-            dumps({part: saved[part] for part in PARTS if saved.get(part)} | _only(saved, *SINGLES))
+            dumps(
+                {part: saved[part] for part in PARTS if saved.get(part)} | _select(saved, *EXTRAS)
+            )
         ),
     )

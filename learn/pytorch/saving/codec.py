@@ -10,6 +10,7 @@ from learn.plain import Codec
 
 
 def dumps(value: Any) -> bytes:
+    """Returns the bytes that `torch.save` would write to a file."""
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return buffer.getvalue()
@@ -22,39 +23,39 @@ class _TorchCodec(Codec):
         if value.layout is not torch.strided or value.is_quantized or not value.numel():
             return dumps(value.detach())
         flat = value.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)
-        kind, place = str(value.dtype).removeprefix("torch."), ("cuda",) * value.is_cuda
-        return kind, tuple(value.shape), flat.numpy().tobytes(), *place
+        dtype, device = str(value.dtype).removeprefix("torch."), ("cuda",) * value.is_cuda
+        return dtype, tuple(value.shape), flat.numpy().tobytes(), *device
 
     def unpack_tensor(self, packed: Any) -> Any:
         if isinstance(packed, bytes):
             return torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
-        kind, shape, content, *place = packed
-        tensor = torch.frombuffer(bytearray(content), dtype=getattr(torch, kind)).view(shape)
-        return tensor.cuda() if place and torch.cuda.is_initialized() else tensor.clone()
+        dtype, shape, content, *device = packed
+        tensor = torch.frombuffer(bytearray(content), dtype=getattr(torch, dtype)).view(shape)
+        return tensor.cuda() if device and torch.cuda.is_initialized() else tensor.clone()
 
-    def state_of(self, thing: Any) -> Any:
-        if isinstance(thing, nn.Parameter):
-            return thing.detach()
-        if isinstance(thing, torch.Generator):
-            return thing.get_state()
-        return {n: getattr(thing, n) for n in _metric_states(thing)} or super().state_of(thing)
+    def state_of(self, owner: Any) -> Any:
+        if isinstance(owner, nn.Parameter):
+            return owner.detach()
+        if isinstance(owner, torch.Generator):
+            return owner.get_state()
+        return {n: getattr(owner, n) for n in _metric_states(owner)} or super().state_of(owner)
 
-    def set_state(self, thing: Any, state: Any) -> None:
-        if isinstance(thing, nn.Parameter):
-            thing.detach().copy_(state)
-        elif isinstance(thing, torch.Generator):
-            thing.set_state(state)
-        elif names := _metric_states(thing):
+    def set_state(self, owner: Any, state: Any) -> None:
+        if isinstance(owner, nn.Parameter):
+            owner.detach().copy_(state)
+        elif isinstance(owner, torch.Generator):
+            owner.set_state(state)
+        elif names := _metric_states(owner):
             for name in names:
-                setattr(thing, name, state[name])
+                setattr(owner, name, state[name])
         else:
-            super().set_state(thing, state)
+            super().set_state(owner, state)
 
 
-def _metric_states(thing: Any) -> list[str]:
-    """A torchmetrics object leaves these out of its state dict."""
-    has_them = isinstance(thing, nn.Module) and hasattr(type(thing), "metric_state")
-    return [*thing.metric_state, "_update_count"] if has_them else []
+def _metric_states(owner: Any) -> list[str]:
+    """Returns the attributes of a torchmetrics object's state, which its state dict leaves out."""
+    has_them = isinstance(owner, nn.Module) and hasattr(type(owner), "metric_state")
+    return [*owner.metric_state, "_update_count"] if has_them else []
 
 
 CODEC = _TorchCodec()

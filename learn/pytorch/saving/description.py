@@ -1,4 +1,4 @@
-"""Describes a torch model and its optimizers in a form in which two runs can be compared."""
+"""Describes a torch model and its optimizers, so that the driver can compare two runs."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from learn.pytorch.spec import TorchSpec
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 
-# These choose how a step is computed, or list what it is computed on.
+# These keys of a parameter group do not change what an optimizer computes.
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # torch's schedulers keep some of their arguments under these names.
 _DERIVED_ARGUMENTS = ("max_lrs", "min_lrs", "total_size", "step_ratio", "schedule_phases")
@@ -24,8 +24,8 @@ _SCHEDULER_STATE = (
     *("optimizer", "base_lrs", "last_lr", "last_epoch", "step_count"),
     *("is_initial", "get_lr_called_within_step"),
 )
-# This stands for the schedulers of a creator that waits for a fit to count the steps.
-_PUT_OFF = "one that is sized by config['steps_per_epoch'] or config['total_steps']"
+# This describes the schedulers of a creator that waits for a fit to count the steps.
+_DEFERRED = "one that is sized by config['steps_per_epoch'] or config['total_steps']"
 
 
 def opened(spec: Serialized[TorchSpec]) -> TorchSpec:
@@ -36,7 +36,8 @@ def code(spec: TorchSpec, options: Options) -> dict[str, Any]:
     """Returns the user's code that decides a fit's result, by name. It may change `spec`."""
     # A compiled module holds the compiler's settings, which name this machine's paths and cores.
     model = uncompile(spec.model) if isinstance(spec.model, nn.Module) else spec.model
-    # The settings of a run say "epoch" for the default too, which may step by batch.
+    # A run's settings also say "epoch" for the default, which may step by batch. An explicit
+    # "epoch" is therefore recorded here.
     is_by_epoch = spec.scheduler_step == "epoch" and spec.scheduler_creator is not None
     return ({"scheduler_step_freq": "epoch"} if is_by_epoch else {}) | {
         "the model's code": (model, spec.operator),
@@ -51,13 +52,14 @@ def callbacks(options: Options) -> list[Any]:
 
 
 def drawn_places(model: Any) -> set[int]:
-    """Returns the places of a ready module's parameters that are as their layers drew them.
+    """Returns the indices of a model object's parameters that still have their random values.
 
-    Unless the program seeds torch, they differ in every process, while the job stays the same.
-    torch counts the writes to each tensor. A layer writes once, and loading or training adds more.
+    Unless the program seeds torch, those values differ in every process, while the job stays the
+    same. torch counts the writes to each tensor: a layer's initialization writes once, and loading
+    or training writes again.
     """
-    own = _own_parameters([model]) if isinstance(model, nn.Module) else []
-    return {place for place, parameter in enumerate(own) if parameter._version == 1}
+    parameters = _own_parameters([model]) if isinstance(model, nn.Module) else []
+    return {index for index, parameter in enumerate(parameters) if parameter._version == 1}
 
 
 def state(snapshot: Snapshot) -> dict[str, Any]:
@@ -84,20 +86,20 @@ def optimizer_settings(runner: TorchRunner, *, is_trained: bool = False) -> dict
         "the optimizer": [type(optimizer).__name__ for optimizer in runner.optimizers],
         "the scheduler": [type(scheduler).__name__ for scheduler in runner.schedulers],
     }
-    if runner._schedule.is_put_off:
-        found["the scheduler"] = _PUT_OFF
+    if runner.train_state.schedule.is_deferred:
+        found["the scheduler"] = _DEFERRED
     for number, optimizer in enumerate(runner.optimizers):
         owner = _numbered("optimizer", number)
-        for place, group in enumerate(optimizer.param_groups):
+        for index, group in enumerate(optimizer.param_groups):
             settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
             if "initial_lr" in settings:
                 settings["lr"] = settings.pop("initial_lr")
             elif is_trained and runner.schedulers:
                 settings.pop("lr", None)
-            if "max_momentum" in settings:  # the scheduler cycles these
+            if "max_momentum" in settings:  # The scheduler cycles these two.
                 settings.pop("momentum", None)
                 settings.pop("betas", None)
-            where = f" in parameter group {place}" if place else ""
+            where = f" in parameter group {index}" if index else ""
             found |= {f"{owner}'s {key}{where}": value for key, value in settings.items()}
     for number, scheduler in enumerate(runner.schedulers):
         found |= dict(_scheduler_settings(_numbered("scheduler", number), scheduler, is_trained))
@@ -105,13 +107,13 @@ def optimizer_settings(runner: TorchRunner, *, is_trained: bool = False) -> dict
 
 
 def lacks_scheduler(settings: Mapping[str, Any] | None) -> bool:
-    """Returns whether `optimizer_settings` gave these before the schedulers could be made."""
-    return settings is not None and settings.get("the scheduler") == _PUT_OFF
+    """Returns whether `optimizer_settings` made these while the schedulers were deferred."""
+    return settings is not None and settings.get("the scheduler") == _DEFERRED
 
 
 def settings_as_sized(new: TorchRunner, loaded: TorchRunner) -> dict[str, Any]:
-    """Returns a new runner's `optimizer_settings`, for the counts of steps of a loaded one."""
-    new._schedule.size(loaded._schedule.counts)
+    """Returns a new runner's `optimizer_settings`, given the step counts of a loaded one."""
+    new.train_state.schedule.create_deferred(loaded.train_state.schedule.counts)
     return optimizer_settings(new)
 
 
@@ -130,8 +132,8 @@ def _scheduler_settings(owner: str, scheduler: Any, is_trained: bool) -> Iterato
     for attribute, value in vars(scheduler).items():
         name = attribute.removeprefix("_")
         if name == "schedulers":
-            for place, inner in enumerate(value):
-                yield from _scheduler_settings(f"{owner}'s schedulers[{place}]", inner, is_trained)
+            for index, inner in enumerate(value):
+                yield from _scheduler_settings(f"{owner}'s schedulers[{index}]", inner, is_trained)
         elif name not in _SCHEDULER_STATE and (name in arguments or not is_trained):
             yield f"{owner}'s {name}", value
 

@@ -1,4 +1,4 @@
-"""Captures the state of a torch runner's models, optimizers and schedulers, and restores it."""
+"""Captures the state of the models, optimizers and schedulers as bytes, and restores it."""
 
 import io
 from collections.abc import Mapping
@@ -15,40 +15,43 @@ from learn.pytorch.saving.changes import ChangeTracker, split
 from learn.pytorch.saving.codec import dumps
 from learn.state.snapshot import Snapshot
 
+# The keys of a saved state. A part has a list of state dicts, and an extra has a single one.
 PARTS = ("models", "optimizers", "schedulers")
-CHANGES = ("model_changes", "training_changes")  # see learn.pytorch.saving.changes.split
-SINGLES = ("operator", "scaler", "schedule", *CHANGES)  # each is saved only if it has a state
+CHANGES = ("model_changes", "training_changes")  # `changes.split` separates these two.
+EXTRAS = ("operator", "scaler", "schedule", *CHANGES)  # Each is saved only if it has a state.
 
 
 def parts_of(snapshot: Snapshot) -> dict[str, Any]:
-    # Our own bytes. What came from a file has been through `read`.
+    """Returns the decoded state of a snapshot, with the keys of `PARTS` and `EXTRAS`."""
     content = snapshot.state.read() if snapshot.state else b""
+    # orca wrote these bytes itself. Anything from a file has passed `checkpoint.read` first.
     return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
 
 
-def capture(singles: Mapping[str, Any], tracker: ChangeTracker, **parts: list[Any]) -> bytes:
+def capture(extras: Mapping[str, Any], tracker: ChangeTracker, **parts: list[Any]) -> bytes:
     states = {part: list(map(_state_of, objects)) for part, objects in parts.items() if objects}
-    states |= {name: s for name, x in singles.items() if (s := x.state_dict()) is not None}
+    states |= {name: s for name, x in extras.items() if (s := x.state_dict()) is not None}
     changes = zip(CHANGES, split(tracker.capture()), strict=True)
     return dumps(states | {name: values for name, values in changes if values})
 
 
 def restore(
     snapshot: Snapshot,
-    singles: Mapping[str, Any],
+    extras: Mapping[str, Any],
     tracker: ChangeTracker | None = None,
     **parts: list[Any],
 ) -> None:
-    """Parts that either side lacks are left alone, so weights can be loaded on their own.
+    """Loads a snapshot's state into the objects.
 
-    `tracker` may be left out for models that come straight from their creator.
+    Parts that either side lacks are left alone, so weights can be loaded on their own. `tracker`
+    may be left out for models that come straight from their creator.
     """
     if snapshot.state is None:
         return
     saved = parts_of(snapshot)
-    if "schedule" in singles:  # first, since it may make the schedulers, which set the rates
-        counted = saved.pop("schedule", None)
-        singles["schedule"].restore(counted, has_schedulers=bool(saved.get("schedulers")))
+    if "schedule" in extras:  # This comes first, since new schedulers overwrite the rates.
+        schedule_state = saved.pop("schedule", None)
+        extras["schedule"].restore(schedule_state, has_schedulers=bool(saved.get("schedulers")))
     if "layout" in saved:
         _restore_layout(saved["layout"], parts["models"], parts.get("optimizers", []))
     else:
@@ -71,14 +74,14 @@ def restore(
             raise CheckpointError(
                 f"The saved {part} do not fit this estimator's: {error}\n{remedy}"
             ) from None
-    for name in singles.keys() & saved.keys():
+    for name in extras.keys() & saved.keys():
         device = next(nn.ModuleList(parts["models"]).parameters(), torch.empty(0)).device
-        state = saved[name] if device.type == "cpu" else devices.moved(saved[name], device)
-        singles[name].load_state_dict(state)
+        state = saved[name] if device.type == "cpu" else devices.to_device(saved[name], device)
+        extras[name].load_state_dict(state)
 
 
 def _restore_changes(saved: Mapping[str, Any], tracker: ChangeTracker) -> None:
-    """Comes before the state dicts, whose buffers and parameter groups it prepares."""
+    """Restores the tracked changes, which prepare buffers and groups for the state dicts."""
     try:
         tracker.restore({k: v for name in CHANGES for k, v in saved.get(name, {}).items()})
     except (RuntimeError, ValueError, KeyError, TypeError, UnpicklingError) as error:
@@ -89,7 +92,7 @@ def _restore_changes(saved: Mapping[str, Any], tracker: ChangeTracker) -> None:
 
 
 def _restore_layout(saved: Mapping[str, Any], models: list[Any], optimizers: list[Any]) -> None:
-    """A resume checkpoint of format 1 has only the frozen parameters and the added groups."""
+    """Restores frozen parameters and added groups, which is all that checkpoint format 1 has."""
     parameters = list(nn.ModuleList(models).parameters())
     for parameter, is_trained in zip(parameters, saved["trained"], strict=False):
         parameter.requires_grad = is_trained
@@ -103,7 +106,7 @@ def _state_of(source: Any) -> Any:
 
 
 def _load(target: Any, state: Any) -> None:
-    """An optimizer keeps its groups, which a callback may hold."""
+    """Loads a state dict. An optimizer keeps its group objects, since a callback may hold them."""
     if isinstance(target, nn.Module):
         compiled.load_state_dict(target, state)
         return
@@ -114,12 +117,12 @@ def _load(target: Any, state: Any) -> None:
             group.clear()
             group.update(loaded)
         vars(target)["param_groups"] = groups
-        if state.keys() == {"state", "param_groups"}:  # a subclass may have a form of its own
+        if state.keys() == {"state", "param_groups"}:  # A subclass may use other keys.
             _keep_scalar_types(target, state)
 
 
 def _keep_scalar_types(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
-    """Loading casts scalars such as NAdam's mu_product to their parameter's type. Undoes that."""
+    """Undoes torch's cast of scalars such as NAdam's mu_product to their parameter's dtype."""
     for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
         for parameter, number in zip(group["params"], saved["params"], strict=True):
             for name, value in state["state"].get(number, {}).items():
@@ -129,7 +132,7 @@ def _keep_scalar_types(optimizer: torch.optim.Optimizer, state: Mapping[str, Any
 
 
 def _check_same_kind(target: Any) -> None:
-    """An optimizer loads another kind's state without complaint, and fails in its next step."""
+    """Raises if an optimizer has loaded another class's state, which would fail only later."""
     if isinstance(target, torch.optim.Optimizer):
         # Loading adds "differentiable" to the defaults, also of optimizers that do not use it.
         settings = target.defaults.keys() - {"differentiable"}

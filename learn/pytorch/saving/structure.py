@@ -1,39 +1,35 @@
-"""Refuses the changes to a torch runner that no snapshot could bring back.
+"""Raises if training changes the structure of the models in a way that no snapshot can restore.
 
 Workers are rebuilt by calling the creators and loading values into what they make. That cannot
-make a layer, a parameter, an optimizer or a function that a callback has put in.
+bring back a layer, a parameter, an optimizer or a function that a callback has put in.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from learn.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from learn.pytorch.runner import TorchRunner
+from learn.pytorch.state import TrainState
 
 _CONSEQUENCE = "which recovery, resume and load could not restore"
 
 
-class Structure:
-    """The layers, parameters, optimizers, schedulers and loss with which a fit began."""
+class StructureCheck:
+    """Remembers the layers, parameters, optimizers, schedulers and loss with which a fit began."""
 
-    def __init__(self, runner: TorchRunner) -> None:
-        self._runner = runner
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
         self._parts, self._layers = self._find_parts(), dict(self._find_layers())
         self._functions = dict(self._find_functions())
-        self.allow_parameters()
+        self.allow_current_parameters()
         self._shapes = {p: (p.shape, p.dtype) for p in self._parameters if not is_lazy(p)}
 
-    def allow_parameters(self) -> None:
-        """Accepts what `before_run` has given the optimizers, since it runs after a restart too."""
-        self._parameters = set(self._runner._parameters())
+    def allow_current_parameters(self) -> None:
+        """Accepts the parameters that `before_run` has added, as it runs after a restart too."""
+        self._parameters = set(self._state.parameters())
 
     def check(self) -> None:
         """Raises if training has replaced, added or removed any of them."""
@@ -52,12 +48,12 @@ class Structure:
                 "it. Or train in stages, with an estimator for each, and pass the weights on by "
                 "load_weights."
             )
-        if not self._parameters.issuperset(self._runner._parameters()):
+        if not self._parameters.issuperset(self._state.parameters()):
             raise ArgumentError(
                 f"Training gave an optimizer a parameter that is not a model's, {_CONSEQUENCE}. "
                 "Add it in before_run, or make it a parameter of the model."
             )
-        for optimizer in self._runner.optimizers:
+        for optimizer in self._state.optimizers:
             grouped = {p for group in optimizer.param_groups for p in group["params"]}
             if any(torch.is_tensor(key) and key not in grouped for key in optimizer.state):
                 raise ArgumentError(
@@ -77,14 +73,14 @@ class Structure:
         yield from (name for name, code in self._functions.items() if functions.get(name) != code)
 
     def _find_parts(self) -> dict[str, list[Any]]:
-        parts = {name: list(objects) for name, objects in self._runner._parts().items()}
-        return parts | {"criterion": [self._runner.criterion]}
+        parts = {name: list(objects) for name, objects in self._state.parts().items()}
+        return parts | {"criterion": [self._state.criterion]}
 
     def _modules(self) -> Iterator[tuple[str, nn.Module]]:
-        models = self._runner._bare_models
+        models = self._state.bare_models
         for number, model in enumerate(models):
             yield from model.named_modules(prefix=f"models[{number}]" if number else "model")
-        if isinstance(loss := self._runner._loss, nn.Module):
+        if isinstance(loss := self._state.user_loss, nn.Module):
             yield from loss.named_modules(prefix="criterion")
 
     def _find_layers(self) -> Iterator[tuple[str, Any]]:
@@ -96,7 +92,7 @@ class Structure:
 
     def _find_functions(self) -> Iterator[tuple[str, Any]]:
         """Yields what identifies each function that a layer or a scheduler holds, by name."""
-        schedulers = ((f"schedulers[{n}]", x) for n, x in enumerate(self._runner.schedulers))
+        schedulers = ((f"schedulers[{n}]", x) for n, x in enumerate(self._state.schedulers))
         for name, owner in (*self._modules(), *schedulers):
             for attribute, value in getattr(owner, "__dict__", {}).items():
                 members = value if isinstance(value, list) else [value]

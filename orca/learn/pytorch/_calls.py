@@ -5,7 +5,7 @@ from typing import Any
 
 from learn.creators import count_arguments
 from learn.errors import ArgumentError
-from learn.pytorch.adapters.operator import TrainingOperator, overrides
+from learn.pytorch.adapters.operator import TrainingOperator, creators_of, overrides
 from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.spec import TorchSpec
 from learn.serialization import Serialized
@@ -21,7 +21,7 @@ def merge_creators(operator: Any, **given: Any) -> dict[str, Any]:
         raise ArgumentError(
             f"training_operator_cls= takes a subclass of TrainingOperator, not {operator!r}."
         )
-    operators = {role: x for role in given if (x := operator._creators.get(role)) is not None}
+    operators = {role: x for role in given if (x := creators_of(operator).get(role)) is not None}
     if twice := [role for role in operators if given[role] not in (None, operators[role])]:
         raise ArgumentError(f"{twice[0]}= was given to from_creators too. Leave one of them out.")
     return given | operators
@@ -39,7 +39,7 @@ def serialize_hook(hook: Any) -> Serialized[Callable[[], object]] | None:
 def resolve_data(spec: TorchSpec, data: Any) -> Any:
     """Returns a call's data, which by default is the data creator of the operator's class."""
     if data is None and spec.operator is not None:
-        data = spec.operator._creators.get("data")
+        data = creators_of(spec.operator).get("data")
     if data is None:
         raise ArgumentError("Pass data=, or give TrainingOperator.from_creators a data_creator.")
     return data

@@ -4,13 +4,14 @@ import io
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
 
+from learn.data.columns import Batch
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import CallbackList
-from learn.pytorch.losses.wrapper import Step
 from learn.pytorch.options import Options
 from learn.pytorch.saving import checkpoint, description
 from learn.pytorch.saving.codec import dumps
@@ -152,7 +153,7 @@ def test_compiling_a_ready_module_leaves_a_runs_identity_alone(make):
 def test_early_stopping_keeps_plain_keys_and_restores_them():
     stopping = EarlyStopping(monitor="train_loss", mode="max", restore_best_weights=True)
     runner = fit(build(spec_of(whole)), (X, Y), 3, [stopping])
-    assert list(list(runner._hooks)[1]._weights[0]) == list(plain().state_dict())
+    assert list(list(runner.train_state.callbacks)[1]._weights[0]) == list(plain().state_dict())
     assert_same_weights(runner, fit(build(spec_of(plain)), (X, Y), 3, [stopping]))
 
 
@@ -161,11 +162,9 @@ def test_a_full_graph_predicts_one_row_and_is_refused_where_it_cannot_train(team
         return lambda: torch.compile(model(), backend="eager", fullgraph=True)
 
     runner = build(spec_of(full()))
-    with (
-        runner.predicting(Options(callbacks=CallbackList(None))),
-        runner._working_on(Step(1, None)),
-    ):
-        torch.testing.assert_close(runner.model(torch.ones(1, 3)), plain().eval()(torch.ones(1, 3)))
+    with runner.predicting(Options(callbacks=CallbackList(None))) as predict:
+        predicted = predict(Batch([np.ones((1, 3), "f4")], [], None), 1)
+    torch.testing.assert_close(torch.tensor(predicted), plain().eval()(torch.ones(1, 3))[:, 0])
     table = partial(nn.EmbeddingBag, 5, 1, max_norm=0.5)
     for model, x in ((plain, X), (table, (X > 0).astype("i8"))):
         with pytest.raises(ArgumentError, match="Leave out fullgraph=True"):

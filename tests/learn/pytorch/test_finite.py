@@ -78,7 +78,7 @@ def test_only_finite_snapshots_and_files_are_sent():
         fit(runner, SavesEachStep(), resume_point=EVERY_STEP)
 
     assert steps_in(raised.value) == [len(expected) + 1, len(expected)]
-    sent = runner._channel.sent
+    sent = runner.train_state.channel.sent
     snapshots = [parts_of(x) for x in sent if isinstance(x, Snapshot)]
     files = [torch.load(io.BytesIO(x.content)) for x in sent if isinstance(x, File)]
     for saved in (snapshots, files):

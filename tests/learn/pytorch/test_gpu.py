@@ -62,7 +62,7 @@ def test_a_gpu_gives_the_weights_and_the_metrics_of_a_cpu(step_options, toleranc
 def test_dropout_and_the_loss_scale_go_on_from_a_snapshot():
     whole, resumed = (runner(True, 0.5, precision="fp16") for _ in range(2))
     whole.fit(DATA, None, OPTIONS, EVERY_STEP)
-    midway = [sent for sent in whole._channel.sent if isinstance(sent, Snapshot)][2]
+    midway = [sent for sent in whole.train_state.channel.sent if isinstance(sent, Snapshot)][2]
     resumed.fit(DATA, None, OPTIONS, replace(EVERY_STEP, midway=midway))
     assert resumed.scaler.state_dict() == whole.scaler.state_dict()
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=1e-4)
@@ -75,5 +75,5 @@ def test_one_group_has_nccl_for_the_gpu_and_gloo_for_the_cpu():
         tensor = torch.arange(3.0, device="cuda")
         strategy.all_reduce(tensor)
         strategy.broadcast(tensor)
-        assert (tensor.tolist(), strategy.gather("text")) == ([0, 1, 2], ["text"])
+        assert (tensor.tolist(), strategy.all_gather("text")) == ([0, 1, 2], ["text"])
         assert "cuda:nccl" in torch.distributed.get_backend_config()

@@ -209,7 +209,7 @@ def test_a_plateau_of_something_to_maximise_is_refused(team):
 def test_a_validation_that_was_interrupted_is_not_judged(team):
     class Interrupt(Callback):
         def after_val_iter(self, runner):
-            runner._channel.stop_requested = lambda: runner.rank == 1
+            runner.train_state.channel.stop_requested = lambda: runner.rank == 1
 
         def after_train_epoch(self, runner):
             note(runner, "judged")

@@ -79,13 +79,13 @@ def test_the_model_sees_parts_the_hooks_the_whole_and_gradients_are_exchanged_on
     class Watching(Callback):
         def before_run(self, runner):
             runner.model.register_forward_pre_hook(lambda _, args: note(runner, len(args[0])))
-            stock = runner._strategy.all_reduce
+            stock = runner.train_state.strategy.all_reduce
 
             def all_reduce(tensor):
                 note(runner, "gradients") if tensor.numel() > 41 else None
                 stock(tensor)
 
-            runner._strategy.all_reduce = all_reduce
+            runner.train_state.strategy.all_reduce = all_reduce
 
         def after_train_iter(self, runner):
             note(runner, (len(runner.batch[0]), len(runner.output), len(runner.target)))
@@ -194,6 +194,6 @@ def test_parts_overflow_no_sooner_than_the_whole_step_and_a_filler_knows_itself(
 
 def test_what_has_its_own_way_to_a_device_is_moved_by_it():
     packed = nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])
-    [ours, rest] = devices.moved([packed, {"a": (torch.ones(1), "text")}], "meta")
+    [ours, rest] = devices.to_device([packed, {"a": (torch.ones(1), "text")}], "meta")
     assert (ours.data.is_meta, ours.batch_sizes.is_cpu) == (True, True)
     assert (rest["a"][0].is_meta, rest["a"][1]) == (True, "text")

@@ -54,7 +54,11 @@ def through_file(snapshot):
 def assert_all_ways_end_as(expected, spec, data=(X, Y), callbacks=()):
     """Stops in the middle of the third epoch, and before it, and goes on in each way."""
     whole = fit(build(spec), data, EPOCHS, callbacks, EVERY_STEP)
-    sent = {(x.epoch, x.position.step): x for x in whole._channel.sent if isinstance(x, Snapshot)}
+    sent = {
+        (x.epoch, x.position.step): x
+        for x in whole.train_state.channel.sent
+        if isinstance(x, Snapshot)
+    }
     runners = {"undisturbed": whole}
     for way, stored in {"recovery": lambda x: x, "resume": through_checkpoint}.items():
         resume_point = ResumePoint(start=stored(sent[2, 0]), midway=stored(sent[2, 2]))
@@ -317,7 +321,9 @@ def test_what_cannot_be_restored_is_refused_before_a_snapshot_has_it(message):
     runner = build(NET)
     with pytest.raises(ArgumentError, match=message):
         fit(runner, (X, Y), 1, [At(2, REFUSED[message])], EVERY_STEP)
-    assert [x.global_step for x in runner._channel.sent if isinstance(x, Snapshot)] == [1]
+    assert [x.global_step for x in runner.train_state.channel.sent if isinstance(x, Snapshot)] == [
+        1
+    ]
 
 
 def test_parameters_that_before_run_adds_are_restored_and_do_not_stop_a_load():
@@ -330,10 +336,14 @@ def test_parameters_that_before_run_adds_are_restored_and_do_not_stop_a_load():
             runner.batch[0] = runner.batch[0] * self.shift.exp()
 
     whole = fit(build(NET), (X, Y), 2, [Adds()])
-    start = through_checkpoint(next(x for x in whole._channel.sent if isinstance(x, Snapshot)))
+    start = through_checkpoint(
+        next(x for x in whole.train_state.channel.sent if isinstance(x, Snapshot))
+    )
     resumed = fit(build(NET), (X, Y), 2, [Adds()], ResumePoint(start=start))
     for other in (resumed, build(NET, through_file(whole.snapshot()))):
-        torch.testing.assert_close(other._parameters(), whole._parameters(), rtol=0, atol=0)
+        torch.testing.assert_close(
+            other.train_state.parameters(), whole.train_state.parameters(), rtol=0, atol=0
+        )
     assert whole.criterion.scale < 1
 
 

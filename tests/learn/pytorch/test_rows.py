@@ -1,7 +1,5 @@
 """A collate function or a sampler in the config, with rows from blocks."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -15,7 +13,7 @@ from learn.data.columns import Batch, InputSignature
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
-from learn.pytorch.data.rows import for_predicting
+from learn.pytorch.data.rows import features_to_predict
 from tests.learn.pytorch.team import feed
 from tests.learn.pytorch.test_operator import DATA, X, Y, alone, assert_weights, spec
 
@@ -44,9 +42,8 @@ def test_predict_stops_when_the_collate_function_fails():
     def collate(rows):
         return torch.tensor(np.stack([x / 10 for x, _ in rows])), [y[0] for _, y in rows]
 
-    runner = SimpleNamespace(config={"collate_fn": collate}, _floats=torch.float32)
     with pytest.raises(DataError, match=r"collate_fn'\] fails on rows to predict: IndexError"):
-        for_predicting(runner)(Batch([X[:1]], [], None))
+        features_to_predict(Batch([X[:1]], [], None), collate, torch.float32)
 
 
 @pytest.mark.parametrize(

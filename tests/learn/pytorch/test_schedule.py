@@ -219,7 +219,11 @@ def test_a_schedule_that_is_a_little_too_short_is_not_taken_for_one_in_epochs():
 
 def test_a_run_that_is_resumed_for_another_length_keeps_its_schedule():
     whole = fit(build(spec_of(warm_up)), resume_point=EVERY_STEP)
-    sent = {(x.epoch, x.position.step): x for x in whole._channel.sent if isinstance(x, Snapshot)}
+    sent = {
+        (x.epoch, x.position.step): x
+        for x in whole.train_state.channel.sent
+        if isinstance(x, Snapshot)
+    }
     resume_point = ResumePoint(start=through_checkpoint(sent[1, 0]))
     shorter = fit(build(spec_of(warm_up)), resume_point=resume_point, epochs=3)
     expected = build(spec_of(warm_up), sent[3, 0]).model.state_dict()

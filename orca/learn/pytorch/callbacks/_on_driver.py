@@ -17,7 +17,7 @@ import torch
 
 from learn.distributed.channel import Notice
 from learn.errors import ArgumentError
-from learn.pytorch.runner import TorchRunner
+from learn.pytorch.runner_view import RunnerView
 from orca._ported.torch_callbacks import Callback
 from orca.learn._fit_request import FitContext
 from orca.learn._reporting.listener import ContextListener, FitListener
@@ -37,9 +37,9 @@ class DriverCallback(Callback):
         """Is open on the driver for the whole call, and provides the receiver of the messages."""
         raise NotImplementedError
 
-    def _send_to_driver(self, runner: TorchRunner, content: Any) -> None:
+    def _send_to_driver(self, runner: RunnerView, content: Any) -> None:
         if runner.rank == 0:
-            runner._channel.send(Notice(self._key, content))
+            runner.train_state.channel.send(Notice(self._key, content))
 
 
 class _NoticeListener(ContextListener):

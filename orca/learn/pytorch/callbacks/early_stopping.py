@@ -10,7 +10,7 @@ from typing import Any
 
 from learn.errors import ArgumentError
 from learn.pytorch.adapters import compiled
-from learn.pytorch.runner import TorchRunner
+from learn.pytorch.runner_view import RunnerView
 from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitContext
 from orca.learn.pytorch.callbacks._on_driver import DriverCallback, Receiver, scalars
@@ -69,10 +69,10 @@ class EarlyStopping(DriverCallback):
         self._waited = 0
         self._weights: list[dict[str, Any]] = []
 
-    def before_run(self, runner: TorchRunner) -> None:
+    def before_run(self, runner: RunnerView) -> None:
         self._reset()
 
-    def after_train_epoch(self, runner: TorchRunner) -> None:
+    def after_train_epoch(self, runner: RunnerView) -> None:
         if self.monitor not in (stats := scalars(runner.epoch_stats)):
             raise ArgumentError(
                 f"EarlyStopping monitors {self.monitor!r}, and the epoch has {list(stats)}. Name "
@@ -82,13 +82,15 @@ class EarlyStopping(DriverCallback):
         if self._is_better(value := stats[self.monitor]):
             self.best, self.best_epoch, self._waited = value, runner.epochs, 0
             if self.restore_best_weights:
-                self._weights = [copy.deepcopy(compiled.state_dict(m)) for m in runner._bare_models]
+                self._weights = [
+                    copy.deepcopy(compiled.state_dict(m)) for m in runner.train_state.bare_models
+                ]
         elif self._waited >= self.patience:
             runner.stop, self.stopped_epoch = True, runner.epochs
         self._send_to_driver(runner, {name: getattr(self, name) for name in _RESULTS})
 
-    def after_run(self, runner: TorchRunner) -> None:
-        for model, weights in zip(runner._bare_models, self._weights, strict=False):
+    def after_run(self, runner: RunnerView) -> None:
+        for model, weights in zip(runner.train_state.bare_models, self._weights, strict=False):
             compiled.load_state_dict(model, weights)
 
     def _is_better(self, value: float) -> bool:

@@ -1,6 +1,6 @@
 """A callback that ends a fit after a number of steps."""
 
-from learn.pytorch.runner import TorchRunner
+from learn.pytorch.runner_view import RunnerView
 from orca._ported.torch_callbacks import Callback
 from orca.learn import _arguments as arguments
 
@@ -14,9 +14,9 @@ class MaxstepsCallback(Callback):
         self.max_step = arguments.count("max_step", max_step)
         self._last_step = 0
 
-    def before_run(self, runner: TorchRunner) -> None:
+    def before_run(self, runner: RunnerView) -> None:
         self._last_step = runner.global_step + self.max_step
 
-    def after_train_iter(self, runner: TorchRunner) -> None:
+    def after_train_iter(self, runner: RunnerView) -> None:
         if runner.global_step >= self._last_step:
             runner.stop = True

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from learn.errors import ArgumentError, CheckpointError
-from learn.pytorch.runner import TorchRunner
+from learn.pytorch.runner_view import RunnerView
 from learn.pytorch.saving import checkpoint
 from orca.data import storage
 from orca.learn import _arguments as arguments
@@ -63,15 +63,15 @@ class ModelCheckpoint(DriverCallback):
             )
         return str(path)
 
-    def after_train_iter(self, runner: TorchRunner) -> None:
+    def after_train_iter(self, runner: RunnerView) -> None:
         if not self.by_epoch and self.every_n_iter(runner, self.interval):
             self._save(runner, {"epoch": runner.epochs + 1})
 
-    def after_train_epoch(self, runner: TorchRunner) -> None:
+    def after_train_epoch(self, runner: RunnerView) -> None:
         if self.by_epoch and self.every_n_epoch(runner, abs(self.interval)):
             self._save(runner, scalars(runner.epoch_stats) | {"epoch": runner.epochs})
 
-    def _save(self, runner: TorchRunner, values: dict[str, Any]) -> None:
+    def _save(self, runner: RunnerView, values: dict[str, Any]) -> None:
         values["iter"] = runner.global_step
         try:
             name = self._name.format_map(values)

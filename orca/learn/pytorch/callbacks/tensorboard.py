@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from learn.pytorch.runner import TorchRunner
+from learn.pytorch.metrics.reporting import gather_step_stats
+from learn.pytorch.runner_view import RunnerView
 from orca.data import storage
 from orca.data.file import put_local_file_to_remote
 from orca.learn import _arguments as arguments
@@ -45,11 +46,13 @@ class TensorBoardCallback(DriverCallback):
             self._every = arguments.count("freq", freq)
         self.log_dir, self.freq, self._writer_kw = log_dir, freq, writer_kw
 
-    def after_train_iter(self, runner: TorchRunner) -> None:
+    def after_train_iter(self, runner: RunnerView) -> None:
         if self.every_n_iter(runner, self._every):
-            self._send_to_driver(runner, ("step", runner.global_step, runner._pass.step_totals()))
+            self._send_to_driver(
+                runner, ("step", runner.global_step, gather_step_stats(runner.train_state))
+            )
 
-    def after_train_epoch(self, runner: TorchRunner) -> None:
+    def after_train_epoch(self, runner: RunnerView) -> None:
         values = _on_driver.scalars(runner.epoch_stats)
         if self._every:  # An epoch's mean must not go into the chart of the steps' values.
             values = {name: value for name, value in values.items() if name.startswith("val_")}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from learn.pytorch.runner import TorchRunner
+from learn.pytorch.runner_view import RunnerView
 from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitContext
 from orca.learn._reporting.redaction import redacted
@@ -36,9 +36,9 @@ class WandbLoggerCallback(DriverCallback):
         self.log_config = arguments.flag("log_config", log_config)
         self.watch_model = arguments.flag("watch_model", watch_model)
 
-    def after_train_epoch(self, runner: TorchRunner) -> None:
+    def after_train_epoch(self, runner: RunnerView) -> None:
         values: dict[str, Any] = _on_driver.scalars(runner.epoch_stats)
-        models = runner._bare_models if self.watch_model and runner.rank == 0 else []
+        models = runner.train_state.bare_models if self.watch_model and runner.rank == 0 else []
         for number, model in enumerate(models):
             for name, parameter in model.named_parameters(str(number) if len(models) > 1 else ""):
                 values[f"parameters/{name}"] = _histogram(parameter)

@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from learn.errors import ArgumentError, DataError
-from learn.pytorch.losses.wrapper import LossWrapper, Step
+from learn.pytorch.losses.step_info import StepInfo
+from learn.pytorch.losses.wrapper import LossWrapper
 
 OUT = torch.tensor([[0.2], [0.7], [0.9]])
 Y = torch.tensor([0, 1, 1])
@@ -17,7 +18,7 @@ MSE = ((OUT[:, 0] - Y) ** 2).mean()
 
 def call(loss, output, target, weights=None):
     objective = LossWrapper(loss)
-    objective.step = Step(len(target), weights)
+    objective.step_info = StepInfo(len(target), weights)
     with warnings.catch_warnings(action="error"):
         first, second = objective(output, target), objective(output, target)
     assert first == second
@@ -130,7 +131,7 @@ def test_the_loss_is_reached_through_its_stand_in():
 )
 def test_nor_with_several_outputs_and_labels(loss, outputs, count):
     objective = LossWrapper(loss)
-    objective.step.label_count = count
+    objective.step_info.label_count = count
     for _ in range(2):
         assert objective(*outputs, *[Y] * count).item() == pytest.approx(MSE.item())
 
@@ -151,4 +152,4 @@ def test_a_last_row_whose_axis_the_model_squeezed_away():
 def test_a_partial_of_a_stock_function_is_recognised():
     objective = LossWrapper(partial(F.cross_entropy, reduction="sum"))
     assert objective(SCORES, Y) == F.cross_entropy(SCORES, Y, reduction="sum")
-    assert objective.step.is_sum
+    assert objective.step_info.is_sum
