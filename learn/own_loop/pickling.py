@@ -1,4 +1,7 @@
-"""Pickles what a loop hands over, for a driver that has no GPU and no process group."""
+"""Pickles a loop's results and checkpoints for the driver, which has no GPU or process group.
+
+Saved checkpoints refer to `learn.own_loop.pickling.same` by name, so it must keep that path.
+"""
 
 import io
 import sys
@@ -8,13 +11,14 @@ import cloudpickle
 
 
 def dumps(value: Any) -> bytes:
+    """Pickles the value, with CUDA tensors on the CPU and DistributedDataParallel unwrapped."""
     buffer = io.BytesIO()
     _Pickler(buffer).dump(value)
     return buffer.getvalue()
 
 
 def same(value: Any) -> Any:
-    """Stands, in the bytes, for what was replaced. Saved checkpoints name it."""
+    """Returns its argument. A pickle calls it to load one object in the place of another."""
     return value
 
 
@@ -23,7 +27,7 @@ class _Pickler(cloudpickle.Pickler):
         if (torch := sys.modules.get("torch")) is not None:
             if isinstance(value, torch.nn.parallel.DistributedDataParallel):
                 return same, (value.module,)
-            # A parameter pickles its data as a tensor, which comes here in turn.
+            # A parameter pickles its data as a plain tensor, which then comes through here.
             is_data = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
             if is_data and value.is_cuda:
                 return same, (value.detach().cpu().requires_grad_(value.requires_grad),)

@@ -1,9 +1,8 @@
-"""torch's process group, model and tensors, for a user's own loop."""
+"""Gives a user's torch loop its process group, its distributed model and its data loader."""
 
 from __future__ import annotations
 
 import gc
-import io
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from learn.distributed.worker_info import WorkerInfo
-from learn.own_loop.reader import Reader, Reading
+from learn.own_loop.reader import ReadOptions, ShardReader
 from learn.pytorch.data import tensors
 from learn.pytorch.data.devices import device_of, prefetch_to_gpu, to_device
 from learn.pytorch.strategy import join_group
@@ -36,21 +35,21 @@ def join(worker_info: WorkerInfo) -> None:
 def leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-    gc.collect()  # the sockets close with the last model that holds the group
+    gc.collect()  # The sockets close only when the last model that holds the group is freed.
 
 
 def device(worker_info: WorkerInfo) -> torch.device:
     return device_of(worker_info)
 
 
-def distributed(model: nn.Module, worker_info: WorkerInfo, options: dict[str, Any]) -> nn.Module:
-    """Also on one worker, so that `.module` and the state's keys do not depend on their number."""
+def wrap_in_ddp(model: nn.Module, worker_info: WorkerInfo, options: dict[str, Any]) -> nn.Module:
+    """Wraps the model even on one worker, so that `.module` and its keys are always the same."""
     if isinstance(model, DistributedDataParallel):
         return model
     return DistributedDataParallel(model.to(device(worker_info)), **options)
 
 
-def broadcast(model: nn.Module, worker_info: WorkerInfo, hvd: ModuleType) -> nn.Module:
+def broadcast_weights(model: nn.Module, worker_info: WorkerInfo, hvd: ModuleType) -> nn.Module:
     hvd.broadcast_parameters(model.to(device(worker_info)).state_dict(), root_rank=0)
     return model
 
@@ -59,29 +58,18 @@ def is_from_a_peer(error: BaseException) -> bool:
     return isinstance(error, dist.DistError)
 
 
-def pack_tensor(tensor: torch.Tensor) -> bytes:
-    buffer = io.BytesIO()
-    # A copy, since a view would be saved with all of its storage.
-    torch.save(tensor.detach().to("cpu", copy=True), buffer)
-    return buffer.getvalue()
-
-
-def unpack_tensor(content: bytes) -> torch.Tensor:
-    return torch.load(io.BytesIO(content), weights_only=True)
-
-
 class Loader:
-    """Batches of tensors. Each pass over it is the next epoch.
+    """Stands in for a DataLoader. Each pass over it yields the next epoch's batches of tensors.
 
-    It is neither a DataLoader nor a Dataset, which libraries would share out a second time.
+    It is neither a DataLoader nor a Dataset, because libraries would shard those a second time.
     """
 
     batch_sampler = None  # Lightning reads this from a validation loader that has a `sampler`.
 
     def __init__(
         self,
-        reader: Reader,
-        reading: Reading,
+        reader: ShardReader,
+        options: ReadOptions,
         *,
         epoch: int | None,
         first_step: int | None,
@@ -89,20 +77,20 @@ class Loader:
     ) -> None:
         self._reader, self._epoch, self._first_step = reader, epoch, first_step
         self._device = torch.device(device)
-        convert = partial(_tensor, pinned=self._device.type == "cuda")
-        self._reading = reading.then(partial(tensors.map_tensors, convert))
+        convert = partial(_to_tensor, pinned=self._device.type == "cuda")
+        self._options = options.with_transform(partial(tensors.map_tensors, convert))
         if self._device.type == "cuda":
             stream = torch.cuda.Stream(self._device)
-            deliver = partial(prefetch_to_gpu, device=self._device, stream=stream)
-            self._reading = replace(self._reading, deliver=deliver)
-        self._steps = reader.steps(reading.batch_size, reading.drop_last)
+            to_gpu = partial(prefetch_to_gpu, device=self._device, stream=stream)
+            self._options = replace(self._options, to_device=to_gpu)
+        self._steps = reader.steps(options.batch_size, options.drop_last)
 
     def __len__(self) -> int:
         return self._steps
 
     def __iter__(self) -> Iterator[Any]:
         first_step, self._first_step = self._first_step, None
-        batches = self._reader.read(self._reading, self._epoch, first_step)
+        batches = self._reader.read(self._options, self._epoch, first_step)
         if self._device.type in ("cpu", "cuda"):
             yield from batches
         else:
@@ -121,13 +109,13 @@ class Loader:
 
     @property
     def sampler(self) -> Loader:
-        """Where Lightning looks for `set_epoch`."""
+        """The loader itself, because Lightning looks for `set_epoch` on the sampler."""
         return self
 
 
-def _tensor(leaf: Any, *, pinned: bool) -> Any:
+def _to_tensor(leaf: Any, *, pinned: bool) -> Any:
     if isinstance(leaf, np.ndarray):
         if leaf.dtype.kind not in "biufc":
-            return leaf.tolist()  # text, as tokenizers take it
+            return leaf.tolist()  # Text becomes a list, which is what tokenizers take.
         leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
     return leaf.pin_memory() if pinned and torch.is_tensor(leaf) else leaf

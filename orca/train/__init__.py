@@ -1,7 +1,8 @@
-"""Your own training loop, on the estimators' workers and data path. See docs/own-loop.md."""
+"""Runs a training loop of your own on the estimators' workers and data. See docs/own-loop.md."""
 
 from orca.train._checkpoint import Checkpoint
-from orca.train._inside import (
+from orca.train._dataset_shard import DatasetShard
+from orca.train._loop_api import (
     get_checkpoint,
     get_dataset_shard,
     get_device,
@@ -11,9 +12,8 @@ from orca.train._inside import (
     world_rank,
     world_size,
 )
-from orca.train._record import Report, Result, ResultError
+from orca.train._results import Report, Result, ResultError
 from orca.train._run import run
-from orca.train._shard import DatasetShard
 
 __all__ = [
     "Checkpoint",

@@ -1,10 +1,9 @@
-"""The driver's side of a user's own loop."""
+"""`run` checks its arguments, and launches the loop again after each lost worker."""
 
 from __future__ import annotations
 
 import importlib.util
 import inspect
-import logging
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -12,25 +11,27 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from learn.distributed.channel import Progress
 from learn.errors import ArgumentError
 from learn.own_loop.backends import BACKENDS, HOROVOD, TF2, TORCH
-from learn.own_loop.contents import Contents
-from learn.own_loop.session import Job
+from learn.own_loop.checkpoint import CheckpointData
+from learn.own_loop.session import LoopSpec, ReportMessage
 from learn.serialization import Serialized
 from orca.learn import _arguments as arguments
-from orca.learn._recovery.digest import digest
 from orca.learn._workers import WorkerManager, WorkerSettings
-from orca.train import _identity
-from orca.train._checkpoint import contents_of
+from orca.train._checkpoint import checkpoint_data
+from orca.train._checkpoint_writer import CheckpointWriter
 from orca.train._datasets import Datasets
-from orca.train._record import Bar, Record, Report, Result
-from orca.train._saving import CheckpointWriter
-from orca.train._worker import Loop
-from orca.train._workers import Team
+from orca.train._in_worker import Loop
+from orca.train._launch import launch
+from orca.train._progress import LoopDisplay
+from orca.train._results import Report, Result
+from orca.train._run_state import RunState
 from ray_context.errors import ContextError
 from ray_context.sizing import WorkerShape
 
-_NEEDS = {
+# The package that each backend needs, and the command that installs it.
+_REQUIREMENTS = {
     TORCH: ("torch", "pip install 'orca-estimator[torch]'"),
     TF2: ("tensorflow", "pip install 'orca-estimator[tensorflow]'"),
     HOROVOD: ("horovod", "orca install-horovod"),
@@ -59,8 +60,9 @@ def run(
 ) -> Result:
     """Runs `fn(config)` on every worker, with the backend's process group ready.
 
-    After a lost worker, all start `fn` again, and `get_checkpoint()` gives them the last that was
-    reported. An exception of `fn` is never retried. docs/own-loop.md describes every argument.
+    After a worker is lost, all workers start `fn` again, and `get_checkpoint()` gives them the last
+    checkpoint that was reported. An exception that `fn` raises is never retried. docs/own-loop.md
+    describes every argument.
     """
     settings = WorkerSettings(
         workers_per_node=workers_per_node,
@@ -73,51 +75,69 @@ def run(
     ).validated()
     _check_backend(backend)
     shows_bar = arguments.flag("progress_bar", progress_bar)
-    team, data = (
-        Team(WorkerManager(settings), Serialized.of(_loop(fn, config))),
-        Datasets(datasets, replicate),
-    )
-    start = None
+    loop, data = Serialized.of(_bind_config(fn, config)), Datasets(datasets, replicate)
+    checkpoint = None
     if resume_from_checkpoint is not None:
-        start = contents_of("resume_from_checkpoint", resume_from_checkpoint, file_is_saved=True)
-    order_seed = _seed(seed, start)
-    hashed_settings = _identity.of_settings(config, order_seed)
-    writer = None if checkpoint_path is None else CheckpointWriter(checkpoint_path, start)
-    record = Record(start, _callbacks(callbacks), writer, digest(fn))
+        checkpoint = checkpoint_data(
+            "resume_from_checkpoint", resume_from_checkpoint, file_is_checkpoint=True
+        )
+    order_seed = _choose_seed(seed, checkpoint)
+    writer = None if checkpoint_path is None else CheckpointWriter(checkpoint_path, checkpoint)
+    state = RunState(
+        checkpoint,
+        fn=fn,
+        config=config or {},
+        seed=order_seed,
+        callbacks=_callback_list(callbacks),
+        writer=writer,
+    )
+    manager = WorkerManager(settings)
 
     def attempt(shape: WorkerShape) -> list[Any]:
-        bar.on_restart()
-        with bar.converting("data sets") if datasets else nullcontext():
-            job = Job(backend=backend, seed=order_seed, sources=data.sources(shape.workers))
-        record.begin(hashed_settings, _identity.of_rows(job.sources))
-        return team.run(shape, job, record.latest, partial(record.receive, bar))
+        display.on_restart()
+        with display.converting("data sets") if datasets else nullcontext():
+            spec = LoopSpec(backend=backend, seed=order_seed, datasets=data.feeds(shape.workers))
+        state.begin_attempt(spec.datasets)
+        on_message = partial(_dispatch, state, display)
+        return launch(manager, shape, loop, spec, state.checkpoint, on_message)
 
-    kept = "With checkpoint_path=, the last checkpoint outlives the run."
+    what_remains = "With checkpoint_path=, the last checkpoint outlives the run."
     if writer is not None:
-        kept = f"Any checkpoint is at {writer.file.redacted}."
+        what_remains = f"Any checkpoint is at {writer.file.redacted}."
     try:
-        with Bar("run", bar=shows_bar, log_level=logging.WARNING) as bar:
-            returns = team.workers.run_with_retries(attempt, record.rewind, what_remains=kept)
+        with LoopDisplay(bar=shows_bar) as display:
+            returns = manager.run_with_retries(attempt, state.on_restart, what_remains=what_remains)
     except BaseException as error:
-        record.give_up(error)
+        state.fail(error)
         raise
-    return record.result(returns, order_seed)
+    return state.finish(returns)
+
+
+def _dispatch(state: RunState, display: LoopDisplay, rank: int, message: Any) -> None:
+    """Hands a worker's message to the run's state. The display shows only rank 0's."""
+    if isinstance(message, Progress) and rank == 0:
+        display.on_progress(message)
+    elif isinstance(message, ReportMessage):
+        if rank == 0 and message.metrics:
+            display.on_metrics(message.metrics)
+        state.on_report(rank, message)
 
 
 def _check_backend(backend: Any) -> None:
-    package, remedy = _NEEDS[arguments.choice("backend", backend, BACKENDS)]
+    package, remedy = _REQUIREMENTS[arguments.choice("backend", backend, BACKENDS)]
     if importlib.util.find_spec(package) is None:
         raise ContextError(f"backend={backend!r} needs {package}. Install it with: {remedy}")
 
 
-def _loop(fn: Any, config: Any) -> Loop:
+def _bind_config(fn: Any, config: Any) -> Loop:
+    """Returns the loop as a function of no arguments."""
     if not isinstance(config, Mapping | None):
         raise ArgumentError(f"config must be a dict, not {type(config)}. Data goes in datasets=.")
     if not callable(fn):
         raise ArgumentError(f"fn must be a function of config, not {fn!r}. Pass it uncalled.")
-    if _takes(fn, 1):
+    if _accepts_arguments(fn, 1):
         return partial(fn, dict(config or {}))
-    if not config and _takes(fn, 0):
+    if not config and _accepts_arguments(fn, 0):
         return fn
     raise ArgumentError(
         f"fn must take one argument, config, and it takes {inspect.signature(fn)}. Put its "
@@ -125,27 +145,28 @@ def _loop(fn: Any, config: Any) -> Loop:
     )
 
 
-def _takes(function: Callable[..., Any], count: int) -> bool:
+def _accepts_arguments(function: Callable[..., Any], count: int) -> bool:
     try:
         inspect.signature(function).bind(*[None] * count)
     except TypeError:
         return False
-    except ValueError:  # a built-in, which does not tell
+    except ValueError:  # A built-in function may have no signature.
         pass
     return True
 
 
-def _seed(given: Any, start: Contents | None) -> int:
+def _choose_seed(given: Any, checkpoint: CheckpointData | None) -> int:
+    """Returns the user's seed, or else the checkpoint's, or else a random one."""
     seed = arguments.seed(given)
-    if seed is None and start is not None:
-        seed = start.seed
+    if seed is None and checkpoint is not None:
+        seed = checkpoint.seed
     return secrets.randbits(31) if seed is None else seed
 
 
-def _callbacks(given: Any) -> list[Callable[[Report], object]]:
+def _callback_list(given: Any) -> list[Callable[[Report], object]]:
     callbacks = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     for callback in callbacks:
-        if not (callable(callback) and _takes(callback, 1)):
+        if not (callable(callback) and _accepts_arguments(callback, 1)):
             raise ArgumentError(
                 f"callbacks= takes functions of one Report, which run on the driver, not "
                 f"{callback!r}. A library's own callbacks go to its trainer, inside fn."

@@ -10,14 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 from learn.distributed.channel import Progress
-from learn.own_loop.link import Reported
 from learn.state.snapshot import Snapshot
 from orca.automl import auto_estimator, hp
 from orca.learn._reporting import progress
 from orca.learn._reporting.estimate import ProgressEstimate
 from orca.learn._reporting.progress import Display
 from orca.learn._reporting.screens import Status
-from orca.train._record import Bar, Record
 
 
 def step(epoch, number, sent, *, epochs=3, steps=10, loss=0.5):
@@ -199,17 +197,6 @@ def test_the_bar_outlives_a_question_that_the_cluster_fails(screen):
         display.follow(status)
         screen.await_stage("converting")
     assert len(answers) == 1
-
-
-def test_a_loop_that_reports_at_every_step_logs_once_an_epoch(capsys):
-    record = Record(None, [], None)
-    with Bar("run", bar=True, log_level=logging.WARNING) as bar:
-        for epoch in (1, 2):
-            for number in (1, 2, 3):
-                record.receive(bar, 0, Progress(epoch=epoch, step=number, steps=3, sent=number))
-                record.receive(bar, 0, Reported({"loss": epoch + number / 10, "note": "x"}))
-    lines = ["epoch 1: 1.0 steps/s, loss=1.3", "epoch 2: 1.0 steps/s, loss=2.3"]
-    assert capsys.readouterr().err.splitlines() == lines
 
 
 def test_a_search_counts_the_points_of_its_grids():

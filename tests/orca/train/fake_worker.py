@@ -1,22 +1,26 @@
-"""Puts this process in a worker's place, with no Ray and no Spark."""
+"""Runs a loop's calls in this process as if it were a worker, with no Ray and no Spark."""
 
 from contextlib import contextmanager
-from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
 from learn.data.batches import TableFeed
 from learn.data.table_stats import TableStats
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
-from learn.own_loop.link import Reported
-from learn.own_loop.reader import Source
-from learn.own_loop.session import Job, Session
+from learn.own_loop.checkpoint import pack, unpack
+from learn.own_loop.reader import DatasetFeed
+from learn.own_loop.session import LoopSpec, ReportMessage, Session
 from orca import train
-from orca.train._inside import inside
+from orca.train._loop_api import activate
+
+HUNDRED = {"id": np.arange(100)}
 
 
-class Link(LocalChannel):
+class FakeChannel(LocalChannel):
+    """Records what a loop sends, and counts the blocks that it fetches."""
+
     def __init__(self):
         self.sent, self.fetched, self.stopping = [], 0, False
 
@@ -35,22 +39,23 @@ class Link(LocalChannel):
 
     @property
     def reports(self):
-        return [message for message in self.sent if isinstance(message, Reported)]
+        return [message for message in self.sent if isinstance(message, ReportMessage)]
 
 
-def source(columns, replicated=False):
+def dataset_feed(name, columns, replicated=False):
+    """Returns a data set of these columns, in blocks of 50 rows."""
     table = pa.table(columns)
     blocks = [table.slice(start, 50) for start in range(0, len(table), 50)]
-    survey = TableStats.of(table)
+    stats = TableStats.of(table)
     feed = TableFeed(
         refs=tuple(blocks),
         block_rows=tuple(map(len, blocks)),
-        row_bytes=survey.row_bytes(table.column_names),
+        row_bytes=stats.row_bytes(table.column_names),
         selection=None,
         batch_size=1,
     )
-    return Source(
-        name="train", feed=feed, schema=table.schema, survey=survey, replicated=replicated
+    return DatasetFeed(
+        name=name, feed=feed, schema=table.schema, stats=stats, replicated=replicated
     )
 
 
@@ -66,17 +71,15 @@ def worker(
     backend="torch_distributed",
     names=("train",),
 ):
-    sources = (
-        []
-        if columns is None
-        else [replace(source(columns, replicated), name=name) for name in names]
-    )
-    job, link = Job(backend=backend, seed=seed, sources=sources), Link()
-    with inside(Session(job, WorkerInfo(rank=rank, size=size), link, start)):
-        yield link
+    """Makes `orca.train`'s functions work in the block. `start` is the checkpoint of a restart."""
+    datasets = [] if columns is None else [dataset_feed(n, columns, replicated) for n in names]
+    spec, channel = LoopSpec(backend=backend, seed=seed, datasets=datasets), FakeChannel()
+    with activate(Session(spec, WorkerInfo(rank=rank, size=size), channel, start)):
+        yield channel
 
 
 def shard(*arguments, **options):
+    """Returns the "train" shard of a `worker` with these arguments."""
     with worker(*arguments, **options):
         train.get_checkpoint()
         return train.get_dataset_shard("train")
@@ -84,3 +87,14 @@ def shard(*arguments, **options):
 
 def ids(batches):
     return [batch["id"].tolist() for batch in batches]
+
+
+def saved(channel, number=0):
+    """Returns a reported checkpoint after a trip through its file, which must keep all of it."""
+    return unpack(pack(channel.reports[number].checkpoint), "", trusted=True)
+
+
+def positions(channel):
+    """Returns the (epoch, step) in "train" of each reported checkpoint."""
+    found = (report.checkpoint.position("train") for report in channel.reports)
+    return [(position.epoch, position.step) for position in found]

@@ -1,18 +1,18 @@
-"""A small regression, as a loop for the workers and as one process would train it."""
+"""Loops that several tests run, and the results that one process would get."""
 
 import numpy as np
 import pandas as pd
 import torch
 
 from orca import train
-from tests.orca.train.fake_worker import ids, shard
+from tests.orca.train.fake_worker import HUNDRED, ids, shard, worker
 
 EPOCHS, SEED = 3, 5
 _X = np.random.default_rng(0).normal(size=(92, 2))
 FRAME = pd.DataFrame({"id": range(92), "a": _X[:, 0], "b.c": _X[:, 1], "y": _X @ [2.0, -1.0]})
 
 
-def _parts(seed, prepare):
+def _model_and_optimizer(seed, prepare):
     torch.manual_seed(seed)
     model = prepare(torch.nn.Linear(2, 1))
     return model, torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
@@ -29,8 +29,8 @@ def _weights(model):
 
 
 def regression(config):
-    """The rank config["victim"] calls config["fault"] within each epoch, and after its end."""
-    model, optimizer = _parts(train.world_rank(), train.prepare_model)
+    """Fits a line. Rank config["victim"] calls config["fault"] within and after each epoch."""
+    model, optimizer = _model_and_optimizer(train.world_rank(), train.prepare_model)
     if checkpoint := train.get_checkpoint():
         model.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
@@ -52,7 +52,7 @@ def regression(config):
 
 def checkpoint_each_step(config):
     """Rank 0 calls config["fault"] after each checkpoint. The loop never says where to go on."""
-    model, optimizer = _parts(train.world_rank(), train.prepare_model)
+    model, optimizer = _model_and_optimizer(train.world_rank(), train.prepare_model)
     step = 0
     if checkpoint := train.get_checkpoint():
         model.load_state_dict(checkpoint["model"])
@@ -70,13 +70,13 @@ def checkpoint_each_step(config):
 
 
 def batches_of_one_process(size):
-    """Row numbers, for each epoch and step."""
+    """Returns the row numbers of each epoch and step."""
     whole = shard(FRAME.to_dict("list"), seed=SEED)
     return [ids(epoch.iter_batches(size)) for epoch in whole.iter_epochs(EPOCHS)]
 
 
 def in_one_process():
-    model, optimizer = _parts(0, lambda model: model)
+    model, optimizer = _model_and_optimizer(0, lambda model: model)
     table = torch.tensor(FRAME[["a", "b.c", "y"]].to_numpy(), dtype=torch.float32)
     for epoch in batches_of_one_process(16):
         for rows in epoch:
@@ -86,3 +86,22 @@ def in_one_process():
 
 def history(first=0):
     return [{"epoch": n, "at": at} for n in range(first, EPOCHS) for at in ("middle", "end")]
+
+
+def counting_loop(start=None, *, before=None, sets_epoch=True, every=1, **options):
+    """Runs three epochs of ten batches. Its checkpoints hold the epoch that they are from."""
+    with worker(HUNDRED, start=start) as channel:
+        state, own = train.get_checkpoint() or {"epoch": 0, "step": 0}, train.get_dataset_shard()
+        step, trained = state["step"], []
+        if before == "statistics":
+            channel.rows_counted = sum(map(len, ids(own.iter_batches(10, **options))))
+        if before == "peek":
+            next(own.iter_batches(10, **options))
+        for epoch in range(state["epoch"], 3):
+            if sets_epoch:
+                own.set_epoch(epoch)
+            for batch in own.iter_batches(10, **options):
+                trained.append(batch["id"].tolist())
+                if (step := step + 1) % every == 0:
+                    train.report({}, checkpoint={"epoch": epoch, "step": step})
+    return trained, channel

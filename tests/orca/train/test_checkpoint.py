@@ -141,6 +141,5 @@ def test_the_samples_of_format_1_open():
     values = Checkpoint.load(FIXTURES / "train-format-1-dict.ckpt")
     assert (values["epoch"], values["array"].tolist()) == (2, [0, 1, 2])
     assert torch.equal(values["model"]["weight"], torch.tensor([[0.5, -1.0]]))
-    assert (values._contents.seed, values._contents.epochs) == (7, {"train": 3})
     with Checkpoint.load(FIXTURES / "train-format-1-folder.ckpt").as_directory() as folder:
         assert (folder / "state/step.txt").read_text() == "12"

@@ -10,12 +10,10 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from learn.data import plan
-from learn.own_loop.link import Stopped
+from learn.own_loop.reader import LoopStopped
 from orca import train
 from orca.errors import ArgumentError, DataError
-from tests.orca.train.fake_worker import ids, shard, worker
-
-HUNDRED = {"id": np.arange(100)}
+from tests.orca.train.fake_worker import HUNDRED, ids, positions, shard, worker
 
 
 @settings(max_examples=150)
@@ -30,7 +28,9 @@ HUNDRED = {"id": np.arange(100)}
 @example(rows=25, workers=3, size=4, shuffle=True, window=8, skipped=2)  # the last row's own window
 @example(rows=25, workers=3, size=4, shuffle=True, window=1 << 20, skipped=2)
 @example(rows=7, workers=2, size=1, shuffle=True, window=8, skipped=3)
-def test_each_row_once_in_as_many_batches_on_each(rows, workers, size, shuffle, window, skipped):
+def test_each_row_is_read_once_and_all_workers_take_as_many_steps(
+    rows, workers, size, shuffle, window, skipped
+):
     assume(rows >= workers)  # The driver refuses fewer.
     with mock.patch.multiple(plan, CHUNK_BYTES=min(window, 64), WINDOW_BYTES=window):
         shards = [shard({"id": np.arange(rows)}, rank, workers) for rank in range(workers)]
@@ -84,7 +84,7 @@ def test_each_pass_has_a_new_order_which_the_seed_decides():
 
 @pytest.mark.parametrize(("steps", "resumes_at"), [(0, 1), (4, 1), (10, 2)])
 def test_a_restart_goes_on_with_the_first_unread_batch(steps, resumes_at):
-    with worker(HUNDRED) as link:
+    with worker(HUNDRED) as channel:
         own = train.get_dataset_shard()
         list(own.iter_batches(10))
         batches = own.iter_batches(10)
@@ -92,31 +92,31 @@ def test_a_restart_goes_on_with_the_first_unread_batch(steps, resumes_at):
             next(batches)
         train.report({}, checkpoint={})
     expected = [ids(epoch.iter_batches(10)) for epoch in shard(HUNDRED).iter_epochs(4)]
-    start = link.reports[0].contents
+    start = channel.reports[0].checkpoint
     assert ids(shard(HUNDRED, start=start).iter_batches(10)) == expected[resumes_at][steps % 10 :]
 
 
 def test_a_second_pass_within_an_epoch_makes_a_restart_skip_nothing():
-    with worker(HUNDRED) as link:
+    with worker(HUNDRED) as channel:
         own = train.get_dataset_shard()
         for epoch in own.iter_epochs(2):
             list(epoch.iter_batches(10))
             list(own.iter_batches(50, shuffle=False))
             train.report({}, checkpoint={})
-    assert [report.contents.epochs for report in link.reports] == [{"train": 1}, {"train": 2}]
+    assert positions(channel) == [(1, 0), (2, 0)]
 
 
 def test_data_that_fits_is_fetched_once_and_larger_data_by_windows():
-    with worker({"id": np.arange(500)}) as link:
+    with worker({"id": np.arange(500)}) as channel:
         for epoch in train.get_dataset_shard().iter_epochs(3):
             list(epoch.iter_batches(10))
-    assert link.fetched == 10
+    assert channel.fetched == 10
     with (
         mock.patch.multiple(plan, CHUNK_BYTES=400, WINDOW_BYTES=400),
-        worker({"id": np.arange(500)}) as link,
+        worker({"id": np.arange(500)}) as channel,
     ):
         next(train.get_dataset_shard().iter_batches(10, prefetch=0))
-    assert 1 <= link.fetched <= 2
+    assert 1 <= channel.fetched <= 2
 
 
 def test_batches_are_made_while_the_loop_works():
@@ -143,11 +143,11 @@ def test_stats_count_the_wait_and_not_the_loops_own_time():
 
 
 def test_the_drivers_stop_ends_the_loop_at_its_next_batch():
-    with worker(HUNDRED) as link:
+    with worker(HUNDRED) as channel:
         batches = train.get_dataset_shard().iter_batches(1)
     next(batches)
-    link.stopping = True
-    with pytest.raises(Stopped):
+    channel.stopping = True
+    with pytest.raises(LoopStopped):
         next(batches)
 
 

@@ -56,12 +56,12 @@ def test_a_worker_lost_within_an_epoch_makes_no_row_be_read_twice(tmp_path):
 
 def test_rows_that_were_lost_are_made_again(spark):
     data = Datasets({"train": (frame := spark.range(10)), "again": frame}, None)
-    first, again = data.sources(2)
-    assert first.feed.refs == again.feed.refs == data.sources(2)[0].feed.refs
+    first, again = data.feeds(2)
+    assert first.feed.refs == again.feed.refs == data.feeds(2)[0].feed.refs
     (blocks,) = data._blocks.values()
     ray.kill(blocks.owners[0])
     assert eventually(lambda: not is_intact(blocks))
-    tables = ray.get(list(data.sources(2)[0].feed.refs), timeout=60)
+    tables = ray.get(list(data.feeds(2)[0].feed.refs), timeout=60)
     assert [row for table in tables for row in table["id"].to_pylist()] == list(range(10))
 
 
@@ -101,7 +101,7 @@ def test_a_silent_loop_is_ended_after_the_timeout():
         train.run(lambda: time.sleep(600), timeout=1, max_failures=0, progress_bar=False)
 
 
-def test_ctrl_c_ends_a_loop_that_never_looks_up():
+def test_ctrl_c_ends_a_loop_that_neither_reads_nor_reports():
     pressed = []
 
     def loop():

@@ -1,6 +1,5 @@
-"""Where a loop goes on after a restart, and when there is none."""
+"""At which batch a loop continues after a restart, and when the restart is refused."""
 
-import ast
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,47 +10,37 @@ import numpy as np
 import pytest
 import torch
 
-from learn.own_loop import contents_file
-from learn.own_loop.contents import Contents
-from learn.own_loop.session import Job
+from learn.own_loop.checkpoint import unpack
 from orca import train
-from orca.errors import ArgumentError, WorkerError, WorkerLostError
-from orca.learn._workers import WorkerSettings
-from orca.train import _worker, _workers
-from ray_context.errors import WorkerTimeoutError
-from tests.orca.train.fake_worker import ids, shard, worker
-
-HUNDRED = {"id": np.arange(100)}
-
-
-def saved(link, number=0):
-    """Through the file, which must keep all that a restart needs."""
-    return contents_file.unpack(contents_file.pack(link.reports[number].contents), "", trusted=True)
+from orca.errors import ArgumentError
+from tests.orca.train.fake_worker import HUNDRED, ids, positions, saved, shard, worker
+from tests.orca.train.loops import counting_loop
 
 
 def numbers(epochs):
     return [epoch.epoch for epoch in epochs]
 
 
-def positions(link):
-    return [(r.contents.epochs["train"], r.contents.steps["train"]) for r in link.reports]
-
-
 def test_only_the_phase_that_was_open_is_resumed():
-    with worker(HUNDRED) as link:
+    with worker(HUNDRED) as channel:
         for _ in range(2):
             for epoch in train.get_dataset_shard().iter_epochs(3):
                 list(epoch.iter_batches(50))
                 train.report({}, checkpoint={})
         train.report({}, checkpoint={})
-    own = shard(HUNDRED, start=saved(link, 1))
+    own = shard(HUNDRED, start=saved(channel, 1))
     assert [numbers(own.iter_epochs(3)) for _ in range(2)] == [[2], [0, 1, 2]]
-    own = shard(HUNDRED, start=saved(link, 3))
+    own = shard(HUNDRED, start=saved(channel, 3))
     assert [numbers(own.iter_epochs(3, start=start)) for start in (3, None)] == [[], [1, 2]]
     for report in (3, 6):  # in the second phase, and after both
         with pytest.raises(ArgumentError, match=r"after call 1 of iter_epochs.*start="):
-            shard(HUNDRED, start=saved(link, report)).iter_epochs(3)
-    assert numbers(shard(HUNDRED, start=Contents(epochs={"train": 2})).iter_epochs(3)) == [2]
+            shard(HUNDRED, start=saved(channel, report)).iter_epochs(3)
+
+
+def test_a_file_of_format_1_continues_the_first_call_of_iter_epochs():
+    sample = Path(__file__).parents[2] / "fixtures/train-format-1-dict.ckpt"
+    start = unpack(sample.read_bytes(), "", trusted=False)  # after three epochs
+    assert numbers(shard(HUNDRED, start=start).iter_epochs(4)) == [3]
 
 
 @pytest.mark.parametrize("inner", ["val", "train"])
@@ -64,23 +53,23 @@ def test_an_inner_iter_epochs_is_whole_after_a_restart(inner):
                 list(check.iter_batches(50))
                 train.report({"epoch": epoch.epoch}, checkpoint={})
 
-    with worker(HUNDRED, names=("train", "val")) as link:
+    with worker(HUNDRED, names=("train", "val")) as channel:
         loop()
-    with worker(HUNDRED, names=("train", "val"), start=saved(link, 1)) as link:
+    with worker(HUNDRED, names=("train", "val"), start=saved(channel, 1)) as channel:
         loop()
-    assert [report.metrics["epoch"] for report in link.reports] == [2, 3]
+    assert [report.metrics["epoch"] for report in channel.reports] == [2, 3]
 
 
 @pytest.mark.parametrize("counted", [False, True])
 def test_a_pass_within_another_leaves_the_epoch_open(counted):
-    with worker(HUNDRED) as link:
+    with worker(HUNDRED) as channel:
         own = train.get_dataset_shard()
         for epoch in own.iter_epochs(1) if counted else [own]:
             for _ in epoch.iter_batches(40):
                 next(own.iter_batches(10))
                 list(own.iter_batches(50, shuffle=False))
                 train.report({}, checkpoint={})
-    assert positions(link)[:2] == [(0, 1), (0, 2)]
+    assert positions(channel)[:2] == [(0, 1), (0, 2)]
 
 
 @pytest.mark.slow
@@ -89,12 +78,12 @@ def test_tensorflow_counts_only_the_batches_that_the_loop_has_had(distributed):
     import tensorflow as tf
 
     strategy = tf.distribute.MirroredStrategy(["CPU:0"]) if distributed else None
-    with worker(HUNDRED, backend="tf2") as link:
+    with worker(HUNDRED, backend="tf2") as channel:
         for epoch in train.get_dataset_shard().iter_epochs(1):
             for _ in epoch.to_tf(25, strategy=strategy):
                 time.sleep(0.1)  # for any thread to read ahead
                 train.report({}, checkpoint={})
-    assert positions(link) == [(0, 1), (0, 2), (0, 3), (1, 0)]
+    assert positions(channel) == [(0, 1), (0, 2), (0, 3), (1, 0)]
 
 
 def test_a_batch_that_is_copied_ahead_does_not_count():
@@ -102,22 +91,22 @@ def test_a_batch_that_is_copied_ahead_does_not_count():
         mock.patch.multiple(
             torch.cuda, Stream=mock.DEFAULT, stream=nullcontext, current_stream=mock.DEFAULT
         ) as cuda,
-        worker(HUNDRED) as link,
+        worker(HUNDRED) as channel,
     ):
         loader = train.get_dataset_shard().to_torch(50, device="cuda", transform=lambda _: "text")
         for _ in loader:
             assert cuda["Stream"].return_value.record_event.call_count == 2
             train.report({}, checkpoint={})
-    assert positions(link) == [(0, 1), (1, 0)]
+    assert positions(channel) == [(0, 1), (1, 0)]
 
 
 @pytest.fixture
 def within_an_epoch():
-    with worker(HUNDRED, 0, 4) as link:
+    with worker(HUNDRED, 0, 4) as channel:
         next(batches := train.get_dataset_shard().iter_batches(5))
         train.report({}, checkpoint={})
         batches.close()
-    return saved(link)
+    return saved(channel)
 
 
 @pytest.mark.parametrize("style", ["iter_epochs", "set_epoch", "one loader", "peeks"])
@@ -156,69 +145,50 @@ def test_a_restart_from_any_checkpoint_reads_exactly_the_batches_that_were_left(
         assert positions(resumed) == positions(whole)[number + 1 :]
 
 
-def counting_loop(start=None, *, before=None, sets_epoch=True, every=1, **options):
-    """Runs three epochs of ten batches. Its checkpoints hold the epoch that they are from."""
-    with worker(HUNDRED, start=start) as link:
-        state, own = train.get_checkpoint() or {"epoch": 0, "step": 0}, train.get_dataset_shard()
-        step, trained = state["step"], []
-        if before == "statistics":
-            link.rows_counted = sum(map(len, ids(own.iter_batches(10, **options))))
-        if before == "peek":
-            next(own.iter_batches(10, **options))
-        for epoch in range(state["epoch"], 3):
-            if sets_epoch:
-                own.set_epoch(epoch)
-            for batch in own.iter_batches(10, **options):
-                trained.append(batch["id"].tolist())
-                if (step := step + 1) % every == 0:
-                    train.report({}, checkpoint={"epoch": epoch, "step": step})
-    return trained, link
-
-
 @pytest.mark.parametrize("every", [1, 4, 13])
 @pytest.mark.parametrize("before", [None, "statistics", "peek"])
 def test_a_loop_with_set_epoch_trains_on_exactly_the_batches_that_were_left(before, every):
-    whole, link = counting_loop(before=before, every=every)
+    whole, channel = counting_loop(before=before, every=every)
     assert len(whole) == 30
     for number in range(30 // every):
-        rest, resumed = counting_loop(saved(link, number), before=before, every=every)
+        rest, resumed = counting_loop(saved(channel, number), before=before, every=every)
         assert rest == whole[(number + 1) * every :]
         assert before != "statistics" or resumed.rows_counted == 100
-        assert [r.contents for r in resumed.reports] == [
-            r.contents for r in link.reports[number + 1 :]
+        assert [r.checkpoint for r in resumed.reports] == [
+            r.checkpoint for r in channel.reports[number + 1 :]
         ]
 
 
 def test_first_step_reads_an_epoch_again_after_its_last_batch():
-    whole, link = counting_loop()
-    assert counting_loop(saved(link, 9), first_step=0)[0] == whole
+    whole, channel = counting_loop()
+    assert counting_loop(saved(channel, 9), first_step=0)[0] == whole
 
 
 def test_iter_epochs_from_the_epoch_of_a_last_batch_gives_only_its_first_pass_nothing():
-    with worker(HUNDRED) as link:
+    with worker(HUNDRED) as channel:
         for epoch in train.get_dataset_shard().iter_epochs(1):
             for _ in epoch.iter_batches(50):
                 train.report({}, checkpoint={})
-    epochs = shard(HUNDRED, start=saved(link, 1)).iter_epochs(2, start=0)
+    epochs = shard(HUNDRED, start=saved(channel, 1)).iter_epochs(2, start=0)
     assert [len(ids(epoch.iter_batches(20))) for epoch in epochs for _ in "ab"] == [0, 5, 5, 5]
-    own = shard(HUNDRED, start=saved(link, 1))
+    own = shard(HUNDRED, start=saved(channel, 1))
     phases = [[len(ids(epoch.iter_batches(20))) for epoch in own.iter_epochs(1)] for _ in "ab"]
     assert phases == [[], [5]]
 
 
 @pytest.mark.parametrize("inner", ["val", "train"])
 def test_a_validation_before_the_checkpoint_of_a_last_batch_leaves_the_epoch_read(inner):
-    with worker(HUNDRED, names=("train", "val")) as link:
+    with worker(HUNDRED, names=("train", "val")) as channel:
         (own := train.get_dataset_shard()).set_epoch(0)
         for _ in own.iter_batches(50):
             list(train.get_dataset_shard(inner).iter_batches(50))
             train.report({}, checkpoint={})
-    (own := shard(HUNDRED, start=saved(link, 1))).set_epoch(0)
+    (own := shard(HUNDRED, start=saved(channel, 1))).set_epoch(0)
     assert [len(ids(own.iter_batches(50))) for _ in range(2)] == [0, 2]
 
 
 def test_a_validation_that_was_left_at_its_last_batch_is_whole_after_a_restart():
-    with worker(HUNDRED, names=("train", "val")) as link:
+    with worker(HUNDRED, names=("train", "val")) as channel:
         batches, val = train.get_dataset_shard().iter_batches(50), train.get_dataset_shard("val")
         next(batches)
         val.set_epoch(0)
@@ -228,7 +198,7 @@ def test_a_validation_that_was_left_at_its_last_batch_is_whole_after_a_restart()
         train.report({}, checkpoint={})
         left_open.close()
     for number in range(2):
-        with worker(HUNDRED, names=("train", "val"), start=saved(link, number)):
+        with worker(HUNDRED, names=("train", "val"), start=saved(channel, number)):
             train.get_checkpoint()
             (val := train.get_dataset_shard("val")).set_epoch(0)
             assert len(ids(val.iter_batches(100))) == 1
@@ -247,9 +217,9 @@ def test_an_earlier_pass_is_refused_without_set_epoch(at_first, at_restart, ever
 
 
 def test_the_rest_of_an_epoch_needs_no_checkpoint_if_none_is_due():
-    whole, link = counting_loop(sets_epoch=False, every=7)
+    whole, channel = counting_loop(sets_epoch=False, every=7)
     for number in range(4):
-        rest, _ = counting_loop(saved(link, number), sets_epoch=False, every=7)
+        rest, _ = counting_loop(saved(channel, number), sets_epoch=False, every=7)
         assert rest == whole[(number + 1) * 7 :]
 
 
@@ -262,8 +232,8 @@ def test_a_restart_that_leaves_out_set_epoch_is_refused():
 def test_tensorflow_goes_on_after_an_epoch_that_has_no_batch_left():
     import tensorflow as tf
 
-    whole, link = counting_loop()
-    own = shard(HUNDRED, start=saved(link, 9), backend="tf2")
+    whole, channel = counting_loop()
+    own = shard(HUNDRED, start=saved(channel, 9), backend="tf2")
     own.set_epoch(0)
     batches = iter(own.to_tf(10, strategy=tf.distribute.MirroredStrategy(["CPU:0"])))
     assert [next(batches)["id"].numpy().tolist() for _ in range(20)] == whole[10:]
@@ -271,22 +241,22 @@ def test_tensorflow_goes_on_after_an_epoch_that_has_no_batch_left():
 
 @pytest.fixture
 def in_the_second_epoch():
-    with worker(HUNDRED) as link:
+    with worker(HUNDRED) as channel:
         for epoch in train.get_dataset_shard().iter_epochs(2):
             for _ in epoch.iter_batches(20):
                 train.report({}, checkpoint={})
-    return saved(link, 6)
+    return saved(channel, 6)
 
 
 def test_a_checkpoint_before_the_first_batch_of_a_restart_keeps_the_position(in_the_second_epoch):
-    with worker(HUNDRED, start=in_the_second_epoch) as link:
+    with worker(HUNDRED, start=in_the_second_epoch) as channel:
         train.get_checkpoint()
         train.report({}, checkpoint={})
         for _ in train.get_dataset_shard().iter_epochs(2):
             train.report({}, checkpoint={})
-    marks = [report.contents.mark("train") for report in link.reports]
-    assert marks == [in_the_second_epoch.mark("train")] * 2
-    assert positions(link) == [(1, 2)] * 2
+    found = [report.checkpoint.position("train") for report in channel.reports]
+    assert found == [in_the_second_epoch.position("train")] * 2
+    assert positions(channel) == [(1, 2)] * 2
 
 
 def test_a_loop_that_starts_over_skips_nothing(in_the_second_epoch):
@@ -333,28 +303,29 @@ def test_an_epoch_is_not_continued_in_other_batches(within_an_epoch, data, worke
 
 def test_other_workers_do_not_continue_at_a_last_step_that_was_cut_anew():
     data = {"id": np.arange(9)}
-    with worker(data, 0, 2) as link:
+    with worker(data, 0, 2) as channel:
         for _ in train.get_dataset_shard().iter_batches(2):
             train.report({}, checkpoint={})
-    assert len(ids(shard(data, start=saved(link, 0)).iter_batches(4))) == 2
+    assert len(ids(shard(data, start=saved(channel, 0)).iter_batches(4))) == 2
     with pytest.raises(ArgumentError, match="workers has changed from 2 to 1"):
-        next(shard(data, start=saved(link, 1)).iter_batches(4))
+        next(shard(data, start=saved(channel, 1)).iter_batches(4))
 
 
 def test_a_checkpoint_that_records_no_batching_continues_on_as_many_workers(within_an_epoch):
-    older = replace(within_an_epoch, batchings={}, finished_calls={}, finished_passes={})
+    position = replace(within_an_epoch.position("train"), batching=None)
+    older = replace(within_an_epoch, positions={"train": position})
     assert len(ids(shard(HUNDRED, 0, 4, start=older).iter_batches(5))) == 4
     with pytest.raises(ArgumentError, match="workers has changed from 4 to 2"):
         next(shard(HUNDRED, 0, 2, start=older).iter_batches(10))
 
 
 def test_a_checkpoint_from_the_second_pass_of_an_epoch_is_refused():
-    with worker(HUNDRED) as link:
+    with worker(HUNDRED) as channel:
         for epoch in train.get_dataset_shard().iter_epochs(1):
             list(epoch.iter_batches(50))
             for _ in epoch.iter_batches(50):
                 train.report({}, checkpoint={})
-    epochs = shard(HUNDRED, start=saved(link)).iter_epochs(1)
+    epochs = shard(HUNDRED, start=saved(channel)).iter_epochs(1)
     with pytest.raises(ArgumentError, match="in pass 2 of that epoch"):
         next(next(epochs).iter_batches(50))
 
@@ -376,151 +347,3 @@ def test_first_step_is_refused_on_another_number_of_workers(within_an_epoch):
             skip()
     whole = shard(HUNDRED, 0, 2, start=within_an_epoch, replicated=True)
     assert len(list(whole.iter_batches(20, first_step=1))) == 4
-
-
-@pytest.mark.parametrize(
-    ("finished", "raised", "kind"),
-    [
-        (True, WorkerTimeoutError, WorkerError),
-        (False, WorkerTimeoutError, WorkerTimeoutError),
-        (True, WorkerLostError, WorkerLostError),
-    ],
-)
-def test_only_a_silence_after_a_return_is_not_a_loss(finished, raised, kind):
-    def run(function, *_, on_message=None, **__):
-        if function is not _worker.train:
-            return []
-        if finished:
-            on_message(0, _worker.Finished())
-        raise raised("", 1)
-
-    team = _workers.Team(
-        mock.Mock(settings=mock.Mock(WorkerSettings, timeout=1, log_to_driver=False)), None
-    )
-    with pytest.raises(WorkerError) as caught:
-        team._run(mock.Mock(run=run), Job(backend="tf2", seed=0), None, print)
-    assert type(caught.value) is kind
-
-
-@pytest.mark.slow
-def test_lightning_resumes_within_an_epoch(tmp_path):
-    import lightning
-
-    class Reporter(lightning.Callback):
-        def on_train_batch_end(self, trainer, *_):
-            trainer.save_checkpoint(tmp_path / "last.ckpt")
-            train.report({}, checkpoint=tmp_path / "last.ckpt")
-
-    def fit(path=None):
-        seen = []
-
-        class Model(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.layer = torch.nn.Linear(1, 1)
-
-            def training_step(self, batch, _):
-                seen.append(batch["id"].tolist())
-                return self.layer.weight.sum()
-
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters())
-
-        trainer = lightning.Trainer(
-            accelerator="cpu", max_epochs=3, callbacks=[Reporter()], barebones=True
-        )
-        trainer.fit(Model(), train.get_dataset_shard().to_torch(20), ckpt_path=path)
-        return seen
-
-    with worker(HUNDRED) as link:
-        whole = fit()
-    for done in (5, 7):
-        start = saved(link, done - 1)
-        with worker(HUNDRED, start=start), train.get_checkpoint().as_directory() as folder:
-            assert fit(folder / "last.ckpt") == whole[done:]
-    assert len(whole) == 15
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_end"])
-def test_lightning_validates_and_resumes_after_an_epoch(tmp_path, hook):
-    import lightning
-
-    def report(self, trainer, _):
-        if not trainer.sanity_checking:
-            trainer.save_checkpoint(tmp_path / "last.ckpt")
-            train.report({}, checkpoint=tmp_path / "last.ckpt")
-
-    def fit(path=None):
-        trained, validated = [], []
-
-        class Model(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.layer = torch.nn.Linear(1, 1)
-
-            def training_step(self, batch, _):
-                trained.append(batch["id"].tolist())
-                return self.layer.weight.sum()
-
-            def validation_step(self, batch, _):
-                validated.extend(batch["id"].tolist())
-
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters())
-
-        reporter = type("Reporter", (lightning.Callback,), {hook: report})()
-        trainer = lightning.Trainer(
-            accelerator="cpu", max_epochs=3, callbacks=[reporter], barebones=True
-        )
-        loaders = [train.get_dataset_shard(name).to_torch(20) for name in ("train", "val")]
-        trainer.fit(Model(), *loaders, ckpt_path=path)
-        assert sorted(validated[-100:]) == list(range(100))
-        return trained
-
-    with worker(HUNDRED, names=("train", "val")) as link:
-        whole = fit()
-    for done in (1, 2):
-        with (
-            worker(HUNDRED, names=("train", "val"), start=saved(link, done - 1)),
-            train.get_checkpoint().as_directory() as folder,
-        ):
-            assert fit(folder / "last.ckpt") == whole[5 * done :]
-    assert len(whole) == 15
-
-
-@pytest.mark.slow
-def test_the_examples_trainer_resumes_within_an_epoch(tmp_path):
-    import transformers
-
-    # Only its classes, since the rest starts Spark.
-    code = ast.parse((Path(__file__).parents[3] / "examples/own_loop_huggingface.py").read_text())
-    code.body = [node for node in code.body if isinstance(node, ast.ClassDef)]
-    exec(
-        compile(code, "example", "exec"), example := {"transformers": transformers, "train": train}
-    )
-
-    def fit(output, folder=None):
-        seen = []
-
-        class Model(torch.nn.Linear):
-            def forward(self, id):
-                seen.append(id.tolist())
-                return {"loss": self.weight.sum()}
-
-        arguments = transformers.TrainingArguments(
-            str(output), num_train_epochs=2, save_strategy="steps", save_steps=3, use_cpu=True
-        )
-        example["ShardTrainer"](
-            Model(1, 1),
-            arguments,
-            train_dataset=train.get_dataset_shard().to_torch(20),
-            callbacks=[example["Reporter"]()],
-        ).train(resume_from_checkpoint=folder)
-        return seen
-
-    with worker(HUNDRED) as link:
-        whole = fit(tmp_path / "whole")
-    with worker(HUNDRED, start=saved(link)), train.get_checkpoint().as_directory() as folder:
-        assert fit(tmp_path / "resumed", str(folder)) == whole[3:]
-    assert len(whole) == 10

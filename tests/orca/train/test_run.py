@@ -1,4 +1,4 @@
-"""Loops on real workers."""
+"""The arguments of `run`, and loops on real workers."""
 
 import os
 import subprocess
@@ -10,8 +10,8 @@ import pytest
 
 from orca import train
 from orca.data import to_blocks
-from orca.errors import ArgumentError, DataError, ResourceError
-from orca.train._worker import LINGER_SECONDS
+from orca.errors import ArgumentError, CheckpointError, DataError, ResourceError
+from orca.train._in_worker import LINGER_SECONDS
 from tests import faults
 from tests.orca.train import loops
 from tests.waiting import eventually
@@ -21,7 +21,7 @@ QUIET = {"workers_per_node": 2, "progress_bar": False}
 
 @pytest.mark.smoke
 def test_two_workers_share_the_rows_and_report_at_their_own_pace(spark, tmp_path):
-    heard, seen = [], tmp_path / "seen"
+    reports, seen = [], tmp_path / "seen"
 
     def loop(config):
         import torch
@@ -44,7 +44,7 @@ def test_two_workers_share_the_rows_and_report_at_their_own_pace(spark, tmp_path
         "train": spark.range(17).toDF("row.id"),  # the last row has a step to itself
         "val": spark.sql("select * from values ('a'), ('é'), ('c') as t(text)"),
     }
-    callbacks = [heard.append, lambda report: seen.touch()]
+    callbacks = [reports.append, lambda report: seen.touch()]
     result = train.run(
         loop, {"rows": 17}, datasets, replicate=["val"], callbacks=callbacks, timeout=60, **QUIET
     )
@@ -53,22 +53,45 @@ def test_two_workers_share_the_rows_and_report_at_their_own_pace(spark, tmp_path
         for rank in range(2)
     ]
     assert result.history == [{"number": 0}, {"number": 1}]
-    assert sorted(report.rank for report in heard) == [0, 0, 1]
+    assert sorted(report.rank for report in reports) == [0, 0, 1]
     assert result.checkpoint["rank"] == 0
     assert eventually(lambda: not faults.workers())
 
 
+@pytest.mark.parametrize(
+    ("options", "kind", "words"),
+    [
+        ({"backend": "horovd"}, ArgumentError, "Did you mean 'horovod'"),
+        ({"fn": None}, ArgumentError, "Pass it uncalled"),
+        ({"fn": lambda a, b: 0}, ArgumentError, "must take one argument"),
+        ({"config": [1]}, ArgumentError, "config must be a dict"),
+        ({"config": {"rows": (n for n in ())}}, ArgumentError, "'rows', a generator"),
+        ({"datasets": [1]}, ArgumentError, "dict by name"),
+        ({"datasets": {"val": 1}, "replicate": ["vall"]}, ArgumentError, "Did you mean 'val'"),
+        ({"callbacks": [object()]}, ArgumentError, "functions of one Report"),
+        ({"num_workers": 2, "workers_per_node": 2}, ArgumentError, "not both"),
+        ({"seed": -1}, ArgumentError, "seed must be"),
+        ({"resume_from_checkpoint": 3}, ArgumentError, "a dict, a path or a Checkpoint"),
+        ({"resume_from_checkpoint": __file__}, CheckpointError, "from_directory"),
+        ({"checkpoint_path": os.path.dirname(__file__)}, CheckpointError, "is a folder"),
+    ],
+)
+def test_run_refuses_bad_arguments_before_it_needs_a_context(options, kind, words):
+    with pytest.raises(kind, match=words):
+        train.run(**{"fn": lambda config: 0} | options)
+
+
 def test_what_cannot_run_is_refused_before_any_worker_starts(spark):
-    def refusal(kind, words, **options):
+    def assert_refused(kind, words, **options):
         with pytest.raises(kind, match=words):
             train.run(lambda: None, **options)
 
-    refusal(ResourceError, "needs a GPU", use_gpu=True)
-    refusal(ResourceError, "needs 3 cores", workers_per_node=3)
-    refusal(ArgumentError, r"datasets\['train'\]", datasets={"train": "rows.csv"})
-    refusal(DataError, "'val' is empty", datasets={"val": spark.range(0)})
+    assert_refused(ResourceError, "needs a GPU", use_gpu=True)
+    assert_refused(ResourceError, "needs 3 cores", workers_per_node=3)
+    assert_refused(ArgumentError, r"datasets\['train'\]", datasets={"train": "rows.csv"})
+    assert_refused(DataError, "'val' is empty", datasets={"val": spark.range(0)})
     few = {"datasets": {"val": loops.FRAME[:1]}, "workers_per_node": 2}
-    refusal(DataError, r"1 row\(s\) for 2 workers.*replicate=\['val'\]", **few)
+    assert_refused(DataError, r"1 row\(s\) for 2 workers.*replicate=\['val'\]", **few)
     with pytest.raises(ArgumentError, match="'spark', a SparkSession"):
         train.run(lambda: spark.version)
 

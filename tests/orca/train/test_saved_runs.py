@@ -11,36 +11,18 @@ from unittest import mock
 import pytest
 import torch
 
-from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DamagedFileError
-from learn.own_loop.session import Session
 from orca import train
 from orca.data import storage
 from orca.data._storage import atomic_write
 from orca.errors import CheckpointError, DataError, InputError, WorkerLostError
 from orca.learn import _output_folder
-from orca.train import Checkpoint, _saving
-from orca.train._datasets import Datasets
-from orca.train._inside import inside
-from orca.train._workers import Team
-from tests.orca.train import fake_worker as alone
+from orca.train import Checkpoint, _checkpoint_writer
+
+pytestmark = pytest.mark.usefixtures("in_this_process")
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 CONFIG = {"epochs": 2, "rate": 1}
-
-
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    def run(team, shape, job, start, on_message):
-        link = alone.Link()
-        link.send = lambda message: on_message(0, message)
-        with inside(Session(job, WorkerInfo(rank=0, size=1), link, start)):
-            return [team.loop.open()()]
-
-    monkeypatch.setattr(Team, "run", run)
-    monkeypatch.setattr(Team, "shape", lambda _: mock.Mock(workers=1))
-    monkeypatch.setattr(Team, "await_nodes", lambda *_: None)
-    monkeypatch.setattr(Datasets, "_source", lambda _, name, rows: alone.source({"id": rows}))
 
 
 @pytest.fixture
@@ -121,7 +103,9 @@ def test_a_store_that_hangs_is_not_tried_at_every_report(path, monkeypatch):
         clock.return_value += 60
         raise CheckpointError("Timed out.")
 
-    monkeypatch.setattr(_saving, "time", mock.Mock(time, monotonic=(clock := mock.Mock())))
+    monkeypatch.setattr(
+        _checkpoint_writer, "time", mock.Mock(time, monotonic=(clock := mock.Mock()))
+    )
     monkeypatch.setattr(storage, "write", write := mock.Mock(side_effect=hang))
     clock.return_value = 0
     with pytest.raises(train.ResultError, match="Timed out"):

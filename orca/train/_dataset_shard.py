@@ -1,4 +1,4 @@
-"""A worker's part of a data set, as a loop sees it."""
+"""The public view of one worker's part of a data set. It checks arguments for a ShardReader."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
 from learn.own_loop import backends
-from learn.own_loop.batch_forms import ByName, Form, ForModel
-from learn.own_loop.reader import Reader, Reading
+from learn.own_loop.batch_layouts import BatchLayout, DictLayout, ModelLayout
+from learn.own_loop.reader import ReadOptions, ShardReader
 from orca.data._convert.selection import ColumnArguments, check_column_name
 from orca.learn import _arguments as arguments
 
@@ -24,12 +24,15 @@ _FLOATS = ("float16", "float32", "float64")
 
 
 class DatasetShard:
-    """Made by `get_dataset_shard`. Each pass over it is the next epoch, in a new order.
+    """One worker's part of a data set, which `get_dataset_shard` returns.
 
-    In an epoch, each row goes to one worker, once, and all workers get as many batches.
+    Each pass over it is the next epoch, in a new order. In an epoch each row goes to exactly one
+    worker, and all workers get the same number of batches.
     """
 
-    def __init__(self, reader: Reader, worker_info: WorkerInfo, epoch: int | None = None) -> None:
+    def __init__(
+        self, reader: ShardReader, worker_info: WorkerInfo, epoch: int | None = None
+    ) -> None:
         self._reader, self._worker_info, self._epoch = reader, worker_info, epoch
 
     @property
@@ -40,37 +43,37 @@ class DatasetShard:
     @property
     def columns(self) -> list[str]:
         """The names of all the data set's columns."""
-        return self._reader.source.schema.names
+        return self._reader.dataset.schema.names
 
     def count(self) -> int:
-        """This worker's rows. The workers' counts differ by at most one."""
+        """Returns the number of this worker's rows. The workers' counts differ by at most one."""
         return self._reader.rows
 
     def steps(self, batch_size: int, *, drop_last: bool = False) -> int:
-        """The batches of an epoch, the same on every worker."""
+        """Returns the number of batches in an epoch, which is the same on every worker."""
         size = arguments.count("batch_size", batch_size)
         return self._reader.steps(size, arguments.flag("drop_last", drop_last))
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass read this epoch. Those after it go on from there."""
+        """Makes the next pass read this epoch. Later passes count on from there."""
         self._epoch = None
         self._reader.position.set_epoch(arguments.count("epoch", epoch, least=0))
 
     def stats(self) -> dict[str, float]:
-        """Of all passes so far: the seconds spent waiting for a batch, and the data's rate."""
-        return self._reader.waits.summary()
+        """Returns the seconds spent waiting for batches and the data's rate, over all passes."""
+        return self._reader.stats.summary()
 
     def iter_epochs(
         self, epochs: int | None = None, *, start: int | None = None
     ) -> Iterator[DatasetShard]:
-        """A shard for each epoch below `epochs`, or without end. It always reads that `epoch`.
+        """Yields a shard for each epoch below `epochs`, or without end. Each reads only its epoch.
 
-        They begin at `start`: by default 0, or, for the call that was open when the checkpoint
-        was reported, the first that it had not finished.
+        The epochs begin at `start`, which is 0 by default. After a restart, the call that was open
+        when the checkpoint was reported begins at the first epoch that it had not finished.
         """
         stop = arguments.optional_count("epochs", epochs, least=0)
         first = arguments.optional_count("start", start, least=0)
-        numbers = self._reader.position.epochs(first, stop)
+        numbers = self._reader.position.iter_epochs(first, stop)
         return (DatasetShard(self._reader, self._worker_info, n) for n in numbers)
 
     def iter_batches(
@@ -85,15 +88,16 @@ class DatasetShard:
         prefetch: int = _PREFETCH,
         first_step: int | None = None,
     ) -> Iterator[Any]:
-        """One epoch, as dicts of NumPy arrays by column name. `batch_size` is each worker's.
+        """Yields one epoch as dicts of NumPy arrays by column name. `batch_size` is per worker.
 
         `transform` maps each dict to what the loop gets. It runs on another thread, `prefetch`
-        batches at a time; with 0, on the loop's. `first_step` skips so many batches. By default a
-        restarted loop skips those that it had read when its checkpoint was reported.
+        batches at a time, or on the loop's thread if `prefetch` is 0. `first_step` skips so many
+        batches. By default a restarted loop skips those that it had read when its checkpoint was
+        reported.
         """
-        form = self._by_name(columns, floats)
-        reading = self._reading(form, transform, batch_size, shuffle, drop_last, prefetch)
-        return self._reader.read(reading, self._epoch, self._first_step(first_step))
+        layout = self._dict_layout(columns, floats)
+        options = self._read_options(layout, transform, batch_size, shuffle, drop_last, prefetch)
+        return self._reader.read(options, self._epoch, self._validate_first_step(first_step))
 
     def to_torch(
         self,
@@ -111,20 +115,21 @@ class DatasetShard:
         first_step: int | None = None,
         device: Any = None,
     ) -> Loader:
-        """Stands in for a DataLoader: `(x, y)` with `feature_cols`, or else dicts of tensors.
+        """Returns a loader that stands in for a DataLoader.
 
-        They lie on `device`, by default this worker's. Text comes as a list. `first_step` holds
-        for the first pass.
+        It yields `(x, y)` with `feature_cols`, and otherwise dicts of tensors. They are on
+        `device`, which is this worker's by default. Text comes as a list. `first_step` applies to
+        the first pass only.
         """
-        asked = _columns(feature_cols, label_cols, transform, allow_nan)
-        form, after = self._for_tensors(asked, columns, floats)
-        torch_side = backends.side("torch")
-        return torch_side.Loader(
+        column_arguments = _column_arguments(feature_cols, label_cols, transform, allow_nan)
+        layout, transform = self._tensor_layout(column_arguments, columns, floats)
+        pytorch = backends.framework_module("torch")
+        return pytorch.Loader(
             self._reader,
-            self._reading(form, after, batch_size, shuffle, drop_last, prefetch),
+            self._read_options(layout, transform, batch_size, shuffle, drop_last, prefetch),
             epoch=self._epoch,
-            first_step=self._first_step(first_step),
-            device=torch_side.device(self._worker_info) if device is None else device,
+            first_step=self._validate_first_step(first_step),
+            device=pytorch.device(self._worker_info) if device is None else device,
         )
 
     def to_tf(
@@ -144,17 +149,19 @@ class DatasetShard:
         strategy: Any = None,
         output_signature: Any = None,
     ) -> Any:
-        """A `tf.data.Dataset` of the batches that `to_torch` gives.
+        """Returns a `tf.data.Dataset` of the same batches as `to_torch` yields.
 
-        With a `strategy` it is a distributed one, as Keras's `fit` needs it: epoch follows epoch
-        without end, so pass `steps_per_epoch`. That of a shard from `iter_epochs` does end.
-        The shapes are the first row's, unless `output_signature` gives them, as it must if
+        With a `strategy` it is a distributed data set, as Keras's `fit` needs. It then repeats
+        without end, so pass `steps_per_epoch`, unless the shard comes from `iter_epochs`. The
+        shapes are taken from the first row. Pass `output_signature` if they vary, as when
         `transform` pads each batch to a length of its own.
         """
-        asked = _columns(feature_cols, label_cols, transform, allow_nan)
-        form, after = self._for_tensors(asked, columns, floats)
-        reading = self._reading(form, after, batch_size, shuffle, drop_last, prefetch)
-        skipped = self._reader.first_step(reading, self.epoch, self._first_step(first_step))
+        column_arguments = _column_arguments(feature_cols, label_cols, transform, allow_nan)
+        layout, transform = self._tensor_layout(column_arguments, columns, floats)
+        options = self._read_options(layout, transform, batch_size, shuffle, drop_last, prefetch)
+        skipped = self._reader.steps_to_skip(
+            options, self.epoch, self._validate_first_step(first_step)
+        )
         if skipped and first_step is None and strategy is None and self._epoch is None:
             raise ArgumentError(
                 f"The checkpoint was reported {skipped} batch(es) into epoch {self.epoch}, and "
@@ -162,9 +169,9 @@ class DatasetShard:
                 "Call to_tf on each shard of iter_epochs, or pass strategy=. To read the whole "
                 "epoch again, pass first_step=0."
             )
-        return backends.side("tensorflow").dataset(
+        return backends.framework_module("tensorflow").make_dataset(
             self._reader,
-            reading,
+            options,
             epoch=self._epoch,
             first_step=skipped or first_step,
             strategy=strategy,
@@ -172,60 +179,60 @@ class DatasetShard:
         )
 
     def __repr__(self) -> str:
-        return f"DatasetShard({self._reader.source.name!r}, {self.count():,} rows)"
+        return f"DatasetShard({self._reader.dataset.name!r}, {self.count():,} rows)"
 
-    def _first_step(self, given: int | None) -> int | None:
+    def _validate_first_step(self, given: int | None) -> int | None:
         first_step = arguments.optional_count("first_step", given, least=0)
         self._reader.check_first_step(first_step or 0)
         return first_step
 
-    def _by_name(self, columns: Sequence[str] | None, floats: str | None) -> ByName:
+    def _dict_layout(self, columns: Sequence[str] | None, floats: str | None) -> DictLayout:
         known = self.columns
         wanted = known if columns is None else [columns] if isinstance(columns, str) else columns
         names = list(dict.fromkeys(check_column_name("columns", name, known) for name in wanted))
         if not names:
             raise ArgumentError("columns= is empty. Name some, or leave it out to read all.")
-        return ByName(names, floats and arguments.choice("floats", floats, _FLOATS))
+        return DictLayout(names, floats and arguments.choice("floats", floats, _FLOATS))
 
-    def _for_tensors(
-        self, asked: ColumnArguments, columns: Sequence[str] | None, floats: str
-    ) -> tuple[Form, Transform | None]:
-        """The form, and the transform if the form does not apply it itself."""
-        form: Form
-        if asked.feature_cols is None and asked.label_cols is None:
-            after = asked.transform
-            form = replace(self._by_name(columns, floats), keeps_uint64=after is not None)
+    def _tensor_layout(
+        self, column_arguments: ColumnArguments, columns: Sequence[str] | None, floats: str
+    ) -> tuple[BatchLayout, Transform | None]:
+        """Returns the layout of a batch, and the transform unless the layout applies it."""
+        layout: BatchLayout
+        if column_arguments.feature_cols is None and column_arguments.label_cols is None:
+            transform = column_arguments.transform
+            layout = replace(self._dict_layout(columns, floats), keeps_uint64=transform is not None)
         elif columns is not None:
             raise ArgumentError("Pass columns= for dicts, or feature_cols= for (x, y), not both.")
         else:
             floats = arguments.choice("floats", floats, _FLOATS)
-            form, after = ForModel(asked.resolve(self.columns), floats), None
-        if asked.transform is None:
-            self._reader.source.check(form.names, allow_nan=asked.allow_nan)
-        return form, after
+            layout, transform = ModelLayout(column_arguments.resolve(self.columns), floats), None
+        if column_arguments.transform is None:
+            self._reader.dataset.check_columns(layout.names, allow_nan=column_arguments.allow_nan)
+        return layout, transform
 
-    def _reading(
+    def _read_options(
         self,
-        form: Form,
+        layout: BatchLayout,
         transform: Transform | None,
         batch_size: int,
         shuffle: bool,
         drop_last: bool,
         prefetch: int,
-    ) -> Reading:
-        self.steps(batch_size, drop_last=drop_last)  # which checks both
-        reading = Reading(
-            form=form,
+    ) -> ReadOptions:
+        self.steps(batch_size, drop_last=drop_last)  # This checks both arguments.
+        options = ReadOptions(
+            layout=layout,
             batch_size=int(batch_size),
             shuffle=arguments.flag("shuffle", shuffle),
             drop_last=bool(drop_last),
             prefetch=arguments.count("prefetch", prefetch, least=0),
         )
-        checked = ColumnArguments(transform=transform).transform
-        return reading if checked is None else reading.then(checked)
+        transform = ColumnArguments(transform=transform).transform  # This checks its type.
+        return options if transform is None else options.with_transform(transform)
 
 
-def _columns(
+def _column_arguments(
     features: Any, labels: Any, transform: Transform | None, allow_nan: bool
 ) -> ColumnArguments:
     return ColumnArguments(

@@ -8,8 +8,7 @@ import time
 from typing import Any
 
 from learn.errors import CheckpointError, DamagedFileError
-from learn.own_loop import contents_file
-from learn.own_loop.contents import Contents
+from learn.own_loop.checkpoint import CheckpointData, pack, unpack
 from orca.data import storage
 from orca.learn._output_folder import check_folder
 
@@ -22,10 +21,13 @@ _LOG = logging.getLogger("orca")
 
 
 class CheckpointWriter:
-    """Writes each checkpoint over the last. A failed write is remembered, and never raised."""
+    """Writes each checkpoint over the one before. A failed write is remembered, and never raised.
 
-    def __init__(self, path: Any, start: Contents | None) -> None:
-        self.file, self._start = storage.resolve(path), start
+    `resumed` is the checkpoint from which the run starts, which the file may already hold.
+    """
+
+    def __init__(self, path: Any, resumed: CheckpointData | None) -> None:
+        self.file, self._resumed = storage.resolve(path), resumed
         if storage.is_folder(self.file):
             raise CheckpointError(
                 f"checkpoint_path= names a file, and {self.file.redacted} is a folder."
@@ -36,8 +38,8 @@ class CheckpointWriter:
         self._retry_at = 0.0
         self._may_replace = False
 
-    def write(self, contents: Contents) -> None:
-        self._unsaved = contents_file.pack(contents)
+    def write(self, checkpoint: CheckpointData) -> None:
+        self._unsaved = pack(checkpoint)
         self.flush()
 
     def retry(self) -> None:
@@ -46,41 +48,42 @@ class CheckpointWriter:
             self.flush()
 
     def flush(self) -> None:
+        """Writes the newest checkpoint if it is not saved yet."""
         if self._unsaved is None:
             return
-        began = time.monotonic()
+        started_at = time.monotonic()
         try:
             if not self._may_replace:
-                self._keep_unfinished_run()
+                self._back_up_unfinished_run()
                 self._may_replace = True
             storage.write(self.file, self._unsaved)
         except CheckpointError as error:
             if self.failure is None:
                 _LOG.warning("A checkpoint was not saved, and is tried again later. %s", error)
-            self.failure, took = error, time.monotonic() - began
+            self.failure, took = error, time.monotonic() - started_at
             if took > _QUICK_FAILURE_SECONDS:
                 self._retry_at = time.monotonic() + _BACKOFF * took
         else:
             self._unsaved, self.failure = None, None
 
-    def _keep_unfinished_run(self) -> None:
+    def _back_up_unfinished_run(self) -> None:
         """Copies the file to another name if it holds the checkpoint of another unfinished run."""
         if not storage.is_file(self.file):
             return
         try:
             content = storage.read(self.file)
-            # Unpacking runs no code. Only looking a value up would.
-            found = contents_file.unpack(content, self.file.redacted, trusted=True)
+            # Unpacking runs no code from the file. Only decoding a value would.
+            found = unpack(content, self.file.redacted, trusted=True)
         except DamagedFileError:  # Any other failure, such as a timeout, says nothing of the file.
             return
-        if found.finished or found == self._start:
+        if found.finished or found == self._resumed:
             return
         stem, suffix = self.file.name.removesuffix(self.file.suffix), self.file.suffix
         digest = hashlib.sha256(content).hexdigest()[:8]
-        kept = self.file.parent / f"{stem}.unfinished-{digest}{suffix}"
-        storage.write(kept, content)
+        backup = self.file.parent / f"{stem}.unfinished-{digest}{suffix}"
+        storage.write(backup, content)
         _LOG.warning(
             "%s held the checkpoint of a run that has not finished. That checkpoint is now at %s.",
             self.file.redacted,
-            kept.redacted,
+            backup.redacted,
         )

@@ -1,4 +1,4 @@
-"""What a loop calls in a worker."""
+"""The functions that a user's loop calls while it runs in a worker."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from learn.errors import ArgumentError
 from learn.own_loop import backends
 from learn.own_loop.session import Session
 from orca.learn import _arguments as arguments
-from orca.train._checkpoint import Checkpoint, contents_of
-from orca.train._shard import DatasetShard
+from orca.train._checkpoint import Checkpoint, checkpoint_data
+from orca.train._dataset_shard import DatasetShard
 from ray_context.errors import ContextError
 
-# The process's and not the thread's, since libraries call back from threads of their own.
+# This is not thread-local, because libraries call `report` from threads of their own.
 _sessions: list[Session] = []
 
 
 @contextmanager
-def inside(session: Session) -> Iterator[None]:
-    """Makes this module's functions work for the length of one run of the loop."""
+def activate(session: Session) -> Iterator[None]:
+    """Makes this module's functions act on the session, for one attempt at the loop."""
     _sessions.append(session)
     try:
         yield
-        session.check_start_was_read()
+        session.check_checkpoint_was_read()
     finally:
         _sessions.remove(session)
 
@@ -41,28 +41,28 @@ def _session(caller: str) -> Session:
 
 
 def world_rank() -> int:
-    """This worker's number, from 0."""
+    """Returns this worker's rank, counted from 0."""
     return _session("world_rank").worker_info.rank
 
 
 def local_rank() -> int:
-    """This worker's number among those of its node."""
+    """Returns this worker's rank among the workers of its node."""
     return _session("local_rank").worker_info.local_rank
 
 
 def world_size() -> int:
-    """The number of workers. With `min_workers`, it may be another after a restart."""
+    """Returns the number of workers. With `min_workers`, it may change at a restart."""
     return _session("world_size").worker_info.size
 
 
 def get_device() -> Any:
-    """This worker's GPU or the CPU: a `torch.device`, or a name for `tf.device`."""
+    """Returns this worker's GPU or the CPU, as a `torch.device` or as a name for `tf.device`."""
     session = _session("get_device")
     return backends.device(session.backend, session.worker_info)
 
 
 def prepare_model(model: Any, **ddp_options: Any) -> Any:
-    """Gives the model to train, on this worker's device and with rank 0's weights.
+    """Returns the model to train, on this worker's device and with rank 0's weights.
 
     Every worker must call it. On torch.distributed the result is a DistributedDataParallel, made
     with `ddp_options`. On Horovod it is the model itself, whose optimizer the loop must wrap. On
@@ -73,7 +73,7 @@ def prepare_model(model: Any, **ddp_options: Any) -> Any:
 
 
 def get_dataset_shard(name: str = "train") -> DatasetShard:
-    """This worker's part of `datasets[name]`, or all of it if it is in `replicate`."""
+    """Returns this worker's part of `datasets[name]`, or all of it if it is in `replicate`."""
     session = _session("get_dataset_shard")
     if not session.readers:
         raise ArgumentError(f"There is no data set. Pass datasets={{{name!r}: df}} to run.")
@@ -90,11 +90,11 @@ def report(
     Rank 0's metrics make the history, and only its checkpoint is kept: a dict, a Checkpoint, or the
     path of a folder or a file. It is copied before the call returns.
     """
-    make = partial(contents_of, "checkpoint", checkpoint, file_is_saved=False)
-    _session("report").report(metrics, None if checkpoint is None else make)
+    make_checkpoint = partial(checkpoint_data, "checkpoint", checkpoint, file_is_checkpoint=False)
+    _session("report").report(metrics, None if checkpoint is None else make_checkpoint)
 
 
 def get_checkpoint() -> Checkpoint | None:
-    """The checkpoint that this start of the loop is to go on from, the same on every worker."""
-    contents = _session("get_checkpoint").start()
-    return None if contents is None else Checkpoint(contents)
+    """Returns the checkpoint to continue from, or None. All workers get the same."""
+    data = _session("get_checkpoint").read_checkpoint()
+    return None if data is None else Checkpoint(data)

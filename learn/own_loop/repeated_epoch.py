@@ -7,37 +7,40 @@ The only evidence is the number that it keeps in its checkpoints under the key "
 from numbers import Integral
 
 from learn.errors import ArgumentError
-from learn.own_loop.contents import Contents
+from learn.own_loop.checkpoint import CheckpointData
 
 _KEY = "epoch"
 
 
-class EpochCounter:
+class RepeatedEpochCheck:
     """Follows that number from the checkpoint of a restart until it first changes."""
 
-    def __init__(self, start: Contents) -> None:
-        self._start = start
-        self._finished = max(start.epochs.values(), default=0)
+    def __init__(self, restored: CheckpointData) -> None:
+        self._restored = restored
+        positions = restored.positions.values()
+        self._finished_epochs = max((position.epoch for position in positions), default=0)
         # A checkpoint from within a pass rightly has the same number as the next one.
-        self._is_watching = self._finished > 0 and not any(start.steps.values())
+        is_within_a_pass = any(position.step for position in positions)
+        self._is_watching = self._finished_epochs > 0 and not is_within_a_pass
 
-    def check(self, reported: Contents) -> None:
-        """Refuses a checkpoint from a later epoch that still has the number of the restart's."""
-        start, finished = self._start, self._finished
-        self._is_watching &= (
-            _KEY in start.values and reported.values.get(_KEY) == start.values[_KEY]
-        )
+    def check(self, reported: CheckpointData) -> None:
+        """Raises for a checkpoint from a later epoch that still has the restored number."""
+        restored, finished = self._restored, self._finished_epochs
+        if _KEY not in restored.values or reported.values.get(_KEY) != restored.values[_KEY]:
+            self._is_watching = False
         # A loop that keeps its best state reports the same values again and again.
-        if not self._is_watching or reported.values == start.values:
+        if not self._is_watching or reported.values == restored.values:
             return
-        number = start.values[_KEY].open(_KEY)
+        number = restored.values[_KEY].decode(_KEY)
         # The loop may count from 0 or from 1. Any other number does not count passes.
         if not isinstance(number, Integral) or int(number) not in (finished - 1, finished):
             return
         # A validation set may be one pass behind, so only the data sets that are furthest count.
-        names = [name for name, epoch in start.epochs.items() if epoch == finished]
-        position = min((mark.epoch, mark.step) for mark in map(reported.mark, names))
-        if position > (finished, 0) and position[0] > int(number):
+        names = [
+            name for name, position in restored.positions.items() if position.epoch == finished
+        ]
+        epoch, step = min((now.epoch, now.step) for now in map(reported.position, names))
+        if (epoch, step) > (finished, 0) and epoch > int(number):
             raise ArgumentError(
                 f"The loop was restarted from a checkpoint with 'epoch': {number}, which was "
                 "reported when that epoch had no batch left. It has since read from the next "
