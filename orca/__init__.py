@@ -1,6 +1,6 @@
 """Train PyTorch and Keras models on Spark DataFrames, on Ray."""
 
-from orca import _shadowing  # noqa: F401  (first: it explains why the next import would fail)
+from orca import _shadowing  # noqa: F401  (first, because it explains why the others would fail)
 from orca._ported.paths import old_names
 from orca.common import OrcaContext, init_orca_context, stop_orca_context
 

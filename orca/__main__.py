@@ -1,4 +1,4 @@
-"""`python -m orca`, for an environment whose scripts are not on PATH."""
+"""Makes `python -m orca` work, for an environment whose scripts are not on PATH."""
 
 import sys
 

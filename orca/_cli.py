@@ -1,4 +1,4 @@
-"""The `orca` command: its arguments and its exit status."""
+"""Parses the arguments of the `orca` command, runs it, and returns its exit status."""
 
 import argparse
 import signal
@@ -15,7 +15,7 @@ from orca._horovod_install.errors import InstallError
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        with _unwinding_on(signal.SIGTERM, signal.SIGHUP):
+        with _exiting_cleanly_on(signal.SIGTERM, signal.SIGHUP):
             return args.run(args) or 0
     except (InstallError, OSError) as error:
         print(f"orca {args.command}: {error}", file=sys.stderr)
@@ -63,7 +63,7 @@ def _add_install_horovod(commands: argparse._SubParsersAction) -> None:
 
 
 def install_horovod(*, force: bool, jobs: int | None, cache_dir: Path | None) -> None:
-    # Imported late: it needs packages whose absence `orca doctor` has to be able to report.
+    # This is imported late, so that `orca doctor` can run and report its packages as missing.
     from orca._horovod_install import command
 
     command.install_horovod(force=force, jobs=jobs, cache_dir=cache_dir)
@@ -76,18 +76,21 @@ def _positive_int(text: str) -> int:
 
 
 @contextmanager
-def _unwinding_on(*signals: signal.Signals) -> Iterator[None]:
-    """By default these signals skip `finally`, which would leave child processes running."""
+def _exiting_cleanly_on(*signals: signal.Signals) -> Iterator[None]:
+    """Makes these signals raise SystemExit during the block.
 
-    def unwind(number: int, frame: FrameType | None) -> None:
+    By default they end the process without running `finally`, which leaves child processes running.
+    """
+
+    def raise_system_exit(number: int, frame: FrameType | None) -> None:
         raise SystemExit(128 + number)
 
     # An ignored signal stays ignored, or `nohup` would stop working.
-    fatal = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, unwind)
+    unhandled = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, raise_system_exit)
     try:
         yield
     finally:
-        for number in fatal:
+        for number in unhandled:
             signal.signal(number, signal.SIG_DFL)

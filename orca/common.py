@@ -38,15 +38,15 @@ def init_orca_context(
 ) -> Any:
     """Starts or joins Spark and Ray. docs/context.md describes every argument.
 
-    With `runtime="spark"` it gives the SparkContext, and Ray starts when it is first needed. With
-    `runtime="ray"` it gives the RayContext, and Spark starts when a session is first asked for.
-    Calling it again gives the running one, or a new one if Spark's JVM has died. An unknown
+    With `runtime="spark"` it returns the SparkContext, and Ray starts when it is first needed. With
+    `runtime="ray"` it returns the RayContext, and Spark starts when you first ask for a session. A
+    second call returns the running context, or a new one if Spark's JVM has died. An unknown
     keyword is an error.
     """
     if parse_mode(cluster_mode, runtime) == "local" and cores in (None, "*"):
         cores = machine_cores()
-    earlier = _context_module().active_context()
-    from ray_context.spark import jvm  # it loads Spark, which `import orca` must not
+    previous = _context_module().active_context()
+    from ray_context.spark import jvm  # imported late, because `import orca` must not load Spark
 
     jvm.forget_if_ended()
     context = _context_module().get_or_start(
@@ -58,14 +58,14 @@ def init_orca_context(
         try:
             context.init()
         except BaseException:
-            if context is not earlier:  # or its application would keep its containers
+            if context is not previous:  # otherwise the new application would keep its containers
                 context.cluster.close()
             raise
     return context.sc
 
 
 def stop_orca_context() -> None:
-    """Stops the Ray and the Spark that the context started. Harmless when there is none."""
+    """Stops the Ray and the Spark that the context started. Without a context it does nothing."""
     if context := _active_context():
         context.cluster.close()
 
@@ -93,7 +93,7 @@ def _context_module() -> ModuleType:
 
 
 class _Setting(Generic[_T]):
-    """A property of the class OrcaContext that refuses values of the wrong kind."""
+    """A class attribute of OrcaContext that checks each value assigned to it."""
 
     def __init__(self, default: _T, expected: str, accepts: Callable[[Any], object]) -> None:
         self._value = self._default = default
@@ -114,21 +114,26 @@ class _Setting(Generic[_T]):
         self._value = self._default
 
 
-def _flag(default: bool) -> _Setting[bool]:
+def _bool_setting(default: bool) -> _Setting[bool]:
     return _Setting(default, "True or False", lambda value: isinstance(value, bool))
 
 
-def _text(default: str, expected: str, pattern: str) -> _Setting[str]:
+def _text_setting(default: str, expected: str, pattern: str) -> _Setting[str]:
     return _Setting(default, expected, lambda v: isinstance(v, str) and re.fullmatch(pattern, v))
 
 
-class _Settings(type):
-    pandas_read_backend = _text("spark", '"spark" or "pandas"', "spark|pandas")
-    train_data_store = _text("DRAM", '"DRAM", "PMEM" or "DISK_n"', r"DRAM|PMEM|DISK_[1-9]\d*")
-    serialize_data_creator = _flag(False)
-    trust_saved_code = _flag(False)
-    barrier_mode = _flag(True)
-    _eager_mode = _flag(True)
+class _OrcaContextMeta(type):
+    """The metaclass of OrcaContext, whose descriptors see assignments to the class itself."""
+
+    pandas_read_backend = _text_setting("spark", '"spark" or "pandas"', "spark|pandas")
+    train_data_store = _text_setting(
+        "DRAM", '"DRAM", "PMEM" or "DISK_n"', r"DRAM|PMEM|DISK_[1-9]\d*"
+    )
+    serialize_data_creator = _bool_setting(False)
+    trust_saved_code = _bool_setting(False)
+    barrier_mode = _bool_setting(True)
+    # BigDL Orca's programs set these two by name, so they are public despite the underscore.
+    _eager_mode = _bool_setting(True)
     _shard_size = _Setting[int | None](
         None, "None or at least 1", lambda v: v is None or (type(v) is int and v > 0)
     )
@@ -151,30 +156,31 @@ class _Settings(type):
         printer.text(str(_summary_table()))
 
 
-class OrcaContext(metaclass=_Settings):
-    """The running Spark and Ray, and settings such as `OrcaContext.log_output = True`.
+class OrcaContext(metaclass=_OrcaContextMeta):
+    """Gives access to the running Spark and Ray, and holds settings for the whole program.
 
-    In a notebook, the class displays as a table of what is running.
+    Assign to the class itself, as in `OrcaContext.log_output = True`. In a notebook, the class
+    displays as a table of what is running.
     """
 
     @staticmethod
     def get_spark_session() -> SparkSession:
-        """Under `runtime="ray"`, the first call starts Spark on Ray."""
+        """Returns the SparkSession. With `runtime="ray"`, the first call starts Spark on Ray."""
         return _context_module().RayContext.get(initialize=False).cluster.spark_session()
 
     @staticmethod
     def get_spark_context() -> SparkContext:
-        """The SparkContext of `get_spark_session()`."""
+        """Returns the SparkContext of `get_spark_session()`."""
         return OrcaContext.get_spark_session().sparkContext
 
     @staticmethod
     def get_sql_context() -> SQLContext:
-        """A SQLContext on `get_spark_session()`, for programs written before sessions."""
+        """Returns a SQLContext on `get_spark_session()`, for programs older than SparkSession."""
         session = OrcaContext.get_spark_session()
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             return versions.require("pyspark").SQLContext(session.sparkContext, session)
 
     @staticmethod
     def get_ray_context() -> RayContext:
-        """The active context, with Ray started."""
+        """Returns the active RayContext, and starts Ray if it is not running yet."""
         return _context_module().RayContext.get()

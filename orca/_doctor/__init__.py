@@ -1,1 +1,1 @@
-"""`orca doctor`. Start reading at `command.py`."""
+"""The `orca doctor` command, which checks an installation. Start reading at `command.py`."""

@@ -1,15 +1,15 @@
-"""Runs every check, prints the findings, and gives the exit status."""
+"""Runs every check, prints the findings, and returns the exit status."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from orca._doctor import frameworks, hadoop, machine, python, runtimes
-from orca._doctor.findings import Finding, Status, line
+from orca._doctor.findings import Finding, Status, format_finding
 
 Check = Callable[[], Iterable[Finding]]
 
-_CHECKS: dict[str, Check] = {
+CHECKS: dict[str, Check] = {
     "Python": python.interpreter,
     "orca": python.requirements,
     "Java": runtimes.java,
@@ -26,14 +26,16 @@ _CHECKS: dict[str, Check] = {
 }
 
 
-def doctor() -> int:
+def doctor(topics: Collection[str] = tuple(CHECKS)) -> int:
+    """Runs the checks of these topics. Returns 1 if any finds an error, and otherwise 0."""
     counts: Counter[Status] = Counter()
-    # At once, since the slow checks wait for other processes.
-    with ThreadPoolExecutor(len(_CHECKS)) as pool:
-        for topic, findings in zip(_CHECKS, pool.map(_run, _CHECKS.values()), strict=True):
+    # The checks run in parallel, because the slow ones only wait for other processes.
+    with ThreadPoolExecutor(len(topics)) as pool:
+        results = pool.map(_run, [CHECKS[topic] for topic in topics])
+        for topic, findings in zip(topics, results, strict=True):
             for finding in findings:
                 counts[finding.status] += 1
-                print(line(topic, finding), flush=True)
+                print(format_finding(topic, finding), flush=True)
     errors, warnings = counts[Status.ERROR], counts[Status.WARNING]
     verdict = "orca cannot start here" if errors else "orca can start here"
     print(f"\n{errors} error(s) and {warnings} warning(s): {verdict}.")

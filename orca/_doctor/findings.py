@@ -1,18 +1,18 @@
-"""What a check reports, and how that is printed."""
+"""The result of a check, and how it is printed."""
 
 import os
 import re
 from dataclasses import dataclass
 from enum import Enum
 
-# Java repeats these on stderr, and they often hold passwords.
+# Java echoes these variables on stderr, and they often hold passwords.
 _JAVA_OPTIONS = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _URL_CREDENTIALS = re.compile(r"(?<=://)\S*@")
 
 
 class Status(Enum):
     OK = "ok"
-    ABSENT = "absent"  # an optional part
+    ABSENT = "absent"  # an optional part is not installed
     WARNING = "warning"  # some uses fail, or are slow
     ERROR = "error"  # init_orca_context fails
 
@@ -20,12 +20,12 @@ class Status(Enum):
 @dataclass(frozen=True)
 class Finding:
     status: Status
-    text: str  # what was found and, unless that is fine, what to do
+    text: str  # what the check found, and what to do about any problem
 
 
-def line(topic: str, finding: Finding) -> str:
-    head = f"{finding.status.value:<9}{topic:<15}"
-    return head + ("\n" + " " * len(head)).join(_without_secrets(finding.text).splitlines())
+def format_finding(topic: str, finding: Finding) -> str:
+    prefix = f"{finding.status.value:<9}{topic:<15}"
+    return prefix + ("\n" + " " * len(prefix)).join(_without_secrets(finding.text).splitlines())
 
 
 def _without_secrets(text: str) -> str:

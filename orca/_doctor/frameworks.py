@@ -1,11 +1,11 @@
-"""Checks torch, TensorFlow and Horovod from their metadata: importing them takes too long."""
+"""Checks torch, TensorFlow and Horovod from their metadata, since importing them is too slow."""
 
 import os
 from collections.abc import Iterator
 from typing import get_args
 
 from orca._doctor.findings import Finding, Status
-from orca._doctor.python import DISTRIBUTION, required, unmet
+from orca._doctor.python import DISTRIBUTION, check_requirement, requirements_of
 from orca._horovod_install.installed import Framework, horovod_problem
 from orca._horovod_install.target import installed_frameworks, installed_version
 
@@ -41,18 +41,21 @@ def horovod() -> Iterator[Finding]:
 
 
 def _framework(name: str, companions: dict[str, Status]) -> Iterator[Finding]:
-    """`name` is also that of orca's extra. `companions` says how bad the lack of each is."""
+    """Checks the framework `name`, which is also the name of orca's extra for it.
+
+    `companions` maps each package that goes with it to the status that its absence gets.
+    """
     install = f"pip install '{DISTRIBUTION}[{name}]'"
     version = installed_frameworks().get(name)
     if version is None:
         yield Finding(Status.ABSENT, f"For its estimator: {install}")
         return
-    found = {other: number for other in companions if (number := installed_version(other))}
-    yield Finding(Status.OK, ", ".join([version, *map(" ".join, found.items())]))
+    versions = {other: number for other in companions if (number := installed_version(other))}
+    yield Finding(Status.OK, ", ".join([version, *map(" ".join, versions.items())]))
     for other, status in companions.items():
-        if other not in found:
+        if other not in versions:
             yield Finding(status, f"{other} is not installed. Run: {install}")
-    found[name] = version
-    for needed in required(name):
-        if present := found.get(needed.name.replace("-", "_")):
-            yield from unmet(needed, present)
+    versions[name] = version
+    for requirement in requirements_of(extra=name):
+        if installed := versions.get(requirement.name.replace("-", "_")):
+            yield from check_requirement(requirement, installed)

@@ -1,4 +1,4 @@
-"""Checks the Hadoop configuration that Spark would read. Of its values, only addresses show."""
+"""Checks the Hadoop configuration that Spark would read. It prints no values except addresses."""
 
 import os
 from collections.abc import Iterator
@@ -23,11 +23,11 @@ def configuration() -> Iterator[Finding]:
         return
     files: dict[str, Path] = {}
     for name, folder in folders.items():
-        there = [file for file in (_CORE, _HDFS, _YARN) if os.path.exists(folder / file)]
-        # Both are on the class path, where the first file of a name wins.
-        files = {file: folder / file for file in there} | files
-        if there:
-            yield Finding(Status.OK, f"{name}={folder} has {', '.join(there)}")
+        present = [file for file in (_CORE, _HDFS, _YARN) if os.path.exists(folder / file)]
+        # Both folders are on the class path, where the first file with a given name wins.
+        files = {file: folder / file for file in present} | files
+        if present:
+            yield Finding(Status.OK, f"{name}={folder} has {', '.join(present)}")
         else:
             fault = f"has no {_CORE} or {_YARN}" if os.path.isdir(folder) else "is not a folder"
             yield Finding(Status.WARNING, f"{name}={folder} {fault}. {_REMEDY}")
@@ -38,7 +38,7 @@ def configuration() -> Iterator[Finding]:
             values |= _properties(path)
         except (OSError, ElementTree.ParseError) as error:
             all_read = False
-            # Every Spark reads core-site.xml, a local one too.
+            # Even a local Spark reads core-site.xml.
             status = Status.ERROR if file == _CORE else Status.WARNING
             yield Finding(status, f"{path} cannot be read ({error}). Repair it, or copy it again.")
     if files and all_read:
@@ -57,7 +57,7 @@ def _field(entry: ElementTree.Element, name: str) -> str:
 def _addresses(values: dict[str, str]) -> Iterator[Finding]:
     default = values.get("fs.defaultFS") or values.get("fs.default.name") or "file:///"
     yield Finding(Status.OK, f"The default file system is {default}")
-    # With high availability, each manager's id follows the key.
+    # With high availability, there is a key for each manager, with its id as a suffix.
     keys = [key for prefix in _RESOURCE_MANAGER for key in values if key.startswith(prefix)]
     if keys:
         managers = ", ".join(values[key] for key in keys)

@@ -1,20 +1,19 @@
-"""Checks what Ray and the workers need of the machine itself."""
+"""Checks the machine's shared memory, host name and temporary folder."""
 
 import ipaddress
 import os
-import queue
 import shutil
 import socket
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from orca._doctor.findings import Finding, Status
+from ray_context import background
 
 _GIB = 1 << 30
 _SHARED_MEMORY = Path("/dev/shm")
 _RESOLVE_SECONDS = 10
-# The longest socket that a Ray node makes in its temp folder, and the kernel's limit for one.
+# The longest socket path that a Ray node creates in its temp folder, and the kernel's limit.
 _RAY_SOCKET = "ray/session_2000-01-01_00-00-00_000000_{pid}/sockets/plasma_store"
 _SOCKET_PATH_BYTES = 107
 
@@ -32,15 +31,13 @@ def shared_memory() -> Iterator[Finding]:
         )
         return
     free = shutil.disk_usage(_SHARED_MEMORY).free
-    found = f"{_SHARED_MEMORY} has {_size(free)} free"
-    yield (
-        Finding(Status.WARNING, f"{found}. {remedy}") if free < _GIB else Finding(Status.OK, found)
-    )
+    text = f"{_SHARED_MEMORY} has {_format_size(free)} free"
+    yield Finding(Status.WARNING, f"{text}. {remedy}") if free < _GIB else Finding(Status.OK, text)
 
 
 def host_name() -> Iterator[Finding]:
     name = socket.gethostname()
-    address = _resolved(name)
+    address = _resolve(name)
     remedy = "In /etc/hosts, map it to this machine's address on the cluster's network."
     if address is None:
         yield Finding(
@@ -58,7 +55,7 @@ def host_name() -> Iterator[Finding]:
 
 
 def temp_folder() -> Iterator[Finding]:
-    """Ray's, which unlike Python's has no fallback."""
+    """Checks the temporary folder that Ray would use. Unlike Python, Ray tries no other."""
     variable = "RAY_TMPDIR" if "RAY_TMPDIR" in os.environ else "TMPDIR"
     folder = Path(os.environ.get(variable, "/tmp")).absolute()
     longest = folder / _RAY_SOCKET.format(pid=os.getpid())
@@ -79,29 +76,22 @@ def temp_folder() -> Iterator[Finding]:
     elif (free := shutil.disk_usage(existing).free) < _GIB:
         yield Finding(
             Status.WARNING,
-            f"{folder} has {_size(free)} free, and Ray spills data there. Free some space, or "
-            f"set {variable} to a larger disk.",
+            f"{folder} has {_format_size(free)} free, and Ray spills data there. Free some space, "
+            f"or set {variable} to a larger disk.",
         )
     else:
-        yield Finding(Status.OK, f"{folder} has {_size(free)} free")
+        yield Finding(Status.OK, f"{folder} has {_format_size(free)} free")
 
 
-def _resolved(name: str) -> str | None:
-    """In a thread, because a resolver that gets no answer cannot be interrupted."""
-    answer: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-
-    def resolve() -> None:
-        try:
-            answer.put(str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0]))
-        except (OSError, UnicodeError):
-            answer.put(None)
-
-    threading.Thread(target=resolve, daemon=True).start()
+def _resolve(name: str) -> str | None:
+    """Returns the name's address, or None if the lookup fails or takes too long."""
+    # getaddrinfo has no timeout and cannot be interrupted, so it runs on another thread.
+    lookup = background.submit(lambda: socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))
     try:
-        return answer.get(timeout=_RESOLVE_SECONDS)
-    except queue.Empty:
+        return str(lookup.result(_RESOLVE_SECONDS)[0][4][0])
+    except (OSError, UnicodeError):  # TimeoutError is an OSError
         return None
 
 
-def _size(count: int) -> str:
+def _format_size(count: int) -> str:
     return f"{count / _GIB:.1f} GiB" if count >= _GIB else f"{count >> 20} MiB"

@@ -1,4 +1,4 @@
-"""Checks the interpreter, and the installed packages against orca's own metadata."""
+"""Checks the interpreter, and compares the installed packages with orca's requirements."""
 
 import os
 import platform
@@ -36,33 +36,36 @@ def requirements() -> Iterator[Finding]:
         )
         return
     yield Finding(Status.OK, version)
-    for needed in required():
-        if needed.name not in _CHECKED_BY_IMPORT:
-            yield from unmet(needed, installed_version(needed.name))
+    for requirement in requirements_of():
+        if requirement.name not in _CHECKED_BY_IMPORT:
+            yield from check_requirement(requirement, installed_version(requirement.name))
 
 
-def required(extra: str = "", of: str = DISTRIBUTION) -> list[Requirement]:
-    """What a distribution requires, or those of its requirements that an extra switches on."""
+def requirements_of(distribution: str = DISTRIBUTION, extra: str = "") -> list[Requirement]:
+    """Returns the requirements of the distribution, or those that its `extra` adds."""
     try:
-        listed = list(map(Requirement, metadata.requires(of) or ()))
+        declared = list(map(Requirement, metadata.requires(distribution) or ()))
     except metadata.PackageNotFoundError:
         return []
     if extra:
-        return [r for r in listed if r.marker and r.marker.evaluate({"extra": extra})]
-    return [r for r in listed if not r.marker or r.marker.evaluate({"extra": ""})]
+        return [r for r in declared if r.marker and r.marker.evaluate({"extra": extra})]
+    return [r for r in declared if not r.marker or r.marker.evaluate({"extra": ""})]
 
 
-def unmet(needed: Requirement, version: str | None) -> Iterator[Finding]:
-    remedy = f"Run: pip install '{needed.name}{needed.specifier}'"
+def check_requirement(requirement: Requirement, version: str | None) -> Iterator[Finding]:
+    """Yields a finding if the installed `version` does not meet the requirement."""
+    remedy = f"Run: pip install '{requirement.name}{requirement.specifier}'"
     if version is None:
-        yield Finding(Status.ERROR, f"{needed.name} is missing. {remedy}")
-    elif not needed.specifier.contains(version, prereleases=True):
-        yield Finding(Status.WARNING, f"{needed.name} {version} is not supported. {remedy}")
+        yield Finding(Status.ERROR, f"{requirement.name} is missing. {remedy}")
+    elif not requirement.specifier.contains(version, prereleases=True):
+        yield Finding(Status.WARNING, f"{requirement.name} {version} is not supported. {remedy}")
 
 
 def _spark_python(program: str) -> Finding:
-    ours = "{}.{}".format(*sys.version_info)
-    remedy = f"Spark's tasks run on it. Unset it, or point it at a Python {ours} that has orca."
+    own_version = "{}.{}".format(*sys.version_info)
+    remedy = (
+        f"Spark's tasks run on it. Unset it, or point it at a Python {own_version} that has orca."
+    )
     try:
         run = subprocess.run(
             [program, "-c", _PRINT_VERSION],
@@ -73,8 +76,8 @@ def _spark_python(program: str) -> Finding:
         )
     except (OSError, subprocess.SubprocessError):
         return Finding(Status.WARNING, f"PYSPARK_PYTHON={program} does not run here. {remedy}")
-    theirs = run.stdout.decode(errors="replace").strip()
-    found = f"PYSPARK_PYTHON={program} is Python {theirs}"
-    if theirs == ours:
-        return Finding(Status.OK, found)
-    return Finding(Status.WARNING, f"{found}. {remedy}")
+    spark_version = run.stdout.decode(errors="replace").strip()
+    text = f"PYSPARK_PYTHON={program} is Python {spark_version}"
+    if spark_version == own_version:
+        return Finding(Status.OK, text)
+    return Finding(Status.WARNING, f"{text}. {remedy}")

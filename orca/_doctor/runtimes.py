@@ -1,4 +1,4 @@
-"""Checks Java, Spark, Ray and raydp, by the rules that the context applies at start."""
+"""Checks Java, Spark, Ray and raydp by the same rules that `init_orca_context` applies."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from orca._doctor import probe
 from orca._doctor.findings import Finding, Status
-from orca._doctor.python import required
+from orca._doctor.python import requirements_of
 from orca._horovod_install.target import installed_version
 from ray_context.environment import versions
 from ray_context.errors import ContextError
@@ -20,7 +20,7 @@ def java() -> Iterator[Finding]:
         program = versions.find_java()
         release = versions.java_release(program)
         if pyspark := installed_version("pyspark"):
-            with suppress(ValueError):  # a Spark that is too old to have a list of Javas
+            with suppress(ValueError):  # this Spark is too old to be in our table
                 versions.check_java_release(release, pyspark, program)
     except ContextError as error:
         yield Finding(Status.ERROR, str(error))
@@ -30,7 +30,7 @@ def java() -> Iterator[Finding]:
 
 
 def spark() -> Iterator[Finding]:
-    yield probe.imported("pyspark")
+    yield probe.check_import("pyspark")
     for name in _CONNECT_VARIABLES:
         if name in os.environ:  # its value may hold a token
             yield Finding(
@@ -39,7 +39,7 @@ def spark() -> Iterator[Finding]:
 
 
 def ray() -> Iterator[Finding]:
-    yield probe.imported("ray")
+    yield probe.check_import("ray")
 
 
 def raydp() -> Iterator[Finding]:
@@ -48,11 +48,11 @@ def raydp() -> Iterator[Finding]:
             Status.ABSENT, "For Spark on Ray (runtime=\"ray\"): pip install 'orca-estimator[raydp]'"
         )
         return
-    finding = probe.imported("raydp")
+    finding = probe.check_import("raydp")
     yield replace(finding, status=Status.WARNING) if finding.status is Status.ERROR else finding
     pyspark = installed_version("pyspark")
-    for needed in required(of="raydp"):
-        if needed.name == "pyspark" and pyspark and pyspark not in needed.specifier:
+    for requirement in requirements_of("raydp"):
+        if requirement.name == "pyspark" and pyspark and pyspark not in requirement.specifier:
             yield Finding(
                 Status.WARNING,
                 f"raydp does not run pyspark {pyspark}. For Spark on Ray, run: "

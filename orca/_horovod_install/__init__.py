@@ -1,1 +1,1 @@
-"""`orca install-horovod`. Start reading at `command.py`."""
+"""The `orca install-horovod` command, which builds Horovod. Start reading at `command.py`."""

@@ -1,4 +1,4 @@
-"""From Horovod's source distribution to a wheel."""
+"""Downloads Horovod's source distribution, and compiles it into a wheel."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from orca._horovod_install.progress import BuildProgress
 from orca._horovod_install.target import HOROVOD_NAMES, HOROVOD_VERSION, Target
 from orca._horovod_install.toolchain import Toolchain
 
-# pip runs the archive's setup.py even to download it, and checks this first.
+# pip runs the archive's setup.py even to download it. It checks this hash before that.
 _SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 _BYTES_PER_JOB = 2 * 2**30
 # An isolated build would not see the installed frameworks.
@@ -32,8 +32,8 @@ def default_jobs() -> int:
 
 
 @contextmanager
-def built_wheel(target: Target, toolchain: Toolchain, jobs: int, log: Path) -> Iterator[Path]:
-    """Build in a temporary folder. The wheel lasts until the block ends."""
+def build_wheel(target: Target, toolchain: Toolchain, jobs: int, log: Path) -> Iterator[Path]:
+    """Builds the wheel in a temporary folder, and yields its path until the block ends."""
     # Horovod's CMake puts its folder, unquoted, into linker flags and regular expressions.
     parent = None if re.fullmatch(r"[\w/.-]+", tempfile.gettempdir()) else "/tmp"
     with tempfile.TemporaryDirectory(prefix="orca-horovod-", dir=parent) as name:
@@ -61,7 +61,7 @@ def build_environment(
         "HOROVOD_WITHOUT_MPI": "1",
         "HOROVOD_WITHOUT_MXNET": "1",
         "HOROVOD_WITHOUT_NVTX": "1",
-        # Never empty, or Horovod would pick flags itself.
+        # This must not be empty, or Horovod would pick flags itself.
         "HOROVOD_BUILD_ARCH_FLAGS": " ".join(target.cpu_flags) or "-O2",
         "HOROVOD_CMAKE": str(wrappers.write_cmake_wrapper(folder, toolchain.cmake, python)),
         "CXX": str(wrappers.write_compiler_wrapper(folder, toolchain.compiler)),
@@ -70,7 +70,7 @@ def build_environment(
         # ccache would not see the flags that the wrapper adds.
         "CCACHE_DISABLE": "1",
         "PYTHONUNBUFFERED": "1",
-        # So that what a killed pip or compiler leaves is removed with the folder.
+        # The files that a killed pip or compiler leaves are then removed with the folder.
         "TMPDIR": str(folder),
     }
 
@@ -90,9 +90,9 @@ def compile_wheel(source: Path, folder: Path, env: dict[str, str], log: Path) ->
 
 
 def _fetch_source(folder: Path, env: dict[str, str], log: Path) -> Path:
-    pinned = folder / "requirements.txt"
-    pinned.write_text(f"horovod=={HOROVOD_VERSION} --hash=sha256:{_SOURCE_SHA256}\n")
-    options = [*_PIP_OPTIONS, "--no-binary=horovod", "-r", str(pinned), "-d", str(folder)]
+    requirements = folder / "requirements.txt"
+    requirements.write_text(f"horovod=={HOROVOD_VERSION} --hash=sha256:{_SOURCE_SHA256}\n")
+    options = [*_PIP_OPTIONS, "--no-binary=horovod", "-r", str(requirements), "-d", str(folder)]
     run_logged(
         "Downloading Horovod's source",
         [*pip_command(), "download", *options],

@@ -1,4 +1,4 @@
-"""The folder that keeps one target's wheel and logs."""
+"""The cache folder that holds the wheel and the logs of one build target."""
 
 import hashlib
 import os
@@ -16,22 +16,22 @@ from orca._horovod_install.target import Target
 
 def default_cache_dir() -> Path:
     # The XDG specification says to ignore a relative path.
-    chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (chosen if chosen.is_absolute() else Path.home() / ".cache") / "orca" / "horovod"
+    configured = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (configured if configured.is_absolute() else Path.home() / ".cache") / "orca" / "horovod"
 
 
 class CacheEntry:
     def __init__(self, cache_dir: Path, target: Target) -> None:
         self.folder = cache_dir.expanduser().absolute() / target.version
         environment = hashlib.sha256(os.fsencode(sys.prefix)).hexdigest()[:12]
-        # Exists once the wheel has passed the self-test in this environment.
-        self.passed = self.folder / f"passed-{environment}"
+        # This file exists once the wheel has passed the self-test in this environment.
+        self.self_test_marker = self.folder / f"passed-{environment}"
 
     def wheel(self) -> Path | None:
         return next(self.folder.glob("*.whl"), None)
 
     def store(self, wheel: Path) -> Path:
-        """Copy `wheel` in, whole or not at all. The caller holds the lock."""
+        """Copies `wheel` into the cache atomically. The caller must hold the lock."""
         partial = self.folder / "wheel.partial"
         with wheel.open("rb") as source, partial.open("wb") as copy:
             shutil.copyfileobj(source, copy)
@@ -46,7 +46,7 @@ class CacheEntry:
 
     @contextmanager
     def locked(self, say: Callable[[str], None], timeout: float = 7200) -> Iterator[None]:
-        """A second command waits for the first one's wheel, and does not build its own."""
+        """Locks the entry, so that a second command waits for this wheel and builds none."""
         lock = FileLock(self.folder / "lock")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -55,7 +55,7 @@ class CacheEntry:
             except Timeout:
                 say(f"Waiting for another `orca install-horovod` that is using {self.folder}")
                 lock.acquire(timeout=timeout)
-        except OSError as error:  # Timeout is one
+        except OSError as error:  # includes filelock's Timeout
             raise InstallError(
                 f"The cache cannot be used ({error}). Choose another folder with --cache-dir."
             ) from error

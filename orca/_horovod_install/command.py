@@ -1,9 +1,9 @@
-"""The steps of `orca install-horovod`, each skipped when its result is there already."""
+"""Builds, installs and tests Horovod, and skips each step whose result already exists."""
 
 import sys
 from pathlib import Path
 
-from orca._horovod_install.build import built_wheel, default_jobs
+from orca._horovod_install.build import build_wheel, default_jobs
 from orca._horovod_install.cache import CacheEntry, default_cache_dir
 from orca._horovod_install.pip import install_wheel
 from orca._horovod_install.self_test import run_self_test
@@ -16,7 +16,7 @@ def install_horovod(
 ) -> None:
     target = current_target()
     entry = CacheEntry(cache_dir or default_cache_dir(), target)
-    if not force and _is_installed(target) and entry.passed.exists():
+    if not force and _is_installed(target) and entry.self_test_marker.exists():
         check_runtime_packages()
         _say(f"{target} is already installed.")
         return
@@ -27,7 +27,7 @@ def install_horovod(
         for framework in target.frameworks:
             _say(f"Testing {framework} with two processes")
             run_self_test(framework, entry.new_log(f"self-test-{framework}"))
-        entry.passed.touch()
+        entry.self_test_marker.touch()
     _say(f"{target} is installed and works.")
 
 
@@ -39,7 +39,7 @@ def _build(target: Target, entry: CacheEntry, jobs: int) -> Path:
     toolchain = find_toolchain(target.frameworks)
     log = entry.new_log("build")
     _say(f"Building {target} with --jobs {jobs}. This takes minutes; the log is {log}")
-    with built_wheel(target, toolchain, jobs, log) as wheel:
+    with build_wheel(target, toolchain, jobs, log) as wheel:
         return entry.store(wheel)
 
 
@@ -48,7 +48,7 @@ def _install(wheel: Path, entry: CacheEntry) -> None:
     previous = installed_version("horovod")
     replacing = f", in place of Horovod {previous}" if previous else ""
     _say(f"Installing {wheel} into {sys.prefix}{replacing}")
-    entry.passed.unlink(missing_ok=True)
+    entry.self_test_marker.unlink(missing_ok=True)
     install_wheel(wheel, entry.new_log("install"))
 
 

@@ -1,4 +1,4 @@
-"""What the command raises."""
+"""The error that `orca install-horovod` raises."""
 
 
 class InstallError(RuntimeError):

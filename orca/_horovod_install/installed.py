@@ -1,4 +1,4 @@
-"""Whether the installed Horovod can serve a framework. Imports neither of them."""
+"""Checks that the installed Horovod matches a framework, without importing either of them."""
 
 import json
 from importlib import metadata
@@ -13,7 +13,7 @@ Framework = Literal["torch", "tensorflow"]
 
 
 def require_horovod(framework: Framework) -> None:
-    """Raise unless Horovod is built for this version of `framework`, by us or by the user."""
+    """Raises InstallError unless Horovod was built for this version of `framework`, by anyone."""
     if problem := horovod_problem(framework):
         raise InstallError(
             f'backend="horovod" cannot be used: {problem}. '
@@ -22,6 +22,7 @@ def require_horovod(framework: Framework) -> None:
 
 
 def horovod_problem(framework: Framework) -> str | None:
+    """Returns why the installed Horovod cannot serve `framework`, or None if it can."""
     current = installed_frameworks().get(framework)
     if current is None:
         return f"{framework} is not installed"
@@ -34,7 +35,7 @@ def horovod_problem(framework: Framework) -> str | None:
         return "Horovod was installed without its compiled libraries"
     if built_for is None:
         return f"Horovod was built without {framework}"
-    # torch calls itself 2.16.0+cu130 where its distribution says 2.16.0.
+    # torch reports a version such as 2.16.0+cu130 where its distribution says 2.16.0.
     if Version(built_for).release != Version(current).release:
         return f"Horovod was built for {framework} {built_for}, and {current} is installed"
     return None

@@ -1,4 +1,4 @@
-"""Runs pip for this interpreter, whether or not its environment is activated or has a pip."""
+"""Runs pip for this interpreter, even if its environment is not activated or has no pip."""
 
 import sys
 import sysconfig
@@ -11,13 +11,13 @@ from orca._horovod_install.processes import run_logged
 
 def pip_command() -> list[str]:
     options = ["--disable-pip-version-check", "--no-input"]
-    # -P: a pip.py in the working directory is not pip.
+    # -P keeps a pip.py in the working directory from shadowing pip.
     if find_spec("pip"):
         return [sys.executable, "-P", "-m", "pip", *options]
     # Python ships pip as a wheel, which runs without being installed. Debian moves that wheel.
     folders = [Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")]
-    if moved := sysconfig.get_config_var("WHEEL_PKG_DIR"):
-        folders.append(Path(moved))
+    if debian_folder := sysconfig.get_config_var("WHEEL_PKG_DIR"):
+        folders.append(Path(debian_folder))
     for folder in folders:
         for wheel in folder.glob("pip-*.whl"):
             return [sys.executable, str(wheel / "pip"), *options]

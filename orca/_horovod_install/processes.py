@@ -1,4 +1,4 @@
-"""Child processes that write to a log, are waited for with a limit, and never outlive us."""
+"""Runs child processes that write to a log, have a time limit, and never outlive the command."""
 
 import os
 import re
@@ -18,10 +18,10 @@ _FIRST_ERROR = re.compile(r"CMake Error|: (fatal )?error\b|^ERROR: ")
 
 
 @contextmanager
-def started(
+def child_process(
     command: Sequence[str], log: Path, env: Mapping[str, str] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run `command` in a process group of its own, and kill the whole group on the way out."""
+    """Runs `command` in a process group of its own, and kills the whole group on exit."""
     with log.open("ab") as output:
         output.write(os.fsencode(f"$ {shlex.join(command)}\n"))
         output.flush()
@@ -51,26 +51,29 @@ def run_logged(
     on_output: Callable[[str], None] = lambda text: None,
     silence_limit: float = 1800,
 ) -> None:
-    """Run `command` to its end. `on_output` gets what is new at each poll, often nothing."""
+    """Runs `command` to its end. Raises InstallError if it fails, or is silent for too long.
+
+    `on_output` gets the new output at each poll, which is often empty.
+    """
     log.touch()
     start = log.stat().st_size
-    with log.open(errors="replace") as reader, started(command, log, env) as process:
+    with log.open(errors="replace") as reader, child_process(command, log, env) as process:
         reader.seek(start)
-        heard = time.monotonic()
+        last_output_at = time.monotonic()
         while process.poll() is None:
             time.sleep(POLL_SECONDS)
             on_output(text := reader.read())
             if text:
-                heard = time.monotonic()
-            elif time.monotonic() - heard > silence_limit:
+                last_output_at = time.monotonic()
+            elif time.monotonic() - last_output_at > silence_limit:
                 cause = f"{step} printed nothing for {silence_limit:g} s and was stopped"
-                raise failure(cause, log, remedy, start)
+                raise error_with_log(cause, log, remedy, start)
     if process.returncode:
-        raise failure(f"{step} failed with status {process.returncode}", log, remedy, start)
+        raise error_with_log(f"{step} failed with status {process.returncode}", log, remedy, start)
 
 
-def failure(cause: str, log: Path, remedy: str, start: int = 0) -> InstallError:
-    """An error that quotes the log, from its first error: pip's traceback buries that one."""
+def error_with_log(cause: str, log: Path, remedy: str, start: int = 0) -> InstallError:
+    """Returns an error that quotes the log from its first error, which pip's traceback buries."""
     lines = log.read_bytes()[start:].decode(errors="replace").splitlines()
     errors = (number for number, line in enumerate(lines) if _FIRST_ERROR.search(line))
     first = max(0, min(next(errors, len(lines)) - 3, len(lines) - _EXCERPT_LINES))

@@ -1,4 +1,4 @@
-"""Proves the installed Horovod: two processes meet on loopback and add up their tensors."""
+"""Tests the installed Horovod with an all-reduce between two processes on loopback."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from orca._horovod_install.errors import InstallError
-from orca._horovod_install.processes import POLL_SECONDS, failure, started
+from orca._horovod_install.processes import POLL_SECONDS, child_process, error_with_log
 from ray_context.errors import ContextError
 from ray_context.horovod.rendezvous import rank_variables, running_server
 
@@ -27,19 +27,19 @@ def run_self_test(framework: str, log: Path, timeout: int = 240) -> None:
             raise InstallError(
                 f"Horovod cannot be imported ({error.__cause__}). {_REMEDY}"
             ) from error
-        # -P keeps the script's neighbours, such as pip.py, from shadowing other modules.
+        # -P keeps the files beside the script, such as pip.py, from shadowing other modules.
         command = [sys.executable, "-P", str(_RANK_SCRIPT), framework, str(timeout)]
         ranks = [
-            stack.enter_context(started(command, log, _environment(rank, port, timeout)))
+            stack.enter_context(child_process(command, log, _environment(rank, port, timeout)))
             for rank in range(_SIZE)
         ]
         problem = _wait(ranks, timeout)
     if problem:
-        raise failure(f"The self-test for {framework} failed: {problem}", log, _REMEDY)
+        raise error_with_log(f"The self-test for {framework} failed: {problem}", log, _REMEDY)
 
 
 def _wait(ranks: Sequence[subprocess.Popen[bytes]], timeout: float) -> str | None:
-    """Return at the first failure, since the other rank would wait for its peer."""
+    """Returns None on success, or the first problem at once, since the other rank would hang."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         statuses = [process.poll() for process in ranks]

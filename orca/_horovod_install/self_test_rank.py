@@ -1,4 +1,4 @@
-"""One process of the self-test. Run as a script, with the framework and a timeout in seconds."""
+"""The script of one self-test process. It takes the framework and a timeout in seconds."""
 
 import importlib
 import signal
@@ -6,7 +6,7 @@ import sys
 
 
 def main(framework: str, timeout: int) -> None:
-    # Ends this process even if its parent was killed outright.
+    # The alarm ends this process even if its parent was killed with SIGKILL.
     signal.alarm(timeout + 5)
     library = importlib.import_module(framework)
     hvd = importlib.import_module(f"horovod.{framework}")

@@ -1,4 +1,4 @@
-"""Which build of Horovod this environment needs, found without importing a framework."""
+"""Works out which build of Horovod this environment needs, without importing a framework."""
 
 import hashlib
 import json
@@ -41,7 +41,7 @@ class Target:
 
     @property
     def version(self) -> str:
-        """The wheel's version. It carries the key, so an installed Horovod says which it is."""
+        """The wheel's version. It includes the key, so an installed Horovod shows its target."""
         return f"{self.horovod}+{self.key}"
 
     def __str__(self) -> str:
@@ -86,8 +86,8 @@ def installed_version(distribution: str) -> str | None:
 
 
 def cpu_flags(cpuinfo: Path = Path("/proc/cpuinfo")) -> tuple[str, ...]:
-    """The flags that Horovod would pick. Picked here, so that the key needs no compiler."""
-    if (chosen := os.environ.get("HOROVOD_BUILD_ARCH_FLAGS")) is not None:
-        return tuple(chosen.split())
+    """Returns the compiler flags that Horovod would pick, so that the key needs no compiler."""
+    if (configured := os.environ.get("HOROVOD_BUILD_ARCH_FLAGS")) is not None:
+        return tuple(configured.split())
     features = set(cpuinfo.read_text().split())
     return tuple(f"-m{name}" for name in ("f16c", "avx", "fma") if name in features)

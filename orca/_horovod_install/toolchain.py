@@ -1,4 +1,4 @@
-"""Finds what the build needs, and says in one message all that is missing."""
+"""Finds the tools that the build needs, and reports all missing ones in one message."""
 
 import os
 import re
@@ -32,8 +32,8 @@ class Toolchain:
 
 
 def check_runtime_packages() -> None:
-    """A wheel that is built already needs these, and no compiler."""
-    _refuse(list(_package_problems(_RUNTIME_PACKAGES)))
+    """Raises InstallError unless the packages that a built Horovod imports are installed."""
+    _raise_if_any(list(_package_problems(_RUNTIME_PACKAGES)))
 
 
 def find_toolchain(frameworks: Collection[str]) -> Toolchain:
@@ -51,29 +51,29 @@ def find_toolchain(frameworks: Collection[str]) -> Toolchain:
         problems.append(
             "Python.h was not found. Run `apt install python3-dev` or `dnf install python3-devel`."
         )
-    _refuse(problems)
+    _raise_if_any(problems)
     # The build runs in other folders, where a relative CXX would not be found.
     program = os.path.abspath(shutil.which(compiler[0]) or compiler[0])
     return Toolchain([program, *compiler[1:]], cmake)
 
 
-def _refuse(problems: Sequence[str]) -> None:
+def _raise_if_any(problems: Sequence[str]) -> None:
     if problems:
         raise InstallError("\n- ".join(["Horovod needs what this machine lacks:", *problems]))
 
 
 def _compiler() -> list[str]:
-    if chosen := os.environ.get("CXX", "").strip():
+    if configured := os.environ.get("CXX", "").strip():
         # CXX is a path, which may hold spaces, or a command such as "g++ -m64".
         try:
-            return [chosen] if shutil.which(chosen) else shlex.split(chosen)
+            return [configured] if shutil.which(configured) else shlex.split(configured)
         except ValueError:
-            return [chosen]
+            return [configured]
     return [next(filter(shutil.which, ["g++", "c++", "clang++"]), "g++")]
 
 
 def _cmake() -> str:
-    """The extra's cmake, which is not on PATH unless the environment is activated."""
+    """Returns the cmake of orca's extra, which is on PATH only in an activated environment."""
     try:
         packaged = str(metadata.distribution("cmake").locate_file("cmake/data/bin/cmake"))
     except metadata.PackageNotFoundError:
@@ -85,18 +85,20 @@ def _compiler_problems(compiler: Sequence[str]) -> Iterator[str]:
     if not shutil.which(compiler[0]):
         yield f"The C++ compiler {compiler[0]} was not found. {_GET_COMPILER}"
         return
-    works, output = _try([*compiler, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"], _CXX20_PROBE)
+    works, output = _try_command(
+        [*compiler, "-std=c++20", "-fsyntax-only", "-x", "c++", "-"], _CXX20_PROBE
+    )
     if not works:
         reason = output.strip().partition("\n")[0]
         yield f"{shlex.join(compiler)} cannot compile C++20 ({reason}). {_GET_COMPILER}"
 
 
 def _cmake_problems(cmake: str) -> Iterator[str]:
-    found = re.search(r"cmake version (\d+)\.(\d+)", _try([cmake, "--version"])[1])
-    if not found:
+    match = re.search(r"cmake version (\d+)\.(\d+)", _try_command([cmake, "--version"])[1])
+    if not match:
         yield f"No working cmake was found. {_GET_EXTRA}"
-    elif (int(found[1]), int(found[2])) < (3, 13):
-        yield f"{cmake} is {found[0]}, and 3.13 or later is needed. {_GET_EXTRA}"
+    elif (int(match[1]), int(match[2])) < (3, 13):
+        yield f"{cmake} is {match[0]}, and 3.13 or later is needed. {_GET_EXTRA}"
 
 
 def _package_problems(names: Sequence[str]) -> Iterator[str]:
@@ -104,11 +106,12 @@ def _package_problems(names: Sequence[str]) -> Iterator[str]:
         yield f"Python packages are missing: {', '.join(missing)}. {_GET_EXTRA}"
 
 
-def _try(command: Sequence[str], text: str = "") -> tuple[bool, str]:
+def _try_command(command: Sequence[str], stdin: str = "") -> tuple[bool, str]:
+    """Runs `command` with `stdin`, and returns whether it succeeded and what it printed."""
     try:
-        done = subprocess.run(
-            command, input=text, capture_output=True, text=True, errors="replace", timeout=120
+        run = subprocess.run(
+            command, input=stdin, capture_output=True, text=True, errors="replace", timeout=120
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
-    return done.returncode == 0, done.stdout + done.stderr
+    return run.returncode == 0, run.stdout + run.stderr

@@ -1,15 +1,15 @@
-"""Shell scripts that stand between Horovod's build and its tools, so its source is not edited."""
+"""Shell scripts that wrap the tools of Horovod's build, so that its source needs no edits."""
 
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-# Relative to the installed libraries, so a cached wheel never loads another environment's files.
+# These paths are relative, so that a cached wheel never loads another environment's libraries.
 _LIBRARY_PATH = ";".join(
     f"$ORIGIN/../../{folder}" for folder in ("torch/lib", "tensorflow", "tensorflow/python")
 )
-# Horovod drops HOROVOD_GLOO_IFACE for the connections that carry tensors, so Gloo goes by the host
-# name, which often stands for loopback. This lets a variable give the address instead.
+# Horovod ignores HOROVOD_GLOO_IFACE for the connections that carry tensors, so Gloo uses the host
+# name, which often resolves to loopback. This header lets a variable give the address instead.
 _ADDRESS_HEADER = """\
 #include <cstdio>
 #include <cstdlib>
@@ -23,11 +23,12 @@ static inline int orca_gethostname(char* name, size_t size) {
 
 
 def write_compiler_wrapper(folder: Path, compiler: Sequence[str]) -> Path:
-    """Our flags go last, because Horovod's CMake strips -std from CXXFLAGS and sets its own.
+    """Writes a C++ compiler that corrects Horovod's flags, and returns its path.
 
-    torch's headers refuse anything before C++20. Without TENSORFLOW_VERSION, xla_mpi_ops.cc is
-    empty: it serves GPUs only, and includes headers that TensorFlow no longer ships.
-    _pywrap_tensorflow_internal.so has no soname, so linking it by path would record that path.
+    Our flags go last, because Horovod's CMake strips -std from CXXFLAGS and sets its own. torch's
+    headers need C++20. Undefining TENSORFLOW_VERSION empties xla_mpi_ops.cc, which serves only GPUs
+    and includes headers that TensorFlow no longer ships. _pywrap_tensorflow_internal.so is linked
+    by name, because it has no soname and its path would otherwise be recorded.
     """
     header = folder / "address.h"
     header.write_text(_ADDRESS_HEADER)
@@ -53,10 +54,10 @@ exec {shlex.join(compiler)} "$@" $flags -g0 -O2 -w
 
 
 def write_python_wrapper(folder: Path, python: str, tensorflow: Path | None) -> Path:
-    """The Python that CMake questions about the frameworks.
+    """Writes the Python that CMake asks about the frameworks, and returns its path.
 
-    It denies having a GPU toolkit, which would turn on a GPU build that fails to configure.
-    It imports TensorFlow through a link, because CMake splits that package's path at spaces.
+    It reports no GPU toolkit, since one would turn on a GPU build that fails to configure. It
+    imports TensorFlow through a link, because CMake splits that package's path at spaces.
     """
     links = folder / "links"
     links.mkdir()
@@ -75,6 +76,7 @@ exec {shlex.quote(python)} "$@"
 
 
 def write_cmake_wrapper(folder: Path, cmake: str, python: Path) -> Path:
+    """Writes a cmake that adds our settings when it configures, and returns its path."""
     settings = [
         f"-DPYTHON_EXECUTABLE:FILEPATH={python}",
         # cmake 4 otherwise refuses the bundled Gloo.

@@ -1,4 +1,4 @@
-"""The context, under the names that Analytics Zoo and BigDL gave it."""
+"""The context that manages Ray, under the names that Analytics Zoo and BigDL gave it."""
 
 from orca._ported.paths import old_names
 from ray_context.context import RayContext

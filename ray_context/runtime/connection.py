@@ -96,7 +96,7 @@ def start_local(
     cores: int, settings: RaySettings, paths: Sequence[Path]
 ) -> AbstractContextManager[Connection]:
     """Starts a Ray for this machine alone, which listens only on loopback."""
-    options = {"num_cpus": cores, **settings.node_options, **_as_options(settings.node_flags)}
+    options = {"num_cpus": cores, **settings.node_options, **flags_to_options(settings.node_flags)}
     return _ray_init({**options, "address": "local"}, settings, paths)
 
 
@@ -251,7 +251,7 @@ def _py_modules(paths: Sequence[Path], folder: Path) -> list[str]:
     return [str(entry) for entry in folder.iterdir() if entry.is_dir() or entry.suffix == ".py"]
 
 
-def _as_options(flags: dict[str, Any]) -> dict[str, Any]:
+def flags_to_options(flags: dict[str, Any]) -> dict[str, Any]:
     """Converts flags of `ray start` into arguments of ray.init."""
     parameters = inspect.signature(ray.init).parameters
     options = {}

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="package")
 def bare_environment(tmp_path_factory):
-    """No activated environment: Java only through JAVA_HOME, and a `python3` that is not ours."""
+    """An environment that is not activated: Java only in JAVA_HOME, and a wrong `python3`."""
     tools = tmp_path_factory.mktemp("bin")
     for tool in (*Path("/usr/bin").iterdir(), *Path("/bin").iterdir()):
         if not tool.name.startswith(("java", "python")):
@@ -64,7 +64,7 @@ def start(bare_environment, tmp_path):
 
 @pytest.fixture
 def run(start):
-    """Runs a scenario to its end, and gives all that it and its children printed."""
+    """Runs a scenario to its end, and returns all that it and its children printed."""
 
     def run(scenario, *arguments, inside=(), status=0):
         driver = start(scenario, *arguments, inside=inside)

@@ -40,7 +40,7 @@ def estimator(**arguments):
 
 
 def in_third_epoch(action):
-    """Gives the arguments of a fit that never ends, and whose worker calls `action` once."""
+    """Returns the arguments of an endless fit whose worker calls `action` in its third epoch."""
     from orca.learn.pytorch.callbacks import Callback
 
     class Act(Callback):
@@ -62,11 +62,15 @@ def child(name):
 
 def loses_ray_during_fits():
     trained = None
-    for number, (name, shown) in enumerate([("raylet", "raylet"), ("gcs_server", "GCS")], 1):
+    for number, (name, name_in_message) in enumerate(
+        [("raylet", "raylet"), ("gcs_server", "GCS")], 1
+    ):
         init_orca_context(runtime="ray", cores=1)
         trained, started = trained or estimator(), descendants()
         kill = partial(os.kill, child(name).pid, signal.SIGKILL)
-        with pytest.raises(ContextError, match=f"Ray's {shown} .* has died with exit code 137"):
+        with pytest.raises(
+            ContextError, match=f"Ray's {name_in_message} .* has died with exit code 137"
+        ):
             trained.fit(ROWS, **in_third_epoch(kill))
         assert trained.get_state_dict()["epoch"] == 2 * number
         with pytest.raises(ContextError, match="Call init_orca_context again"):

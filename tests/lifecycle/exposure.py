@@ -16,7 +16,7 @@ from orca import OrcaContext, init_orca_context
 
 
 def _listening():
-    """Gives the address and the process of each socket in this network namespace that listens."""
+    """Yields the address and the process of each listening socket in this network namespace."""
     for each in psutil.net_connections("inet"):
         if each.status == psutil.CONN_LISTEN or (each.type == socket.SOCK_DGRAM and not each.raddr):
             with suppress(psutil.Error):
@@ -65,13 +65,13 @@ def fits_locally(lan_address):
 
 
 def is_private(folder):
-    """Whether a folder of this user's on the way to `folder` keeps every other user out."""
+    """Returns whether `folder` or one of its parents is closed to all other users."""
     found = (each.stat() for each in (folder, *folder.parents))
     return any(each.st_uid == os.getuid() and each.st_mode & 0o777 == 0o700 for each in found)
 
 
 def folders_of_raylets():
-    """Gives the session folder and the spill folder of each node of the running Ray."""
+    """Returns the session folder and the spill folder of each node of the running Ray."""
     own = {f"--raylet_socket_name={node['RayletSocketName']}" for node in ray.nodes()}
     commands = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
     flags = (flag.partition("=") for each in commands if own.intersection(each) for flag in each)

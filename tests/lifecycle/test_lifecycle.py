@@ -60,7 +60,7 @@ def test_what_a_driver_started_ends_with_it_and_nothing_else_does(start, runtime
         scenarios.at_an_address_where_there_is_no_ray,
     ],
 )
-def test_quietly(run, scenario):
+def test_a_scenario_passes_and_prints_nothing(run, scenario):
     assert run(scenario) == ""
 
 

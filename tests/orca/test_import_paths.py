@@ -1,15 +1,10 @@
-"""Each public path imports first thing in an interpreter, and what was left out says so."""
+"""Each public path can be the first import of an interpreter, and loads only what it needs."""
 
 import importlib
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-import torch
-from sklearn.metrics import roc_auc_score
-
-from orca.errors import ArgumentError
 
 METRICS = (
     "Accuracy BinaryAccuracy CategoricalAccuracy SparseCategoricalAccuracy Top5Accuracy Precision "
@@ -68,27 +63,33 @@ HEAVY = {
 }
 
 
-def loaded_by(path, names):
-    """The large libraries that importing these loads."""
+def loaded_by(imports):
+    """Returns the large libraries that importing these names loads."""
     large = "{'pyspark', 'ray', 'torch', 'tensorflow'}"
-    code = f"import sys; from {path} import {', '.join(names.split())}"
+    lines = [f"from {path} import {', '.join(names.split())}" for path, names in imports.items()]
+    code = "; ".join(["import sys", *lines])
     command = [sys.executable, "-c", f"{code}; print(*{large} & sys.modules.keys())"]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert not ended.returncode, ended.stderr
-    return set(ended.stdout.split())
+    run = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert not run.returncode, run.stderr
+    return set(run.stdout.split())
 
 
+def test_the_light_paths_together_load_no_large_library():
+    assert not loaded_by(LIGHT)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", LIGHT)
-def test_these_load_no_large_library(path):
-    assert not loaded_by(path, LIGHT[path])
+def test_a_light_path_can_be_imported_first(path):
+    assert not loaded_by({path: LIGHT[path]})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", HEAVY)
-def test_these_load_no_framework_but_their_own(path):
+def test_a_heavy_path_loads_no_framework_but_its_own(path):
     is_torch = ".learn.pytorch" in path or path == "orca.ml.pytorch"
     own = {"torch"} if is_torch else {"tensorflow"} if ".tf2" in path else set()
-    assert loaded_by(path, HEAVY[path]) - {"pyspark", "ray"} == own
+    assert loaded_by({path: HEAVY[path]}) - {"pyspark", "ray"} == own
 
 
 @pytest.mark.slow
@@ -96,59 +97,12 @@ def test_these_load_no_framework_but_their_own(path):
     ("name", "own"), [("TorchEstimator", "torch"), ("KerasModel", "tensorflow")]
 )
 def test_a_stage_loads_no_framework_but_its_own(name, own):
-    assert loaded_by("orca.ml", name) - {"pyspark", "ray"} == {own}
+    assert loaded_by({"orca.ml": name}) - {"pyspark", "ray"} == {own}
 
 
-def test_every_name_is_there():
+def test_every_public_name_exists():
     for path, names in HEAVY.items():
         module = importlib.import_module(path)
         assert [name for name in names.split() if not hasattr(module, name)] == [], path
     with pytest.raises(ImportError, match="cannot import name 'nothing'"):
         from orca import nothing  # noqa: F401
-
-
-@pytest.mark.parametrize(
-    ("path", "feature"),
-    [
-        ("orca.learn.bigdl", "JVM"),
-        ("orca.learn.tf.estimator", "TensorFlow 1"),
-        ("orca.learn.mxnet", "MXNet"),
-        ("orca.learn.openvino.estimator", "OpenVINO"),
-    ],
-)
-def test_what_was_left_out_says_so(path, feature):
-    with pytest.raises(ImportError, match=f"{feature}.* is left out of orca"):
-        importlib.import_module(path)
-
-
-def test_so_do_the_calls_that_ask_for_it():
-    from orca.learn import pytorch, tf2
-
-    with pytest.raises(ArgumentError, match="MMCV is left out"):
-        pytorch.Estimator.from_mmcv(mmcv_runner_creator=None)
-    with pytest.raises(ArgumentError, match="JVM backend"):
-        tf2.Estimator.from_keras(backend="bigdl")
-
-
-def test_local_paths():
-    from orca.dllib.utils.file_utils import is_local_path
-
-    paths = ["a/b", "file:///a", "hdfs://host/a", "s3://bucket/a"]
-    assert list(map(is_local_path, paths)) == [True, True, False, False]
-
-
-def test_accumulators_add_up_batches():
-    from orca.learn import metrics
-    from orca.learn.pytorch import pytorch_metrics
-
-    scores, labels = torch.tensor([0.1, 0.8, 0.6, 0.3, 0.9]), torch.tensor([0, 1, 0, 1, 1])
-    expected = {
-        pytorch_metrics.Accuracy(): 3 / 5,
-        pytorch_metrics.AUROC(): roc_auc_score(labels, scores),
-        metrics.MAE().get_pytorch_metric(): np.abs(scores.numpy() - labels.numpy()).mean(),
-    }
-    for accumulator, value in expected.items():
-        for rows in (slice(0, 1), slice(1, 5)):
-            accumulator(scores[rows], labels[rows])
-            accumulator.compute()
-        assert accumulator.compute().item() == pytest.approx(value)

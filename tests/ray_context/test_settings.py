@@ -1,22 +1,10 @@
-"""What init_orca_context, OrcaContext and `import orca` do before anything starts."""
-
-import os
-import socket
-import subprocess
-import sys
-import zipfile
-from pathlib import Path
+"""How the arguments of `init_orca_context` are parsed and checked."""
 
 import pytest
 
-import orca
-from orca import OrcaContext, init_orca_context, stop_orca_context
-from orca.data._blocks.transfer import spark_to_blocks
+from orca import init_orca_context
 from orca.errors import ContextError
-from orca.ray import OrcaRayContext, RayOnSparkContext
-from ray_context.environment import libraries
-from ray_context.modes import standalone
-from ray_context.runtime import connection
+from orca.ray import OrcaRayContext
 from ray_context.settings import Settings
 
 
@@ -88,14 +76,6 @@ def test_every_keyword_of_bigdl_orca_is_accepted_and_none_reaches_ray_init():
         assert Settings.parse(runtime, 2, None, given).ray.options == {}
 
 
-@pytest.mark.parametrize("make", [OrcaRayContext, RayOnSparkContext])
-def test_a_context_made_directly_refuses_what_it_would_drop(make):
-    with pytest.raises(ContextError, match="Did you mean object_store_memory="):
-        make(object_store_mem="1g")
-    with pytest.raises(ContextError, match=r"Call its init\(\)"):
-        make(init_ray_on_spark=True)
-
-
 @pytest.mark.parametrize(
     "option",
     [
@@ -124,91 +104,3 @@ def test_a_secret_in_a_java_option_is_refused_and_not_shown(option):
 def test_a_java_option_that_holds_no_secret_is_accepted(options):
     conf = {"spark.driver.extraJavaOptions": options}
     assert Settings.parse("spark", 2, None, {"conf": conf}).spark.conf == conf
-
-
-def test_sizes_are_known_before_ray_starts():
-    try:
-        context = OrcaRayContext(runtime="ray", cores=6)
-        assert (context.num_ray_nodes, context.ray_node_cpu_cores) == (1, 6)
-        assert context.worker_shape(4).cores == 1
-        assert not context.initialized
-    finally:
-        stop_orca_context()
-
-
-def test_a_server_that_is_not_ray_is_refused(monkeypatch):
-    monkeypatch.setattr(connection, "_CONNECT_SECONDS", 0.4)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        address = f"127.0.0.1:{silent.getsockname()[1]}"
-        with pytest.raises(ContextError, match=r"No Ray cluster answered.*timed out"):
-            init_orca_context(runtime="ray", address=address)
-
-
-def test_an_unreachable_master_is_refused_before_spark_starts(monkeypatch):
-    monkeypatch.setattr(standalone, "_CONNECT_SECONDS", 0.4)
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        master = f"spark://127.0.0.1:{unused.getsockname()[1]}"
-        with pytest.raises(ContextError, match=f"No Spark master answered at {master}.*Pass the"):
-            init_orca_context("standalone", master=master)
-
-
-def test_spark_connect_is_refused(monkeypatch):
-    remote = type("DataFrame", (), {"__module__": "pyspark.sql.connect.dataframe"})()
-    with pytest.raises(ContextError, match="Spark Connect is not supported"):
-        spark_to_blocks(remote, ["id"], None)
-    monkeypatch.setenv("SPARK_REMOTE", "local")
-    with pytest.raises(ContextError, match="Spark Connect is not supported"):
-        init_orca_context(cluster_mode="local")
-
-
-@pytest.mark.parametrize(
-    ("name", "default", "good", "bad"),
-    [
-        ("log_output", False, True, "yes"),
-        ("pandas_read_backend", "spark", "pandas", "dask"),
-        ("serialize_data_creator", False, True, 1),
-        ("train_data_store", "DRAM", "DISK_4", "DISK_"),
-        ("barrier_mode", True, False, None),
-        ("_eager_mode", True, False, 0),
-        ("_shard_size", None, 100, 0),
-    ],
-)
-def test_settings_are_checked(name, default, good, bad):
-    assert getattr(OrcaContext, name) == default
-    try:
-        setattr(OrcaContext, name, good)
-        with pytest.raises(ContextError, match=f"OrcaContext.{name} must be"):
-            setattr(OrcaContext, name, bad)
-        assert getattr(OrcaContext, name) == good
-    finally:
-        setattr(OrcaContext, name, default)
-
-
-def test_libraries_are_laid_out_for_import(tmp_path):
-    for name in ("one.py", "pkg/__init__.py", "pkg/__pycache__/x.pyc", "src/two.py"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    paths = libraries.parse([tmp_path / "one.py", tmp_path / "pkg", tmp_path / "src"])
-    with zipfile.ZipFile(libraries.archive(paths, tmp_path)) as archive:
-        assert sorted(archive.namelist()) == ["one.py", "pkg/", "pkg/__init__.py", "two.py"]
-
-
-def python(script, folder):
-    env = {**os.environ, "PYTHONPATH": str(Path(orca.__file__).parents[1])}
-    command = [sys.executable, script]
-    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=60)
-
-
-def test_importing_and_stopping_load_nothing_heavy(tmp_path):
-    (tmp_path / "job.py").write_text(
-        "import sys, orca\norca.stop_orca_context()\n"
-        "print({'pyspark', 'ray', 'torch', 'tensorflow'} & set(sys.modules))"
-    )
-    assert python("job.py", tmp_path).stdout == "set()\n"
-
-
-@pytest.mark.parametrize("name", ["learn.py", "ray_context.py"])
-def test_a_users_module_that_hides_ours_is_named(tmp_path, name):
-    (tmp_path / name).write_text("import orca")
-    assert f"{name} hides the package" in python(name, tmp_path).stderr

@@ -1,8 +1,6 @@
-import numpy as np
 import pytest
 
-from ray_context.arguments import positive_int, size_in_bytes
-from ray_context.errors import ContextError, ResourceError
+from ray_context.errors import ResourceError
 from ray_context.sizing import WorkerShape, shape_workers, with_gpus
 
 
@@ -17,7 +15,9 @@ from ray_context.sizing import WorkerShape, shape_workers, with_gpus
         (1, 1, 2, [8], 1, WorkerShape(1, 1, 2)),
     ],
 )
-def test_cores_become_workers(per_node, nodes, node_cores, node_cpus, spark_cpus, wanted):
+def test_cores_are_divided_evenly_among_workers(
+    per_node, nodes, node_cores, node_cpus, spark_cpus, wanted
+):
     shape = shape_workers(
         per_node, nodes=nodes, node_cores=node_cores, node_cpus=node_cpus, spark_cpus=spark_cpus
     )
@@ -38,21 +38,6 @@ def test_what_can_never_fit_is_refused(per_node, nodes, node_cores, node_cpus, s
         shape_workers(
             per_node, nodes=nodes, node_cores=node_cores, node_cpus=node_cpus, spark_cpus=spark_cpus
         )
-
-
-def test_counts():
-    assert [positive_int("cores", value) for value in (2, "2", np.int64(2))] == [2, 2, 2]
-    for value in (0, -1, 1.5, True, "two", None):
-        with pytest.raises(ContextError, match="cores must be a whole number"):
-            positive_int("cores", value)
-
-
-def test_sizes():
-    sizes = {"50b": 50, "100k": 102_400, "250m": 250 << 20, "1.5GB": 3 << 29, 4096: 4096}
-    assert {text: size_in_bytes("memory", text) for text in sizes} == sizes
-    for value in ("lots", "0g", "-1g", "2x"):
-        with pytest.raises(ContextError, match="memory must be a size"):
-            size_in_bytes("memory", value)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +61,7 @@ def test_a_number_of_workers_overrides_the_sizing_and_a_minimum_allows_fewer(
     ("asked", "refusal"),
     [({"workers": 17}, "17 workers need"), ({"min_workers": 3}, "min_workers is 3")],
 )
-def test_a_number_of_workers_that_can_never_be_had_is_refused(asked, refusal):
+def test_an_impossible_number_of_workers_is_refused(asked, refusal):
     with pytest.raises(ResourceError, match=refusal):
         shape_workers(1, nodes=2, node_cores=8, node_cpus=[8, 8], **asked)
 

@@ -104,7 +104,7 @@ def connect(env: Mapping[str, str], conf: Mapping[str, str]) -> Iterator[Hadoop]
     """Starts the client's JVM through spark-submit, for Spark's class path, defaults and login."""
     client_conf = {
         **{key: value for key, value in conf.items() if key.startswith(_CLIENT_SETTINGS)},
-        **{key: _system_properties(key, conf, env["SPARK_HOME"]) for key in _JAVA_OPTIONS},
+        **{key: system_properties(key, conf, env["SPARK_HOME"]) for key in _JAVA_OPTIONS},
         "spark.master": "yarn",
         "spark.submit.deployMode": "client",
         "spark.driver.memory": "256m",
@@ -131,7 +131,7 @@ def connect(env: Mapping[str, str], conf: Mapping[str, str]) -> Iterator[Hadoop]
             gateway.proc.wait()
 
 
-def _system_properties(key: str, conf: Mapping[str, str], spark_home: str) -> str:
+def system_properties(key: str, conf: Mapping[str, str], spark_home: str) -> str:
     """Returns the -D options in the Java options `key`.
 
     The other options, such as agents, ports and heap sizes, are meant for the driver alone.

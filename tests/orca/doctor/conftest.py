@@ -5,7 +5,6 @@ from importlib import metadata
 
 import pytest
 
-from orca._cli import main
 from orca._doctor import command
 
 VARIABLES = (
@@ -22,19 +21,15 @@ def plain_machine(monkeypatch):
 
 
 @pytest.fixture
-def doctor(monkeypatch, capsys):
-    """Runs the command on some of its topics, and gives its status and what it printed."""
-    checks = command._CHECKS
-
-    def run(*topics):
-        monkeypatch.setattr(command, "_CHECKS", {topic: checks[topic] for topic in topics})
-        return main(["doctor"]), capsys.readouterr().out
-
-    return run
+def doctor(capsys):
+    """Runs the checks of some topics, and returns the exit status and the output."""
+    return lambda *topics: (command.doctor(topics), capsys.readouterr().out)
 
 
 @pytest.fixture
 def program(tmp_path):
+    """Writes an executable shell script, in a folder whose name needs quoting."""
+
     def write(name, body):
         path = tmp_path / "it's $HOME" / "bin" / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +42,7 @@ def program(tmp_path):
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """A folder ahead of the real packages."""
+    """A folder that comes before the real packages on `sys.path`."""
     folder = tmp_path / "site"
     folder.mkdir()
     monkeypatch.setattr(sys, "path", [os.fspath(folder), *sys.path])
@@ -56,7 +51,7 @@ def site(tmp_path, monkeypatch):
 
 @pytest.fixture
 def installed(site, monkeypatch):
-    """Changes the versions in the packages' metadata. None takes a package away."""
+    """Changes the versions in the packages' metadata. None makes a package look missing."""
     find = metadata.Distribution.from_name
 
     def declare(**versions):

@@ -3,7 +3,7 @@ import sys
 
 from orca._doctor import command
 
-WATCHED = """
+AUDITED_PROGRAM = """
 import socket, sys
 
 def watch(event, args):
@@ -21,10 +21,10 @@ sys.exit(status)
 """
 
 
-def test_a_sound_installation_passes_with_no_heavy_import_and_no_connection():
-    run = subprocess.run([sys.executable, "-c", WATCHED], capture_output=True, text=True)
+def test_a_good_installation_passes_with_no_heavy_import_and_no_connection():
+    run = subprocess.run([sys.executable, "-c", AUDITED_PROGRAM], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    for topic in command._CHECKS:
+    for topic in command.CHECKS:
         assert f" {topic} " in run.stdout
     assert "orca can start here" in run.stdout
     assert "loaded: set()" in run.stdout

@@ -6,7 +6,7 @@ import pytest
 
 @pytest.fixture
 def script(tmp_path):
-    """Writes an executable shell script, in a folder whose name is hard on quoting."""
+    """Writes an executable shell script, in a folder whose name needs quoting."""
     folder = tmp_path / """it's a "tool" $HOME `x`"""
     folder.mkdir()
 

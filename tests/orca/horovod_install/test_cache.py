@@ -32,11 +32,11 @@ def test_a_wheel_is_stored_whole_or_not_at_all(tmp_path, monkeypatch):
 
 
 def test_a_second_command_says_that_it_waits_and_gives_up_in_time(tmp_path):
-    said = []
+    messages = []
     with (
         CacheEntry(tmp_path, TARGET).locked(print),
         pytest.raises(InstallError, match="--cache-dir"),
-        CacheEntry(tmp_path, TARGET).locked(said.append, timeout=0.1),
+        CacheEntry(tmp_path, TARGET).locked(messages.append, timeout=0.1),
     ):
         pass
-    assert said[0].startswith("Waiting for another")
+    assert messages[0].startswith("Waiting for another")

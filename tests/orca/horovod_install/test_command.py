@@ -8,8 +8,8 @@ from orca._horovod_install.errors import InstallError
 
 
 @pytest.fixture
-def refusal(tmp_path, capsys, monkeypatch):
-    """Runs a forced build that must fail, and returns what it said."""
+def failed_build(tmp_path, capsys, monkeypatch):
+    """Runs a forced build that must fail, and returns its error message."""
     # Even if a check is lost, nothing is downloaded or built.
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
@@ -22,16 +22,16 @@ def refusal(tmp_path, capsys, monkeypatch):
     return run
 
 
-def test_no_framework(refusal, only_installed):
+def test_no_framework(failed_build, only_installed):
     only_installed()
-    assert "pip install 'orca-estimator[torch]'" in refusal()
+    assert "pip install 'orca-estimator[torch]'" in failed_build()
 
 
-def test_everything_that_is_missing_is_named_at_once(refusal, only_installed, monkeypatch):
+def test_everything_that_is_missing_is_named_at_once(failed_build, only_installed, monkeypatch):
     only_installed(torch="2.16.0", psutil="7")
     monkeypatch.setenv("PATH", "/nonexistent")
     monkeypatch.delenv("CXX", raising=False)
-    message = refusal()
+    message = failed_build()
     assert "g++ was not found. Install g++" in message
     assert "No working cmake" in message
     assert "- make was not found" in message
@@ -39,27 +39,27 @@ def test_everything_that_is_missing_is_named_at_once(refusal, only_installed, mo
     assert "pip install 'orca-estimator[horovod]'" in message
 
 
-def test_an_old_compiler(refusal, script, monkeypatch):
+def test_an_old_compiler(failed_build, script, monkeypatch):
     compiler = script("g++", 'case $* in *c++20*) echo "unknown standard" >&2; exit 1; esac')
     monkeypatch.setenv("CXX", str(compiler))
-    assert "cannot compile C++20 (unknown standard). Install g++ 10" in refusal()
+    assert "cannot compile C++20 (unknown standard). Install g++ 10" in failed_build()
 
 
-def test_an_old_cmake(refusal, only_installed, script, monkeypatch):
+def test_an_old_cmake(failed_build, only_installed, script, monkeypatch):
     only_installed(torch="2.16.0")
     monkeypatch.setenv("PATH", str(script("cmake", "echo cmake version 3.9.1").parent))
-    assert "is cmake version 3.9, and 3.13 or later is needed" in refusal()
+    assert "is cmake version 3.9, and 3.13 or later is needed" in failed_build()
 
 
-def test_no_index(refusal):
-    message = refusal()
+def test_no_index(failed_build):
+    message = failed_build()
     assert "No matching distribution found for horovod==0.28.1" in message
     assert "PIP_FIND_LINKS" in message
 
 
-def test_a_cache_that_cannot_be_written(refusal, tmp_path):
+def test_a_cache_that_cannot_be_written(failed_build, tmp_path):
     (tmp_path / "cache").touch()
-    assert "Choose another folder with --cache-dir" in refusal()
+    assert "Choose another folder with --cache-dir" in failed_build()
 
 
 def test_jobs_must_be_positive(capsys):
@@ -68,7 +68,7 @@ def test_jobs_must_be_positive(capsys):
     assert "at least 1" in capsys.readouterr().err
 
 
-class Steps:
+class FakeSteps:
     """Records which slow steps the command takes, without taking them."""
 
     def __init__(self, folder):
@@ -77,7 +77,7 @@ class Steps:
         self.broken = False
 
     @contextmanager
-    def built_wheel(self, target, toolchain, jobs, log):
+    def build_wheel(self, target, toolchain, jobs, log):
         self.taken.append("build")
         wheel = self.folder / f"{target.version}.whl"
         wheel.touch()
@@ -103,8 +103,8 @@ class Steps:
 @pytest.fixture
 def steps(tmp_path, monkeypatch, only_installed):
     only_installed(torch="2.16.0")
-    steps = Steps(tmp_path)
-    for name in ["built_wheel", "install_wheel", "run_self_test", "installed_version"]:
+    steps = FakeSteps(tmp_path)
+    for name in ["build_wheel", "install_wheel", "run_self_test", "installed_version"]:
         monkeypatch.setattr(command, name, getattr(steps, name))
     monkeypatch.setattr(command, "find_toolchain", lambda frameworks: None)
     monkeypatch.setattr(command, "check_runtime_packages", lambda: None)

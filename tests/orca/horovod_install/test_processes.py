@@ -1,13 +1,13 @@
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 from orca._horovod_install.errors import InstallError
 from orca._horovod_install.processes import run_logged
+from tests.waiting import eventually
 
 # The command with a step that hangs, in place of the build.
 HANGING_COMMAND = """
@@ -23,14 +23,7 @@ sys.exit(_cli.main(["install-horovod"]))
 """
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def ended(pid):
+def has_ended(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -42,7 +35,7 @@ def test_a_silent_step_is_stopped_with_its_children(tmp_path):
     command = ["sh", "-c", "sleep 60 & echo $!; wait"]
     with pytest.raises(InstallError, match="Step printed nothing for 1 s"):
         run_logged("Step", command, log, remedy="", silence_limit=1)
-    eventually(lambda: ended(int(log.read_text().split()[-1])))
+    assert eventually(lambda: has_ended(int(log.read_text().split()[-1])))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -50,9 +43,9 @@ def test_a_signal_leaves_no_process_behind(tmp_path, number):
     log = tmp_path / "log"
     log.touch()
     with subprocess.Popen([sys.executable, "-c", HANGING_COMMAND, log]) as command:
-        eventually(lambda: log.read_text().count("\n") == 2)
+        assert eventually(lambda: log.read_text().count("\n") == 2)
         grandchild = int(log.read_text().split()[-1])
-        assert not ended(grandchild)
+        assert not has_ended(grandchild)
         command.send_signal(number)
         assert command.wait(30) == 128 + number
-    eventually(lambda: ended(grandchild))
+    assert eventually(lambda: has_ended(grandchild))

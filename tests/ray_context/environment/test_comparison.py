@@ -5,12 +5,12 @@ import pytest
 from orca.errors import ContextError
 from ray_context.environment import comparison
 
-OWN = {"Python": "3.11.7", "ray": "2.61.0", "numpy": "2.3.0", "torch": "2.13.0+cu130"}
+DRIVER = {"Python": "3.11.7", "ray": "2.61.0", "numpy": "2.3.0", "torch": "2.13.0+cu130"}
 
 
 def check(**changes):
-    other = {name: version for name, version in (OWN | changes).items() if version is not None}
-    comparison.check({"node a": OWN, "node b": other}, OWN)
+    other = {name: version for name, version in (DRIVER | changes).items() if version is not None}
+    comparison.check({"node a": DRIVER, "node b": other}, DRIVER)
 
 
 @pytest.mark.parametrize(
@@ -23,13 +23,13 @@ def check(**changes):
         ({"numpy": None}, "numpy is 2.3.0 on the driver and missing on node b"),
     ],
 )
-def test_what_cannot_work_is_an_error(changes, message):
+def test_a_difference_that_cannot_work_is_an_error(changes, message):
     with pytest.raises(ContextError, match=f"{message}. .*penv_archive"):
         check(**changes)
 
 
 @pytest.mark.parametrize("changes", [{"torch": None}, {"torch": "2.13.1"}, {"numpy": "2.0.0"}])
-def test_what_may_work_is_a_warning(changes):
+def test_a_difference_that_may_work_is_a_warning(changes):
     with pytest.warns(UserWarning, match=f"{next(iter(changes))} is .* on node b"):
         check(**changes)
 

@@ -29,7 +29,7 @@ def java_home(tmp_path, monkeypatch):
         ("4.3.0.dev1", ["17.0.15", "25.0.1"], ["1.8.0_402", "26"]),
     ],
 )
-def test_each_spark_has_its_own_javas(spark, accepted, refused):
+def test_each_spark_version_accepts_only_its_java_releases(spark, accepted, refused):
     for release in accepted:
         versions.check_java_release(release, spark, "here")
     for release in refused:

@@ -1,4 +1,4 @@
-"""From arguments and Spark's settings to executors and their memory."""
+"""How the context's arguments become the memory overhead of Spark's executors."""
 
 import pytest
 
@@ -6,9 +6,6 @@ from orca.errors import ResourceError
 from ray_context.modes import spark_conf
 from ray_context.runtime import memory
 from ray_context.settings import Settings
-from ray_context.spark import executors
-
-MIB = 1 << 20
 
 
 def conf(cores=2, nodes=3, **arguments):
@@ -53,48 +50,3 @@ def test_where_spark_has_sized_the_container_only_its_setting_is_advised():
         conf(conf={memory.OVERHEAD: "1g"}, extra_executor_memory_for_ray="8g")
     assert "extra_executor" not in str(refusal.value)
     conf(conf={memory.OVERHEAD: str(refusal.value).rpartition("=")[2].rstrip(".")})
-
-
-@pytest.mark.parametrize(
-    ("given", "left"),
-    [
-        ({}, 0),
-        ({"spark.executor.memory": "10g", "spark.executor.memoryOverhead": "4096"}, 3072),
-        ({"spark.executor.memory": "10g", "spark.executor.memoryOverheadFactor": "0.5"}, 4096),
-    ],
-)
-def test_what_a_live_sessions_container_leaves(given, left):
-    assert memory.left_for_ray(given) == left * MIB
-
-
-@pytest.mark.parametrize(
-    ("free", "is_requested", "expected"),
-    [(9000, False, 1000), (1000, False, 450), (1000, True, None), (64, False, None)],
-)
-def test_two_nodes_on_a_host_share_its_shared_memory(free, is_requested, expected):
-    hosts = [("a", 9000 * MIB), ("b", free * MIB), ("b", free * MIB)]
-    store = memory.shared_store(1000 * MIB, hosts, is_requested=is_requested)
-    assert store == (expected and expected * MIB)
-
-
-def test_the_store_is_what_the_workers_leave_and_never_nothing():
-    ample, tight = (memory.NodeMemory.of(MIB, 2, total=t * MIB, store=None) for t in (8192, 1512))
-    assert (ample.store, tight.store) == ((8192 - 512 - 2048) * MIB, 200 * MIB)
-
-
-@pytest.mark.parametrize(
-    ("given", "count"),
-    [
-        ({"master": "yarn", "executor.instances": "5"}, 5),
-        ({"cores.max": "8", "executor.cores": "2", "executor.instances": "1"}, 4),
-        ({"cores.max": "7", "executor.cores": "2"}, 3),
-        ({"master": "yarn"}, 2),
-        ({"master": "spark://m:7077"}, None),
-        ({"dynamicAllocation.enabled": "True"}, 1),
-        ({"dynamicAllocation.enabled": "true", "dynamicAllocation.minExecutors": "4"}, 4),
-    ],
-)
-def test_how_many_executors_spark_has_asked_for(given, count):
-    assert (
-        executors.requested_count({f"spark.{key}": value for key, value in given.items()}) == count
-    )

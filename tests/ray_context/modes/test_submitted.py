@@ -1,29 +1,11 @@
-"""What a session is started with, and what spark-submit leaves no time for."""
+"""How the context's arguments combine with those of the spark-submit command."""
 
 import pytest
 
 from orca.errors import ContextError
-from ray_context.environment import libraries
 from ray_context.modes import submitted
 from ray_context.settings import Settings
 from ray_context.spark import session
-
-
-@pytest.mark.parametrize(
-    ("master", "conf", "is_on"),
-    [
-        ("local[2,4]", {}, True),
-        ("local-cluster[2,1,600]", {}, True),
-        ("yarn", {}, True),
-        ("k8s://https://api", {}, True),
-        ("spark://master:7077", {}, False),
-        ("yarn", {"spark.shuffle.service.enabled": "True"}, False),
-        ("yarn", {"spark.authenticate": "false"}, False),
-    ],
-)
-def test_where_authentication_is_turned_on(master, conf, is_on):
-    added = session.authentication_conf({"spark.master": master, **conf})
-    assert added.get("spark.authenticate") == ("true" if is_on else None)
 
 
 @pytest.fixture
@@ -79,13 +61,3 @@ def test_an_environment_that_the_command_does_not_ship_is_refused(submit):
         submit({"spark.master": "k8s://https://api"}, penv_archive="env.tar.gz")
     command = {"spark.master": "yarn", "spark.yarn.dist.archives": "env.tar.gz#environment"}
     assert command.items() <= submit(command, penv_archive="env.tar.gz").items()
-
-
-def test_in_a_container_a_library_must_have_come_with_the_command(monkeypatch, tmp_path):
-    monkeypatch.setenv("SPARK_YARN_STAGING_DIR", "hdfs:///staging")
-    (tmp_path / "shipped_module.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path / "shipped_archive.zip")
-    assert libraries.parse("home/shipped_module.py,home/shipped_archive.zip") == ()
-    with pytest.raises(ContextError, match=r"forgotten\.py.*--py-files"):
-        libraries.parse("home/forgotten.py")

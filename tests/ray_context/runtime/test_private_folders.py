@@ -5,21 +5,20 @@ from pathlib import Path
 import pytest
 
 from ray_context.errors import ContextError
-from ray_context.runtime import processes as launch
-from ray_context.runtime import ray_defaults
+from ray_context.runtime import processes, ray_defaults
 
 
 def test_a_folder_that_was_opened_to_others_is_closed_again(tmp_path):
-    launch.private_folder(tmp_path).chmod(0o777)
-    assert launch.private_folder(tmp_path).stat().st_mode & 0o777 == 0o700
+    processes.private_folder(tmp_path).chmod(0o777)
+    assert processes.private_folder(tmp_path).stat().st_mode & 0o777 == 0o700
 
 
 def test_a_link_in_the_folders_place_is_refused(tmp_path):
-    folder = launch.private_folder(tmp_path)
+    folder = processes.private_folder(tmp_path)
     folder.rmdir()
     folder.symlink_to(tmp_path)
     with pytest.raises(ContextError, match="is a link or belongs to another user"):
-        launch.private_folder(tmp_path)
+        processes.private_folder(tmp_path)
 
 
 @pytest.mark.parametrize("way", ["option", "system_config", "variable"])

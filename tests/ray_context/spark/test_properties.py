@@ -1,13 +1,10 @@
-"""What reaches spark-submit in a file, and what the helper JVM is spared."""
+"""The private properties file in which settings reach spark-submit."""
 
 import shlex
 import stat
 from pathlib import Path
 
-from ray_context.modes.yarn import hadoop
 from ray_context.spark import properties
-
-KEY = "spark.driver.extraJavaOptions"
 
 
 def test_the_file_is_private_and_has_the_defaults_before_the_jobs_own(tmp_path, monkeypatch):
@@ -30,11 +27,3 @@ def test_the_users_own_submit_arguments_and_properties_file_are_kept(tmp_path, m
     option, path, *rest = shlex.split(env["PYSPARK_SUBMIT_ARGS"])
     assert (option, rest) == ("--properties-file", others)
     assert Path(path).read_text().splitlines() == ["spark.a theirs", "", "spark.c=secret"]
-
-
-def test_the_helper_gets_the_drivers_properties_and_none_of_its_ports(tmp_path, monkeypatch):
-    monkeypatch.setenv("SPARK_CONF_DIR", str(tmp_path))
-    options = '-Xms2g -Dkrb="a b" \\\n  -Dcom.sun.management.jmxremote.port=9 -javaagent:x -Dz=1'
-    (tmp_path / "spark-defaults.conf").write_text(f"# {KEY} -Dno\n{KEY} {options}\n")
-    assert hadoop._system_properties(KEY, {}, "") == '-Dorca.client=1 -Dkrb="a b" -Dz=1'
-    assert hadoop._system_properties(KEY, {KEY: "-Xmx9g -Da"}, "") == "-Dorca.client=1 -Da"

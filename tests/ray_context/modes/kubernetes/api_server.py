@@ -1,4 +1,4 @@
-"""As much of a Kubernetes API server as Spark uses. It keeps all that it was sent."""
+"""A fake of the part of the Kubernetes API that Spark uses. It records all that it receives."""
 
 import asyncio
 import copy
@@ -43,7 +43,7 @@ class ApiServer:
         self._loop.close()
 
     def pods(self, role):
-        """All that were ever asked for."""
+        """Returns all pods with this role that were ever created."""
         pods = (found for found in self.created if found["kind"] == "Pod")
         return [pod for pod in pods if pod["metadata"]["labels"]["spark-role"] == role]
 

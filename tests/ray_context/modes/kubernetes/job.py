@@ -13,7 +13,7 @@ import ray
 from orca import OrcaContext, init_orca_context
 
 
-def place():
+def describe_worker():
     before = shutil.disk_usage("/dev/shm").used
     held = ray.put(np.ones(100 << 20, np.uint8))  # more than a pod's own /dev/shm holds
     shared = shutil.disk_usage("/dev/shm").used - before
@@ -24,4 +24,6 @@ def place():
 if __name__ == "__main__":
     init_orca_context(cluster_mode="k8s-cluster", cores=1, memory="512m")
     OrcaContext.get_ray_context()
-    Path(sys.argv[1]).write_text(json.dumps(ray.get(ray.remote(place).remote(), timeout=60)))
+    Path(sys.argv[1]).write_text(
+        json.dumps(ray.get(ray.remote(describe_worker).remote(), timeout=60))
+    )

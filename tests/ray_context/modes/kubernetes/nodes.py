@@ -1,4 +1,4 @@
-"""What becomes of the pods that the API server is sent."""
+"""Fake Kubernetes nodes, which handle the pods that the fake API server receives."""
 
 import os
 import shutil
@@ -6,10 +6,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 from ray_context.environment import versions
+from tests.waiting import eventually
 
 IP = "127.0.0.1"
 # The JVM is process 1, with a host name and a /dev/shm of its own.
@@ -97,11 +97,11 @@ class Local:
                 assert volume["emptyDir"]["medium"] == "Memory"
                 shared_memory = volume["emptyDir"]["sizeLimit"].removesuffix("i")
                 continue
-            moved[mount["mountPath"]] = place = folder / mount["name"]
-            place.mkdir()
+            moved[mount["mountPath"]] = mount_folder = folder / mount["name"]
+            mount_folder.mkdir()
             if "configMap" in volume:
                 for file, text in _config_map(server, volume["configMap"]["name"]).items():
-                    (place / file).write_text(text)
+                    (mount_folder / file).write_text(text)
 
         def local(text):
             return next((text.replace(k, str(v)) for k, v in moved.items() if k in text), text)
@@ -159,8 +159,8 @@ def ended(code):
 
 
 def _config_map(server, name):
-    """Spark makes it after the pod."""
-    _wait_for(lambda: ("configmaps", name) in server.objects)
+    """Waits for the config map, which Spark creates after the pod, and returns its files."""
+    assert eventually(lambda: ("configmaps", name) in server.objects, 60)
     return server.objects["configmaps", name].get("data", {})
 
 
@@ -169,12 +169,5 @@ def _services(server, role):
         return [name for kind, name in list(server.objects) if kind == "services"]
 
     if role == "driver":
-        _wait_for(names)
+        assert eventually(names, 60)
     return names()
-
-
-def _wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Real Spark against an API server on loopback."""
+"""Runs a real Spark against a fake Kubernetes API server on loopback."""
 
 import json
 import socket
@@ -59,7 +59,9 @@ def shared_memory(pod):
     return [volume["emptyDir"] for volume in pod["spec"]["volumes"] if volume["name"] in names]
 
 
-def test_what_is_asked_for_and_why_it_never_comes(serve, monkeypatch):
+def test_pods_have_the_requested_sizes_and_the_error_says_why_they_did_not_start(
+    serve, monkeypatch
+):
     wait = executors.wait_for  # a start_timeout this short would end a slow JVM's start too
     monkeypatch.setattr(executors, "wait_for", lambda sc, count, seconds: wait(sc, count, 6))
     server = serve(nodes.Scripted(UNSCHEDULABLE, NO_IMAGE))
@@ -109,7 +111,7 @@ def test_pods_that_fail_until_spark_gives_up(serve, tmp_path, monkeypatch):
     assert not server.objects
 
 
-def test_a_wrong_account_or_address_makes_nothing(serve):
+def test_a_wrong_account_or_address_creates_no_pod(serve):
     server = serve(nodes.Scripted(UNSCHEDULABLE))
     with pytest.raises(ContextError, match="does not accept the credentials"):
         start(server, {"spark.kubernetes.authenticate.oauthToken": "expired"})
@@ -140,10 +142,10 @@ def test_a_client_runs_ray_in_a_pod_on_the_shipped_python(serve, local_node, tmp
     start(server, cores=1, memory="512m", penv_archive=archive, init_ray_on_spark=True)
 
     ray.cloudpickle.register_pickle_by_value(job)
-    place = ray.get(ray.remote(job.place).remote(), timeout=60)
+    report = ray.get(ray.remote(job.describe_worker).remote(), timeout=60)
     (pod,) = server.pods("executor")
-    assert (place["host"], place["mark"]) == (pod["spec"]["hostname"], "shipped")
-    assert place["shared"] >= 100 << 20
+    assert (report["host"], report["mark"]) == (pod["spec"]["hostname"], "shipped")
+    assert report["shared"] >= 100 << 20
     assert OrcaContext.get_spark_session().range(10).count() == 10
     stop_orca_context()
     assert not server.objects
@@ -169,9 +171,9 @@ def test_a_submitted_driver_runs_in_a_pod_with_little_shared_memory(serve, local
 
     (driver,), (pod,) = server.pods("driver"), server.pods("executor")
     assert server.objects["pods", driver["metadata"]["name"]]["status"]["phase"] == "Succeeded"
-    place = json.loads((tmp_path / "out").read_text())
-    assert place["host"] == pod["spec"]["hostname"]
-    assert place["shared"] >= 100 << 20
+    report = json.loads((tmp_path / "out").read_text())
+    assert report["host"] == pod["spec"]["hostname"]
+    assert report["shared"] >= 100 << 20
     assert shared_memory(driver) == []
     limit = pod["spec"]["containers"][0]["resources"]["limits"]["memory"]
     assert limit == f"{600 + 384 + 300 + 512 + 1024}Mi"

@@ -1,19 +1,15 @@
 import warnings
 
 import pytest
-import ray
 
 from orca import init_orca_context
 from ray_context.errors import ContextError
-from ray_context.modes.kubernetes import pod_wait
 from ray_context.modes.kubernetes import session as kubernetes
-from ray_context.runtime import connection, memory
-from ray_context.settings import Settings
 from ray_context.spark import probe, session
 
 VOLUME = "spark.kubernetes.executor.volumes.emptyDir.own.mount.path"
 TEMPLATE = "spark.kubernetes.executor.podTemplateFile"
-SOUND = {"cluster_mode": "k8s", "master": "k8s://127.0.0.1:6443", "container_image": "spark"}
+VALID = {"cluster_mode": "k8s", "master": "k8s://127.0.0.1:6443", "container_image": "spark"}
 
 
 @pytest.mark.parametrize(
@@ -34,7 +30,7 @@ SOUND = {"cluster_mode": "k8s", "master": "k8s://127.0.0.1:6443", "container_ima
 def test_bad_arguments_are_refused_before_spark_starts(monkeypatch, arguments, message):
     monkeypatch.setattr(session, "start", lambda *args, **kwargs: pytest.fail("Spark started"))
     with pytest.raises(ContextError, match=message):
-        init_orca_context(**{**SOUND, **arguments})
+        init_orca_context(**{**VALID, **arguments})
 
 
 def test_a_master_without_a_scheme_is_https():
@@ -86,34 +82,3 @@ def test_a_small_driver_pod_is_warned_of():
     with warnings.catch_warnings(action="error"):
         kubernetes.check_driver_memory({"spark.driver.memoryOverhead": "2g"})
         kubernetes.check_driver_memory({"spark.driver.memory": "8g"})
-
-
-def test_a_joined_python_job_has_sparks_larger_overhead():
-    conf = {"spark.master": "k8s://https://api", "spark.executor.memory": "10g"}
-    assert memory.left_for_ray(conf) == 0
-    # In cluster mode, spark-submit passes this on to a Python driver.
-    conf["spark.kubernetes.memoryOverheadFactor"] = "0.4"
-    assert memory.left_for_ray(conf) == 3 << 30
-
-
-def test_a_pod_on_its_way_has_no_trouble():
-    creating = {"state": {"waiting": {"reason": "ContainerCreating"}}}
-    done = {"state": {"terminated": {"exitCode": 0}}}
-    status = {"containerStatuses": [creating], "initContainerStatuses": [done]}
-    assert not list(pod_wait.problems({"status": status}))
-
-
-@pytest.mark.parametrize("pod", [1433 << 20, 64 << 30])
-def test_the_heads_store_fits_a_drivers_pod(monkeypatch, tmp_path, pod):
-    for module in (connection, ray._common.utils):
-        monkeypatch.setattr(module, "get_system_memory", lambda: pod)
-    monkeypatch.setattr(ray._private.utils, "get_shared_memory_bytes", lambda: 64 << 20)
-    monkeypatch.setattr(connection, "_ray_init", lambda options, *_, **__: options)
-    settings = Settings.parse("spark", 1, 1, {"object_store_memory": "20g"})
-    rays_check = ray._private.services.determine_plasma_store_config
-
-    with pytest.raises(ValueError, match="object store"):
-        rays_check(20 << 30, str(tmp_path))
-    rays_check(
-        connection.start_head("127.0.0.1", settings.ray, ())["object_store_memory"], str(tmp_path)
-    )

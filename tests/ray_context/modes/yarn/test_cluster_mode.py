@@ -35,7 +35,7 @@ def test_an_outage_longer_than_start_timeout_is_waited_out(follow, before):
     assert follow(states).state == "FINISHED"
 
 
-def test_the_wait_ends(follow):
+def test_an_outage_that_lasts_too_long_is_an_error(follow):
     with pytest.raises(ContextError, match="could not be asked"):
         follow({0: "RUNNING", 5: "DOWN", 2000: "FINISHED"})
 

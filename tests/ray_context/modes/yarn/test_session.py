@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from ray_context.errors import ContextError, ResourceError
-from ray_context.modes.yarn import containers, session
+from ray_context.errors import ContextError
+from ray_context.modes.yarn import session
 from ray_context.settings import Settings
 
 
@@ -18,7 +18,7 @@ def configured(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HADOOP_CONF_DIR", str(tmp_path))
     monkeypatch.delenv("YARN_CONF_DIR", raising=False)
-    monkeypatch.setattr(session.spark, "jvm", lambda: None)  # another test's
+    monkeypatch.setattr(session.spark, "jvm", lambda: None)  # an earlier test may have left one
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("It started a process."))
     for name in ("yarn-site.xml", "env.rar", "two words.zip"):
         (tmp_path / name).touch()
@@ -51,21 +51,3 @@ def test_no_configuration(monkeypatch):
     monkeypatch.delenv("HADOOP_CONF_DIR")
     with pytest.raises(ContextError, match="Set HADOOP_CONF_DIR, or pass hadoop_conf="):
         session.start_spark(settings()).__enter__()
-
-
-@pytest.mark.parametrize(
-    ("mode", "key", "value", "message"),
-    [
-        ("client", "spark.executor.memoryOverhead", "3073", r"needs 4097 MiB.*Lower memory="),
-        ("client", "spark.executor.cores", "5", r"needs 5 cores.*Lower cores="),
-        ("cluster", "spark.driver.memory", "4g", r"needs 7168 MiB.*Lower driver_memory="),
-        ("cluster", "spark.driver.cores", "5", r"Lower driver_cores="),
-    ],
-)
-def test_containers_larger_than_yarns_largest(mode, key, value, message):
-    largest = {"memory": "1g", "memoryOverhead": "3g", "cores": "4"}
-    conf = {f"spark.{role}.{k}": v for role in ("driver", "executor") for k, v in largest.items()}
-    conf["spark.submit.deployMode"] = mode
-    containers.check_fit(conf, 4096, 4)
-    with pytest.raises(ResourceError, match=message):
-        containers.check_fit({**conf, key: value}, 4096, 4)
