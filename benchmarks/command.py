@@ -27,6 +27,7 @@ SECTIONS = {
     "keras-hosts": "benchmarks.sections.keras_two_hosts",
     "horovod": "benchmarks.sections.horovod_tabular",
     "inputs": "benchmarks.sections.input_kinds",
+    "csv": "benchmarks.sections.csv_reading",
     "one-device": "benchmarks.torch_one_device",
     "recovery": "benchmarks.sections.recovery",
 }
