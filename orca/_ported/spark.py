@@ -50,9 +50,9 @@ class RayOnSparkContext(RayContext):
 
 def spark_df_to_pd_sparkxshards(df: Any) -> SparkXShards:
     """Returns a Spark DataFrame's rows as XShards of pandas frames."""
-    from orca.data._shards.spark_frames import from_spark_df  # This loads pyspark.
+    from orca.data._shards.spark_dataframe import from_spark_df  # This loads pyspark.
 
-    return from_spark_df(df)
+    return SparkXShards(from_spark_df(df))
 
 
 def is_local_path(path: Any) -> bool:

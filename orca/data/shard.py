@@ -1,31 +1,35 @@
-"""XShards: data in pieces that Python functions transform in Spark's executors.
+"""XShards hold data in pieces, called shards, that Python functions transform in Spark's executors.
 
 docs/xshards.md describes every method.
 """
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 
+import pandas as pd
+
 from learn.errors import ArgumentError, DataError
 from orca.common import OrcaContext
-from orca.data._shards import arrays, layout, pickles, rows
-from orca.data._shards.contents import Contents, Holds
-from orca.data._shards.pandas_methods import PandasMethods, checked_count
-from orca.data._shards.stage import Stage
+from orca.data._shards import features, partitioning, rows, saving
+from orca.data._shards.frames import grouping, merging, sampling, sorting, summaries
+from orca.data._shards.frames.sharded_frame import ShardedFrame
+from orca.data._shards.shard_rdd import ShardKind, ShardRDD
 from orca.learn import _arguments as arguments
 
 if TYPE_CHECKING:
     from pyspark import RDD
+    from pyspark.sql import DataFrame
 
 __all__ = ["SharedValue", "SparkXShards", "XShards"]
 
 
 class XShards:
-    """A collection of shards, each any Python object."""
+    """A distributed collection of shards. A shard is any Python object that can be pickled."""
 
     @staticmethod
     def partition(data: Any, num_shards: int | None = None) -> SparkXShards:
@@ -33,195 +37,292 @@ class XShards:
 
         By default there is one shard for each core.
         """
-        rows.checked_length(data)
+        rows.require_rows(data)
         if num_shards is not None:
-            num_shards = checked_count("num_shards", num_shards)
+            num_shards = _check_count("num_shards", num_shards)
         sc = OrcaContext.get_spark_context()
         shards = rows.split(data, num_shards or sc.defaultParallelism)
-        return SparkXShards._of(Stage(sc.parallelize(shards, len(shards))), origin=Holds.ROWS)
+        return SparkXShards(ShardRDD(sc.parallelize(shards, len(shards)), origin=ShardKind.ROWS))
 
     @staticmethod
     def load_pickle(
         path: Any, minPartitions: int | None = None, *, trusted: bool = False
     ) -> SparkXShards:
-        """What `save_pickle` wrote, in its order.
+        """Loads the shards that `save_pickle` wrote, in their order.
 
         Args:
             trusted: Allows other objects than arrays, frames, images and plain values. Loading
                 those runs code from the files.
         """
         if minPartitions is not None:
-            minPartitions = checked_count("minPartitions", minPartitions)
+            minPartitions = _check_count("minPartitions", minPartitions)
         sc, trusted = OrcaContext.get_spark_context(), arguments.trust(trusted)
-        rdd = pickles.load(sc, path, minPartitions, trusted=trusted)
-        return SparkXShards._of(Stage(rdd), origin=pickles.holds(path))
+        return SparkXShards(saving.load(sc, path, minPartitions, trusted=trusted))
 
 
-class SparkXShards(XShards, PandasMethods):
-    """An RDD of shards, cached and computed at once unless it is `transient`.
+class SparkXShards(XShards):
+    """XShards that are the elements of an RDD. Unless `transient`, they are cached and computed.
 
-    `class_name` is accepted for Orca's sake. The shards' type is found by looking at them.
+    The methods for pandas shards give what pandas gives on the concatenated frame, wherever the
+    shards begin and end. `class_name` is accepted for compatibility with BigDL Orca, and ignored.
     """
 
-    _is_lazy = False
-
-    def __init__(self, rdd: RDD, transient: bool = False, class_name: Any = None) -> None:
-        self._stage = Stage.of(rdd)
-        self._contents = Contents(self._stage)
-        if not transient:
-            self._keep()
-
-    def _keep(self) -> None:
-        self.cache()
-        if OrcaContext._eager_mode:
-            self.compute()
+    def __init__(
+        self, rdd: RDD | ShardRDD, transient: bool = False, class_name: Any = None
+    ) -> None:
+        if isinstance(rdd, ShardRDD):
+            self._shards = rdd
+        else:
+            shards = ShardRDD.of(rdd)
+            self._shards = shards.copy(is_lazy=False) if shards.is_lazy else shards
+        if not (transient or self._shards.is_lazy):
+            self.cache()
+            if OrcaContext._eager_mode:
+                self.compute()
 
     @classmethod
     def lazy(cls, rdd: RDD, class_name: Any = None) -> Self:
-        """Neither cached nor computed, and nor is what is made from it."""
-        return cls._of(Stage.of(rdd), is_lazy=True)
-
-    @classmethod
-    def _of(
-        cls, stage: Stage, *, is_lazy: bool = False, origin: Holds | Contents = Holds.UNKNOWN
-    ) -> Self:
-        shards = cls(stage.rdd, transient=True)
-        shards._is_lazy, shards._contents = is_lazy, Contents(stage, origin)
-        if not is_lazy:
-            shards._keep()
-        return shards
-
-    def _child(self, stage: Stage, origin: Holds | Contents = Holds.UNKNOWN) -> Self:
-        return self._of(stage, is_lazy=self._is_lazy, origin=origin)
-
-    @property
-    def _are_records(self) -> bool:
-        """Whether each shard is one example, such as an image, and not rows of them."""
-        return self._contents.are_records
+        """Wraps an RDD without caching or computing it. XShards made from these are lazy too."""
+        return cls(ShardRDD.of(rdd).copy(is_lazy=True))
 
     @property
     def rdd(self) -> RDD:
-        """Spark's RDD, with a shard as each element."""
-        return self._stage.rdd
+        """The underlying RDD, whose elements are the shards."""
+        return self._shards.rdd
+
+    # Methods for shards of any type.
 
     def transform_shard(self, func: Callable[..., Any], *args: Any) -> Self:
-        """`func(shard, *args)` of each shard. It gets a copy, which it may change."""
+        """Applies `func(shard, *args)` to each shard. It gets a copy, which it may change."""
         if not callable(func):
             raise ArgumentError(f"transform_shard takes a function of a shard, not {func!r}.")
-        stage = self._stage.map(lambda shard: func(shard, *args))
-        return self._child(stage, self._contents)
+        return self._wrap(self._shards.map(lambda shard: func(shard, *args)))
 
     def __getitem__(self, key: Any) -> Self:
-        """`shard[key]` of each shard."""
+        """Returns XShards of `shard[key]` for each shard."""
 
-        def item(shard: Any) -> Any:
+        def get_item(shard: Any) -> Any:
             try:
                 return shard[key]
             except (LookupError, TypeError):
-                known = f"the keys {list(shard.keys())}" if hasattr(shard, "keys") else "no keys"
+                keys = f"the keys {list(shard.keys())}" if hasattr(shard, "keys") else "no keys"
                 raise ArgumentError(
-                    f"There is no {key!r} in a {type(shard).__name__} shard, which has {known}. "
+                    f"There is no {key!r} in a {type(shard).__name__} shard, which has {keys}. "
                     "Check the name or the position."
                 ) from None
 
-        return self.transform_shard(item)
+        return self.transform_shard(get_item)
 
     def split(self) -> list[Self]:
-        """XShards for each place in shards that are tuples or lists. Others give `[self]`."""
-        stage = self._stage.steady()
-        survey = stage.survey()
-        if not survey.widths:
+        """Splits tuple or list shards into one XShards for each position. Others give `[self]`."""
+        shards = self._shards.with_cache()
+        stats = shards.stats()
+        if not stats.sequence_lengths:
             return [self]
-        if len(survey.widths) > 1 or survey.kinds.keys() - {"tuple", "list"}:
+        if len(stats.sequence_lengths) > 1 or stats.types.keys() - {"tuple", "list"}:
             raise DataError(
                 "split needs every shard to be a tuple or a list of one length. Make them alike "
                 "with transform_shard."
             )
-        places = map(itemgetter, range(*survey.widths))
-        return [self._child(stage.map(place), self._contents) for place in places]
+        (length,) = stats.sequence_lengths
+        return [self._wrap(shards.map(itemgetter(position))) for position in range(length)]
 
     def zip(self, other: SparkXShards) -> Self:
-        """Pairs of shards: by partition after `partition_by`, else with their rows lined up."""
+        """Pairs the shards so that their rows line up, or after `partition_by`, by partition."""
         if not isinstance(other, SparkXShards):
             raise ArgumentError(f"zip takes SparkXShards, not a {type(other).__name__}.")
-        return self._child(*layout.pair(self._stage, other._stage, self._contents, other._contents))
+        return self._wrap(partitioning.zip_shards(self._shards, ShardRDD.of(other.rdd)))
 
     def repartition(self, num_partitions: int) -> Self:
-        """Gives one even shard in each partition, with the rows or the lists' items in order.
+        """Puts one even shard in each partition, with the rows or the lists' items in order.
 
         Other shards, such as single examples, move whole.
         """
-        parts = checked_count("num_partitions", num_partitions)
-        return self._child(*layout.repartition(self._stage, parts, self._contents))
+        num_partitions = _check_count("num_partitions", num_partitions)
+        return self._wrap(partitioning.repartition(self._shards, num_partitions))
 
     def stack_feature_labels(self) -> Self:
-        """From shards of (feature, label) to one float32 {"x", "y"} for each partition."""
-        stack = partial(arrays.stacked, OrcaContext._shard_size)
-        return self._child(self._stage.map_partitions(stack))
+        """Stacks the (feature, label) shards of each partition into a float32 {"x", "y"} dict."""
+        stack = partial(features.stack_examples, OrcaContext._shard_size)
+        return self._wrap(self._shards.map_partitions(stack))
 
     def collect(self) -> list[Any]:
-        """Every shard, on the driver."""
-        return self._stage.collect()
+        """Brings every shard to the driver."""
+        return self._shards.collect()
 
     def take(self, n: int) -> list[Any]:
-        """The first `n` shards."""
-        return self._stage.take(checked_count("n", n, least=0))
+        """Returns the first `n` shards."""
+        return self._shards.take(_check_count("n", n, minimum=0))
 
     def first(self) -> Any:
-        """The first shard."""
-        if not (found := self.take(1)):
+        """Returns the first shard."""
+        if not (shards := self.take(1)):
             raise DataError("There are no shards, and so no first one. Check how they were made.")
-        return found[0]
+        return shards[0]
 
     def head(self, n: int = 5) -> Any:
-        """The first `n` rows, from as many shards as it takes."""
-        return layout.head(self._stage, checked_count("n", n, least=None), self._contents)
+        """Returns the first `n` rows, from as many shards as it takes."""
+        return partitioning.head(self._shards, _check_count("n", n, minimum=None))
 
     def num_partitions(self) -> int:
-        """Of the RDD. A partition may hold any number of shards."""
+        """Returns the number of the RDD's partitions. Each may hold any number of shards."""
         return self.rdd.getNumPartitions()
 
     def len(self) -> int:
-        """The rows of all shards. A shard with no length counts as one."""
-        return layout.length(self._stage, self._contents)
+        """Returns the number of rows in all shards. A shard that is one example counts as one."""
+        return partitioning.length(self._shards)
 
     def save_pickle(self, path: Any, batchSize: int = 10) -> Self:
-        """Writes a new folder, for `XShards.load_pickle`."""
-        pickles.save(self._stage, path, checked_count("batchSize", batchSize), self._contents)
+        """Writes the shards to a new folder, which `XShards.load_pickle` reads."""
+        saving.save(self._shards, path, _check_count("batchSize", batchSize))
         return self
+
+    # Methods that control when the shards are computed.
 
     def cache(self) -> Self:
         """Keeps the shards once they are computed, for as long as this object is in use."""
-        self._stage.cache()
+        self._shards.cache()
         return self
 
     def uncache(self) -> Self:
-        """Frees them now. The next use computes them again."""
-        self._stage.uncache()
+        """Frees the cached shards now. The next use computes them again."""
+        self._shards.uncache()
         return self
 
     def is_cached(self) -> bool:
-        """Whether Spark keeps the shards, which may not be computed yet."""
+        """Returns whether Spark keeps the shards, which may not be computed yet."""
         return self.rdd.is_cached
 
     def compute(self) -> Self:
         """Computes the shards now, which fills the cache if there is one."""
-        self._stage.survey()
-        self._contents.settle()
+        self._shards.stats()
         return self
 
     def to_lazy(self) -> Self:
-        """The same shards, whose transformations wait until a result is asked for."""
-        stage = self._stage.map(lambda shard: shard)
-        return self._of(stage, is_lazy=True, origin=self._contents)
+        """Returns the same shards as XShards whose transformations run only when needed."""
+        return self._wrap(self._shards.copy(is_lazy=True))
+
+    # Methods for shards that are pandas frames.
+
+    def get_schema(self) -> dict[str, Any]:
+        """Returns a dict with the "columns" and the "dtypes" of the concatenated frame."""
+        empty = self._frames("get_schema").empty
+        return {"columns": empty.columns, "dtypes": empty.dtypes}
+
+    def select(self, cols: Any) -> Self:
+        """Keeps these columns. The shards stay frames even if `cols` is a single name."""
+        frames = self._frames("select")
+        names = frames.column_names(cols, "cols")
+        return self._wrap(frames.map(lambda frame: frame[names]))
+
+    def partition_by(self, cols: Any, num_partitions: int | None = None) -> Self:
+        """Puts all the rows that have one key into one shard, in their order."""
+        if num_partitions is not None:
+            num_partitions = _check_count("num_partitions", num_partitions)
+        return self._wrap(grouping.partition_by(self._frames("partition_by"), cols, num_partitions))
+
+    def merge(self, right: Self, how: str = "inner", on: Any = None) -> Self:
+        """Joins as `pandas.merge` does: on the common columns by default, and null keys match."""
+        if not isinstance(right, SparkXShards):
+            raise ArgumentError(
+                f"merge takes SparkXShards, not a {type(right).__name__}. For a pandas DataFrame, "
+                "call XShards.partition first."
+            )
+        sides = self._frames("merge"), ShardedFrame(ShardRDD.of(right.rdd), "merge")
+        return self._wrap(merging.merge(*sides, how, on))
+
+    def deduplicates(self) -> Self:
+        """Keeps the first of each set of equal rows."""
+        return self._wrap(grouping.deduplicate(self._frames("deduplicates")))
+
+    def sort_values(self, col_names: Any = None, ascending: Any = True) -> Self:
+        """Sorts the rows stably across all shards, by every column unless some are named."""
+        return self._wrap(sorting.sort_values(self._frames("sort_values"), col_names, ascending))
+
+    def group_by(self, columns: Any = (), agg: Any = "count", join: bool = False) -> Self:
+        """Aggregates each group into one row, or with `join` adds its results to each of its rows.
+
+        `agg` is a function's name, a list of them, or a dict of either by column.
+        """
+        return self._wrap(grouping.group_by(self._frames("group_by"), columns, agg, join))
+
+    def drop_missing_value(self) -> Self:
+        """Drops each column that has a null in any shard."""
+        frames = self._frames("drop_missing_value")
+        has_no_nulls = summaries.null_counts(frames).to_numpy() == 0
+        return self._wrap(frames.map(lambda frame: frame.loc[:, has_no_nulls]))
+
+    def sample(
+        self,
+        frac: float,
+        replace: bool = False,
+        weights: Any = None,
+        random_state: Any = None,
+        axis: Any = 0,
+    ) -> Self:
+        """Draws `round(frac * rows)` rows from all shards. `weights` is the name of a column."""
+        frames = self._frames("sample")
+        return self._wrap(sampling.sample(frames, frac, replace, weights, random_state, axis))
+
+    def sample_to_pdf(
+        self,
+        frac: float,
+        replace: bool = False,
+        weights: Any = None,
+        random_state: Any = None,
+        axis: Any = 0,
+    ) -> pd.DataFrame:
+        """Draws rows as `sample` does, and returns them as one frame on the driver."""
+        return self.sample(frac, replace, weights, random_state, axis).concat_to_pdf()
+
+    def concat_to_pdf(self, axis: Any = 0) -> pd.DataFrame:
+        """Returns all the shards as one frame on the driver."""
+        return summaries.concat(self._shards, axis)
+
+    def get_null_sum(self) -> pd.DataFrame:
+        """Counts each column's nulls. "total" has the count, and "col" and the index the name."""
+        counts = summaries.null_counts(self._frames("get_null_sum"))
+        return pd.DataFrame({"col": counts.index, "total": counts})
+
+    def describe(self, cols: Any = None) -> pd.DataFrame:
+        """Returns what pandas' `describe` would, with exact quartiles."""
+        return summaries.describe(self._frames("describe"), cols)
+
+    def max_values(self, col_name: Any) -> Any:
+        """Returns the greatest value of a column, ignoring nulls."""
+        return summaries.maximum(self._frames("max_values"), col_name)
+
+    def unique(self) -> Any:
+        """Returns the distinct values of Series shards, in order of appearance."""
+        return summaries.unique(self._shards)
+
+    def assembleFeatureLabelCols(self, featureCols: Any, labelCols: Any = None) -> Self:
+        """Turns each frame into {"x": (rows, k), "y": (rows, m)}. The labels are optional."""
+        frames = self._frames("assembleFeatureLabelCols")
+        return self._wrap(features.assemble(frames, featureCols, labelCols))
+
+    def to_spark_df(self) -> DataFrame:
+        """Returns the rows as a Spark DataFrame, in order and without the index.
+
+        Column names become text, and NaN becomes null.
+        """
+        from orca.data._shards.spark_dataframe import to_spark_df  # This loads pyspark.
+
+        return to_spark_df(self._frames("to_spark_df"), OrcaContext.get_spark_session())
+
+    def _wrap(self, shards: ShardRDD) -> Self:
+        return type(self)(shards)
+
+    def _frames(self, method: str) -> ShardedFrame:
+        return ShardedFrame(self._shards, method)
 
     def __len__(self) -> int:
         return self.len()
 
     def __bool__(self) -> bool:
-        return True  # or `if shards:` would run a job
+        return True  # Otherwise `if shards:` would call `len`, which runs a job.
 
-    __iter__ = None  # or Python would try shards[0], shards[1] and so on
+    __iter__ = None  # Otherwise Python would iterate through shards[0], shards[1] and so on.
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -234,16 +335,24 @@ class SparkXShards(XShards, PandasMethods):
 
 
 class SharedValue:
-    """Sends `data` to each executor once. Functions on shards read it as `.value`."""
+    """Broadcasts `data` to each executor once. Functions on shards read it as `.value`."""
 
     def __init__(self, data: Any) -> None:
         self._broadcast = OrcaContext.get_spark_context().broadcast(data)
 
     @property
     def value(self) -> Any:
-        """The data, on the driver or in an executor."""
+        """The data, which can be read on the driver or in an executor."""
         return self._broadcast.value
 
     def unpersist(self) -> None:
         """Frees the executors' copies. They are sent again if they are needed."""
         self._broadcast.unpersist()
+
+
+def _check_count(argument: str, value: Any, minimum: int | None = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentError(f"{argument} must be a whole number, not {value!r}.")
+    if minimum is not None and int(value) < minimum:
+        raise ArgumentError(f"{argument} must be at least {minimum}, not {value}.")
+    return int(value)

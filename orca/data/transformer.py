@@ -1,4 +1,4 @@
-"""Fits on all of the pandas shards, and transforms each. The results are Spark ML's."""
+"""Transformers that fit on all pandas shards and transform each, with Spark ML's results."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import numbers
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from learn.errors import ArgumentError, DataError
-from orca.data._shards import arrays
-from orca.data._shards.frames import Frames
-from orca.data._shards.moments import Moments
-from orca.data._shards.stage import Stage
+from orca.data._shards.features import to_matrix
+from orca.data._shards.frames.sharded_frame import ShardedFrame
+from orca.data._shards.shard_rdd import ShardRDD
 from orca.data.shard import SparkXShards
 
 __all__ = ["MinMaxScaler", "StandardScaler", "StringIndexer"]
@@ -28,45 +27,45 @@ class _Transformer(ABC):
         self._fitted: Any = None
 
     def setInputCol(self, inputCol: Any) -> Self:
-        """Also forgets what was fitted."""
+        """Sets the input column or columns, and discards the fit."""
         self.inputCol, self._fitted = inputCol, None
         return self
 
     def fit_transform(self, shard: SparkXShards) -> SparkXShards:
-        """Learns from these shards, in place of any earlier ones, and transforms them."""
-        frames, names = self._input(shard)
-        if not frames.total:
+        """Fits on these shards, replacing any earlier fit, and transforms them."""
+        frames, names = self._check_input(shard)
+        if not frames.num_rows:
             raise DataError(f"{frames.method} cannot fit on no rows. Check how they were made.")
         self._fitted = self._fit(frames, names)
-        return shard._child(self._apply(frames, names))
+        return SparkXShards(self._transform(frames, names))
 
     def transform(self, shard: SparkXShards) -> SparkXShards:
-        """Applies what `fit_transform` learnt."""
+        """Transforms shards with what `fit_transform` has learnt."""
         if self._fitted is None:
             raise ArgumentError(
                 f"This {type(self).__name__} is not fitted. Call fit_transform on the training "
                 "data first."
             )
-        return shard._child(self._apply(*self._input(shard)))
+        return SparkXShards(self._transform(*self._check_input(shard)))
 
-    def _input(self, shard: SparkXShards) -> tuple[Frames, list[Hashable]]:
+    def _check_input(self, shard: SparkXShards) -> tuple[ShardedFrame, list[Hashable]]:
         if not isinstance(shard, SparkXShards):
             raise ArgumentError(
                 f"{type(self).__name__} takes SparkXShards, not a {type(shard).__name__}. For a "
                 "pandas DataFrame, call XShards.partition first."
             )
-        frames = shard._frames(type(self).__name__)
-        return frames, frames.names(self.inputCol, "inputCol")
+        frames = ShardedFrame(ShardRDD.of(shard.rdd), type(self).__name__)
+        return frames, frames.column_names(self.inputCol, "inputCol")
 
     @abstractmethod
-    def _fit(self, frames: Frames, names: list[Hashable]) -> Any: ...
+    def _fit(self, frames: ShardedFrame, names: list[Hashable]) -> Any: ...
 
     @abstractmethod
-    def _apply(self, frames: Frames, names: list[Hashable]) -> Stage: ...
+    def _transform(self, frames: ShardedFrame, names: list[Hashable]) -> ShardRDD: ...
 
 
 class StringIndexer(_Transformer):
-    """Replaces each label by its rank in frequency, from 1. Ties go by the alphabet.
+    """Replaces each label by its rank in frequency, from 1. Ties are ranked alphabetically.
 
     Labels match by their text. A null or an unseen label becomes 0, or with
     `handleInvalid="error"` is refused.
@@ -78,20 +77,20 @@ class StringIndexer(_Transformer):
         super().__init__(inputCol)
         self.handleInvalid = handleInvalid
 
-    def _fit(self, frames: Frames, names: list[Hashable]) -> list[dict[str, int]]:
-        found = frames.gather(lambda frame: [_counts(frame[name]) for name in names])
-        return [_ranks(parts) for parts in zip(*found, strict=True)]
+    def _fit(self, frames: ShardedFrame, names: list[Hashable]) -> list[dict[str, int]]:
+        counts = frames.collect(lambda frame: [_count_labels(frame[name]) for name in names])
+        return [_rank_labels(column) for column in zip(*counts, strict=True)]
 
-    def _apply(self, frames: Frames, names: list[Hashable]) -> Stage:
+    def _transform(self, frames: ShardedFrame, names: list[Hashable]) -> ShardRDD:
         fitted, is_strict = self._fitted, self.handleInvalid == "error"
 
-        def indexed(frame: pd.DataFrame) -> pd.DataFrame:
+        def index_labels(frame: pd.DataFrame) -> pd.DataFrame:
             frame = frame.copy(deep=False)
-            for name, labels in zip(names, fitted, strict=True):
+            for name, rank_of in zip(names, fitted, strict=True):
                 values = frame[name]
-                codes, distinct = _labels(values)
-                ranks = [next((labels[s] for s in own if s in labels), 0) for own in distinct]
-                indices = np.array([*ranks, 0], np.int64)[codes]  # a null's code is -1
+                codes, labels = _factorize(values)
+                ranks = [next((rank_of[s] for s in label if s in rank_of), 0) for label in labels]
+                indices = np.array([*ranks, 0], np.int64)[codes]  # A null has the code -1.
                 if is_strict and not indices.all():
                     raise DataError(
                         f"Column {name!r} has {values.tolist()[indices.argmin()]!r}, which is a "
@@ -100,34 +99,73 @@ class StringIndexer(_Transformer):
                 frame[name] = indices
             return frame
 
-        return frames.map(indexed)
+        return frames.map(index_labels)
+
+
+class _FeatureStats(NamedTuple):
+    """Statistics of each column of a matrix, ignoring NaN. Those of shards can be merged."""
+
+    num_values: np.ndarray
+    mean: np.ndarray
+    # The sum of squared deviations from the mean. A sum of squares would lose its precision when
+    # the mean is large.
+    squared_deviations: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @staticmethod
+    def of(matrix: np.ndarray) -> _FeatureStats:
+        values = matrix.astype(np.float64)
+        if np.isinf(values).any():
+            raise DataError("inputCol has an infinite value, which cannot be scaled. Replace it.")
+        counts = np.count_nonzero(~np.isnan(values), axis=0)
+        mean = np.nansum(values, axis=0) / np.maximum(counts, 1)
+        squares = np.nansum((values - mean) ** 2, axis=0)
+        return _FeatureStats(counts, mean, squares, np.fmin.reduce(values), np.fmax.reduce(values))
+
+    @staticmethod
+    def merge(shards: list[_FeatureStats]) -> _FeatureStats:
+        if len(widths := {len(shard.mean) for shard in shards}) > 1:
+            raise DataError(f"inputCol has rows of {sorted(widths)} values. Give them one length.")
+        counts, means, squares, lows, highs = map(np.array, zip(*shards, strict=True))
+        total = counts.sum(axis=0)
+        mean = (counts * means).sum(axis=0) / np.maximum(total, 1)
+        squares = (squares + counts * (means - mean) ** 2).sum(axis=0)
+        return _FeatureStats(total, mean, squares, np.fmin.reduce(lows), np.fmax.reduce(highs))
+
+    @property
+    def std(self) -> np.ndarray:
+        """The sample standard deviation. It is exactly 0 for a constant, despite any rounding."""
+        variance = self.squared_deviations / np.maximum(self.num_values - 1, 1)
+        return np.where(self.high > self.low, np.sqrt(variance), 0.0)
 
 
 class _Scaler(_Transformer):
-    """Adds one column of float64 arrays. NaN is left out of the fit, and stays NaN."""
+    """A transformer that adds one column of float64 arrays. NaN is ignored, and stays NaN."""
 
     def __init__(self, inputCol: Any, outputCol: Any) -> None:
         super().__init__(inputCol)
         self.outputCol = outputCol
 
     def setOutputCol(self, outputCol: Any) -> Self:
-        """Names the new column. What was fitted stays."""
+        """Sets the name of the new column, and keeps the fit."""
         self.outputCol = outputCol
         return self
 
-    def _input(self, shard: SparkXShards) -> tuple[Frames, list[Hashable]]:
+    def _check_input(self, shard: SparkXShards) -> tuple[ShardedFrame, list[Hashable]]:
         if self.outputCol is None or not isinstance(self.outputCol, Hashable):
             raise ArgumentError(f"outputCol must name the one new column, not {self.outputCol!r}.")
-        return super()._input(shard)
+        return super()._check_input(shard)
 
-    def _fit(self, frames: Frames, names: list[Hashable]) -> Moments:
-        return Moments.of_all(frames.gather(lambda frame: Moments.of(arrays.matrix(frame, names))))
+    def _fit(self, frames: ShardedFrame, names: list[Hashable]) -> _FeatureStats:
+        shards = frames.collect(lambda frame: _FeatureStats.of(to_matrix(frame, names)))
+        return _FeatureStats.merge(shards)
 
-    def _apply(self, frames: Frames, names: list[Hashable]) -> Stage:
-        (origin, scale, offset), output = self._line(self._fitted), self.outputCol
+    def _transform(self, frames: ShardedFrame, names: list[Hashable]) -> ShardRDD:
+        (origin, scale, offset), output = self._coefficients(self._fitted), self.outputCol
 
-        def scaled(frame: pd.DataFrame) -> pd.DataFrame:
-            values = arrays.matrix(frame, names) if len(frame) else np.empty((0, len(scale)))
+        def scale_frame(frame: pd.DataFrame) -> pd.DataFrame:
+            values = to_matrix(frame, names) if len(frame) else np.empty((0, len(scale)))
             if values.shape[1] != len(scale):
                 raise DataError(
                     f"{names} have {values.shape[1]} values in a row, and had {len(scale)} in "
@@ -138,11 +176,11 @@ class _Scaler(_Transformer):
             frame[output] = pd.Series(cells, frame.index, dtype=object)
             return frame
 
-        return frames.map(scaled)
+        return frames.map(scale_frame)
 
     @abstractmethod
-    def _line(self, moments: Moments) -> tuple[Any, np.ndarray, Any]:
-        """The three terms of `(value - origin) * scale + offset`."""
+    def _coefficients(self, stats: _FeatureStats) -> tuple[Any, np.ndarray, Any]:
+        """Returns the three coefficients of `(value - origin) * scale + offset`."""
 
 
 class MinMaxScaler(_Scaler):
@@ -157,14 +195,14 @@ class MinMaxScaler(_Scaler):
         self.min: float = float(min)
         self.max: float = float(max)
 
-    def _line(self, moments: Moments) -> tuple[Any, np.ndarray, Any]:
-        spread = moments.high - moments.low
+    def _coefficients(self, stats: _FeatureStats) -> tuple[Any, np.ndarray, Any]:
+        spread = stats.high - stats.low
         offset = np.where(spread > 0, self.min, (self.min + self.max) / 2)
-        return moments.low, _ratio(self.max - self.min, spread), offset
+        return stats.low, _divide_or_zero(self.max - self.min, spread), offset
 
 
 class StandardScaler(_Scaler):
-    """Subtracts the mean, and divides by the sample's standard deviation, if so told."""
+    """Subtracts the mean if `withMean`, and divides by the sample's deviation if `withStd`."""
 
     def __init__(
         self,
@@ -178,15 +216,18 @@ class StandardScaler(_Scaler):
         super().__init__(inputCol, outputCol)
         self.withMean, self.withStd = withMean, withStd
 
-    def _line(self, moments: Moments) -> tuple[Any, np.ndarray, Any]:
-        scale = _ratio(1.0, moments.std) if self.withStd else np.ones_like(moments.mean)
-        return moments.mean if self.withMean else 0.0, scale, 0.0
+    def _coefficients(self, stats: _FeatureStats) -> tuple[Any, np.ndarray, Any]:
+        scale = _divide_or_zero(1.0, stats.std) if self.withStd else np.ones_like(stats.mean)
+        return stats.mean if self.withMean else 0.0, scale, 0.0
 
 
 def _spellings(label: Any) -> tuple[str, ...]:
-    """Its own text first. 1 is also 1.0, since a null turns a column of integers into floats."""
+    """Returns the texts that match a label, starting with its own.
+
+    1 also matches "1.0", because a null turns a column of integers into floats.
+    """
     if isinstance(label, bool | np.bool_):
-        return str(label).lower(), str(label)  # Spark's, and pandas's
+        return str(label).lower(), str(label)  # Spark's spelling and pandas'
     if isinstance(label, numbers.Integral):
         return str(label), f"{label}.0"
     if isinstance(label, float | np.floating) and float(label).is_integer():
@@ -196,37 +237,37 @@ def _spellings(label: Any) -> tuple[str, ...]:
     return (str(label),)
 
 
-def _labels(values: pd.Series) -> tuple[np.ndarray, list[tuple[str, ...]]]:
-    """Each row's code, and each code's spellings."""
+def _factorize(values: pd.Series) -> tuple[np.ndarray, list[tuple[str, ...]]]:
+    """Returns a code for each row, and the spellings of the label that each code stands for."""
     try:
         codes, labels = pd.factorize(values)
     except TypeError as error:
         raise DataError(f"Column {values.name!r} must hold single labels: {error}.") from None
     # As a Python float, a float32's 0.1 would gain digits.
-    own = labels.to_numpy() if labels.dtype.kind == "f" else labels.tolist()
-    return codes, list(map(_spellings, own))
+    labels = labels.to_numpy() if labels.dtype.kind == "f" else labels.tolist()
+    return codes, list(map(_spellings, labels))
 
 
-def _counts(values: pd.Series) -> list[tuple[tuple[str, ...], int]]:
-    codes, labels = _labels(values)
+def _count_labels(values: pd.Series) -> list[tuple[tuple[str, ...], int]]:
+    codes, labels = _factorize(values)
     counts = np.bincount(codes[codes >= 0], minlength=len(labels))
     return list(zip(labels, counts.tolist(), strict=True))
 
 
-def _ranks(parts: Iterable[list[tuple[tuple[str, ...], int]]]) -> dict[str, int]:
-    """The index for each spelling. The texts "1" and "1.0" stay two labels."""
-    found = [item for part in parts for item in part]
-    texts = {own[0] for own, _ in found if len(own) == 1}
+def _rank_labels(shards: Iterable[list[tuple[tuple[str, ...], int]]]) -> dict[str, int]:
+    """Returns the rank for each spelling. The texts "1" and "1.0" stay two labels."""
+    label_counts = [item for shard in shards for item in shard]
+    texts = {spellings[0] for spellings, _ in label_counts if len(spellings) == 1}
     counts: Counter[str] = Counter()
     aliases = {}
-    for own, count in found:
-        label = next((text for text in own if text in texts), min(own))
+    for spellings, count in label_counts:
+        label = next((text for text in spellings if text in texts), min(spellings))
         counts[label] += count
-        aliases.update(dict.fromkeys(own, label))
-    ranked = sorted(counts, key=lambda label: (-counts[label], label))
-    ranks = {label: rank for rank, label in enumerate(ranked, 1)}
+        aliases.update(dict.fromkeys(spellings, label))
+    by_frequency = sorted(counts, key=lambda label: (-counts[label], label))
+    ranks = {label: rank for rank, label in enumerate(by_frequency, 1)}
     return {text: ranks[label] for text, label in aliases.items()} | ranks
 
 
-def _ratio(above: float, below: np.ndarray) -> np.ndarray:
-    return np.divide(above, below, out=np.zeros_like(below), where=below > 0)
+def _divide_or_zero(numerator: float, denominator: np.ndarray) -> np.ndarray:
+    return np.divide(numerator, denominator, out=np.zeros_like(denominator), where=denominator > 0)

@@ -18,7 +18,7 @@ from orca.data._blocks import stream, transfer
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert import shard_tasks
 from orca.data._convert.selection import ColumnArguments
-from orca.data._shards import stage
+from orca.data._shards.shard_rdd import ShardRDD, collect
 from orca.data.shard import SparkXShards
 from ray_context.context import RayContext
 
@@ -33,13 +33,13 @@ class ShardRows:
         prepare: Callable[[Any], Any] | None = None,
     ) -> None:
         """`prepare` is applied to each shard that has rows, in the executors."""
-        if shards._are_records:
+        self._shards = ShardRDD.of(shards.rdd)
+        if self._shards.holds_examples:
             raise ArgumentError(
                 "Each of these shards is one example. Call stack_feature_labels() on them first."
             )
-        self._shards = shards
         read = partial(shard_tasks.read, replace(columns, transform=None), labelled, prepare)
-        found = shards._stage.map_partitions(partial(shard_tasks.first_row, read)).take(1)
+        found = self._shards.map_partitions(partial(shard_tasks.first_row, read)).take(1)
         if not found and labelled:
             raise DataError("The data is empty: its shards have no rows. Check their filters.")
         self._row: pa.Table | None = found[0][0] if found else None
@@ -51,7 +51,7 @@ class ShardRows:
         rdd, names, to_table = self._shards.rdd, self.selection.names, self._to_table
 
         def send(sender: stream.Sender) -> list[Any]:
-            return stage.collect(rdd.mapPartitions(partial(shard_tasks.send, to_table, sender)))
+            return collect(rdd.mapPartitions(partial(shard_tasks.send, to_table, sender)))
 
         route = partial(transfer.through_sockets, rdd.context, send, names)
         return transfer.to_blocks(route, names, context)
@@ -65,4 +65,4 @@ class ShardRows:
         scorer = spark.broadcast_scorer(self._shards.rdd.context, scoring)
         empty = output_columns.empty_output(sample, None)
         score = partial(shard_tasks.score, self._to_table, scorer, empty, names)
-        return self._shards._child(self._shards._stage.map_partitions(score))
+        return SparkXShards(self._shards.map_partitions(score))

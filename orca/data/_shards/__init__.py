@@ -1,1 +1,1 @@
-"""The parts of `orca.data.shard`. Only the two conversions of DataFrames load pyspark."""
+"""The implementation of XShards. `orca.data.shard` holds the public methods that call it."""

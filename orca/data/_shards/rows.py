@@ -1,4 +1,7 @@
-"""The rows of one shard: an array or a frame, or tuples, lists and dicts of them at any depth."""
+"""Counts, slices and concatenates the rows of shards.
+
+A shard of rows is an array or a frame, or tuples, lists and dicts of them at any depth.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -9,51 +12,59 @@ import pandas as pd
 
 from learn.errors import ArgumentError, DataError
 
-_PANDAS = (pd.DataFrame, pd.Series)
+_PANDAS_TYPES = (pd.DataFrame, pd.Series)
+_ARRAY_TYPES = (np.ndarray, *_PANDAS_TYPES)
 
 
 def count(shard: Any) -> int | None:
-    """None unless the shard is made of arrays that have one length."""
-    lengths = _lengths(shard)
+    """Returns the number of rows, or None unless the shard is made of arrays of one length."""
+    lengths = _array_lengths(shard)
     return lengths[0] if lengths and len(set(lengths)) == 1 else None
 
 
 def is_ragged(shard: Any) -> bool:
-    return len(set(_lengths(shard) or ())) > 1
+    """Returns whether the shard is made of arrays whose lengths differ."""
+    return len(set(_array_lengths(shard) or ())) > 1
 
 
 def is_plain_list(shard: Any) -> bool:
-    """Whether the shard is a list of items, and not the parts of one example or of a table."""
-    if not isinstance(shard, list) or _lengths(shard):
+    """Returns whether the shard is a list of items, and not the parts of an example or a table."""
+    if not isinstance(shard, list) or _array_lengths(shard):
         return False
-    return not any(isinstance(item, (np.ndarray, *_PANDAS)) for item in shard)
+    return not any(isinstance(item, _ARRAY_TYPES) for item in shard)
 
 
 def take(shard: Any, start: int, stop: int) -> Any:
-    """A copy, so that a later step may write to it."""
-    return _across(
-        [shard],
-        lambda same: (a.iloc if isinstance(a := same[0], _PANDAS) else a)[start:stop].copy(),
-    )
+    """Returns a copy of a range of rows, so that a later step may write to it."""
+
+    def slice_array(arrays: Sequence[Any]) -> Any:
+        (array,) = arrays
+        return (array.iloc if isinstance(array, _PANDAS_TYPES) else array)[start:stop].copy()
+
+    return _map_structure(slice_array, [shard])
 
 
 def concat(shards: Sequence[Any]) -> Any:
-    return _across(shards, _joined)
+    return _map_structure(_concat_arrays, shards)
 
 
-def stack(records: Sequence[Any]) -> Any:
-    """One row from each record, as float32."""
-    return _across(records, _stacked, has_parts=_holds_arrays)
+def stack(examples: Sequence[Any]) -> Any:
+    """Returns float32 arrays that have one row for each example."""
+    return _map_structure(_stack_arrays, examples, is_nested=_holds_arrays)
 
 
 def even_bounds(total: int, parts: int) -> list[int]:
-    """Where each part starts, and the last ends. The first ones take the remainder."""
-    size, longer = divmod(total, parts)
-    return [part * size + min(part, longer) for part in range(parts + 1)]
+    """Returns where each of `parts` even ranges starts, and where the last one ends.
+
+    The first ranges take the remainder.
+    """
+    size, remainder = divmod(total, parts)
+    return [part * size + min(part, remainder) for part in range(parts + 1)]
 
 
-def checked_length(data: Any) -> int:
-    if not (lengths := _lengths(data)):
+def require_rows(data: Any) -> int:
+    """Returns the number of rows of the argument to `XShards.partition`, or says what is wrong."""
+    if not (lengths := _array_lengths(data)):
         raise ArgumentError(
             "XShards.partition takes a NumPy array or a pandas DataFrame, or tuples, lists and "
             f"dicts of them, and this {type(data).__name__} is or holds something else. Convert "
@@ -65,23 +76,25 @@ def checked_length(data: Any) -> int:
 
 
 def split(data: Any, parts: int) -> list[Any]:
-    if (total := checked_length(data)) < parts:
+    """Slices the data into `parts` even shards."""
+    if (total := require_rows(data)) < parts:
         raise ArgumentError(
             f"The data has {total} rows, fewer than its {parts} shards. Give a smaller num_shards."
         )
-    return [take(data, *span) for span in pairwise(even_bounds(total, parts))]
+    return [take(data, start, stop) for start, stop in pairwise(even_bounds(total, parts))]
 
 
-def _lengths(shard: Any) -> list[int] | None:
-    if isinstance(shard, (np.ndarray, *_PANDAS)):
+def _array_lengths(shard: Any) -> list[int] | None:
+    """Returns the length of each array in the shard, or None if it holds anything else."""
+    if isinstance(shard, _ARRAY_TYPES):
         return [len(shard)] if shard.ndim else None
-    if not isinstance(shard, dict | list | tuple):
+    if not _is_container(shard):
         return None
     lengths = []
-    for part in shard.values() if isinstance(shard, dict) else shard:
-        if (own := _lengths(part)) is None:
+    for member in shard.values() if isinstance(shard, dict) else shard:
+        if (member_lengths := _array_lengths(member)) is None:
             return None
-        lengths += own
+        lengths += member_lengths
     return lengths
 
 
@@ -90,41 +103,43 @@ def _is_container(item: Any) -> bool:
 
 
 def _holds_arrays(item: Any) -> bool:
-    """A list of numbers is one value, and a list of arrays is several inputs."""
+    """Tells several inputs, such as a list of arrays, from one value, such as a list of numbers."""
     if isinstance(item, list | tuple):
-        return any(np.ndim(part) for part in item if not isinstance(part, list | tuple))
+        return any(np.ndim(member) for member in item if not isinstance(member, list | tuple))
     return isinstance(item, dict)
 
 
-def _across(
-    items: Sequence[Any],
+def _map_structure(
     combine: Callable[[Sequence[Any]], Any],
-    has_parts: Callable[[Any], bool] = _is_container,
+    items: Sequence[Any],
+    is_nested: Callable[[Any], bool] = _is_container,
 ) -> Any:
-    """Combines the arrays that are at the same place in each item."""
+    """Combines the arrays that are at the same position in each item, and keeps the nesting."""
     first = items[0]
-    if len({_places(item) if has_parts(item) else None for item in items}) > 1:
+    if len({_keys_or_length(item) if is_nested(item) else None for item in items}) > 1:
         raise DataError(
             "The shards differ in their keys or in their number of arrays. Make them alike with "
             "transform_shard."
         )
-    if not has_parts(first):
+    if not is_nested(first):
         return combine(items)
     if isinstance(first, dict):
-        return {key: _across([item[key] for item in items], combine, has_parts) for key in first}
-    parts = [_across(same, combine, has_parts) for same in zip(*items, strict=True)]
-    if hasattr(first, "_fields"):
-        return type(first)(*parts)
-    return tuple(parts) if isinstance(first, tuple) else parts
+        return {
+            key: _map_structure(combine, [item[key] for item in items], is_nested) for key in first
+        }
+    members = [_map_structure(combine, group, is_nested) for group in zip(*items, strict=True)]
+    if hasattr(first, "_fields"):  # a named tuple
+        return type(first)(*members)
+    return tuple(members) if isinstance(first, tuple) else members
 
 
-def _places(item: Any) -> Any:
+def _keys_or_length(item: Any) -> Any:
     return frozenset(item) if isinstance(item, dict) else len(item)
 
 
-def _joined(arrays: Sequence[Any]) -> Any:
+def _concat_arrays(arrays: Sequence[Any]) -> Any:
     try:
-        return (pd.concat if isinstance(arrays[0], _PANDAS) else np.concatenate)(arrays)
+        return (pd.concat if isinstance(arrays[0], _PANDAS_TYPES) else np.concatenate)(arrays)
     except (TypeError, ValueError) as error:
         raise DataError(
             f"The shards' arrays cannot be joined: {error}. Give them one type and one shape of "
@@ -132,7 +147,7 @@ def _joined(arrays: Sequence[Any]) -> Any:
         ) from None
 
 
-def _stacked(values: Sequence[Any]) -> np.ndarray:
+def _stack_arrays(values: Sequence[Any]) -> np.ndarray:
     try:
         if any(value is None for value in values):
             raise TypeError("one is None")

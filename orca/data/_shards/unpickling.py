@@ -1,4 +1,4 @@
-"""Unpickles arrays, frames and plain values, and refuses what would run other code."""
+"""Unpickles arrays, frames, images and plain values, and refuses any other class or function."""
 
 import io
 import pickle
@@ -13,7 +13,7 @@ from pyspark.serializers import CPickleSerializer
 
 from learn.errors import CheckpointError
 
-_NAMES = re.compile(
+_ALLOWED_NAMES = re.compile(
     r"""builtins\.(set|frozenset|slice|range|complex|bytearray)
     |collections\.(OrderedDict|Counter|deque)
     |datetime\.(date|time|datetime|timedelta|timezone)|decimal\.Decimal|zoneinfo\.ZoneInfo
@@ -28,35 +28,37 @@ _NAMES = re.compile(
     |pyspark\.ml\.linalg\.(Dense|Sparse)Vector|PIL\.Image\.Image""",
     re.VERBOSE,
 )
-_PANDAS = (DataFrame, Series, Index, ExtensionArray, ExtensionDtype, BaseOffset)
+_ALLOWED_PANDAS_BASES = (DataFrame, Series, Index, ExtensionArray, ExtensionDtype, BaseOffset)
 
 
-class PlainSerializer(CPickleSerializer):
+class RestrictedSerializer(CPickleSerializer):
+    """Spark's pickle serializer, with an unpickler that loads only the allowed names."""
+
     def loads(self, obj: bytes, encoding: str = "bytes") -> Any:
-        return _Unpickler(io.BytesIO(obj), encoding=encoding).load()
+        return _RestrictedUnpickler(io.BytesIO(obj), encoding=encoding).load()
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("builtins", "getattr"):
-            return _zone_maker
-        if name.isidentifier() and _NAMES.fullmatch(f"{module}.{name}"):
+            return _restricted_getattr
+        if name.isidentifier() and _ALLOWED_NAMES.fullmatch(f"{module}.{name}"):
             return super().find_class(module, name)
         if name.isidentifier() and re.fullmatch(r"pandas(\.(arrays|core|_libs)(\.\w+)*)?", module):
-            found = super().find_class(module, name)
-            if isinstance(found, type) and issubclass(found, _PANDAS):
-                return found
-        raise _refusal(f"{module}.{name}")
+            attribute = super().find_class(module, name)
+            if isinstance(attribute, type) and issubclass(attribute, _ALLOWED_PANDAS_BASES):
+                return attribute
+        raise _untrusted_error(f"{module}.{name}")
 
 
-def _zone_maker(owner: Any, name: str) -> Any:
-    """A time zone is pickled as a call of this one attribute."""
+def _restricted_getattr(owner: Any, name: str) -> Any:
+    """Replaces `getattr`, and allows only the attribute through which a ZoneInfo is unpickled."""
     if owner is not ZoneInfo or name != "_unpickle":
-        raise _refusal(f"the attribute {name}")
+        raise _untrusted_error(f"the attribute {name}")
     return getattr(owner, name)
 
 
-def _refusal(what: str) -> CheckpointError:
+def _untrusted_error(what: str) -> CheckpointError:
     return CheckpointError(
         f"The saved shards refer to {what}, and loading that runs code from the files. Pass "
         "trusted=True, or set OrcaContext.trust_saved_code, if you trust their source."

@@ -19,7 +19,7 @@ from learn.errors import ArgumentError, DataError
 from orca.common import OrcaContext
 from orca.data import storage
 from orca.data._convert import spark_columns
-from orca.data._shards.spark_frames import from_spark_df
+from orca.data._shards.spark_dataframe import from_spark_df
 from orca.data.pandas._csv import Csv
 from orca.data.pandas._dtypes import cast
 from orca.data.pandas._reading import Reading
@@ -92,7 +92,7 @@ def _reader(options: dict[str, Any]) -> DataFrameReader:
 def _shaped(df: DataFrame, shaping: Shaping) -> SparkXShards:
     kept, index = shaping.kept(df.columns), shaping.index(df.columns)
     dtypes = {name: kind for name, kind in shaping.dtypes(df.columns).items() if name in kept}
-    shards = from_spark_df(spark_columns.select(df, kept)).compute()
+    shards = SparkXShards(from_spark_df(spark_columns.select(df, kept))).compute()
     if not (dtypes or index or shaping.squeeze):
         return shards
     return shards.transform_shard(partial(_arranged, shaping, dtypes, index)).compute()

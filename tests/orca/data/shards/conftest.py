@@ -1,7 +1,7 @@
 import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from tests.orca.data.shards.local_rdd import LocalContext
+from tests.orca.data.shards import fake_spark
 
 SPARK_CONF = {
     "spark.sql.session.timeZone": "America/New_York",
@@ -12,18 +12,16 @@ SPARK_CONF = {
 
 @pytest.fixture(scope="package")
 def spark():
-    """One local Spark for all the tests of this folder. Ray is never started."""
+    """Starts one local Spark for all the tests of this folder, and no Ray."""
     init_orca_context(cluster_mode="local", cores=2, conf=SPARK_CONF)
     yield OrcaContext.get_spark_session()
     stop_orca_context()
 
 
 @pytest.fixture
-def local(monkeypatch):
+def fake_sc(monkeypatch):
     """Makes XShards run in this process, with no Spark."""
-    context = LocalContext()
-    monkeypatch.setattr(OrcaContext, "get_spark_context", lambda: context)
-    return context
+    return fake_spark.install(monkeypatch)
 
 
 @pytest.fixture

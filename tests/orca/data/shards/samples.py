@@ -1,4 +1,4 @@
-"""Awkward frames, and awkward ways to cut them."""
+"""A frame with unusual names and values, and uneven ways to cut it into shards."""
 
 from itertools import pairwise
 
@@ -34,7 +34,7 @@ def cut(sc, frame, layout):
 
 
 def assert_holds(shards, expected, *, index=True, **options):
-    """The shards, plainly concatenated, are this frame, and each has its dtypes."""
+    """Asserts that the concatenated shards equal this frame, and that each has its dtypes."""
     found = shards.collect()
     assert all(shard.dtypes.equals(found[0].dtypes) for shard in found)
     whole = pd.concat(found, ignore_index=not index)

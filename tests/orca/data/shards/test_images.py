@@ -34,7 +34,7 @@ def check_labelled(folder):
     assert (x[:, 0, 0, 0].tolist(), y.tolist()) == ([50, 100, 150], [1, 2, 3])
 
 
-def test_labelled_images(local, folder):
+def test_labelled_images(fake_sc, folder):
     check_labelled(folder)
 
 
@@ -43,7 +43,7 @@ def test_labelled_images_on_spark(spark, folder):
     check_labelled(folder)
 
 
-def test_images_with_targets_are_never_cut(local, folder):
+def test_images_with_targets_are_never_cut(fake_sc, folder):
     shards = read_images(folder / "images", target_path=folder / "masks")
     arrays = shards.transform_shard(lambda pair: tuple(map(np.array, pair)))
     assert len(arrays) == 3
@@ -52,12 +52,12 @@ def test_images_with_targets_are_never_cut(local, folder):
     assert found["y"][:, 0, 0].tolist() == [1, 2, 3]
 
 
-def test_images_alone(local, folder):
+def test_images_alone(fake_sc, folder):
     (found,) = read_images(folder / "images" / NAMES[0]).stack_feature_labels().collect()
     assert {role: array.shape for role, array in found.items()} == {"x": (1, 4, 6, 3)}
 
 
-def test_bad_input(local, folder, monkeypatch):
+def test_bad_input(fake_sc, folder, monkeypatch):
     with pytest.raises(ArgumentError, match="nothing at"):
         read_images(folder / "absent")
     with pytest.raises(ArgumentError, match=r"no files that end in \.bmp"):
@@ -75,13 +75,13 @@ def test_bad_input(local, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_training_shards_made_from_images_are_rows(local, folder, lazy):
+def test_training_shards_made_from_images_are_rows(fake_sc, folder, lazy):
     images = read_images(folder / "images")
     images = images.to_lazy() if lazy else images
     batches = images.transform_shard(lambda image: {"x": np.stack([image] * 2), "y": np.ones(2)})
     frames = images.transform_shard(lambda image: pd.DataFrame({"side": image.size}))
     for shards in (batches, batches["x"], frames):
-        assert not shards._are_records
         assert len(shards) == 6
         assert len(shards.repartition(1).collect()) == 1
-    assert images.transform_shard(lambda image: {"x": np.array(image), "y": 1})._are_records
+    examples = images.transform_shard(lambda image: {"x": np.array(image), "y": np.ones(1)})
+    assert len(examples.repartition(1).collect()) == 3  # As rows, they would be refused as ragged.

@@ -1,4 +1,4 @@
-"""What only a real Spark can show: Arrow, shuffles, the cache, files and executors' errors."""
+"""Tests of what only a real Spark can show: Arrow, shuffles, the cache, files and errors."""
 
 import datetime
 from decimal import Decimal
@@ -11,7 +11,7 @@ from pyspark.ml.linalg import Vectors
 
 from learn.errors import ArgumentError, DataError
 from orca.data import SharedValue, XShards
-from orca.data._shards.spark_frames import from_spark_df
+from orca.data.utils import spark_df_to_pd_sparkxshards as from_spark_df
 from tests.orca.data.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
 
 BIG = 2**53 + 1
@@ -103,7 +103,7 @@ def test_a_transformation_leaves_its_parent_alone(spark):
     assert_equal(parent.collect(), [{"x": [0, 1]}, {"x": [2, 3]}])
 
 
-def test_an_executors_complaint_reaches_the_driver_as_itself(spark):
+def test_an_executors_error_reaches_the_driver_as_itself(spark):
     with pytest.raises(ArgumentError, match=r"^There is no 'y' in a dict .*position\.$"):
         XShards.partition({"x": np.arange(4)})["y"]
 
@@ -155,9 +155,7 @@ def test_pickles_come_back_in_order(spark, tmp_path):
 
 
 def test_the_ported_conversion_gives_shards_of_pandas_frames(spark):
-    from orca.data.utils import spark_df_to_pd_sparkxshards
-
-    shards = spark_df_to_pd_sparkxshards(spark.range(0, 4, 1, 2))
+    shards = from_spark_df(spark.range(0, 4, 1, 2))
     assert [frame.to_dict("list") for frame in shards.collect()] == [{"id": [0, 1]}, {"id": [2, 3]}]
     lists = shards.transform_shard(lambda frame: frame["id"].tolist())
     assert lists.repartition(1).collect() == [[0, 1, 2, 3]]

@@ -15,8 +15,9 @@ from pyspark.ml.linalg import Vectors
 
 from orca import OrcaContext
 from orca.data import SparkXShards, XShards
-from orca.data._shards.unpickling import PlainSerializer
+from orca.data._shards.unpickling import RestrictedSerializer
 from orca.errors import CheckpointError
+from tests.orca.data.shards.samples import shards_of
 
 SAMPLE = Path(__file__).parents[3] / "fixtures" / "shards-format-1"
 
@@ -41,7 +42,7 @@ def test_what_shards_usually_hold_needs_no_trust(protocol):
     )
     indexed = [frame, frame.set_axis(days), frame.set_index(["kind", "span"])]
     others = [{"x": (np.eye(2), np.array(["a"])), "y": {1}}, frame["text"], Image.new("L", (1, 1))]
-    loaded = PlainSerializer().loads(pickle.dumps([indexed, others], protocol))
+    loaded = RestrictedSerializer().loads(pickle.dumps([indexed, others], protocol))
     for ours, theirs in zip(loaded[0], indexed, strict=True):
         assert repr(ours) == repr(theirs)
         assert list(ours.dtypes) == list(theirs.dtypes)
@@ -52,7 +53,27 @@ def test_what_shards_usually_hold_needs_no_trust(protocol):
 @pytest.mark.parametrize("thing", [Fraction(1, 2), pd.read_pickle, np.load, pd.HDFStore, str.upper])
 def test_anything_else_is_refused(thing):
     with pytest.raises(CheckpointError, match="trusted=True"):
-        PlainSerializer().loads(pickle.dumps(thing))
+        RestrictedSerializer().loads(pickle.dumps(thing))
+
+
+def test_saved_tuples_are_rows_only_if_they_were(fake_sc, tmp_path):
+    def length(name):
+        return len(XShards.load_pickle(tmp_path / name, trusted=True))
+
+    arrays = np.zeros((10, 2)), np.zeros(10)
+    XShards.partition(arrays, 2).save_pickle(tmp_path / "rows")
+    shards_of(fake_sc, [[arrays]]).save_pickle(tmp_path / "example")
+    assert (length("rows"), length("example")) == (10, 1)
+    (tmp_path / "rows" / "_orca.json").write_text('{"format": 1}')
+    assert length("rows") == 2
+
+
+@pytest.mark.parametrize("header", ['{"format": 1', "[]", '{"holds": "nothing"}'])
+def test_a_damaged_header_is_named(fake_sc, tmp_path, header):
+    XShards.partition(np.zeros(2)).save_pickle(tmp_path / "saved")
+    (tmp_path / "saved" / "_orca.json").write_text(header)
+    with pytest.raises(CheckpointError, match=r"_orca\.json is damaged"):
+        XShards.load_pickle(tmp_path / "saved")
 
 
 @pytest.mark.smoke

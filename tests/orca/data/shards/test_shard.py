@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,8 +8,6 @@ from numpy.testing import assert_equal
 
 from learn.errors import ArgumentError, DataError
 from orca.data import SparkXShards, XShards
-from orca.data._shards import pickles
-from tests.orca.data.shards.local_rdd import LocalRDD
 from tests.orca.data.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
 
 X, Y = np.arange(20).reshape(10, 2), np.arange(10.0)
@@ -24,13 +21,13 @@ def test_importing_loads_no_runtime():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
-def test_partition_splits_nested_arrays_evenly(local):
+def test_partition_splits_nested_arrays_evenly(fake_sc):
     shards = XShards.partition({"x": (X, [Y]), "y": Y}, 3)
     spans = slice(0, 4), slice(4, 7), slice(7, 10)
     assert_equal(shards.collect(), [{"x": (X[s], [Y[s]]), "y": Y[s]} for s in spans])
     assert type(shards.first()["x"]) is tuple
     assert len(shards) == 10
-    assert XShards.partition(X).num_partitions() == local.defaultParallelism
+    assert XShards.partition(X).num_partitions() == fake_sc.defaultParallelism
 
 
 @pytest.mark.parametrize(
@@ -42,15 +39,15 @@ def test_partition_splits_nested_arrays_evenly(local):
         ([1, 2, 3], 2, ArgumentError, "numpy.asarray"),
     ],
 )
-def test_partition_refuses(local, data, count, error, message):
+def test_partition_refuses(fake_sc, data, count, error, message):
     with pytest.raises(error, match=message):
         XShards.partition(data, count)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("parts", [1, 3, 45])
-def test_repartition_of_frames_is_even_and_in_order(local, layout, parts):
-    found = cut(local, table(), LAYOUTS[layout]).repartition(parts)
+def test_repartition_of_frames_is_even_and_in_order(fake_sc, layout, parts):
+    found = cut(fake_sc, table(), LAYOUTS[layout]).repartition(parts)
     assert_holds(found, table())
     assert found.num_partitions() == parts
     sizes = [len(part) for part in np.array_split(range(40), parts) if len(part)]
@@ -58,38 +55,40 @@ def test_repartition_of_frames_is_even_and_in_order(local, layout, parts):
 
 
 @pytest.mark.parametrize("make", [lambda x, y: x, lambda x, y: {"x": [x, y]}])
-def test_repartition_of_arrays(local, make):
-    shards = shards_of(local, [[make(X[:1], Y[:1]), make(X[:0], Y[:0])], [], [make(X[1:], Y[1:])]])
+def test_repartition_of_arrays(fake_sc, make):
+    shards = shards_of(
+        fake_sc, [[make(X[:1], Y[:1]), make(X[:0], Y[:0])], [], [make(X[1:], Y[1:])]]
+    )
     assert_equal(shards.repartition(2).collect(), [make(X[:5], Y[:5]), make(X[5:], Y[5:])])
 
 
 @pytest.mark.parametrize(
     "make", [int, str, lambda n: [n, n], lambda n: {"id": n}, lambda n: (X, n)]
 )
-def test_repartition_joins_and_cuts_lists(local, make):
+def test_repartition_joins_and_cuts_lists(fake_sc, make):
     items = list(map(make, range(7)))
-    shards = shards_of(local, [[items[:1], []], [], [items[1:3], items[3:]]])
+    shards = shards_of(fake_sc, [[items[:1], []], [], [items[1:3], items[3:]]])
     for parts, spans in [(1, [(0, 7)]), (2, [(0, 4), (4, 7)]), (9, [(n, n + 1) for n in range(7)])]:
         found = shards.repartition(parts).collect()
         assert_equal(found, [items[start:stop] for start, stop in spans])
         assert {type(shard) for shard in found} == {list}
-    assert shards_of(local, [[[]], [[]]]).repartition(2).collect() == [[]]
+    assert shards_of(fake_sc, [[[]], [[]]]).repartition(2).collect() == [[]]
 
 
 @pytest.mark.parametrize("example", [[X, 3], [X, Y], (1, 2)])
-def test_repartition_keeps_the_parts_of_an_example_together(local, example):
-    assert_equal(shards_of(local, [[example]] * 4).repartition(1).collect(), [example] * 4)
+def test_repartition_keeps_the_parts_of_an_example_together(fake_sc, example):
+    assert_equal(shards_of(fake_sc, [[example]] * 4).repartition(1).collect(), [example] * 4)
 
 
-def test_repartition_moves_other_shards_whole(local):
-    found = shards_of(local, [list("abcde"), []]).repartition(3)
+def test_repartition_moves_other_shards_whole(fake_sc):
+    found = shards_of(fake_sc, [list("abcde"), []]).repartition(3)
     assert found.rdd.glom().collect() == [["a", "b"], ["c", "d"], ["e"]]
     with pytest.raises(DataError, match="differ in their number of rows"):
-        shards_of(local, [[{"x": X, "y": Y[:2]}]]).repartition(2)
+        shards_of(fake_sc, [[{"x": X, "y": Y[:2]}]]).repartition(2)
 
 
-def test_zip_lines_rows_up_whatever_the_boundaries(local):
-    pairs = cut(local, table(), LAYOUTS["ragged"]).zip(XShards.partition(np.arange(40), 3))
+def test_zip_lines_rows_up_whatever_the_boundaries(fake_sc):
+    pairs = cut(fake_sc, table(), LAYOUTS["ragged"]).zip(XShards.partition(np.arange(40), 3))
     assert [len(frame) for frame, _ in pairs.collect()] == [0, 1, 26, 0, 3, 10]
     for frame, numbers in pairs.collect():
         assert frame.index.tolist() == numbers.tolist()
@@ -98,36 +97,36 @@ def test_zip_lines_rows_up_whatever_the_boundaries(local):
     assert_equal(np.concatenate(numbers.collect()), np.arange(40))
 
 
-def test_zip_of_other_shards_pairs_them_in_order(local):
-    letters = shards_of(local, [["a", "b"], ["c"]])
-    assert letters.zip(shards_of(local, [[1], [], [2, 3]])).collect() == [
+def test_zip_of_other_shards_pairs_them_in_order(fake_sc):
+    letters = shards_of(fake_sc, [["a", "b"], ["c"]])
+    assert letters.zip(shards_of(fake_sc, [[1], [], [2, 3]])).collect() == [
         ("a", 1),
         ("b", 2),
         ("c", 3),
     ]
     with pytest.raises(ArgumentError, match="as many rows or as many shards"):
-        letters.zip(shards_of(local, [[1]]))
+        letters.zip(shards_of(fake_sc, [[1]]))
 
 
-def test_split(local):
+def test_split(fake_sc):
     whole = XShards.partition(X)
     assert whole.split() == [whole]
     with pytest.raises(DataError, match="of one length"):
-        shards_of(local, [[(1, 2), (1, 2, 3)]]).split()
+        shards_of(fake_sc, [[(1, 2), (1, 2, 3)]]).split()
 
 
-def test_stack_feature_labels(local, setting):
-    records = shards_of(local, [[(X[n], n) for n in range(5)], []])
+def test_stack_feature_labels(fake_sc, setting):
+    records = shards_of(fake_sc, [[(X[n], n) for n in range(5)], []])
     (found,) = records.stack_feature_labels().collect()
     np.testing.assert_array_equal(found["x"], X[:5].astype("float32"), strict=True)
     np.testing.assert_array_equal(found["y"], Y[:5].astype("float32"), strict=True)
     setting("_shard_size", 2)
     assert [len(shard["y"]) for shard in records.stack_feature_labels().collect()] == [2, 2, 1]
     with pytest.raises(DataError, match="one shape"):
-        shards_of(local, [[(X, 0), (Y, 1)]]).stack_feature_labels()
+        shards_of(fake_sc, [[(X, 0), (Y, 1)]]).stack_feature_labels()
 
 
-def test_when_shards_are_computed(local, setting):
+def test_when_shards_are_computed(fake_sc, setting):
     def fail(shard):
         raise ZeroDivisionError
 
@@ -144,7 +143,7 @@ def test_when_shards_are_computed(local, setting):
             unfinished.compute()
 
 
-def test_a_parent_is_kept_until_its_child_is_computed(local, setting):
+def test_a_parent_is_kept_until_its_child_is_computed(fake_sc, setting):
     parent = XShards.partition(Y).transform_shard(lambda y: np.random.default_rng().random(len(y)))
     drawn, rdd = parent.collect(), parent.rdd
     setting("_eager_mode", False)
@@ -157,15 +156,15 @@ def test_a_parent_is_kept_until_its_child_is_computed(local, setting):
     assert_equal(child.collect(), drawn)
 
 
-def test_an_rdd_that_the_user_cached_stays_cached(local):
-    rdd = local.parallelize([1, 2], 2)
+def test_an_rdd_that_the_user_cached_stays_cached(fake_sc):
+    rdd = fake_sc.parallelize([1, 2], 2)
     rdd.persist(None)
     SparkXShards(rdd)
     XShards.partition(Y)
     assert rdd.is_cached
 
 
-def test_random_lazy_shards_are_drawn_once_for_an_operation(local):
+def test_random_lazy_shards_are_drawn_once_for_an_operation(fake_sc):
     def thin(frame):
         return frame[np.random.default_rng().random(len(frame)) < 0.5]
 
@@ -177,7 +176,7 @@ def test_random_lazy_shards_are_drawn_once_for_an_operation(local):
 
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("parts", [2, 7])
-def test_zip_pairs_shards_that_are_partitioned_by_key(local, parts, lazy):
+def test_zip_pairs_shards_that_are_partitioned_by_key(fake_sc, parts, lazy):
     def keyed(keys, parts=parts):
         shards = XShards.partition(pd.DataFrame({"k": keys})).partition_by("k", parts)
         return (shards.to_lazy() if lazy else shards).transform_shard(lambda frame: frame)
@@ -195,19 +194,19 @@ def test_zip_pairs_shards_that_are_partitioned_by_key(local, parts, lazy):
 
 
 @pytest.mark.parametrize("kind", [tuple, list])
-def test_an_image_and_its_mask_are_not_rows(local, kind):
+def test_an_image_and_its_mask_are_not_rows(fake_sc, kind):
     def example(n):
         return kind([np.full((4, 4, 3), n), np.full((4, 4), n)])
 
     examples = list(map(example, range(3)))
     loaded = XShards.partition(np.arange(3), 3).transform_shard(lambda n: example(n[0]))
-    for shards in (shards_of(local, [examples]), loaded):
+    for shards in (shards_of(fake_sc, [examples]), loaded):
         assert len(shards) == 3
         assert_equal(shards.repartition(2).collect(), examples)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_tuples_that_are_known_to_be_rows_are_cut(local, lazy):
+def test_tuples_that_are_known_to_be_rows_are_cut(fake_sc, lazy):
     def made(data):
         shards = XShards.partition(data, 3)
         return shards.to_lazy() if lazy else shards
@@ -220,22 +219,3 @@ def test_tuples_that_are_known_to_be_rows_are_cut(local, lazy):
     ):
         assert len(shards) == 10
         assert_equal(shards.repartition(2).collect(), [(X[:5], Y[:5]), (X[5:], Y[5:])])
-
-
-def test_saved_tuples_are_rows_only_if_they_were(local, tmp_path, monkeypatch):
-    saved = {}
-
-    def write(rdd, path, batch_size):
-        Path(path.removeprefix("file://")).mkdir()
-        saved[Path(path).name] = rdd.collect()
-
-    monkeypatch.setattr(LocalRDD, "saveAsPickleFile", write)
-    monkeypatch.setattr(
-        pickles, "load", lambda sc, path, *_, **__: sc.parallelize(saved[path.name], 1)
-    )
-    XShards.partition((X, Y), 2).save_pickle(tmp_path / "rows")
-    shards_of(local, [[(X, Y)]]).save_pickle(tmp_path / "example")
-    assert len(XShards.load_pickle(tmp_path / "rows")) == 10
-    assert len(XShards.load_pickle(tmp_path / "example")) == 1
-    (tmp_path / "rows" / "_orca.json").write_text('{"format": 1}')
-    assert len(XShards.load_pickle(tmp_path / "rows")) == 2

@@ -16,7 +16,7 @@ def scaled(shards):
     return np.stack(shards.concat_to_pdf()["out"])
 
 
-def test_string_indexer(local):
+def test_string_indexer(fake_sc):
     indexer = StringIndexer(["k", "n"])
     train = pd.DataFrame({"k": ["c", "b", "a", "c", None], "n": [2, 10, 2, 10, 7]})
     shards = XShards.partition(train, 3)
@@ -33,8 +33,8 @@ def test_string_indexer(local):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_scalers_use_the_statistics_of_all_shards(local, layout):
-    shards, values = cut(local, NUMBERS, LAYOUTS[layout]), NUMBERS.to_numpy()[:, :2]
+def test_scalers_use_the_statistics_of_all_shards(fake_sc, layout):
+    shards, values = cut(fake_sc, NUMBERS, LAYOUTS[layout]), NUMBERS.to_numpy()[:, :2]
     found = scaled(StandardScaler(True, True, list(NUMBERS), "out").fit_transform(shards))
     assert_allclose(found[:, :2], (values - values.mean(0)) / values.std(0, ddof=1), atol=1e-5)
     assert not found[:, 2].any()
@@ -43,9 +43,9 @@ def test_scalers_use_the_statistics_of_all_shards(local, layout):
     assert (found[:, 2] == 1).all()
 
 
-def test_scalers_pass_over_nulls_and_keep_their_fit(local):
+def test_scalers_pass_over_nulls_and_keep_their_fit(fake_sc):
     scaler = MinMaxScaler(inputCol="v", outputCol="out")
-    shards = shards_of(local, [[pd.DataFrame({"v": own})] for own in ([2, 4], [None], [6.0])])
+    shards = shards_of(fake_sc, [[pd.DataFrame({"v": own})] for own in ([2, 4], [None], [6.0])])
     assert_allclose(scaled(scaler.fit_transform(shards)), [[0], [0.5], [np.nan], [1]])
     later = XShards.partition(pd.DataFrame({"v": [10, 0]}))
     assert_allclose(scaled(scaler.transform(later)), [[2], [-0.5]])
@@ -64,7 +64,7 @@ def test_scalers_pass_over_nulls_and_keep_their_fit(local):
         (lambda s: MinMaxScaler(1, 1), "below max"),
     ],
 )
-def test_bad_input(local, call, message):
+def test_bad_input(fake_sc, call, message):
     with pytest.raises(ArgumentError, match=message):
         call(XShards.partition(NUMBERS))
 
@@ -105,7 +105,7 @@ def test_results_are_spark_mls(spark):
         (["0.1"], np.float32([0.1]), [1]),
     ],
 )
-def test_string_indexer_matches_labels_by_their_text(local, fitted, given, expected):
+def test_string_indexer_matches_labels_by_their_text(fake_sc, fitted, given, expected):
     indexer = StringIndexer("k")
     indexer.fit_transform(XShards.partition(pd.DataFrame({"k": fitted}), 1))
     found = indexer.transform(XShards.partition(pd.DataFrame({"k": given}), 1))

@@ -17,8 +17,8 @@ TEXT = "te`xt x"
 
 
 @pytest.fixture(params=LAYOUTS)
-def shards(request, local):
-    return cut(local, FRAME, LAYOUTS[request.param])
+def shards(request, fake_sc):
+    return cut(fake_sc, FRAME, LAYOUTS[request.param])
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_sort_values(shards, by, ascending):
     assert_holds(shards.sort_values(by, ascending), expected)
 
 
-def test_sorting_equal_keys_keeps_shards_even(local):
+def test_sorting_equal_keys_keeps_shards_even(fake_sc):
     shards = XShards.partition(pd.DataFrame({"k": np.zeros(4000)}), 4).sort_values("k")
     assert [len(shard) for shard in shards.collect()] == pytest.approx([1000] * 4, abs=50)
 
@@ -39,7 +39,7 @@ def test_deduplicates(shards, columns):
     assert_holds(shards.select(columns).deduplicates(), FRAME[columns].drop_duplicates())
 
 
-def test_deduplicates_compares_arrays_by_value(local):
+def test_deduplicates_compares_arrays_by_value(fake_sc):
     cells = [np.array([1, 2]), [1.0, 2.0], np.array([2, 1]), None, np.nan]
     shards = XShards.partition(pd.DataFrame({"v": pd.Series(cells, dtype=object)}), 5)
     assert shards.deduplicates().concat_to_pdf().index.tolist() == [0, 2, 3]
@@ -47,9 +47,9 @@ def test_deduplicates_compares_arrays_by_value(local):
 
 @pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
 @pytest.mark.parametrize("on", ["a.b", [TEXT, 7], None])
-def test_merge(local, how, on):
+def test_merge(fake_sc, how, on):
     other = table(1).iloc[:9].assign(extra=range(9), flag=True).drop(columns="id")
-    merged = cut(local, FRAME, LAYOUTS["ragged"]).merge(XShards.partition(other, 2), how, on)
+    merged = cut(fake_sc, FRAME, LAYOUTS["ragged"]).merge(XShards.partition(other, 2), how, on)
     assert_holds(merged, FRAME.merge(other, how, on), index=False)
 
 
@@ -69,7 +69,7 @@ def test_cross_merge(shards):
         lambda k: k.map(Decimal),
     ],
 )
-def test_equal_keys_of_different_types_meet(local, convert):
+def test_equal_keys_of_different_types_meet(fake_sc, convert):
     left = pd.DataFrame({"k": range(12)})
     right = pd.DataFrame({"k": convert(left["k"]), "v": range(12)})
     if right["k"].dtype == object:
@@ -78,16 +78,16 @@ def test_equal_keys_of_different_types_meet(local, convert):
     assert merged.concat_to_pdf()["v"].tolist() == list(range(12))
 
 
-def test_times_of_different_units_meet(local):
+def test_times_of_different_units_meet(fake_sc):
     left = pd.DataFrame({"t": pd.date_range("2020-01-01", periods=9, unit="ns")})
     right = left.astype("datetime64[s]").assign(d=datetime.date(2020, 1, 1))
     assert len(XShards.partition(left, 4).merge(XShards.partition(right, 3))) == 9
 
 
 @pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
-def test_merge_with_no_rows_on_one_side(local, how):
+def test_merge_with_no_rows_on_one_side(fake_sc, how):
     none = pd.DataFrame({"a.b": [1], "v": [0.5]}).iloc[:0]
-    merged = XShards.partition(FRAME).merge(shards_of(local, [[none]]), how)
+    merged = XShards.partition(FRAME).merge(shards_of(fake_sc, [[none]]), how)
     assert_holds(merged, FRAME.merge(none, how), index=False)
 
 
@@ -143,7 +143,7 @@ def test_head(shards, n):
     assert_frame_equal(shards.head(n), FRAME.head(n), check_index_type=False)
 
 
-def test_shards_whose_dtypes_differ(local):
+def test_shards_whose_dtypes_differ(fake_sc):
     parts = [
         pd.DataFrame({"k": [2, 1], "big": [2**53 + 1, 0], "b": [True, False]}),
         pd.DataFrame({"k": pd.Series(dtype=object)}),
@@ -157,7 +157,7 @@ def test_shards_whose_dtypes_differ(local):
             "b": [True, False, None, None, np.nan, np.nan],
         }
     )
-    shards = shards_of(local, [[part] for part in parts])
+    shards = shards_of(fake_sc, [[part] for part in parts])
     assert_holds(shards.repartition(2), whole, index=False)
     assert_holds(shards.sort_values("k"), whole.sort_values("k", kind="stable"), index=False)
     assert_holds(shards.select("k").deduplicates(), whole[["k"]].drop_duplicates(), index=False)
@@ -166,9 +166,9 @@ def test_shards_whose_dtypes_differ(local):
     assert shards.max_values("big") == 2**53 + 1
 
 
-def test_no_rows_keep_their_columns(local):
+def test_no_rows_keep_their_columns(fake_sc):
     none = FRAME.iloc[:0]
-    shards = shards_of(local, [[], [none], [none]])
+    shards = shards_of(fake_sc, [[], [none], [none]])
     for found in (
         shards.sort_values(7),
         shards.deduplicates(),
@@ -228,6 +228,6 @@ def test_assemble_feature_label_cols(shards):
         (lambda s: s[[7, 7]].describe(), DataError, "several columns named 7"),
     ],
 )
-def test_bad_input(local, call, error, message):
+def test_bad_input(fake_sc, call, error, message):
     with pytest.raises(error, match=message):
         call(XShards.partition(FRAME))

@@ -1,0 +1,1 @@
+"""Operations that treat shards of pandas frames as one frame, and give what pandas would."""
