@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from orca.errors import ArgumentError, DataError, WorkerError, WorkerLostError
 from orca.learn.tf2 import Estimator
-from tests.learn.tf2.workers import assert_close, creator, mlp, on, regression
+from tests.learn.tf2.libraries import creator, only_on, quick_on
+from tests.learn.tf2.models import assert_close, mlp, regression
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -31,7 +32,7 @@ def actors(trainee):
     return {worker._actor._actor_id for worker in trainee.remote_workers}
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_a_ported_program(keras):
     def compile_args(config):
         return {"optimizer": "sgd", "loss": config["loss"], "metrics": ["mean_absolute_error"]}
@@ -63,7 +64,7 @@ def test_a_ported_program(keras):
 
 
 @pytest.mark.slow
-@on("keras")
+@quick_on("keras")
 def test_text_and_numbers_by_name_from_spark_to_spark(keras, spark):
     def make(keras):
         inputs = {
@@ -93,7 +94,7 @@ def test_text_and_numbers_by_name_from_spark_to_spark(keras, spark):
     assert_close([predicted], [stock(x)])
 
 
-@on("keras")
+@quick_on("keras")
 def test_the_driver_writes_the_callbacks_files_where_it_stands(keras, tmp_path, monkeypatch):
     trainee = estimator(mlp, keras)
     trainee.fit((X, Y), verbose=0)  # the workers start in another folder
@@ -117,7 +118,7 @@ def test_the_driver_writes_the_callbacks_files_where_it_stands(keras, tmp_path, 
     assert writers[0].filename == "logs/log.csv"
 
 
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+@only_on("keras")
 def test_bad_input_is_named_and_the_workers_stay(keras):
     trainee = estimator(mlp, keras)
     before = actors(trainee)
@@ -131,7 +132,7 @@ def test_bad_input_is_named_and_the_workers_stay(keras):
     assert actors(trainee) == before
 
 
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+@only_on("keras")
 def test_wrong_arguments_are_named_at_once(keras):
     trainee = estimator(mlp, keras)
     backup = keras.callbacks.BackupAndRestore("backup")
@@ -152,7 +153,7 @@ def test_wrong_arguments_are_named_at_once(keras):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+@only_on("keras")
 def test_workers_whose_graphs_all_failed_are_replaced(keras):
     def make(keras):
         model = keras.Sequential([keras.Input((), dtype="int64"), keras.layers.Embedding(4, 1)])
@@ -168,7 +169,7 @@ def test_workers_whose_graphs_all_failed_are_replaced(keras):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)
+@only_on("tf_keras")
 def test_a_stuck_worker_is_ended_at_the_timeout(keras, tmp_path):
     def hang(batch, logs):
         (tmp_path / "fired").touch()

@@ -9,10 +9,21 @@ import tensorflow as tf
 from orca.data import XShards
 from orca.data.tf.data import Dataset
 from orca.learn.tf2 import Estimator
-from tests.learn.tf2.data.test_ragged import BASKETS, SPENT, shopper
-from tests.learn.tf2.distributed.test_batch_norm import X, only_norm
-from tests.learn.tf2.models import ITEMS, LABELS, ranker, trained_scores
-from tests.learn.tf2.workers import assert_close, creator, on
+from tests.learn.tf2.libraries import creator, only_on, quick_on
+from tests.learn.tf2.models import (
+    BASKETS,
+    ITEMS,
+    LABELS,
+    SPENT,
+    assert_close,
+    only_norm,
+    ranker,
+    regression,
+    shopper,
+    trained_scores,
+)
+
+X, Y = regression(9)
 
 pytestmark = [pytest.mark.usefixtures("spark"), pytest.mark.slow]
 
@@ -28,7 +39,7 @@ def estimator(make, keras, **arguments):
     )
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_baskets_of_words_go_to_a_ragged_input(spark, keras):
     rows = list(zip(BASKETS, SPENT[:, 0].tolist(), strict=True))
     df = spark.createDataFrame(rows, "basket array<string>, spent double")
@@ -45,7 +56,7 @@ def test_baskets_of_words_go_to_a_ragged_input(spark, keras):
     assert_close([np.ravel([row.prediction for row in predicted])], [expected])
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_a_model_s_own_steps_get_the_whole_dict_of_a_dataset(keras):
     data = Dataset.from_tensor_slices(XShards.partition({"item": ITEMS, "label": LABELS}, 2))
     trainee, scores = estimator(ranker, keras), trained_scores()
@@ -56,7 +67,7 @@ def test_a_model_s_own_steps_get_the_whole_dict_of_a_dataset(keras):
     assert_close([np.concatenate(predicted).ravel()], [scores[ITEMS]])
 
 
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+@only_on("keras")
 @pytest.mark.parametrize(("options", "rows"), [({}, X), ({"sync_batch_norm": False}, X[::2])])
 def test_the_saved_batch_norm_is_plain_and_has_the_statistics(keras, tmp_path, options, rows):
     trainee = estimator(only_norm, keras, **options)

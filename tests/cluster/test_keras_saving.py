@@ -12,7 +12,8 @@ import tensorflow as tf
 from orca.data import storage
 from orca.errors import ArgumentError, CheckpointError
 from orca.learn.tf2 import Estimator, _files
-from tests.learn.tf2.workers import LIBRARIES, assert_close, creator, mlp, on, regression
+from tests.learn.tf2.libraries import LIBRARIES, creator, quick_on
+from tests.learn.tf2.models import assert_close, mlp, regression
 
 pytestmark = pytest.mark.usefixtures("spark")
 
@@ -133,7 +134,7 @@ def two_optimizers(keras):
     return model
 
 
-@on("keras")
+@quick_on("keras")
 def test_a_checkpoint_continues_any_model(keras, tmp_path):
     def parts(trainee):
         return [w for part in trainee.get_model().parts for w in part.get_weights()]
@@ -145,7 +146,7 @@ def test_a_checkpoint_continues_any_model(keras, tmp_path):
     assert_close(parts(train(first, 2)), parts(train(second, 2)))
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_a_registered_subclass_loads_with_no_creator_and_another_needs_naming(
     keras, tmp_path, request
 ):
@@ -232,7 +233,7 @@ def test_a_bad_file_or_another_model_s_changes_nothing(keras, tmp_path, pair, na
         assert_close(weights(ours), before)
 
 
-@on("keras")
+@quick_on("keras")
 def test_a_newer_format_is_refused(keras, tmp_path):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
@@ -242,7 +243,7 @@ def test_a_newer_format_is_refused(keras, tmp_path):
         estimator(mlp, keras).load_checkpoint(tmp_path / "new")
 
 
-@on("keras")
+@quick_on("keras")
 def test_a_failed_save_of_a_folder_leaves_all_its_files(keras, tmp_path, monkeypatch):
     def contents():
         return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}

@@ -5,8 +5,10 @@ import importlib
 import pytest
 
 from orca.learn.tf2 import Estimator
-from tests.learn.tf2.distributed.test_batch_norm import X, Y, towers
-from tests.learn.tf2.workers import assert_close, creator
+from tests.learn.tf2.libraries import creator
+from tests.learn.tf2.models import assert_close, regression, towers
+
+X, Y = regression(9)
 
 pytestmark = [pytest.mark.horovod, pytest.mark.usefixtures("context")]
 

@@ -2,12 +2,13 @@ import importlib
 
 import pytest
 
-from tests.learn.tf2.workers import LIBRARIES, Team
+from tests.learn.tf2.libraries import LIBRARIES
+from tests.learn.tf2.workers import Workers
 
 
 @pytest.fixture(scope="package")
-def team():
-    started = Team()
+def workers():
+    started = Workers()
     yield started
     started.close()
 

@@ -1,4 +1,4 @@
-"""Models drawn from stock layers, losses and optimizers train on any workers as in a plain loop."""
+"""Random stacks of stock layers, losses and optimizers train as they do in a plain loop."""
 
 from contextlib import closing
 
@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from learn.tf2.options import Options
 from learn.tf2.strategy import MultiWorkerStrategy
-from tests.learn.tf2.workers import LIBRARIES, Team, alone, assert_identical, creator, feed
+from tests.learn.tf2.libraries import LIBRARIES, creator, only_on
+from tests.learn.tf2.workers import Workers, assert_identical, feed, local_runner
 
 WIDTH = 4
 # Each takes and gives (rows, WIDTH). A bias before BatchNorm would get a gradient of pure rounding.
@@ -61,7 +62,7 @@ OPTIMIZERS = {
 }
 
 
-class Drawn:
+class RandomCase:
     """A model and its global batches, which depend only on the seed."""
 
     def __init__(self, seed):
@@ -100,22 +101,22 @@ class Drawn:
         return dataset.with_options(options)
 
 
-def plain_loop(model, drawn, keras):
+def plain_loop(model, case, keras):
     """Trains for two epochs, and returns each one's loss as a mean over its batches by rows."""
-    loss_of, totals = LOSSES[drawn.loss](keras), [0.0, 0.0]
+    loss_of, totals = LOSSES[case.loss](keras), [0.0, 0.0]
     for epoch in range(2):
-        for x, y in drawn.batches():
+        for x, y in case.batches():
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean(loss_of(y, model(x, training=True))) + sum(model.losses)
             gradients = tape.gradient(loss, model.trainable_weights)
             model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
-            totals[epoch] += float(loss) * len(x) / len(drawn.x)
+            totals[epoch] += float(loss) * len(x) / len(case.x)
     return totals
 
 
 @pytest.fixture(scope="module")
 def pair():
-    with closing(Team(2)) as started:
+    with closing(Workers(2)) as started:
         yield started
 
 
@@ -123,11 +124,11 @@ def cases(seeds, *marks):
     return [pytest.param(seed, LIBRARIES[seed % 2], marks=marks) for seed in seeds]
 
 
-def assert_as_plain_loop(drawn, keras, histories, weights):
-    model = alone(creator(drawn.make, keras)).model
-    before, losses = model.get_weights(), plain_loop(model, drawn, keras)
+def assert_as_plain_loop(case, keras, histories, weights):
+    model = local_runner(creator(case.make, keras)).model
+    before, losses = model.get_weights(), plain_loop(model, case, keras)
     assert not np.allclose(model.get_weights()[0], before[0], atol=1e-4)
-    shown = f"{drawn.blocks}, {drawn.loss}, {drawn.optimizer}"
+    shown = f"{case.blocks}, {case.loss}, {case.optimizer}"
     for history, found in zip(histories, weights, strict=True):
         assert [logs["loss"] for logs in history] == pytest.approx(losses, rel=1e-4), shown
         for ours, theirs in zip(found, model.get_weights(), strict=True):
@@ -139,30 +140,30 @@ def assert_as_plain_loop(drawn, keras, histories, weights):
     [*cases([7, 10]), *cases(sorted(set(range(12)) - {7, 10}), pytest.mark.slow)],
     indirect=["keras"],
 )
-def test_one_and_three_workers_match_a_plain_loop(team, seed, keras):
-    drawn = Drawn(seed)
-    runner = alone(creator(drawn.make, keras))
-    history = runner.fit(drawn.feed(), None, Options(epochs=range(2)))
-    results = team.fit(creator(drawn.make, keras), drawn.feed(), epochs=2)
+def test_one_and_three_workers_match_a_plain_loop(workers, seed, keras):
+    case = RandomCase(seed)
+    runner = local_runner(creator(case.make, keras))
+    history = runner.fit(case.feed(), None, Options(epochs=range(2)))
+    results = workers.fit(creator(case.make, keras), case.feed(), epochs=2)
     assert_identical(results)
     weights = [runner.model.get_weights(), results[0].weights]
-    assert_as_plain_loop(drawn, keras, [history, results[0].value], weights)
+    assert_as_plain_loop(case, keras, [history, results[0].value], weights)
 
 
 @pytest.mark.parametrize(("seed", "keras"), cases(range(12), pytest.mark.slow), indirect=["keras"])
 def test_two_workers_match_a_plain_loop(pair, seed, keras):
-    drawn = Drawn(seed)
-    results = pair.fit(creator(drawn.make, keras), drawn.feed(), epochs=2)
+    case = RandomCase(seed)
+    results = pair.fit(creator(case.make, keras), case.feed(), epochs=2)
     assert_identical(results)
-    assert_as_plain_loop(drawn, keras, [results[0].value], [results[0].weights])
+    assert_as_plain_loop(case, keras, [results[0].value], [results[0].weights])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
-def test_so_do_two_with_tensorflow_s_collectives(keras):
-    drawn = Drawn(10)
-    drawn.blocks = ["batch norm", "regularised"]
-    with closing(Team(2, MultiWorkerStrategy)) as pair:
-        results = pair.fit(creator(drawn.make, keras), drawn.feed(), epochs=2)
+@only_on("keras")
+def test_two_workers_with_tensorflow_s_collectives_match_a_plain_loop(keras):
+    case = RandomCase(10)
+    case.blocks = ["batch norm", "regularised"]
+    with closing(Workers(2, MultiWorkerStrategy)) as pair:
+        results = pair.fit(creator(case.make, keras), case.feed(), epochs=2)
     assert_identical(results)
-    assert_as_plain_loop(drawn, keras, [results[0].value], [results[0].weights])
+    assert_as_plain_loop(case, keras, [results[0].value], [results[0].weights])

@@ -1,14 +1,17 @@
-"""A call that is taken up from one of its snapshots ends as the undisturbed one did."""
+"""A fit that is resumed from any of its snapshots ends as the uninterrupted one does."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from learn.distributed.channel import File
+from learn.errors import ArgumentError
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from orca.learn.tf2._framework import STATE_FORMAT
-from tests.learn.tf2.workers import Result, alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.tf2.libraries import creator, only_on, quick_on
+from tests.learn.tf2.models import assert_close, mlp, regression
+from tests.learn.tf2.workers import Result, feed, local_runner
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 DATA = regression(25)
@@ -27,8 +30,8 @@ def noisy(keras):
     return mlp(keras, middle=middle, metrics=["mae", keras.metrics.RootMeanSquaredError()])
 
 
-@on("keras")
-def test_snapshots_lead_to_the_same_bits_and_the_same_log(team, keras):
+@quick_on("keras")
+def test_a_resumed_fit_has_the_same_weights_and_csv_log(workers, keras):
     def fit(resume_point):
         callbacks = (
             keras.callbacks.EarlyStopping(min_delta=9, patience=3, restore_best_weights=True),
@@ -36,7 +39,7 @@ def test_snapshots_lead_to_the_same_bits_and_the_same_log(team, keras):
             keras.callbacks.CSVLogger("/logs/log.csv"),
         )
         model = creator(noisy, keras)
-        return team.fit(
+        return workers.fit(
             model, ROWS, feed(DATA, 9), epochs=9, callbacks=callbacks, resume_point=resume_point
         )[0]
 
@@ -56,24 +59,24 @@ def test_snapshots_lead_to_the_same_bits_and_the_same_log(team, keras):
         assert table(resumed) == table(whole)
 
 
-@on("keras")
-def test_one_worker_finishes_what_three_began(team, keras):
+@quick_on("keras")
+def test_one_worker_resumes_an_epoch_of_three(workers, keras):
     model = creator(lambda keras: mlp(keras, metrics=["mae"]), keras)
-    whole = team.fit(model, ROWS, epochs=2, resume_point=EVERY_STEP)[0]
-    runner = alone(model)
+    whole = workers.fit(model, ROWS, epochs=2, resume_point=EVERY_STEP)[0]
+    runner = local_runner(model)
     resume_point = attempts(whole.sent, STATE_FORMAT)[1, 3]
     (logs,) = runner.fit(ROWS, None, Options(epochs=range(2)), resume_point)
     assert_close(checkpoint.state_of(runner.snapshot()).weights, whole.weights)
     assert timeless(logs) == pytest.approx(timeless(whole.value[1]), rel=1e-5)
 
 
-@on("tf_keras")
-def test_three_workers_finish_what_one_began_though_two_get_no_more_rows(team, keras):
+@quick_on("tf_keras")
+def test_three_workers_finish_what_one_began_though_two_get_no_more_rows(workers, keras):
     model = creator(lambda keras: mlp(keras, metrics=["mae"]), keras)
-    runner = alone(model)
+    runner = local_runner(model)
     (logs,) = runner.fit(ROWS, None, Options(), EVERY_STEP)
     resume_point = attempts(runner.state.channel.sent, STATE_FORMAT)[0, 4]
-    resumed = team.fit(model, ROWS, resume_point=resume_point)[0]
+    resumed = workers.fit(model, ROWS, resume_point=resume_point)[0]
     assert_close(resumed.weights, checkpoint.state_of(runner.snapshot()).weights)
     assert timeless(resumed.value[0]) == pytest.approx(timeless(logs), rel=1e-5)
 
@@ -96,12 +99,12 @@ def subclassed(keras):
     return model
 
 
-@on("keras")
+@quick_on("keras")
 @pytest.mark.parametrize(("data", "steps"), [(shuffled, None), (shuffled, 3), (DATA, 3)])
-def test_the_data_goes_on_where_it_was(keras, data, steps):
+def test_a_resumed_fit_reads_the_same_batches(keras, data, steps):
     def fit(resume_point):
         runner, options = (
-            alone(creator(subclassed, keras)),
+            local_runner(creator(subclassed, keras)),
             Options(epochs=range(3), steps=steps, validation_steps=2),
         )
         logs = runner.fit(feed(data, 6, shuffle=data is DATA), feed(data, 6), options, resume_point)
@@ -111,42 +114,54 @@ def test_the_data_goes_on_where_it_was(keras, data, steps):
     assert_same(fit(attempts(whole.sent, STATE_FORMAT)[1, 2]), whole)
 
 
-@on("tf_keras")
-def test_workers_with_shards_of_different_lengths_take_snapshots_together(team, keras):
+@quick_on("tf_keras")
+def test_workers_with_shards_of_different_lengths_take_snapshots_together(workers, keras):
     def own_shard(config, batch_size):
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         rows = tf.data.Dataset.from_tensor_slices(DATA).shard(config["size"], config["rank"])
         return rows.batch(4).with_options(options)
 
-    whole = team.fit(creator(mlp, keras), feed(own_shard, 6), resume_point=EVERY_STEP)[0]
+    whole = workers.fit(creator(mlp, keras), feed(own_shard, 6), resume_point=EVERY_STEP)[0]
     assert whole.logged("num_samples") == [25]
     resume_point = attempts(whole.sent, STATE_FORMAT)[0, 2]
     assert_same(
-        team.fit(creator(mlp, keras), feed(own_shard, 6), resume_point=resume_point)[0], whole
+        workers.fit(creator(mlp, keras), feed(own_shard, 6), resume_point=resume_point)[0], whole
     )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
-def test_a_loss_goes_on_with_the_draws_of_keras_random(team, keras):
+@only_on("keras")
+def test_a_loss_goes_on_with_the_draws_of_keras_random(workers, keras):
     def make(keras):
         def loss(y, output):
             return (y * keras.random.uniform(tf.shape(y)) - output) ** 2
 
         return mlp(keras, loss, middle=[keras.layers.Dropout(0.3)])
 
-    whole = team.fit(creator(make, keras), ROWS, epochs=2, resume_point=EVERY_STEP)[0]
+    whole = workers.fit(creator(make, keras), ROWS, epochs=2, resume_point=EVERY_STEP)[0]
     resume_point = attempts(whole.sent, STATE_FORMAT)[0, 2]
-    assert_same(team.fit(creator(make, keras), ROWS, epochs=2, resume_point=resume_point)[0], whole)
+    assert_same(
+        workers.fit(creator(make, keras), ROWS, epochs=2, resume_point=resume_point)[0], whole
+    )
 
 
-@on("keras")
+@quick_on("keras")
 def test_draws_that_cannot_be_resumed_are_warned_of(keras):
     def sampling(keras):
         return mlp(keras, middle=[keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))])
 
-    first, second = (alone(creator(sampling, keras)) for _ in range(2))
+    first, second = (local_runner(creator(sampling, keras)) for _ in range(2))
     first.fit(ROWS, None, Options(), EVERY_STEP)
     with pytest.warns(UserWarning, match="draws from tf.random"):
         second.fit(ROWS, None, Options(), attempts(first.state.channel.sent, STATE_FORMAT)[0, 2])
+
+
+@quick_on("keras")
+def test_a_callback_that_compiles_again_is_refused(keras):
+    class Stages(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.compile("sgd", "mse")
+
+    with pytest.raises(ArgumentError, match="compiled the model again"):
+        local_runner(creator(mlp, keras)).fit(ROWS, None, Options(callbacks=(Stages(),)))

@@ -1,4 +1,4 @@
-"""Models as Keras's guides write them, on three workers against stock Keras."""
+"""Custom steps, as Keras's guides write them, train as in Keras and are traced only once."""
 
 import numpy as np
 import pytest
@@ -6,13 +6,15 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.options import Options
-from tests.learn.tf2.workers import alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.tf2.libraries import creator, only_on, quick_on
+from tests.learn.tf2.models import assert_close, mlp, regression
+from tests.learn.tf2.workers import feed, local_runner
 
 X, Y = regression(17)
 
 
 def stock(make, keras):
-    model = alone(creator(make, keras)).model
+    model = local_runner(creator(make, keras)).model
     return model, model.fit(X, Y, 8, epochs=2, shuffle=False, verbose=0).history
 
 
@@ -26,7 +28,7 @@ def gradient_step(model, x, y):
     return predicted, errors
 
 
-def test_a_tracker_that_a_training_step_logs_under_another_name(team, keras):
+def test_a_tracker_that_a_training_step_logs_under_another_name(workers, keras):
     def make(keras):
         class Net(keras.Sequential):
             def train_step(self, data):
@@ -42,12 +44,12 @@ def test_a_tracker_that_a_training_step_logs_under_another_name(team, keras):
         model.compile("sgd")
         return model
 
-    results = team.fit(creator(make, keras), feed((X, Y), 8), epochs=2)
+    results = workers.fit(creator(make, keras), feed((X, Y), 8), epochs=2)
     assert_close(results[0].logged("loss"), stock(make, keras)[1]["loss"])
 
 
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
-def test_a_step_that_logs_the_compiled_metrics_as_one(team, keras):
+@only_on("keras")
+def test_a_step_that_logs_the_compiled_metrics_as_one(workers, keras):
     def make(keras):
         class Net(keras.Sequential):
             def train_step(self, data):
@@ -63,15 +65,15 @@ def test_a_step_that_logs_the_compiled_metrics_as_one(team, keras):
         return model
 
     results, history = (
-        team.fit(creator(make, keras), feed((X, Y), 8), epochs=2),
+        workers.fit(creator(make, keras), feed((X, Y), 8), epochs=2),
         stock(make, keras)[1],
     )
     for name in ("loss", "mae"):
         assert_close(results[0].logged(name), history[name])
 
 
-@on("keras")
-def test_position_embeddings_and_a_summed_loss_inside_ones_own(team, keras):
+@quick_on("keras")
+def test_position_embeddings_and_a_summed_loss_inside_ones_own(workers, keras):
     def make(keras):
         class Net(keras.Model):
             def __init__(self):
@@ -90,12 +92,12 @@ def test_position_embeddings_and_a_summed_loss_inside_ones_own(team, keras):
         )
         return model
 
-    results = team.fit(creator(make, keras), feed((X, Y), 8), epochs=2)
+    results = workers.fit(creator(make, keras), feed((X, Y), 8), epochs=2)
     assert_close(results[0].weights, stock(make, keras)[0].get_weights())
 
 
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
-def test_metrics_with_their_state_in_a_plain_variable_or_in_python(team, keras):
+@only_on("keras")
+def test_metrics_with_their_state_in_a_plain_variable_or_in_python(workers, keras):
     def make(keras, in_python=False):
         class Count(keras.metrics.Metric):
             def __init__(self):
@@ -116,14 +118,14 @@ def test_metrics_with_their_state_in_a_plain_variable_or_in_python(team, keras):
 
         return mlp(keras, metrics=[Count()], run_eagerly=in_python)
 
-    assert team.evaluate(creator(make, keras), feed((X, Y), 8))["count"] == 17
+    assert workers.evaluate(creator(make, keras), feed((X, Y), 8))["count"] == 17
     in_python = creator(lambda keras: make(keras, in_python=True), keras)
-    assert alone(in_python).evaluate(feed((X, Y), 8), Options())["count"] == 17
+    assert local_runner(in_python).evaluate(feed((X, Y), 8), Options())["count"] == 17
     with pytest.raises(ArgumentError, match="'count' keeps its state outside variables"):
-        team.evaluate(in_python, feed((X, Y), 8))
+        workers.evaluate(in_python, feed((X, Y), 8))
 
 
-@pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)
+@only_on("tf_keras")
 def test_a_model_with_no_call_keeps_its_own_variables(keras):
     def make(keras):
         class Net(keras.Model):
@@ -141,27 +143,63 @@ def test_a_model_with_no_call_keeps_its_own_variables(keras):
         model.compile("adam")
         return model
 
-    runner = alone(creator(make, keras))
+    runner = local_runner(creator(make, keras))
     runner.fit(feed((X, Y), 8), None, Options())
-    rebuilt = alone(creator(make, keras), runner.snapshot())
+    rebuilt = local_runner(creator(make, keras), runner.snapshot())
     assert rebuilt.model.scale.numpy() == runner.model.scale.numpy() < 1
 
 
-@on("keras")
-def test_each_fit_of_a_few_steps_shuffles_a_dataset_anew(keras):
-    def data(config, batch_size):
-        return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(17).repeat().batch(batch_size)
+@quick_on("keras")
+def test_a_second_fit_and_other_batch_sizes_trace_nothing(keras):
+    def make(keras):
+        class Counting(keras.layers.Layer):
+            def call(self, x):
+                tf.counted_traces += not tf.executing_eagerly()
+                return x
 
-    runner = alone(creator(lambda keras: mlp(keras, optimizer=keras.optimizers.SGD(0.0)), keras))
-    losses = [runner.fit(feed(data, 4), None, Options(steps=1))[0]["loss"] for _ in range(3)]
-    assert len(np.unique(losses)) == 3
+        return mlp(keras, middle=[Counting()])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tf, "counted_traces", 0, raising=False)
+        runner = local_runner(creator(make, keras))
+        tf.counted_traces = 0
+        counts = []
+        for batch_size in (7, 4):
+            runner.fit(feed((X, Y), batch_size), feed((X, Y), batch_size), Options())
+            counts.append(tf.counted_traces)
+    assert 0 < counts[0] == counts[1]
 
 
-@on("keras")
-def test_a_callback_that_compiles_again_is_refused(keras):
-    class Stages(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs=None):
-            self.model.compile("sgd", "mse")
+@quick_on("keras")
+def test_one_worker_may_retrace_alone(workers, keras):
+    def make(keras):
+        layers = [keras.layers.Embedding(9, 1), keras.layers.GlobalAveragePooling1D()]
+        model = keras.Sequential([keras.Input((None,), dtype="int64"), *layers])
+        model.compile("sgd", "mse")
+        return model
 
-    with pytest.raises(ArgumentError, match="compiled the model again"):
-        alone(creator(mlp, keras)).fit(feed((X, Y), 8), None, Options(callbacks=(Stages(),)))
+    def lengthen(batch):  # repeats leave the mean as it is
+        return {**batch, "x": np.tile(batch["x"], 5 if 4 in batch["x"] else 1)}
+
+    x, y = np.arange(9)[:, None], Y[:9]
+    results = workers.fit(creator(make, keras), feed((x, y), 3, transform=lengthen))
+    model = local_runner(creator(make, keras)).model
+    model.fit(x, y, 3, shuffle=False, verbose=0)
+    assert_close(results[1].weights, model.get_weights())
+
+
+@only_on("tf_keras")
+def test_tf_keras_keeps_autograph_and_the_trainable_layers_of_compile(keras):
+    def make(keras):
+        class Flip(keras.layers.Layer):
+            def call(self, x):
+                return -x if tf.reduce_sum(x) > 0 else x
+
+        model = mlp(keras, middle=[Flip()])
+        model.layers[0].trainable = False
+        return model
+
+    runner, stock = local_runner(creator(make, keras)), local_runner(creator(make, keras)).model
+    runner.fit(feed((X, Y), 7), None, Options())
+    stock.fit(X, Y, 7, shuffle=False, verbose=0)
+    assert_close(runner.model.get_weights(), stock.get_weights())

@@ -1,4 +1,4 @@
-"""What the default strategy and that of backend="tf2" each promise."""
+"""The default strategy and that of backend="tf2" train alike, and survive or report a failure."""
 
 import os
 import signal
@@ -13,17 +13,9 @@ from learn.errors import ArgumentError, PeerError
 from learn.tf2 import strategy as strategies
 from learn.tf2.adapters.library import keras_of
 from learn.tf2.options import Options
-from tests.learn.tf2.workers import (
-    Team,
-    alone,
-    assert_close,
-    assert_identical,
-    creator,
-    feed,
-    mlp,
-    on,
-    regression,
-)
+from tests.learn.tf2.libraries import creator, only_on, quick_on
+from tests.learn.tf2.models import assert_close, mlp, regression
+from tests.learn.tf2.workers import Workers, assert_identical, feed, local_runner
 
 X, Y = regression(6)
 
@@ -41,13 +33,13 @@ def embedding(keras):
     return model
 
 
-@on("keras")
-def test_the_default_listens_nowhere_after_a_fit(team, keras):
-    assert [result.value for result in team.run(creator(mlp, keras), listening)] == [[], [], []]
+@quick_on("keras")
+def test_the_default_listens_nowhere_after_a_fit(workers, keras):
+    assert [result.value for result in workers.run(creator(mlp, keras), listening)] == [[], [], []]
 
 
-@on("keras")
-def test_a_worker_s_error_frees_its_peers_and_the_processes_can_train_again(team, keras):
+@quick_on("keras")
+def test_a_worker_s_error_frees_its_peers_and_the_processes_can_train_again(workers, keras):
     def fit(runner):
         def fail(batch, logs):
             if (os.environ["RANK"], batch) == ("1", 1):
@@ -57,14 +49,14 @@ def test_a_worker_s_error_frees_its_peers_and_the_processes_can_train_again(team
         failing = keras.callbacks.LambdaCallback(on_train_batch_begin=fail)
         return runner.fit(feed((X, Y), 3), None, Options(callbacks=(failing,)))
 
-    outcomes = team.outcomes(creator(mlp, keras), fit)
+    outcomes = workers.outcomes(creator(mlp, keras), fit)
     assert [type(outcome) for outcome in outcomes] == [PeerError, KeyError, PeerError]
-    assert_identical(team.fit(creator(mlp, keras), feed((X, Y), 3)))
+    assert_identical(workers.fit(creator(mlp, keras), feed((X, Y), 3)))
 
 
-@on("keras")
+@quick_on("keras")
 @pytest.mark.parametrize("run_eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_gradient_of_the_exchanged_gradients_is_refused(team, keras, run_eagerly):
+def test_a_gradient_of_the_exchanged_gradients_is_refused(workers, keras, run_eagerly):
     def make(keras):
         class Net(keras.Sequential):
             def train_step(self, data):
@@ -81,11 +73,11 @@ def test_a_gradient_of_the_exchanged_gradients_is_refused(team, keras, run_eager
         return model
 
     with pytest.raises(ArgumentError, match="differentiates a value that was summed"):
-        team.fit(creator(make, keras), feed((X, Y), 6))
+        workers.fit(creator(make, keras), feed((X, Y), 6))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+@only_on("keras")
 @pytest.mark.parametrize(
     "strategy", [strategies.DistributedStrategy, strategies.MultiWorkerStrategy]
 )
@@ -101,10 +93,10 @@ def test_a_pair_trains_as_one_process_and_blames_a_peer_that_dies(keras, strateg
 
     has_server = strategy is strategies.MultiWorkerStrategy
     ids = np.random.default_rng(0).integers(9, size=(6, 2), dtype="int32")
-    with closing(Team(2, strategy)) as pair:
+    with closing(Workers(2, strategy)) as pair:
         for make, data in ((mlp, (X, Y)), (embedding, (ids, X[:, :2]))):
             results = pair.fit(creator(make, keras), feed(data, 5), epochs=2)
-            single = alone(creator(make, keras))
+            single = local_runner(creator(make, keras))
             single.fit(feed(data, 5), None, Options(epochs=range(2)))
             assert_identical(results)
             assert_close(results[0].weights, single.model.get_weights())
@@ -112,4 +104,4 @@ def test_a_pair_trains_as_one_process_and_blames_a_peer_that_dies(keras, strateg
         dead, survivor = pair.outcomes(creator(mlp, keras), fit)
     assert isinstance(dead, EOFError)
     assert isinstance(survivor, PeerError)
-    assert survivor.spent == has_server
+    assert survivor.is_cluster_broken == has_server

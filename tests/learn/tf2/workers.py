@@ -1,6 +1,5 @@
-"""Keras runners in plain processes, joined by real collectives: no Ray, no Spark."""
+"""Runs Keras runners in plain processes that use real collectives, without Ray or Spark."""
 
-import importlib
 import multiprocessing
 import traceback
 from dataclasses import dataclass, field
@@ -8,13 +7,13 @@ from dataclasses import dataclass, field
 import cloudpickle
 import numpy as np
 import pandas as pd
-import pytest
 
-from learn.data.batches import CreatorFeed, TableFeed
+from learn.data.batches import CreatorFeed, TableFeed, TableSource
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
+from learn.step_options import StepOptions
 from learn.tf2 import strategy as strategies
 from learn.tf2.options import Options
 from learn.tf2.runner import TFRunner
@@ -23,39 +22,14 @@ from learn.tf2.spec import KerasSpec
 from orca.data._convert import local
 from orca.data._convert.selection import ColumnArguments
 from tests.learn.distributed.seats import worker_infos_on
+from tests.learn.tf2.libraries import creator
 
 SIZE = 3
-LIBRARIES = ("keras", "tf_keras")
 _ANSWER_SECONDS = 120
 
 
-def pairwise(*cases):
-    """Each case on one Keras in turn. `make test-all` runs it on the other too."""
-    return [
-        pytest.param(
-            case,
-            library,
-            id=f"{getattr(case, '__name__', case)}-{library}",
-            marks=[pytest.mark.slow] * ((number + place) % 2),
-        )
-        for number, case in enumerate(cases)
-        for place, library in enumerate(LIBRARIES)
-    ]
-
-
-def on(quick):
-    """Runs a test on both, and on the other only in `make test-all`."""
-    both = [pytest.param(name, marks=[pytest.mark.slow] * (name != quick)) for name in LIBRARIES]
-    return pytest.mark.parametrize("keras", both, indirect=True)
-
-
-def creator(make, keras):
-    """Of a function that takes the Keras to use."""
-    name = keras.__name__
-    return lambda config: make(importlib.import_module(name))
-
-
 def feed(data, batch_size, shuffle=False, **columns):
+    """Returns the feed that the driver would make of a DataFrame, arrays or a data creator."""
     if callable(data):
         return CreatorFeed(creator=Serialized.of(data), batch_size=batch_size)
     columns = ColumnArguments(**columns, takes_text=True, takes_names=True)
@@ -76,7 +50,9 @@ def feed(data, batch_size, shuffle=False, **columns):
 
 
 @dataclass
-class Mailbox(LocalChannel):
+class RecordingChannel(LocalChannel):
+    """A channel that stores what the runner sends to the driver."""
+
     sent: list = field(default_factory=list)
     wants_stop: bool = False
 
@@ -87,21 +63,23 @@ class Mailbox(LocalChannel):
         return self.wants_stop
 
 
-def alone(model_creator, snapshot=None):
-    """A runner in this process."""
+def local_runner(model_creator, snapshot=None):
+    """Returns a runner in this process, given a model creator or a KerasSpec."""
     return _runner(model_creator, strategies.Strategy(WorkerInfo()), snapshot)
 
 
 def _runner(model_creator, strategy, snapshot):
     is_spec = isinstance(model_creator, KerasSpec)
-    sealed = (
-        (model_creator if is_spec else KerasSpec(model_creator=model_creator)).serialize().open()
+    keras_spec = model_creator if is_spec else KerasSpec(model_creator=model_creator)
+    return TFRunner(
+        keras_spec.serialize().open(), strategy, RecordingChannel(), snapshot or Snapshot(seed=0)
     )
-    return TFRunner(sealed, strategy, Mailbox(), snapshot or Snapshot(seed=0))
 
 
 @dataclass
 class Result:
+    """What a function returned on one worker, with the runner's final state and its messages."""
+
     value: object
     snapshot: Snapshot
     sent: list
@@ -114,14 +92,18 @@ class Result:
         return [epoch[name] for epoch in self.value]
 
 
-class Team:
+class Workers:
+    """A group of worker processes. Each call builds a new runner in every one of them."""
+
     def __init__(self, size=SIZE, strategy=strategies.DistributedStrategy):
         context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
         for _ in range(size):
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
-            self._processes.append(context.Process(target=_serve, args=(theirs, strategy)))
+            self._processes.append(
+                context.Process(target=_serve, args=(theirs, strategy), daemon=True)
+            )
             self._processes[-1].start()
             theirs.close()
 
@@ -145,7 +127,7 @@ class Team:
         return self.run(model_creator, lambda r: r.evaluate(data, Options(**options)))[0].value
 
     def run(self, model_creator, function, snapshot=None):
-        """What `function(runner)` leaves on each worker. All must fail, or none."""
+        """Returns each worker's Result of `function(runner)`. It raises only if all of them do."""
         results = self.outcomes(model_creator, function, snapshot)
         errors = [result for result in results if isinstance(result, Exception)]
         if errors:
@@ -154,6 +136,7 @@ class Team:
         return results
 
     def outcomes(self, model_creator, function, snapshot=None):
+        """Returns each worker's Result of `function(runner)`, or the exception that it raised."""
         for pipe, worker_info in zip(
             self._pipes, worker_infos_on([1] * len(self._pipes)), strict=True
         ):
@@ -187,31 +170,28 @@ def _serve(pipe, strategy_class):
             result = Result(function(runner), runner.snapshot(), runner.state.channel.sent)
         except Exception as error:
             error.add_note(traceback.format_exc())
-            error.spent = strategies.is_cluster_broken()
+            error.is_cluster_broken = strategies.is_cluster_broken()
             result = error
         strategy.close()
         pipe.send_bytes(cloudpickle.dumps(result))
 
 
-def regression(rows, width=3, seed=0):
-    random = np.random.default_rng(seed)
-    x = random.normal(size=(rows, width)).astype("f4")
-    return x, (x.sum(1, keepdims=True) + random.normal(size=(rows, 1))).astype("f4")
-
-
-def mlp(keras, loss="mse", optimizer="adam", middle=(), **arguments):
-    layers = keras.layers
-    model = keras.Sequential([keras.Input((3,)), layers.Dense(4, "tanh"), *middle, layers.Dense(1)])
-    model.compile(optimizer, loss, **arguments)
-    return model
-
-
-def assert_close(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=2e-6)
-
-
 def assert_identical(results):
+    """Asserts that all workers have exactly the same weights."""
     for result in results[1:]:
         for ours, first in zip(result.weights, results[0].weights, strict=True):
             np.testing.assert_array_equal(ours, first)
+
+
+def first_batch(runner, data, **columns):
+    """Returns the first batch of the data as NumPy columns, decoded for the runner's model."""
+    table = feed(data, 8, **columns)
+    source = TableSource(
+        table, runner.input_signature, runner.state.channel, runner.state.strategy.worker_info, 0
+    )
+    return next(source.epoch(0)).batch
+
+
+def spec(make, keras, **step_options):
+    """Returns a KerasSpec whose creator calls `make(keras)`."""
+    return KerasSpec(model_creator=creator(make, keras), step_options=StepOptions(**step_options))

@@ -1,36 +1,31 @@
+"""Columns reach a model's inputs and outputs in the right shape and type, or are refused."""
+
 import keras as keras_3
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
 
-from learn.data.batches import TableSource
 from learn.errors import ArgumentError, DataError
 from learn.tf2.options import Options
-from tests.learn.tf2.workers import alone, creator, feed, mlp, on
+from tests.learn.tf2.libraries import creator, quick_on
+from tests.learn.tf2.models import mlp
+from tests.learn.tf2.workers import feed, first_batch, local_runner
 
 FRAME = pd.DataFrame(
     {"a": [5.0, 7.0], "b": [1.0, 9.0], "c": [0.5, 0.25], "n": [1, 2**40], "text": ["", "żółć 漢"]}
 )
 
 
-def first_batch(runner, data=FRAME, **columns):
-    table = feed(data, 8, **columns)
-    source = TableSource(
-        table, runner.input_signature, runner.state.channel, runner.state.strategy.worker_info, 0
-    )
-    return next(source.epoch(0)).batch
-
-
 def predict(make, keras, features):
-    runner = alone(creator(make, keras))
+    runner = local_runner(creator(make, keras))
     with runner.predicting(Options()) as function:
-        return function(first_batch(runner, feature_cols=features), 2)
+        return function(first_batch(runner, FRAME, feature_cols=features), 2)
 
 
 def loss(make, keras, features, labels):
     data = feed(FRAME, 8, feature_cols=features, label_cols=labels)
-    return alone(creator(make, keras)).evaluate(data, Options())["loss"]
+    return local_runner(creator(make, keras)).evaluate(data, Options())["loss"]
 
 
 def difference(keras, nest=list):
@@ -81,7 +76,7 @@ def test_labels_find_their_outputs_by_name(keras):
     assert loss(make, keras, ["c"], ["b", "a"]) == pytest.approx(expected)
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_an_output_with_no_loss_needs_no_label(keras):
     def make(keras):
         x = keras.Input((1,))
@@ -93,7 +88,7 @@ def test_an_output_with_no_loss_needs_no_label(keras):
     assert loss(make, keras, ["c"], ["a"]) == pytest.approx(expected)
 
 
-@on("keras")
+@quick_on("keras")
 def test_a_label_never_broadcasts_against_the_output(keras):
     def make(keras):
         model = keras.Sequential([keras.layers.Identity()])
@@ -134,12 +129,12 @@ def narrow_integers(keras):
     ],
     ids=["shape", "text", "label shape", "text label", "overflow"],
 )
-def test_what_the_model_rejects_is_named(keras, make, features, labels, message):
+def test_a_column_that_does_not_fit_the_model_is_named(keras, make, features, labels, message):
     with pytest.raises(DataError, match=message):
         loss(make, keras, features, labels)
 
 
-@on("keras")
+@quick_on("keras")
 def test_a_subclassed_model_s_own_error_says_what_it_was_given(keras):
     def make(keras):
         class Net(keras.Model):
@@ -152,9 +147,9 @@ def test_a_subclassed_model_s_own_error_says_what_it_was_given(keras):
         predict(make, keras, [["a", "b"]])
 
 
-@on("keras")
+@quick_on("keras")
 def test_class_weight_takes_one_hot_labels_and_multiplies_with_row_weights(keras):
-    feeder = alone(creator(wide, keras)).state.input_adapter
+    feeder = local_runner(creator(wide, keras)).state.input_adapter
     x, one_hot = np.zeros((3, 1), "f4"), np.eye(2)[[1, 0, 1]]
     weighted = feeder.with_class_weights((x, one_hot, np.array([1, 2, 3.0])), {1: 10})
     assert weighted[2].numpy().tolist() == [10, 2, 30]
@@ -178,7 +173,7 @@ def identity(keras, shape, dtype="float32"):
         model.compile("sgd", "mae")
         return model
 
-    return alone(creator(make, keras))
+    return local_runner(creator(make, keras))
 
 
 @pytest.mark.parametrize(("steps", "transform"), [(4, None), (None, dict)])
@@ -213,8 +208,8 @@ def test_an_input_never_gets_a_rounded_id(keras, dtype, value, message):
         runner.state.input_adapter.features(first_batch(runner, large, feature_cols=["id"]))
 
 
-def test_nor_does_a_sequential_model_that_keras_3_gives_a_float_input():
-    runner = alone(lambda config: keras_3.Sequential([keras_3.layers.Embedding(3, 2)]))
+def test_a_sequential_model_without_an_input_never_gets_a_rounded_id():
+    runner = local_runner(lambda config: keras_3.Sequential([keras_3.layers.Embedding(3, 2)]))
     with pytest.raises(DataError, match="'id' has whole numbers that float32 would round"):
         runner.state.input_adapter.features(
             first_batch(runner, pd.DataFrame({"id": [2**24 + 1]}), feature_cols=["id"])

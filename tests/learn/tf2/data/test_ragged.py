@@ -8,30 +8,11 @@ import tensorflow as tf
 from learn.errors import DataError
 from learn.prediction.tables import predict_tables
 from learn.tf2.options import Options
-from tests.learn.tf2.data.test_model_inputs import first_batch
-from tests.learn.tf2.workers import alone, assert_close, assert_identical, creator, feed, on
+from tests.learn.tf2.libraries import creator, only_on, quick_on
+from tests.learn.tf2.models import BASKETS, SPENT, assert_close, shopper
+from tests.learn.tf2.workers import assert_identical, feed, first_batch, local_runner
 
-WORDS = ["tea", "jam", "egg"]
-BASKETS = [["tea", "jam", "egg"], ["jam"], ["egg", "tea"], [], ["tea", "tea"]]
-SPENT = np.array([[3.0], [1.0], [2.5], [0.0], [1.5]], "f4")
 FRAME = pd.DataFrame({"basket": BASKETS, "spent": SPENT[:, 0]})
-
-
-def shopper(keras):
-    """Adds up a vector for each word of a basket."""
-
-    class Total(keras.layers.Layer):
-        def call(self, vectors):
-            return tf.reduce_sum(vectors, axis=1)
-
-        def compute_output_spec(self, vectors):
-            return keras.KerasTensor((None, vectors.shape[-1]))
-
-    basket = keras.Input((None,), dtype="string", ragged=True, name="basket")
-    ids = keras.layers.StringLookup(vocabulary=WORDS)(basket)
-    model = keras.Model(basket, keras.layers.Dense(1)(Total()(keras.layers.Embedding(4, 2)(ids))))
-    model.compile(keras.optimizers.SGD(0.1), "mse")
-    return model
 
 
 def taking(shape, dtype="float32"):
@@ -43,14 +24,14 @@ def taking(shape, dtype="float32"):
 
 
 def features(make, keras, rows, **columns):
-    runner = alone(creator(make, keras))
+    runner = local_runner(creator(make, keras))
     frame = pd.DataFrame({"x": rows})
     return runner.state.input_adapter.features(
         first_batch(runner, frame, feature_cols=["x"], **columns)
     )
 
 
-def test_baskets_are_trained_on_evaluated_and_predicted_as_in_keras(team, keras):
+def test_baskets_are_trained_on_evaluated_and_predicted_as_in_keras(workers, keras):
     data = feed(FRAME, 4, feature_cols=["basket"], label_cols=["spent"])
 
     def run(runner):
@@ -58,8 +39,8 @@ def test_baskets_are_trained_on_evaluated_and_predicted_as_in_keras(team, keras)
         outputs = predict_tables(runner, data.refs, data.selection.open(), 2, Options())
         return runner.evaluate(data, Options())["loss"], np.concatenate(list(outputs))
 
-    results = team.run(creator(shopper, keras), run)
-    model, baskets = alone(creator(shopper, keras)).model, tf.ragged.constant(BASKETS)
+    results = workers.run(creator(shopper, keras), run)
+    model, baskets = local_runner(creator(shopper, keras)).model, tf.ragged.constant(BASKETS)
     for rows in (slice(4), slice(4, None)) * 2:
         model.train_step((baskets[rows], tf.constant(SPENT[rows])))
     expected = model(baskets).numpy()
@@ -85,7 +66,7 @@ def test_any_rows_that_fit_the_input_become_a_ragged_tensor(keras, shape, rows):
     assert (tensor.to_list(), tensor.dtype, tensor.shape[1:]) == (rows, tf.float32, shape)
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 @pytest.mark.parametrize(
     "split",
     [lambda texts: [text.split() for text in texts], tf.strings.split],
@@ -99,7 +80,7 @@ def test_a_transform_may_return_ragged_rows(keras, split):
     assert tensor.to_list() == [[b"a", b"b"], [], [b"c"]]
 
 
-@on("keras")
+@quick_on("keras")
 @pytest.mark.parametrize(
     ("make", "rows", "transform", "message"),
     [
@@ -119,21 +100,21 @@ def test_rows_that_do_not_fit_are_named(keras, make, rows, transform, message):
         features(make, keras, rows, transform=transform)
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_a_ragged_column_is_refused_for_a_dense_input_beside_a_ragged_one(keras):
     def make(keras):
         inputs = [keras.Input((None,), ragged=True, name="a"), keras.Input((None,), name="b")]
         return keras.Model(inputs, [keras.layers.Identity()(x) for x in inputs])
 
-    runner, rows = alone(creator(make, keras)), [[1.0], [2.0, 3.0]]
+    runner, rows = local_runner(creator(make, keras)), [[1.0], [2.0, 3.0]]
     batch = first_batch(runner, pd.DataFrame({"a": rows, "b": rows}), feature_cols=["a", "b"])
     with pytest.raises(DataError, match=r"'b' has rows of different lengths.*'b' is not ragged"):
         runner.state.input_adapter.features(batch)
 
 
-@pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)
+@only_on("tf_keras")
 @pytest.mark.parametrize("loss", ["mse", "sparse_categorical_crossentropy"])
-def test_a_loss_over_a_ragged_output_weighs_every_item_alike(team, keras, loss):
+def test_a_loss_over_a_ragged_output_weighs_every_item_alike(workers, keras, loss):
     def make(keras):
         x = keras.Input((None,), dtype="int64", ragged=True)
         head = keras.layers.Dense(1) if loss == "mse" else keras.layers.Dense(3, "softmax")
@@ -143,8 +124,10 @@ def test_a_loss_over_a_ragged_output_weighs_every_item_alike(team, keras, loss):
 
     tokens, tags = [[1, 2, 3, 4], [2], [], [3, 1], [4]], [[0, 1, 2, 1], [2], [], [0, 0], [1]]
     frame = pd.DataFrame({"x": tokens, "y": tags})
-    results = team.fit(creator(make, keras), feed(frame, 4, feature_cols=["x"], label_cols=["y"]))
-    model, x, y = alone(creator(make, keras)).model, *map(tf.ragged.constant, (tokens, tags))
+    results = workers.fit(
+        creator(make, keras), feed(frame, 4, feature_cols=["x"], label_cols=["y"])
+    )
+    model, x, y = local_runner(creator(make, keras)).model, *map(tf.ragged.constant, (tokens, tags))
     y = tf.cast(y, tf.float32)[..., None] if loss == "mse" else y
     for rows in (slice(4), slice(4, None)):
         model.train_on_batch(x[rows], y[rows])

@@ -14,37 +14,26 @@ from learn.step_options import StepOptions
 from learn.tf2 import strategy
 from learn.tf2.adapters.library import keras_of, weights_of
 from learn.tf2.options import Options
-from learn.tf2.spec import KerasSpec
-from tests.learn.tf2.distributed.test_exchange import Case, assert_as_stock, sgd
-from tests.learn.tf2.workers import (
-    Team,
-    alone,
+from tests.learn.tf2.libraries import cases_on_both, creator, only_on, quick_on
+from tests.learn.tf2.models import (
     assert_close,
-    assert_identical,
-    creator,
-    feed,
     mlp,
-    on,
-    pairwise,
+    norm,
+    only_norm,
     regression,
+    sgd,
+    towers,
 )
+from tests.learn.tf2.stock_fit import BATCH, Case, check_case
+from tests.learn.tf2.workers import Workers, assert_identical, feed, local_runner, spec
 
-# Shares of 3, 2 and 2 rows, and then of one row, one row and none.
-ROWS, BATCH = 9, 7
+# Three workers get 3, 2 and 2 rows of the first batch, and 1, 1 and 0 of the second.
+ROWS = 9
 X, Y = regression(ROWS)
 RANDOM = np.random.default_rng(2)
 IMAGES = RANDOM.normal(size=(ROWS, 3, 2, 2)).astype("f4")
 TOKENS = RANDOM.integers(1, 9, (ROWS, 4)) * (np.arange(4) < RANDOM.integers(2, 5, (ROWS, 1)))
 TOKENS[[1, 4]] = 0  # the second worker's whole share of the first batch is masked
-
-
-def norm(keras, **arguments):
-    # With Keras's small epsilon, a batch of two rows would amplify the rounding.
-    return keras.layers.BatchNormalization(momentum=0.6, epsilon=0.1, **arguments)
-
-
-def spec(make, keras, **step_options):
-    return KerasSpec(model_creator=creator(make, keras), step_options=StepOptions(**step_options))
 
 
 def between_dense_layers():
@@ -95,32 +84,6 @@ def images():
 
 def renormalised():
     return Case(lambda k: mlp(k, optimizer=sgd(k), middle=[norm(k, renorm=True)]), (X, Y))
-
-
-def towers(keras):
-    """Independent branches with sums of one size, each in a tf.function of its own."""
-
-    class Tower(keras.layers.Layer):
-        def __init__(self):
-            super().__init__()
-            self.dense, self.norm = keras.layers.Dense(2, "tanh"), norm(keras)
-
-        def build(self, shape):
-            self.dense.build(shape)
-            self.norm.build((None, 2))
-
-        @tf.function(input_signature=[tf.TensorSpec((None, 3))])
-        def train(self, x):
-            return self.norm(self.dense(x), training=True)
-
-        def call(self, x, training=None):
-            return self.train(x) if training else self.norm(self.dense(x), training=False)
-
-    x = keras.Input((3,))
-    joined = keras.layers.Concatenate()([Tower()(x), Tower()(x), norm(keras)(x[:, :2])])
-    model = keras.Model(x, keras.layers.Dense(1)(joined))
-    model.compile(keras.optimizers.SGD(0.01), keras.losses.MeanSquaredError(reduction="sum"))
-    return model
 
 
 def parallel_branches():
@@ -198,64 +161,63 @@ def spectral_normalization():
 @pytest.mark.parametrize(
     ("case", "keras"),
     [
-        *pairwise(
-            between_dense_layers,
-            images,
-            summed_loss_and_synchronized,
-            share_of_ignored_labels,
-            masked_steps,
-            renormalised,
-            parallel_branches,
-            own_step_with_a_gradient_penalty,
-            run_eagerly,
-            loss_of_the_whole_batch,
-            inside_compute_loss,
+        *cases_on_both(
+            quick=[
+                between_dense_layers,
+                images,
+                summed_loss_and_synchronized,
+                share_of_ignored_labels,
+                masked_steps,
+                renormalised,
+                parallel_branches,
+                own_step_with_a_gradient_penalty,
+                run_eagerly,
+                loss_of_the_whole_batch,
+                inside_compute_loss,
+            ]
         ),
-        (
-            spectral_normalization,
-            "keras",
-        ),  # tf_keras's cannot be built without TF_USE_LEGACY_KERAS.
+        # tf_keras's SpectralNormalization cannot be built without TF_USE_LEGACY_KERAS.
+        (spectral_normalization, "keras"),
     ],
     indirect=["keras"],
 )
-def test_three_workers_match_stock_keras(team, case, keras):
-    case = case()
-    results = team.fit(creator(case.make, keras), feed(case.data, BATCH), epochs=2)
-    assert_as_stock(results, case, keras)
+def test_batch_norm_on_three_workers_matches_stock_keras(workers, case, keras):
+    check_case(workers, case(), keras)
 
 
 @pytest.mark.slow
-def test_tensorflow_s_collectives_give_the_same(keras):
-    with closing(Team(3, strategy.MultiWorkerStrategy)) as group:
+def test_batch_norm_with_tensorflow_s_collectives_matches_stock_keras(keras):
+    with closing(Workers(3, strategy.MultiWorkerStrategy)) as group:
         for case in (parallel_branches(), own_step_with_a_gradient_penalty()):
-            results = group.fit(creator(case.make, keras), feed(case.data, BATCH), epochs=2)
-            assert_as_stock(results, case, keras)
+            check_case(group, case, keras)
 
 
 @pytest.mark.parametrize(
-    ("case", "keras"), pairwise(between_dense_layers, renormalised), indirect=["keras"]
+    ("case", "keras"),
+    cases_on_both(quick=[between_dense_layers], slow=[renormalised]),
+    indirect=["keras"],
 )
-def test_a_global_batch_of_one_row_uses_the_moving_statistics(team, case, keras):
+def test_a_global_batch_of_one_row_uses_the_moving_statistics(workers, case, keras):
     make, data = creator(case().make, keras), feed((X[:8], Y[:8]), BATCH)
-    model = alone(make).model
+    model = local_runner(make).model
     model.train_on_batch(X[:7], Y[:7])
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean((model(X[7:8], training=False) - Y[7:8]) ** 2)
     gradients = tape.gradient(loss, model.trainable_weights)
     model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
 
-    single = alone(make)
+    single = local_runner(make)
     single.fit(data, None, Options())
     assert_close(single.model.get_weights(), model.get_weights())
-    assert_close(team.fit(make, data)[0].weights, model.get_weights())
+    assert_close(workers.fit(make, data)[0].weights, model.get_weights())
 
 
-@on("keras")
-def test_accumulated_parts_are_normalised_one_batch_at_a_time(team, keras):
+@quick_on("keras")
+def test_accumulated_parts_are_normalised_one_batch_at_a_time(workers, keras):
     make = between_dense_layers().make
     # One step, of parts with 7 rows and with 2.
-    results = team.fit(spec(make, keras, accumulate_steps=2), feed((X, Y), 2 * BATCH))
-    model = alone(creator(make, keras)).model
+    results = workers.fit(spec(make, keras, accumulate_steps=2), feed((X, Y), 2 * BATCH))
+    model = local_runner(creator(make, keras)).model
     with tf.GradientTape() as tape:
         outputs = tf.concat([model(x, training=True) for x in (X[:BATCH], X[BATCH:])], 0)
         loss = tf.reduce_mean((outputs - Y) ** 2)
@@ -264,8 +226,8 @@ def test_accumulated_parts_are_normalised_one_batch_at_a_time(team, keras):
     assert_close(results[0].weights, model.get_weights())
 
 
-@on("tf_keras")
-def test_the_statistics_include_the_padding_of_the_global_batch(team, keras):
+@quick_on("tf_keras")
+def test_the_statistics_include_the_padding_of_the_global_batch(workers, keras):
     def pad(batch):
         longest = max(map(len, batch["x"]))
         padded = [np.pad(row, (0, longest - len(row))) for row in batch["x"]]
@@ -280,18 +242,11 @@ def test_the_statistics_include_the_padding_of_the_global_batch(team, keras):
     frame = pd.DataFrame({"x": [[1.0, 2.0, 3.0, 4.0], [5.0], [6.0, 7.0]], "y": [0.0, 1.0, 2.0]})
     data = feed(frame, 3, feature_cols=["x"], label_cols=["y"], transform=pad)
     padded = pad({"x": frame["x"]})["x"]
-    results = team.fit(creator(make, keras), data)
+    results = workers.fit(creator(make, keras), data)
     assert_close(results[0].weights[2:], [[padded.mean()], [padded.var()]])
 
 
-def only_norm(keras, **arguments):
-    layer = keras.layers.BatchNormalization(momentum=0.0, **arguments)
-    model = keras.Sequential([keras.Input((3,)), layer])
-    model.compile("sgd", "mse")
-    return model
-
-
-@on("tf_keras")
+@quick_on("tf_keras")
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_worker_skips_the_statistics_of_one_pixel(keras, jit_compile):
     def make(keras):
@@ -300,23 +255,23 @@ def test_one_worker_skips_the_statistics_of_one_pixel(keras, jit_compile):
         model.compile("sgd", "mse", jit_compile=jit_compile)
         return model
 
-    runner, x = alone(creator(make, keras)), X[:8, None, None]
+    runner, x = local_runner(creator(make, keras)), X[:8, None, None]
     runner.fit(feed((x, x), BATCH), None, Options())
     variance = X[:BATCH].var(0, ddof=int(keras.__name__ == "tf_keras"))
     assert_close(runner.model.get_weights()[2:], [X[:BATCH].mean(0) / 2, (1 + variance) / 2])
 
 
-@on("keras")
-def test_a_large_mean_does_not_swamp_the_variance(team, keras):
+@quick_on("keras")
+def test_a_large_mean_does_not_swamp_the_variance(workers, keras):
     x = X + np.float32(3000)
-    *_, mean, variance = team.fit(creator(only_norm, keras), feed((x, X), ROWS))[0].weights
+    *_, mean, variance = workers.fit(creator(only_norm, keras), feed((x, X), ROWS))[0].weights
     np.testing.assert_allclose(mean, x.mean(0, "f8"), rtol=1e-6)
     np.testing.assert_allclose(variance, x.var(0, "f8"), rtol=1e-5)
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
-def test_mixed_precision_keeps_the_statistics_in_float32(team, keras, precision):
+def test_mixed_precision_keeps_the_statistics_in_float32(workers, keras, precision):
     def make(keras):
         layers = [keras.layers.BatchNormalization(momentum=0.0), keras.layers.Flatten()]
         model = keras.Sequential([keras.Input((3, 2, 2)), *layers, keras.layers.Dense(1)])
@@ -324,23 +279,23 @@ def test_mixed_precision_keeps_the_statistics_in_float32(team, keras, precision)
         return model
 
     x = np.rint(IMAGES * 20) * 8  # exact in half precision, whose range the squares exceed
-    results = team.fit(spec(make, keras, precision=precision), feed((x, Y), ROWS))
+    results = workers.fit(spec(make, keras, precision=precision), feed((x, Y), ROWS))
     ddof = int(keras.__name__ == "tf_keras")
     assert_close(results[0].weights[2:4], [x.mean((0, 1, 2)), x.var((0, 1, 2), ddof=ddof)])
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 @pytest.mark.parametrize("synchronized", [False, True])
-def test_without_the_option_only_synchronized_layers_use_all_rows(team, keras, synchronized):
+def test_without_the_option_only_synchronized_layers_use_all_rows(workers, keras, synchronized):
     given = spec(lambda k: only_norm(k, synchronized=synchronized), keras, sync_batch_norm=False)
-    results = team.fit(given, feed((X[:6], X[:6]), 6))
+    results = workers.fit(given, feed((X[:6], X[:6]), 6))
     rows = X[:6] if synchronized else X[0:6:3]
     assert_identical(results)
     assert_close(results[2].weights[2:], [rows.mean(0), rows.var(0)])
 
 
-@on("keras")
-def test_a_callback_can_run_the_model_on_one_rank(team, keras):
+@quick_on("keras")
+def test_a_callback_can_run_the_model_on_one_rank(workers, keras):
     def fit(runner):
         seen = []
 
@@ -353,16 +308,16 @@ def test_a_callback_can_run_the_model_on_one_rank(team, keras):
         runner.fit(feed((X, Y), BATCH), None, Options(callbacks=(callback,), epochs=range(2)))
         return seen
 
-    results = team.run(creator(towers, keras), fit)
-    model = alone(creator(towers, keras)).model
+    results = workers.run(creator(towers, keras), fit)
+    model = local_runner(creator(towers, keras)).model
     model.fit(X, Y, BATCH, epochs=2, shuffle=False, verbose=0)
     assert [len(result.value) for result in results] == [0, 6, 0]
     assert_close(results[0].weights, model.get_weights())
     assert_close(results[1].value[-1:], [model(X, training=True)])
 
 
-@on("tf_keras")
-def test_the_layers_are_plain_after_a_fit(team, keras):
+@quick_on("tf_keras")
+def test_the_layers_are_plain_after_a_fit(workers, keras):
     def described(runner):
         layer = runner.model.layers[1]
         return type(layer).call.__module__, layer.get_config(), getattr(layer, "fused", None)
@@ -372,7 +327,7 @@ def test_the_layers_are_plain_after_a_fit(team, keras):
         runner.fit(feed((IMAGES, Y), BATCH), None, Options())
         return before, described(runner), "_moments" in vars(runner.model.layers[1])
 
-    before, after, is_patched = team.run(creator(images().make, keras), fit)[0].value
+    before, after, is_patched = workers.run(creator(images().make, keras), fit)[0].value
     assert (after, is_patched) == (before, False)
 
 
@@ -391,17 +346,17 @@ def in_a_branch(keras):
     return mlp(keras, middle=[Sometimes()])
 
 
-@on("keras")
-def test_a_layer_that_some_workers_might_skip_is_refused(team, keras):
+@quick_on("keras")
+def test_a_layer_that_some_workers_might_skip_is_refused(workers, keras):
     given = spec(in_a_branch, keras)
     with pytest.raises(ArgumentError, match=r"'inner' runs inside tf.cond.*sync_batch_norm=False"):
-        team.fit(given, feed((X, Y), BATCH))
+        workers.fit(given, feed((X, Y), BATCH))
     local = replace(given, step_options=StepOptions(sync_batch_norm=False))
-    assert_identical(team.fit(local, feed((X, Y), BATCH)))
+    assert_identical(workers.fit(local, feed((X, Y), BATCH)))
 
 
-@on("tf_keras")
-def test_a_subclass_with_statistics_of_its_own_is_refused(team, keras):
+@quick_on("tf_keras")
+def test_a_subclass_with_statistics_of_its_own_is_refused(workers, keras):
     def make(keras):
         class Own(keras.layers.BatchNormalization):
             def call(self, x, training=None):
@@ -411,11 +366,11 @@ def test_a_subclass_with_statistics_of_its_own_is_refused(team, keras):
         return mlp(keras, middle=[Own()])
 
     with pytest.raises(ArgumentError, match=r"moving_mean.* came apart"):
-        team.fit(creator(make, keras), feed((X, Y), BATCH))
+        workers.fit(creator(make, keras), feed((X, Y), BATCH))
 
 
-@on("tf_keras")
-def test_a_loop_round_the_whole_backward_pass_is_allowed(team, keras):
+@quick_on("tf_keras")
+def test_a_loop_round_the_whole_backward_pass_is_allowed(workers, keras):
     def make(keras):
         class Net(keras.Sequential):
             def train_step(self, data):
@@ -435,14 +390,14 @@ def test_a_loop_round_the_whole_backward_pass_is_allowed(team, keras):
         model.compile("sgd", "mse")
         return model
 
-    results = team.fit(creator(make, keras), feed((X, Y), BATCH))
-    model = alone(creator(make, keras)).model
+    results = workers.fit(creator(make, keras), feed((X, Y), BATCH))
+    model = local_runner(creator(make, keras)).model
     for rows in (slice(BATCH), slice(BATCH, None)):
         model.train_step((tf.constant(X[rows]), tf.constant(Y[rows])))
     assert_close(results[0].weights, [weight.numpy() for weight in weights_of(model)])
 
 
-@pytest.mark.parametrize("keras", ["tf_keras"], indirect=True)
-def test_virtual_batches_are_refused(team, keras):
+@only_on("tf_keras")
+def test_virtual_batches_are_refused(workers, keras):
     with pytest.raises(ArgumentError, match="has a virtual_batch_size"):
-        team.fit(creator(lambda k: only_norm(k, virtual_batch_size=2), keras), feed((X, X), 6))
+        workers.fit(creator(lambda k: only_norm(k, virtual_batch_size=2), keras), feed((X, X), 6))

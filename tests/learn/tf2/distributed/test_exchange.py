@@ -1,47 +1,25 @@
 """Three workers give the weights and the logs of Keras's own fit in one process."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from learn.tf2.adapters.library import weights_of
 from learn.tf2.options import Options
-from tests.learn.tf2.workers import (
-    alone,
-    assert_close,
-    assert_identical,
-    creator,
-    feed,
-    mlp,
-    on,
-    pairwise,
-    regression,
+from tests.learn.tf2.libraries import cases_on_both, creator, quick_on
+from tests.learn.tf2.models import mlp, sgd
+from tests.learn.tf2.stock_fit import (
+    BATCH,
+    CLASSES,
+    ROWS,
+    TOKENS,
+    WEIGHTS,
+    Case,
+    X,
+    Y,
+    assert_as_stock,
+    check_case,
 )
-
-# Shares of 3, 2 and 2 rows, and then a batch of one row, which leaves two workers with none.
-ROWS, BATCH = 15, 7
-X, Y = regression(ROWS)
-RANDOM = np.random.default_rng(1)
-WEIGHTS = RANDOM.uniform(0, 2, ROWS).astype("f4")
-CLASSES = RANDOM.integers(0, 3, ROWS)
-TOKENS = RANDOM.integers(1, 9, (ROWS, 4)) * (np.arange(4) < RANDOM.integers(1, 5, (ROWS, 1)))
-TOKENS[[1, 4]] = 0  # the second worker's whole share of the first batch is masked
-
-
-@dataclass
-class Case:
-    make: object
-    data: tuple = (X, Y)
-    options: dict = field(default_factory=dict)
-    # Logs that Keras averages over batches, and the estimator over rows.
-    by_rows: tuple = ()
-
-
-def sgd(keras):
-    """Unlike Adam, it shows a gradient of the wrong size."""
-    return keras.optimizers.SGD(0.05, momentum=0.5)
+from tests.learn.tf2.workers import assert_identical, feed, local_runner
 
 
 def classifier(keras, loss, **arguments):
@@ -85,7 +63,7 @@ def masked_embedding():
         model.compile(sgd(keras), "mse")
         return model
 
-    return Case(make, (TOKENS, RANDOM.normal(size=(ROWS, 4, 1)).astype("f4")))
+    return Case(make, (TOKENS, np.random.default_rng(2).normal(size=(ROWS, 4, 1)).astype("f4")))
 
 
 def embedding_with_adam():
@@ -176,72 +154,55 @@ def legacy_optimizer():
     return Case(lambda keras: mlp(keras, optimizer=keras.optimizers.legacy.Adam(0.05)))
 
 
-def assert_as_stock(results, case, keras):
-    runner = alone(creator(case.make, keras))
-    if not runner.model.built:
-        runner.build(case.data[0])
-    model, before = runner.model, runner.model.get_weights()
-    x, y, weights = (*case.data, None)[:3]
-    history = model.fit(
-        x, y, BATCH, epochs=2, sample_weight=weights, shuffle=False, verbose=0, **case.options
-    ).history
-    assert_identical(results)
-    assert_close(results[0].weights, [weight.numpy() for weight in weights_of(model)])
-    assert not np.allclose(results[0].weights[0], before[0], atol=1e-4)
-    for name in history.keys() - set(case.by_rows):
-        for result in results:
-            assert result.logged(name) == pytest.approx(history[name], rel=2e-5), name
-
-
 @pytest.mark.parametrize(
     ("case", "keras"),
     [
-        *pairwise(
-            regularised_sum,
-            row_weights,
-            class_weights,
-            ignored_class,
-            embedding_with_adam,
-            masked_embedding,
-            several_inputs_and_outputs,
-            subclassed_with_moving_average,
-            custom_step_that_clips,
-            run_eagerly,
+        *cases_on_both(
+            quick=[
+                regularised_sum,
+                row_weights,
+                class_weights,
+                ignored_class,
+                embedding_with_adam,
+                masked_embedding,
+                several_inputs_and_outputs,
+                subclassed_with_moving_average,
+                custom_step_that_clips,
+                run_eagerly,
+            ]
         ),
         (divided_by_weights, "keras"),
         pytest.param(legacy_optimizer, "tf_keras", marks=pytest.mark.slow),
     ],
     indirect=["keras"],
 )
-def test_three_workers_match_stock_keras(team, case, keras):
-    case = case()
-    results = team.fit(creator(case.make, keras), feed(case.data, BATCH), epochs=2, **case.options)
-    assert_as_stock(results, case, keras)
+def test_three_workers_match_stock_keras(workers, case, keras):
+    check_case(workers, case(), keras)
 
 
-@on("keras")
-def test_a_dataset_is_split_into_the_same_global_batches(team, keras):
+@quick_on("keras")
+def test_a_dataset_is_split_into_the_same_global_batches(workers, keras):
     def dataset(config, batch_size):
         return tf.data.Dataset.from_tensor_slices((X, CLASSES)).batch(batch_size)
 
     case = class_weights()
-    results = team.fit(creator(case.make, keras), feed(dataset, BATCH), epochs=2, **case.options)
+    results = workers.fit(creator(case.make, keras), feed(dataset, BATCH), epochs=2, **case.options)
     assert_as_stock(results, case, keras)
     assert results[0].logged("num_samples") == [ROWS, ROWS]
 
 
-@on("tf_keras")
-def test_workers_that_draw_different_weights_start_from_the_first_one_s(team, keras):
+@quick_on("tf_keras")
+def test_workers_that_draw_different_weights_start_from_the_first_one_s(workers, keras):
     def make(keras):
         model = mlp(keras)
         unseeded = np.random.default_rng()
         model.set_weights([unseeded.normal(size=weight.shape) for weight in model.get_weights()])
         return model
 
-    assert_identical(team.run(creator(make, keras), lambda runner: None))
+    assert_identical(workers.run(creator(make, keras), lambda runner: None))
 
 
-@on("keras")
+@quick_on("keras")
 def test_a_row_s_weight_covers_every_step_of_its_sequence(keras):
     def make(keras):
         model = keras.Sequential([keras.Input((3, 1)), keras.layers.Identity()])
@@ -249,5 +210,7 @@ def test_a_row_s_weight_covers_every_step_of_its_sequence(keras):
         return model
 
     x, y = X[:3, :, None], X[3:6, :, None]  # as many rows as steps, so a wrong axis would fit too
-    loss = alone(creator(make, keras)).evaluate(feed((x, y, WEIGHTS[:3]), 3), Options())["loss"]
+    loss = local_runner(creator(make, keras)).evaluate(feed((x, y, WEIGHTS[:3]), 3), Options())[
+        "loss"
+    ]
     assert loss == pytest.approx(WEIGHTS[:3] @ ((x - y) ** 2).mean((1, 2)) / 3)

@@ -1,4 +1,4 @@
-"""What cannot be kept in step is refused by name."""
+"""A model whose copies cannot be kept equal on all workers is refused, with the reason."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,9 @@ from learn.errors import ArgumentError
 from learn.tf2.distributed import replicas
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
-from tests.learn.tf2.models import ITEMS, LABELS, ranker, trained_scores
-from tests.learn.tf2.workers import alone, creator, feed, mlp, on, regression
+from tests.learn.tf2.libraries import creator, only_on, quick_on
+from tests.learn.tf2.models import ITEMS, LABELS, mlp, ranker, regression, trained_scores
+from tests.learn.tf2.workers import feed, local_runner
 
 X, Y = regression(6)
 
@@ -35,7 +36,7 @@ def test_a_setting_is_refused_on_several_workers_only(keras, setting):
         replicas.check_model(model, workers=2)
 
 
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
+@only_on("keras")
 def test_a_loss_of_the_whole_batch_is_refused_for_a_step_of_the_model_s_own(keras):
     def model(loss):
         made = type("Own", (keras.Sequential,), {"train_step": lambda self, data: {}})()
@@ -57,13 +58,13 @@ def test_a_fit_of_the_model_s_own_is_refused(keras):
 
 
 def test_an_uncompiled_model_is_named(keras):
-    runner = alone(creator(lambda keras: keras.Sequential([keras.layers.Dense(1)]), keras))
+    runner = local_runner(creator(lambda keras: keras.Sequential([keras.layers.Dense(1)]), keras))
     with pytest.raises(ArgumentError, match=r"needs a compiled model.*compile_args_creator="):
         runner.fit(feed((X, Y), 6), None, Options())
 
 
-@on("keras")
-def test_weights_that_come_apart_are_named(team, keras):
+@quick_on("keras")
+def test_weights_that_come_apart_are_named(workers, keras):
     def make(keras):
         class Net(keras.Sequential):
             def train_step(self, data):
@@ -75,10 +76,10 @@ def test_weights_that_come_apart_are_named(team, keras):
         return model
 
     with pytest.raises(ArgumentError, match=r"head/bias.* came apart"):
-        team.fit(creator(make, keras), feed((X, Y), 6))
+        workers.fit(creator(make, keras), feed((X, Y), 6))
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_row_weights_that_would_have_no_effect_are_refused(keras):
     def ignoring(keras):
         class Net(keras.Sequential):
@@ -97,11 +98,11 @@ def test_row_weights_that_would_have_no_effect_are_refused(keras):
         (one_number, "one number for the whole"),
     ):
         with pytest.raises(ArgumentError, match=message):
-            alone(creator(make, keras)).fit(feed((X, Y, np.ones(6)), 6), None, Options())
+            local_runner(creator(make, keras)).fit(feed((X, Y, np.ones(6)), 6), None, Options())
 
 
-@on("keras")
-def test_vocabularies_in_different_orders_become_the_first_worker_s(team, keras):
+@quick_on("keras")
+def test_vocabularies_in_different_orders_become_the_first_worker_s(workers, keras):
     def make(keras):
         words = np.random.default_rng().permutation([f"w{n}" for n in range(20)]).tolist()
         lookup = keras.layers.StringLookup(vocabulary=words)
@@ -110,7 +111,7 @@ def test_vocabularies_in_different_orders_become_the_first_worker_s(team, keras)
     def numbered(runner):
         return runner.model(tf.constant([[f"w{n}"] for n in range(20)])).numpy().tolist()
 
-    results = team.run(creator(make, keras), numbered)
+    results = workers.run(creator(make, keras), numbered)
     assert results[0].value == results[1].value == results[2].value
     words = checkpoint.state_of(results[0].snapshot).vocabularies[0]["vocabulary"]
     assert results[0].value == [[words.index(f"w{n}")] for n in range(20)]
@@ -132,26 +133,26 @@ def with_codebook(keras, only_in_training=True, is_weight=True):
     return mlp(keras, middle=[Codebook()])
 
 
-@on("tf_keras")
-def test_a_weight_that_a_layer_takes_from_its_rows_is_refused_after_one_step(team, keras):
+@quick_on("tf_keras")
+def test_a_weight_that_a_layer_takes_from_its_rows_is_refused_after_one_step(workers, keras):
     def fit(runner):
         with pytest.raises(ArgumentError, match=r"codes.* came apart.*or use one worker"):
             runner.fit(feed((X, Y), 2), None, Options())
         return runner.state.progress.global_step
 
-    assert [result.value for result in team.run(creator(with_codebook, keras), fit)] == [1, 1, 1]
+    assert [result.value for result in workers.run(creator(with_codebook, keras), fit)] == [1, 1, 1]
     with pytest.raises(ArgumentError, match=r"codes.* came apart"):
-        team.evaluate(creator(lambda k: with_codebook(k, False), keras), feed((X, Y), 6))
+        workers.evaluate(creator(lambda k: with_codebook(k, False), keras), feed((X, Y), 6))
 
 
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)
-def test_a_variable_that_keras_does_not_count_as_a_weight_is_refused_too(team, keras):
+@only_on("keras")
+def test_a_variable_that_keras_does_not_count_as_a_weight_is_refused_too(workers, keras):
     with pytest.raises(ArgumentError, match=r"'codebook/codes' came apart"):
-        team.fit(creator(lambda k: with_codebook(k, is_weight=False), keras), feed((X, Y), 6))
+        workers.fit(creator(lambda k: with_codebook(k, is_weight=False), keras), feed((X, Y), 6))
 
 
-@on("tf_keras")
-def test_generators_and_metrics_may_differ_and_a_filler_counts_steps_too(team, keras):
+@quick_on("tf_keras")
+def test_generators_and_metrics_may_differ_and_a_filler_counts_steps_too(workers, keras):
     def make(keras):
         class Noisy(keras.layers.Layer):
             def __init__(self):
@@ -175,11 +176,11 @@ def test_generators_and_metrics_may_differ_and_a_filler_counts_steps_too(team, k
         runner.fit(feed((X, Y), 5), None, Options(epochs=range(2)))
         return float(runner.model.layers[1].calls.numpy())
 
-    assert [result.value for result in team.run(creator(make, keras), fit)] == [4, 4, 4]
+    assert [result.value for result in workers.run(creator(make, keras), fit)] == [4, 4, 4]
 
 
-@on("tf_keras")
-def test_the_metrics_of_a_model_that_reads_a_dict_are_not_compared_as_weights(team, keras):
+@quick_on("tf_keras")
+def test_the_metrics_of_a_model_that_reads_a_dict_are_not_compared_as_weights(workers, keras):
     data = feed({"x": {"item": ITEMS, "label": LABELS}}, 3)
 
     def run(runner):
@@ -188,6 +189,6 @@ def test_the_metrics_of_a_model_that_reads_a_dict_are_not_compared_as_weights(te
         return runner.evaluate(data, Options())["error"], predicted
 
     scores = trained_scores()[ITEMS]
-    error, predicted = team.run(creator(ranker, keras), run)[0].value
+    error, predicted = workers.run(creator(ranker, keras), run)[0].value
     assert error == pytest.approx(np.mean((scores - LABELS) ** 2), rel=1e-5)
     assert predicted == pytest.approx(scores, rel=1e-5)

@@ -5,8 +5,10 @@ import tensorflow as tf
 
 from learn.errors import ArgumentError
 from learn.tf2.options import Options
-from tests.learn.tf2.distributed.test_exchange import BATCH, Case, X, Y, assert_as_stock, sgd
-from tests.learn.tf2.workers import alone, creator, feed, mlp, on
+from tests.learn.tf2.libraries import creator, quick_on
+from tests.learn.tf2.models import mlp, sgd
+from tests.learn.tf2.stock_fit import BATCH, Case, X, Y, check_case
+from tests.learn.tf2.workers import feed, local_runner
 
 
 def masked_mean(h):
@@ -35,7 +37,7 @@ def adding(keras, functions, *before, **arguments):
     return mlp(keras, optimizer=sgd(keras), middle=[*before, Adding(**arguments)])
 
 
-def test_values_that_are_no_means_are_those_of_the_global_batch(team, keras):
+def test_values_that_are_no_means_are_those_of_the_global_batch(workers, keras):
     def make(keras):
         summed = keras.losses.MeanSquaredError(reduction="sum")
         functions = [
@@ -53,8 +55,7 @@ def test_values_that_are_no_means_are_those_of_the_global_batch(team, keras):
 
         return adding(keras, functions, activity_regularizer=sparsity)
 
-    case = Case(make)
-    assert_as_stock(team.fit(creator(make, keras), feed((X, Y), BATCH), epochs=2), case, keras)
+    check_case(workers, Case(make), keras)
 
 
 @pytest.mark.parametrize(("function", "gathers"), [(tf.reduce_mean, False), (masked_mean, True)])
@@ -66,16 +67,16 @@ def test_means_and_stock_regularisers_gather_nothing(keras, function, gathers):
             keras, functions, norm, activity_regularizer=keras.regularizers.L1L2(0.1, 0.1)
         )
 
-    runner = alone(creator(make, keras))
+    runner = local_runner(creator(make, keras))
     runner.fit(feed((X, Y), BATCH), None, Options())
     assert runner.state.steps.global_batch.gathers_added_losses == gathers
 
 
-@on("keras")
-def test_a_value_that_cannot_be_computed_again_is_refused(team, keras):
+@quick_on("keras")
+def test_a_value_that_cannot_be_computed_again_is_refused(workers, keras):
     def make(keras):
         root = tf.function(tf.sqrt)
         return adding(keras, [lambda h: root(tf.reduce_sum(h**2))])
 
     with pytest.raises(ArgumentError, match="given to add_loss is not a mean over rows"):
-        team.fit(creator(make, keras), feed((X, Y), BATCH))
+        workers.fit(creator(make, keras), feed((X, Y), BATCH))

@@ -1,18 +1,26 @@
 """A loss that is not recognised trains on three workers as it does in Keras's own fit."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import tensorflow as tf
 
 from learn.distributed import global_batch
 from learn.errors import ArgumentError
-from learn.step_options import StepOptions
 from learn.tf2.data.sources import open_source
 from learn.tf2.losses import recognition
 from learn.tf2.options import Options
-from learn.tf2.spec import KerasSpec
-from tests.learn.tf2.distributed.test_exchange import (
+from tests.learn.tf2.libraries import cases_on_both, creator, quick_on
+from tests.learn.tf2.models import (
+    assert_close,
+    in_order,
+    mlp,
+    regression,
+    rmse,
+    sentences,
+    sgd,
+    tagger,
+)
+from tests.learn.tf2.stock_fit import (
     BATCH,
     CLASSES,
     ROWS,
@@ -22,34 +30,15 @@ from tests.learn.tf2.distributed.test_exchange import (
     X,
     Y,
     assert_as_stock,
-    sgd,
+    check_case,
 )
-from tests.learn.tf2.workers import (
-    alone,
-    assert_close,
-    assert_identical,
-    creator,
-    feed,
-    mlp,
-    on,
-    pairwise,
-    regression,
-)
+from tests.learn.tf2.workers import assert_identical, feed, local_runner, spec
 
 FLAGS = (Y > 0).astype("f4")
 
 
 def summed(y, output):
     return tf.reduce_sum((output - y) ** 2)
-
-
-def rmse(y, output):
-    return tf.sqrt(tf.reduce_mean((output - y) ** 2))
-
-
-def in_order(y, output):
-    """It gives a value for each row, which depends on the rows before it."""
-    return tf.cumsum(output - y)[:, 0] ** 2 / 10
 
 
 def one_layer(keras, loss, width=1, activation=None, **arguments):
@@ -243,21 +232,23 @@ def unreduced():
 @pytest.mark.parametrize(
     ("case", "keras"),
     [
-        *pairwise(
-            summed_function,
-            root_of_the_mean,
-            in_batch_negatives,
-            weighted_rows_in_order,
-            subclass_with_a_parameter_and_a_penalty,
-            subclass_with_its_own_dunder_call,
-            table_in_the_loss,
-            masked_tokens,
-            saturated_sigmoid,
-            outputs_in_a_dict,
-            outputs_in_a_list,
-            own_compute_loss,
-            eagerly,
-            declared_sum,
+        *cases_on_both(
+            quick=[
+                summed_function,
+                root_of_the_mean,
+                in_batch_negatives,
+                weighted_rows_in_order,
+                subclass_with_a_parameter_and_a_penalty,
+                subclass_with_its_own_dunder_call,
+                table_in_the_loss,
+                masked_tokens,
+                saturated_sigmoid,
+                outputs_in_a_dict,
+                outputs_in_a_list,
+                own_compute_loss,
+                eagerly,
+                declared_sum,
+            ]
         ),
         (table_in_the_model_and_the_loss, "keras"),
         (dice, "keras"),
@@ -265,19 +256,17 @@ def unreduced():
     ],
     indirect=["keras"],
 )
-def test_three_workers_match_stock_keras(team, case, keras):
-    case = case()
-    results = team.fit(creator(case.make, keras), feed(case.data, BATCH), epochs=2, **case.options)
-    assert_as_stock(results, case, keras)
+def test_a_custom_loss_on_three_workers_matches_stock_keras(workers, case, keras):
+    check_case(workers, case(), keras)
 
 
-@on("tf_keras")
-def test_a_dataset_s_rows_reach_the_loss_in_their_order(team, keras):
+@quick_on("tf_keras")
+def test_a_dataset_s_rows_reach_the_loss_in_their_order(workers, keras):
     def dataset(config, batch_size):
         return tf.data.Dataset.from_tensor_slices((X, Y, WEIGHTS)).batch(batch_size)
 
     case = weighted_rows_in_order()
-    results = team.fit(creator(case.make, keras), feed(dataset, BATCH), epochs=2)
+    results = workers.fit(creator(case.make, keras), feed(dataset, BATCH), epochs=2)
     assert_as_stock(results, case, keras)
 
 
@@ -313,11 +302,11 @@ def random_loss(keras, source):
     ],
     indirect=["keras"],
 )
-def test_a_loss_draws_the_same_numbers_on_any_number_of_workers(team, keras, source):
+def test_a_loss_draws_the_same_numbers_on_any_number_of_workers(workers, keras, source):
     make, data = creator(lambda keras: random_loss(keras, source), keras), feed((X, Y), BATCH)
-    runner = alone(make)
+    runner = local_runner(make)
     history = runner.fit(data, data, Options(epochs=range(2)))
-    results = team.fit(make, data, data, epochs=2)
+    results = workers.fit(make, data, data, epochs=2)
     assert_close(results[0].weights, runner.model.get_weights())
     assert_close(results[0].logged("val_loss"), [logs["val_loss"] for logs in history])
 
@@ -327,51 +316,20 @@ def test_a_loss_draws_the_same_numbers_on_any_number_of_workers(team, keras, sou
     assert first != pytest.approx(both)
 
 
-def padded(columns):
-    """Pads to the batch's longest sentence, and draws a number that all its rows share."""
-    longest, shift = max(map(len, columns["words"])), np.random.randint(3)
-
-    def pad(rows, value):
-        return np.array([[*row, *[value] * (longest - len(row))] for row in rows])
-
-    return {"words": pad(columns["words"], 0) + shift, "tags": pad(columns["tags"], -100)}
-
-
-def tagger(keras, **arguments):
-    def loss(tags, logits):
-        tags, logits = tf.reshape(tf.cast(tags, tf.int32), [-1]), tf.reshape(logits, [-1, 3])
-        kept = tags != -100
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tags[kept], logits[kept])
-        return tf.reduce_mean(losses)
-
-    model = keras.Sequential([keras.Input((None,), dtype="int64"), keras.layers.Embedding(9, 3)])
-    model.compile(keras.optimizers.SGD(0.5), loss, **arguments)
-    return model
-
-
-SENTENCES = pd.DataFrame({"words": [list(range(n)) for n in (6, 2, 3, 1)]})
-SENTENCES["tags"] = [[word % 3 for word in words] for words in SENTENCES["words"]]
-
-
-def sentences(batch_size):
-    columns = {"feature_cols": ["words"], "label_cols": ["tags"], "transform": padded}
-    return feed(SENTENCES, batch_size, **columns)
-
-
-@on("keras")
-def test_a_transform_pads_the_global_batch_with_the_same_draws_everywhere(team, keras):
-    runner = alone(creator(tagger, keras))
+@quick_on("keras")
+def test_a_transform_pads_the_global_batch_with_the_same_draws_everywhere(workers, keras):
+    runner = local_runner(creator(tagger, keras))
     source = open_source(runner.state, sentences(4), training=True)
     model, made = runner.model, [next(source.epoch(epoch)).batch for epoch in range(4)]
     assert len({np.min(words) for words, _ in made}) > 1
     for words, tags in made:
         model.train_on_batch(words, tags)
-    results = team.fit(creator(tagger, keras), sentences(4), epochs=4)
+    results = workers.fit(creator(tagger, keras), sentences(4), epochs=4)
     assert_close(results[0].weights, model.get_weights())
 
 
 @pytest.mark.parametrize("kind", ["table", pytest.param("dataset", marks=pytest.mark.slow)])
-def test_accumulated_parts_are_runs_of_the_global_batch(team, keras, kind):
+def test_accumulated_parts_are_runs_of_the_global_batch(workers, keras, kind):
     x, y = regression(17)  # Steps of 12 and 5 rows have parts of 4, 4 and 4, and of 4 and 1.
 
     def make(keras):
@@ -380,7 +338,7 @@ def test_accumulated_parts_are_runs_of_the_global_batch(team, keras, kind):
     def dataset(config, batch_size):
         return tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size)
 
-    model, total, errors = alone(creator(make, keras)).model, 0.0, 0.0
+    model, total, errors = local_runner(creator(make, keras)).model, 0.0, 0.0
     for step in np.split(np.arange(17), [12]):
         with tf.GradientTape() as tape:
             parts = np.split(step, range(4, len(step), 4))
@@ -389,11 +347,9 @@ def test_accumulated_parts_are_runs_of_the_global_batch(team, keras, kind):
         for weight, gradient in zip(model.weights, tape.gradient(loss, model.weights), strict=True):
             weight.assign_sub(0.1 * gradient)
 
-    spec = KerasSpec(
-        model_creator=creator(make, keras), step_options=StepOptions(accumulate_steps=3)
-    )
+    accumulating = spec(make, keras, accumulate_steps=3)
     data = feed((x, y) if kind == "table" else dataset, 12)
-    results, runner = team.fit(spec, data), alone(spec)
+    results, runner = workers.fit(accumulating, data), local_runner(accumulating)
     [logs] = runner.fit(data, None, Options())
     assert_identical(results)
     for weights, found in ((results[0].weights, results[0].value[0]), (runner.model.weights, logs)):
@@ -401,12 +357,12 @@ def test_accumulated_parts_are_runs_of_the_global_batch(team, keras, kind):
         assert_close([found["loss"], found["mae"]], [total / 17, errors / 17])
 
 
-@on("tf_keras")
-def test_the_validation_loss_is_the_mean_over_global_batches_by_rows(team, keras):
+@quick_on("tf_keras")
+def test_the_validation_loss_is_the_mean_over_global_batches_by_rows(workers, keras):
     make = creator(lambda keras: mlp(keras, rmse), keras)
-    errors = np.split((alone(make).model(X).numpy() - Y) ** 2, [7, 14])
+    errors = np.split((local_runner(make).model(X).numpy() - Y) ** 2, [7, 14])
     expected = sum(len(batch) * np.sqrt(batch.mean()) for batch in errors) / ROWS
-    assert team.evaluate(make, feed((X, Y), 7))["loss"] == pytest.approx(expected, rel=1e-5)
+    assert workers.evaluate(make, feed((X, Y), 7))["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_only_a_reduction_that_the_user_sets_opts_in(keras):
@@ -435,8 +391,8 @@ def fit_within(limit, data):
     return fit
 
 
-@on("keras")
-def test_large_outputs_are_refused_until_the_loss_declares_its_reduction(team, keras):
+@quick_on("keras")
+def test_large_outputs_are_refused_until_the_loss_declares_its_reduction(workers, keras):
     def make(keras, reduction=None):
         def loss(y, output):
             return tf.reduce_mean((output - y) ** 2)
@@ -446,13 +402,13 @@ def test_large_outputs_are_refused_until_the_loss_declares_its_reduction(team, k
 
     fit = fit_within(16, (X, Y))
     with pytest.raises(ArgumentError, match=r'the limit is .*reduction = "mean" or "sum"'):
-        team.run(creator(make, keras), fit)
+        workers.run(creator(make, keras), fit)
     case = Case(lambda keras: make(keras, "mean"))
-    assert_as_stock(team.run(creator(case.make, keras), fit), case, keras)
+    assert_as_stock(workers.run(creator(case.make, keras), fit), case, keras)
 
 
-@on("tf_keras")
-def test_a_recognised_loss_beside_another_gathers_nothing(team, keras):
+@quick_on("tf_keras")
+def test_a_recognised_loss_beside_another_gathers_nothing(workers, keras):
     def make(keras):
         x = keras.Input((3,))
         model = keras.Model(x, [keras.layers.Dense(width)(x) for width in (1, 100)])
@@ -460,12 +416,12 @@ def test_a_recognised_loss_beside_another_gathers_nothing(team, keras):
         return model
 
     case = Case(make, (X, [Y, Y.repeat(100, 1)]), by_rows=("dense_loss", "dense_1_loss"))
-    results = team.run(creator(make, keras), fit_within(200, case.data))
+    results = workers.run(creator(make, keras), fit_within(200, case.data))
     assert_as_stock(results, case, keras)
 
 
-@on("tf_keras")
-def test_an_output_without_a_row_axis_is_refused_on_several_workers(team, keras):
+@quick_on("tf_keras")
+def test_an_output_without_a_row_axis_is_refused_on_several_workers(workers, keras):
     def make(keras):
         class Net(keras.Sequential):
             def call(self, x):
@@ -476,5 +432,5 @@ def test_an_output_without_a_row_axis_is_refused_on_several_workers(team, keras)
         return model
 
     with pytest.raises(ArgumentError, match=r"first axis is not the rows.*reduction"):
-        team.fit(creator(make, keras), feed((X, Y), 9))
-    assert alone(creator(make, keras)).fit(feed((X, Y), 9), None, Options())[0]["loss"]
+        workers.fit(creator(make, keras), feed((X, Y), 9))
+    assert local_runner(creator(make, keras)).fit(feed((X, Y), 9), None, Options())[0]["loss"]

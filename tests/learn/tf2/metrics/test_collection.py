@@ -1,9 +1,13 @@
+"""Metrics are computed over the rows of all workers, or are refused by name."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError
-from tests.learn.tf2.workers import alone, creator, feed, mlp, on, regression
+from tests.learn.tf2.libraries import creator, quick_on
+from tests.learn.tf2.models import mlp, regression
+from tests.learn.tf2.workers import feed, local_runner
 
 X, Y = regression(15)
 
@@ -23,7 +27,7 @@ def running(keras, combine):
     return Running()
 
 
-def test_every_kind_of_metric_is_over_all_rows(team, keras):
+def test_every_kind_of_metric_is_over_all_rows(workers, keras):
     def cubed(y_true, y_pred):  # one number for the batch
         return tf.reduce_mean(tf.abs(y_true - y_pred) ** 3)
 
@@ -31,28 +35,30 @@ def test_every_kind_of_metric_is_over_all_rows(team, keras):
         total = running(keras, lambda value, errors: value + tf.reduce_sum(errors))
         return mlp(keras, metrics=[cubed, total, keras.metrics.RootMeanSquaredError(name="rmse")])
 
-    errors = np.abs(alone(creator(make, keras)).model(X).numpy() - Y)
+    errors = np.abs(local_runner(creator(make, keras)).model(X).numpy() - Y)
     expected = {
         "loss": np.mean(errors**2),
         "cubed": np.mean(errors**3),
         "running": errors.sum(),
         "rmse": np.sqrt(np.mean(errors**2)),
     }
-    assert team.evaluate(creator(make, keras), feed((X, Y), 7)) == pytest.approx(expected, rel=1e-5)
+    assert workers.evaluate(creator(make, keras), feed((X, Y), 7)) == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
-@on("keras")
-def test_a_metric_that_cannot_be_merged_is_named(team, keras):
+@quick_on("keras")
+def test_a_metric_that_cannot_be_merged_is_named(workers, keras):
     def make(keras):
         largest = running(keras, lambda value, errors: tf.maximum(value, tf.reduce_max(errors)))
         return mlp(keras, metrics=[largest])
 
     with pytest.raises(ArgumentError, match="'running' has a state that is not a sum"):
-        team.evaluate(creator(make, keras), feed((X[:6], Y[:6]), 6))
+        workers.evaluate(creator(make, keras), feed((X[:6], Y[:6]), 6))
 
 
-@on("tf_keras")
-def test_a_custom_step_s_tracker_is_a_mean_over_rows(team, keras):
+@quick_on("tf_keras")
+def test_a_custom_step_s_tracker_is_a_mean_over_rows(workers, keras):
     def make(keras):
         class Net(keras.Sequential):
             def test_step(self, data):
@@ -64,15 +70,5 @@ def test_a_custom_step_s_tracker_is_a_mean_over_rows(team, keras):
         model.compile("sgd", "mse")
         return model
 
-    logs = team.evaluate(creator(make, keras), feed((X, Y), 7))
+    logs = workers.evaluate(creator(make, keras), feed((X, Y), 7))
     assert logs == pytest.approx({"label": Y.mean()}, rel=1e-5)
-
-
-def test_names_do_not_depend_on_what_the_process_built_before(keras):
-    def make(keras):
-        return mlp(keras, metrics=[keras.metrics.Precision()])
-
-    keras.metrics.Precision()
-    runners = [alone(creator(make, keras)) for _ in range(2)]
-    configs = [runner.model.get_compile_config()["metrics"][0]["config"] for runner in runners]
-    assert [config["name"] for config in configs] == ["precision", "precision"]

@@ -9,8 +9,9 @@ from learn import metric_memory
 from learn.errors import DataError
 from learn.tf2.options import Options
 from orca.learn.tf2._framework import STATE_FORMAT
-from tests.learn.tf2.losses.test_global_loss import SENTENCES, in_order, rmse, sentences, tagger
-from tests.learn.tf2.workers import alone, creator, feed, mlp, on, regression
+from tests.learn.tf2.libraries import creator, quick_on
+from tests.learn.tf2.models import SENTENCES, in_order, mlp, regression, rmse, sentences, tagger
+from tests.learn.tf2.workers import feed, local_runner
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 X, Y = regression(41)
@@ -30,9 +31,9 @@ def by_batches(function, outputs):
 
 
 @pytest.mark.parametrize("eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_validation_is_over_all_rows_and_training_over_global_batches(team, keras, eagerly):
+def test_validation_is_over_all_rows_and_training_over_global_batches(workers, keras, eagerly):
     make, data = creator(lambda keras: frozen(keras, run_eagerly=eagerly), keras), feed((X, Y), 4)
-    runner = alone(make)
+    runner = local_runner(make)
     outputs = runner.model(X).numpy()
     expected = {
         "val_rmse": sk.root_mean_squared_error(Y, outputs),
@@ -42,14 +43,14 @@ def test_validation_is_over_all_rows_and_training_over_global_batches(team, kera
         "in_order": by_batches(in_order, outputs),
     }
     assert expected["rmse"] != pytest.approx(expected["val_rmse"], rel=1e-2)
-    histories = [result.value for result in team.fit(make, data, data, epochs=2)]
+    histories = [result.value for result in workers.fit(make, data, data, epochs=2)]
     for history in (*histories, runner.fit(data, data, Options(epochs=range(2)))):
         for logs in history:
             assert {name: logs[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
-@on("keras")
-def test_also_in_a_step_of_the_model_s_own(team, keras):
+@quick_on("keras")
+def test_a_function_metric_in_a_custom_step_gets_all_rows(workers, keras):
     def make(keras):
         traced = tf.function
 
@@ -62,35 +63,35 @@ def test_also_in_a_step_of_the_model_s_own(team, keras):
         model.compile("sgd", "mse", metrics=[rmse])
         return model
 
-    expected = sk.root_mean_squared_error(Y, alone(creator(make, keras)).model(X))
-    logs = team.evaluate(creator(make, keras), feed((X, Y), 4))
+    expected = sk.root_mean_squared_error(Y, local_runner(creator(make, keras)).model(X))
+    logs = workers.evaluate(creator(make, keras), feed((X, Y), 4))
     assert logs["rmse"] == pytest.approx(expected, rel=1e-5)
 
 
-@on("tf_keras")
-def test_also_in_a_model_that_is_compiled_with_xla(keras):
-    runner = alone(creator(lambda keras: frozen(keras, [rmse], jit_compile=True), keras))
+@quick_on("tf_keras")
+def test_a_function_metric_in_an_xla_model_gets_all_rows(keras):
+    runner = local_runner(creator(lambda keras: frozen(keras, [rmse], jit_compile=True), keras))
     expected = sk.root_mean_squared_error(Y, runner.model(X))
     assert runner.evaluate(feed((X, Y), 4), Options())["rmse"] == pytest.approx(expected, rel=1e-5)
 
 
-@on("keras")
-def test_batches_of_unlike_lengths_are_joined_by_tokens_or_refused(team, keras):
+@quick_on("keras")
+def test_batches_of_unlike_lengths_are_joined_by_tokens_or_refused(workers, keras):
     def padding(tags, logits):
         return tf.reduce_mean(tf.cast(tags == -100, tf.float32))
 
     def first_tag(tags, logits):
         return tf.reduce_mean(tf.cast(tags[:, 0], tf.float32))
 
-    logs = team.evaluate(creator(lambda k: tagger(k, metrics=[padding]), keras), sentences(2))
+    logs = workers.evaluate(creator(lambda k: tagger(k, metrics=[padding]), keras), sentences(2))
     tokens = 2 * 6 + 2 * 3
     assert logs["padding"] == pytest.approx(1 - SENTENCES["words"].map(len).sum() / tokens)
-    runner = alone(creator(lambda keras: tagger(keras, metrics=[first_tag]), keras))
+    runner = local_runner(creator(lambda keras: tagger(keras, metrics=[first_tag]), keras))
     with pytest.raises(DataError, match=r"'first_tag'.*lengths differ between batches"):
         runner.evaluate(sentences(2), Options())
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_too_many_rows_are_refused_unless_the_function_is_declared_a_mean(keras, monkeypatch):
     def mae(y, output):
         return tf.reduce_mean(tf.abs(y - output))
@@ -98,17 +99,17 @@ def test_too_many_rows_are_refused_unless_the_function_is_declared_a_mean(keras,
     monkeypatch.setattr(metric_memory, "MAX_BYTES", 200)
     make = creator(lambda keras: frozen(keras, [mae]), keras)
     with pytest.raises(DataError, match="'mae' needs the predictions and labels of all rows"):
-        alone(make).evaluate(feed((X, Y), 4), Options())
+        local_runner(make).evaluate(feed((X, Y), 4), Options())
     mae.reduction = "mean"
-    runner = alone(make)
+    runner = local_runner(make)
     expected = sk.mean_absolute_error(Y, runner.model(X))
     assert runner.evaluate(feed((X, Y), 4), Options())["mae"] == pytest.approx(expected, rel=1e-5)
 
 
-@on("tf_keras")
-def test_one_worker_finishes_an_epoch_of_three_with_the_same_logs(team, keras):
+@quick_on("tf_keras")
+def test_one_worker_finishes_an_epoch_of_three_with_the_same_logs(workers, keras):
     make, data = creator(lambda k: mlp(k, rmse, metrics=[drift, in_order]), keras), feed((X, Y), 8)
-    whole = team.fit(make, data, data, resume_point=EVERY_STEP)[0]
+    whole = workers.fit(make, data, data, resume_point=EVERY_STEP)[0]
     resume_point = attempts(whole.sent, STATE_FORMAT)[0, 3]
-    [logs] = alone(make).fit(data, data, Options(), resume_point)
+    [logs] = local_runner(make).fit(data, data, Options(), resume_point)
     assert timeless(logs) == pytest.approx(timeless(whole.value[0]), rel=1e-4)

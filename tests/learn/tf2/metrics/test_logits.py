@@ -1,15 +1,14 @@
-"""Losses that broadcast are refused, and metrics are given probabilities in place of logits."""
+"""Stock metrics that expect probabilities get them when the model outputs logits."""
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy.special import expit, softmax
 from sklearn import metrics as sk
 
-from learn.errors import ArgumentError
 from learn.tf2.metrics.logits import outputs_logits
 from learn.tf2.options import Options
-from tests.learn.tf2.workers import alone, creator, feed, on
+from tests.learn.tf2.libraries import creator, quick_on
+from tests.learn.tf2.workers import feed, local_runner
 
 RANDOM = np.random.default_rng(0)
 LOGITS = np.r_[RANDOM.uniform(0.05, 0.45, 8), RANDOM.normal(size=21) * 2].astype("f4")[:, None]
@@ -23,53 +22,13 @@ def identity(keras, loss, metrics=None, *, width=1, activation="linear", **argum
 
 
 def evaluate(make, keras, data=(LOGITS, Y)):
-    return alone(creator(make, keras)).evaluate(feed(data, 8), Options())
-
-
-@pytest.mark.parametrize("eagerly", [False, True])
-@pytest.mark.parametrize("inner", [lambda f: f, tf.function], ids=["plain", "tf.function"])
-@on("keras")
-def test_a_loss_that_broadcasts_is_refused(keras, eagerly, inner):
-    def make(keras):
-        @inner
-        def loss(y, output):
-            return tf.reduce_mean((y - tf.squeeze(output)) ** 2)
-
-        return identity(keras, loss, run_eagerly=eagerly)
-
-    with pytest.raises(ArgumentError, match=r"broadcast to \(rows, rows\)"):
-        evaluate(make, keras)
-
-
-@pytest.mark.parametrize("keras", ["keras"], indirect=True)  # tf_keras adds the labels' axis itself
-def test_so_is_a_loss_class_whose_labels_come_from_a_data_creator(keras):
-    def make(keras):
-        class Squared(keras.losses.Loss):
-            def call(self, y, output):
-                return (y - output) ** 2
-
-        return identity(keras, Squared())
-
-    def rows(config, batch_size):
-        return tf.data.Dataset.from_tensor_slices((LOGITS, Y[:, 0])).batch(batch_size)
-
-    with pytest.raises(ArgumentError, match=r"broadcast to \(rows, rows\)"):
-        evaluate(make, keras, rows)
+    return local_runner(creator(make, keras)).evaluate(feed(data, 8), Options())
 
 
 @pytest.mark.parametrize(("form", "expected"), [("stock", True), ("sigmoid", False)])
 def test_a_model_tells_whether_it_outputs_logits(keras, form, expected):
     assert outputs_logits(binary(keras, form)) is expected
     assert not outputs_logits(identity(keras, "binary_crossentropy"))
-
-
-def test_a_ranking_loss_may_compare_all_pairs(keras):
-    def ranking(y, output):
-        return tf.reduce_mean(tf.abs(output - output[:, 0]) * tf.abs(y - y[:, 0]), axis=1)
-
-    x, y = LOGITS[8:16], Y[8:16]
-    logs = evaluate(lambda keras: identity(keras, ranking), keras, (x, y))
-    assert logs["loss"] == pytest.approx(np.mean(np.abs(x - x.T) * np.abs(y - y.T)))
 
 
 def binary(keras, form):
@@ -117,10 +76,10 @@ def test_metrics_read_logits_as_the_loss_does(keras, form):
     assert_binary(evaluate(lambda keras: binary(keras, form), keras))
 
 
-@on("keras")
-def test_also_on_several_workers(team, keras):
+@quick_on("keras")
+def test_metrics_read_logits_on_several_workers(workers, keras):
     make = creator(lambda keras: binary(keras, "function"), keras)
-    assert_binary(team.evaluate(make, feed((LOGITS, Y), 8)))
+    assert_binary(workers.evaluate(make, feed((LOGITS, Y), 8)))
 
 
 def test_margins_are_cut_at_zero(keras):
@@ -128,7 +87,7 @@ def test_margins_are_cut_at_zero(keras):
     assert logs["accuracy"] == pytest.approx(sk.accuracy_score(Y, LOGITS > 0))
 
 
-@on("keras")
+@quick_on("keras")
 def test_class_logits_go_through_a_softmax(keras):
     def make(keras):
         loss = keras.losses.CategoricalCrossentropy(from_logits=True)
@@ -141,7 +100,7 @@ def test_class_logits_go_through_a_softmax(keras):
     assert logs["recall"] == pytest.approx(recall)
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_only_the_output_with_logits_is_converted(keras):
     def make(keras):
         x = keras.Input((1,))

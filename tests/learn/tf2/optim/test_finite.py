@@ -12,7 +12,9 @@ from learn.errors import NonFiniteError
 from learn.state.snapshot import Snapshot
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
-from tests.learn.tf2.workers import alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.tf2.libraries import creator, quick_on
+from tests.learn.tf2.models import assert_close, mlp, regression
+from tests.learn.tf2.workers import feed, local_runner
 from tests.learn.trails import EVERY_STEP
 
 X, Y = regression(64)
@@ -44,7 +46,7 @@ def test_only_finite_snapshots_and_files_are_sent(keras, monkeypatch, tmp_path):
     monkeypatch.setattr(
         "learn.distributed.channel._PROGRESS_SECONDS", 0
     )  # sends the files after each step
-    runner, expected = alone(creator(line, keras)), plain_weights(keras)
+    runner, expected = local_runner(creator(line, keras)), plain_weights(keras)
     saves = keras.callbacks.ModelCheckpoint("/m/a.weights.h5", save_weights_only=True, save_freq=1)
     with pytest.raises(NonFiniteError, match=r"kernel.* held NaN or infinity") as raised:
         runner.fit(ROWS, None, Options(callbacks=(saves,)), EVERY_STEP)
@@ -60,9 +62,9 @@ def test_only_finite_snapshots_and_files_are_sent(keras, monkeypatch, tmp_path):
         assert_close(model.get_weights(), weights)
 
 
-@on("keras")
-def test_all_workers_raise_the_same_error(team, keras):
-    errors = team.outcomes(creator(line, keras), lambda r: r.fit(ROWS, None, Options()))
+@quick_on("keras")
+def test_all_workers_raise_the_same_error(workers, keras):
+    errors = workers.outcomes(creator(line, keras), lambda r: r.fit(ROWS, None, Options()))
     assert [type(error) for error in errors] == [NonFiniteError] * 3
     assert len(set(map(str, errors))) == 1
     step, kept = steps_in(errors[0])
@@ -70,16 +72,16 @@ def test_all_workers_raise_the_same_error(team, keras):
     assert kept == 0
 
 
-@on("tf_keras")
+@quick_on("tf_keras")
 def test_terminate_on_nan_does_not_make_it_a_success(keras):
     y = np.where(np.arange(64)[:, None] == 9, np.nan, Y)
-    runner = alone(creator(partial(line, rate=0.1), keras))
+    runner = local_runner(creator(partial(line, rate=0.1), keras))
     with pytest.raises(NonFiniteError, match=r"after step 3\."):
         runner.fit(feed((X, y), 4), None, Options(callbacks=(keras.callbacks.TerminateOnNaN(),)))
     assert not any(isinstance(message, Snapshot) for message in runner.state.channel.sent)
 
 
-@on("keras")
+@quick_on("keras")
 def test_a_model_may_hold_infinities_on_purpose(keras):
     def masked(keras):
         class Mask(keras.layers.Layer):
@@ -92,18 +94,18 @@ def test_a_model_may_hold_infinities_on_purpose(keras):
 
         return mlp(keras, middle=[Mask()])
 
-    first, last = alone(creator(masked, keras)).fit(ROWS, None, Options(epochs=range(2)))
+    first, last = local_runner(creator(masked, keras)).fit(ROWS, None, Options(epochs=range(2)))
     assert last["loss"] < first["loss"]
 
 
-@on("keras")
+@quick_on("keras")
 def test_steps_that_loss_scaling_skips_are_normal(keras):
     def scaled(keras):
         model = line(keras)
         model.compile(keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "mse")
         return model
 
-    runner = alone(creator(scaled, keras))
+    runner = local_runner(creator(scaled, keras))
     y = np.where(np.arange(64)[:, None] == 9, np.inf, Y + 1)
     (logs,) = runner.fit(feed((X, y), 4), None, Options(), EVERY_STEP)
     assert not np.isfinite(logs["loss"])

@@ -9,7 +9,9 @@ from learn.state.snapshot import Snapshot
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from orca.learn.tf2._framework import STATE_FORMAT
-from tests.learn.tf2.workers import alone, assert_close, creator, feed, mlp, on, regression
+from tests.learn.tf2.libraries import creator, quick_on
+from tests.learn.tf2.models import assert_close, mlp, regression
+from tests.learn.tf2.workers import feed, local_runner
 from tests.learn.trails import EVERY_STEP, attempts
 
 X, Y = regression(12)
@@ -52,7 +54,7 @@ def after_step(keras, step, change):
 
 
 def fit(keras, epochs, step, snapshot=None, resume_point=None):
-    runner = alone(creator(adjustable, keras), snapshot)
+    runner = local_runner(creator(adjustable, keras), snapshot)
     runner.fit(
         ROWS,
         None,
@@ -63,7 +65,7 @@ def fit(keras, epochs, step, snapshot=None, resume_point=None):
 
 
 def test_changed_attributes_take_effect_and_are_restored(keras):
-    model = alone(creator(adjustable, keras)).model
+    model = local_runner(creator(adjustable, keras)).model
     model.fit(X, Y, 4, shuffle=False, verbose=0)
     adjust(model)
     model.make_train_function(force=True)
@@ -78,11 +80,13 @@ def test_changed_attributes_take_effect_and_are_restored(keras):
         fit(keras, range(2, 3), 3, saved),
     ):
         assert_close(runner.model.get_weights(), model.get_weights())
-    for_predicting = alone(creator(adjustable, keras), checkpoint.weights_of(whole.snapshot()))
+    for_predicting = local_runner(
+        creator(adjustable, keras), checkpoint.weights_of(whole.snapshot())
+    )
     assert_close([for_predicting.state.steps.predict(tf.constant(X))], [model(X)])
 
 
-@on("keras")
+@quick_on("keras")
 def test_a_change_within_an_epoch_takes_effect_at_the_same_step_after_a_restart(keras):
     whole = fit(keras, range(2), 1, resume_point=EVERY_STEP)
     resume_point = attempts(whole.state.channel.sent, STATE_FORMAT)[0, 2]
@@ -99,7 +103,7 @@ def test_what_needs_a_new_compile_is_refused_before_a_snapshot_has_it(keras):
         "replaced the optimizer's learning rate schedule": schedule,
     }
     for message, change in changes.items():
-        runner = alone(creator(mlp, keras))
+        runner = local_runner(creator(mlp, keras))
         with pytest.raises(ArgumentError, match=message):
             runner.fit(ROWS, None, Options(callbacks=(after_step(keras, 2, change),)), EVERY_STEP)
         assert [x.global_step for x in runner.state.channel.sent if isinstance(x, Snapshot)] == [1]
@@ -109,7 +113,7 @@ def test_a_fit_without_such_callbacks_saves_no_attributes(keras):
     def make(keras):
         return mlp(keras, middle=[keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)])
 
-    runner = alone(creator(make, keras))
+    runner = local_runner(creator(make, keras))
     callbacks = (keras.callbacks.EarlyStopping(), keras.callbacks.ReduceLROnPlateau())
     runner.fit(ROWS, ROWS, Options(epochs=range(2), callbacks=callbacks))
     state = checkpoint.state_of(runner.snapshot())
