@@ -1,6 +1,6 @@
 import pytest
 
-from tests.learn.pytorch.team import Team
+from tests.learn.pytorch.workers import Team
 
 
 @pytest.fixture(scope="package")

@@ -19,7 +19,7 @@ from learn.pytorch.strategy import DistributedStrategy, Strategy
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 from orca.learn.metrics import MAE
-from tests.learn.pytorch.team import Mailbox, feed, regression
+from tests.learn.pytorch.workers import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]

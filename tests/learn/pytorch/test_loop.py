@@ -11,8 +11,8 @@ from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
 from learn.pytorch.saving import checkpoint
 from learn.state.snapshot import Snapshot
 from orca.learn.metrics import MAE
-from tests.learn.pytorch.team import regression
-from tests.learn.pytorch.test_exchange import SGD, assert_matches, mlp, plain_loop
+from tests.learn.pytorch.distributed.test_exchange import SGD, assert_matches, mlp, plain_loop
+from tests.learn.pytorch.workers import regression
 
 SPEC = {"model": mlp, "optimizer": SGD, "loss": nn.MSELoss}
 

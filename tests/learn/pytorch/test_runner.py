@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from learn.data.plan import BatchPlan
 from learn.step_options import StepOptions
-from tests.learn.pytorch.test_exchange import assert_matches
+from tests.learn.pytorch.distributed.test_exchange import assert_matches
 
 WIDTH, CLASSES = 4, 3
 

@@ -12,9 +12,15 @@ from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
 from learn.pytorch.options import Options
 from learn.pytorch.spec import TorchSpec
 from learn.step_options import StepOptions
-from tests.learn.pytorch.team import feed, regression
-from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, plain_loop, plain_step
-from tests.learn.pytorch.test_restoring import build
+from tests.learn.pytorch.distributed.test_exchange import (
+    SGD,
+    assert_matches,
+    check,
+    plain_loop,
+    plain_step,
+)
+from tests.learn.pytorch.saving.test_changes import build
+from tests.learn.pytorch.workers import feed, regression
 
 # In batches of 5, the last has one row, so two of the three workers run a filler.
 IDS = np.random.default_rng(0).integers(0, 40, size=(16, 2))

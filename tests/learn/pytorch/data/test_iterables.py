@@ -14,9 +14,9 @@ from learn.pytorch.callbacks import Callback
 from learn.pytorch.data.sources import _to_numpy
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from tests.learn.pytorch.team import regression
-from tests.learn.pytorch.test_exchange import SGD, assert_matches, mlp, plain_loop
+from tests.learn.pytorch.distributed.test_exchange import SGD, assert_matches, mlp, plain_loop
 from tests.learn.pytorch.test_loop import SPEC
+from tests.learn.pytorch.workers import regression
 
 X, Y = regression(24)
 

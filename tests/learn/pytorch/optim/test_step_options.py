@@ -10,8 +10,8 @@ from learn.pytorch.data import devices
 from learn.step_options import StepOptions
 from orca.learn.pytorch._framework import STATE_FORMAT
 from orca.learn.pytorch.callbacks import Callback, MainCallback
-from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_loop import note
+from tests.learn.pytorch.workers import regression
 from tests.learn.trails import EVERY_STEP, attempts
 
 X, Y = regression(25)

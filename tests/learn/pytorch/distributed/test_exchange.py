@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from learn.errors import InputError
 from learn.pytorch.callbacks import Callback, MainCallback
-from tests.learn.pytorch.team import regression
+from tests.learn.pytorch.workers import regression
 
 SGD = partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1)
 ADAM = partial(torch.optim.Adam, lr=0.05)

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, rand
 
 from learn.errors import DataError
 from learn.pytorch.callbacks import Callback
-from tests.learn.pytorch.team import regression
-from tests.learn.pytorch.test_exchange import SGD, assert_matches, mlp, plain_loop
+from tests.learn.pytorch.distributed.test_exchange import SGD, assert_matches, mlp, plain_loop
 from tests.learn.pytorch.test_loop import SPEC, note
+from tests.learn.pytorch.workers import regression
 
 X, Y = regression(16)
 

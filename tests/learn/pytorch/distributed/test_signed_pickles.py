@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed import distributed_c10d
 
 from learn.pytorch.callbacks import Callback
-from tests.learn.pytorch.team import regression
+from tests.learn.pytorch.workers import regression
 
 SPEC = {
     "model": partial(nn.Linear, 3, 1),

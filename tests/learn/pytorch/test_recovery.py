@@ -15,7 +15,7 @@ from learn.pytorch.callbacks import Callback, MainCallback
 from learn.pytorch.saving import checkpoint
 from learn.state.snapshot import Snapshot, StateHandle
 from orca.learn.pytorch._framework import STATE_FORMAT
-from tests.learn.pytorch.team import regression
+from tests.learn.pytorch.workers import regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 DATA = regression(25)

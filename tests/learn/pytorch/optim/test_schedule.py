@@ -25,13 +25,13 @@ from learn.pytorch.spec import TorchSpec
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
-from tests.learn.pytorch.team import feed, regression
-from tests.learn.pytorch.test_restoring import (
+from tests.learn.pytorch.saving.test_changes import (
     assert_all_ways_end_as,
     build,
     through_checkpoint,
     through_file,
 )
+from tests.learn.pytorch.workers import feed, regression
 from tests.learn.trails import EVERY_STEP
 
 X, Y = regression(9)  # three steps of up to 4 rows

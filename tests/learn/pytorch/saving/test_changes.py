@@ -22,7 +22,7 @@ from learn.pytorch.spec import TorchSpec
 from learn.pytorch.strategy import Strategy
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot, StateHandle
-from tests.learn.pytorch.team import Mailbox, feed, regression
+from tests.learn.pytorch.workers import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call", "ignore:Seems like")

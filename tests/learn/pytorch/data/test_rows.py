@@ -14,8 +14,8 @@ from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
 from learn.errors import DataError
 from learn.pytorch.data.rows import features_to_predict
-from tests.learn.pytorch.team import feed
-from tests.learn.pytorch.test_operator import DATA, X, Y, alone, assert_weights, spec
+from tests.learn.pytorch.adapters.test_operator import DATA, X, Y, alone, assert_weights, spec
+from tests.learn.pytorch.workers import feed
 
 
 def batches_of(*numbers):

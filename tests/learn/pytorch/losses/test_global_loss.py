@@ -17,8 +17,14 @@ from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.losses.wrapper import LossWrapper
 from learn.serialization import Serialized
 from learn.step_options import StepOptions
-from tests.learn.pytorch.team import feed, regression
-from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, mlp, plain_loop
+from tests.learn.pytorch.distributed.test_exchange import (
+    SGD,
+    assert_matches,
+    check,
+    mlp,
+    plain_loop,
+)
+from tests.learn.pytorch.workers import feed, regression
 
 
 def rmse(output, y):

@@ -23,8 +23,8 @@ from learn.step_options import StepOptions
 from orca.learn._recovery.digest import digest
 from orca.learn.pytorch._building import factory_of, module_of
 from orca.learn.pytorch.callbacks import EarlyStopping
-from tests.learn.pytorch.team import regression
-from tests.learn.pytorch.test_restoring import At, X, Y, build, fit, through_file
+from tests.learn.pytorch.saving.test_changes import At, X, Y, build, fit, through_file
+from tests.learn.pytorch.workers import regression
 
 SGD = partial(optim.SGD, lr=0.1, momentum=0.9)
 

@@ -17,8 +17,8 @@ from orca.learn.metrics import AUC, MAE
 from orca.learn.pytorch import TrainingOperator
 from orca.learn.pytorch._framework import STATE_FORMAT
 from orca.learn.pytorch.callbacks import Callback
-from tests.learn.pytorch.team import regression
 from tests.learn.pytorch.test_loop import note
+from tests.learn.pytorch.workers import regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 X, Y = DATA = regression(11)  # in batches of 5, the last leaves two of three workers with no row

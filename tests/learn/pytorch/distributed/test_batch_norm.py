@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import Callback, MainCallback
 from learn.step_options import StepOptions
-from tests.learn.pytorch.team import regression
-from tests.learn.pytorch.test_exchange import SGD, assert_matches, check, plain_loop
+from tests.learn.pytorch.distributed.test_exchange import SGD, assert_matches, check, plain_loop
+from tests.learn.pytorch.workers import regression
 
 MSE = nn.MSELoss()
 UNSYNCED = StepOptions(sync_batch_norm=False)

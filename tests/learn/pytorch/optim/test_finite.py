@@ -23,7 +23,7 @@ from learn.pytorch.strategy import Strategy
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
-from tests.learn.pytorch.team import Mailbox, feed, regression
+from tests.learn.pytorch.workers import Mailbox, feed, regression
 from tests.learn.trails import EVERY_STEP
 
 X, Y = regression(64)
