@@ -1,5 +1,5 @@
-"""Old spellings of BigDL Orca and Analytics Zoo, and their translation. docs/porting.md lists them.
+"""Supports the old spellings of BigDL Orca and Analytics Zoo. docs/porting.md lists them.
 
-`paths` says where each is found. The torch and the Keras ones are apart, so that neither
-framework loads the other.
+`paths` maps each old import path to its current module. The torch and the Keras spellings are in
+separate modules, so that neither framework loads the other.
 """

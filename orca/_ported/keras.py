@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from orca._ported.keywords import renamed, with_batch_size
+from orca._ported.keywords import read_batch_size, renamed
 from orca.learn.tf2.estimator import Estimator
 
 
 class TensorFlow2Estimator(Estimator):
-    """As in Zoo, `save` and `load` keep a checkpoint, and `fit` gives `train_<name>` too.
+    """The Keras estimator with Analytics Zoo's constructor and argument order.
 
-    It also takes any other argument of `Estimator.from_keras`.
+    As in Zoo, `save` and `load` work on checkpoints, and `fit` also returns each last value as
+    `train_<name>`. The constructor also takes any other argument of `Estimator.from_keras`.
     """
 
     def __init__(
@@ -23,8 +24,8 @@ class TensorFlow2Estimator(Estimator):
         cpu_binding: bool = False,
         **kwargs: Any,
     ) -> None:
-        config, self._batch_size = with_batch_size(config)
-        made = Estimator.from_keras(
+        config, self._batch_size = read_batch_size(config)
+        estimator = Estimator.from_keras(
             model_creator=model_creator,
             compile_args_creator=compile_args_creator,
             config=config,
@@ -34,7 +35,7 @@ class TensorFlow2Estimator(Estimator):
             cpu_binding=cpu_binding,
             **kwargs,
         )
-        vars(self).update(vars(made))
+        vars(self).update(vars(estimator))
 
     @renamed(data_creator="data", validation_data_creator="validation_data")
     def fit(  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""Old import paths. Each is a module that is made on demand from where its names are now."""
+"""Makes the old import paths work, with an import hook that creates their modules on demand."""
 
 import importlib
 import sys
@@ -11,7 +11,7 @@ from typing import Any
 _SPARK, _TORCH, _KERAS = (f"orca._ported.{name}" for name in ("spark", "torch", "keras"))
 _CALLBACKS = "orca.learn.pytorch.callbacks"
 
-# Modules that exist by their old path alone.
+# The old modules that have no file. Each maps its names to the modules that now define them.
 MODULES: dict[str, dict[str, str]] = {
     "orca.data.utils": {"spark_df_to_pd_sparkxshards": _SPARK},
     "orca.dllib": {},
@@ -25,7 +25,7 @@ MODULES: dict[str, dict[str, str]] = {
     f"{_CALLBACKS}.base": {"Callback": _CALLBACKS},
     f"{_CALLBACKS}.maincallback": {"MainCallback": _CALLBACKS},
 }
-# Old names in modules of today's.
+# The old names in modules that do have a file. Those get their `__getattr__` from `old_names`.
 NAMES: dict[str, dict[str, str]] = {
     "orca": MODULES["orca.dllib.nncontext"],
     "orca.ray": {"RayOnSparkContext": _SPARK},
@@ -34,6 +34,7 @@ NAMES: dict[str, dict[str, str]] = {
     "orca.learn.tf2": {"TensorFlow2Estimator": _KERAS},
     "orca.learn.tf2.estimator": {"TensorFlow2Estimator": _KERAS},
 }
+# The old modules that raise LeftOutError, with the feature that each belongs to.
 LEFT_OUT = {
     "orca.automl.xgboost": "AutoXGBoost",
     "orca.learn.bigdl": 'The JVM backend "bigdl"',
@@ -48,7 +49,7 @@ LEFT_OUT = {
 
 
 def old_names(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for one of NAMES."""
+    """Returns a module-level `__getattr__` that imports the module's old names on first use."""
 
     def find(name: str) -> Any:
         if name not in NAMES[module]:
@@ -58,7 +59,7 @@ def old_names(module: str) -> Callable[[str], Any]:
     return find
 
 
-class _OldPaths(MetaPathFinder, Loader):
+class _OldPathImporter(MetaPathFinder, Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -69,8 +70,10 @@ class _OldPaths(MetaPathFinder, Loader):
         if module.__name__ in LEFT_OUT:
             importlib.import_module("orca._ported.left_out").refuse(LEFT_OUT[module.__name__])
         names = MODULES[module.__name__]
-        found = {name: getattr(importlib.import_module(now), name) for name, now in names.items()}
-        vars(module).update(found, __all__=list(found))
+        values = {
+            name: getattr(importlib.import_module(path), name) for name, path in names.items()
+        }
+        vars(module).update(values, __all__=list(values))
 
 
-sys.meta_path.append(_OldPaths())
+sys.meta_path.append(_OldPathImporter())

@@ -1,4 +1,4 @@
-"""Old ways to start Spark and Ray, and old helpers that need no framework."""
+"""The old ways to start Spark and Ray, and the old helpers that need no framework."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -18,7 +18,7 @@ def init_spark_on_local(
     spark_log_level: str = "WARN",
     redirect_spark_log: bool = True,
 ) -> Any:
-    """`init_orca_context(cluster_mode="local")`."""
+    """Starts a local Spark, as `init_orca_context(cluster_mode="local")` does."""
     settings: dict[str, Any] = {"conf": conf, "python_location": python_location}
     settings |= {"spark_log_level": spark_log_level, "redirect_spark_log": redirect_spark_log}
     return init_orca_context("local", "spark", cores, **settings)  # type: ignore[arg-type]
@@ -27,7 +27,7 @@ def init_spark_on_local(
 def init_nncontext(
     conf: Any = None, spark_log_level: str = "WARN", redirect_spark_log: bool = True
 ) -> Any:
-    """The running SparkContext, or a new one. `conf` is a name, a dict or a SparkConf."""
+    """Returns the running SparkContext, or a new one. `conf` is a name, a dict or a SparkConf."""
     if active_context() is not None:
         return OrcaContext.get_spark_context()
     if isinstance(conf, str):
@@ -38,13 +38,13 @@ def init_nncontext(
 
 
 class RayOnSparkContext(RayContext):
-    """`RayContext(runtime="spark")`, with the SparkContext first."""
+    """A `RayContext(runtime="spark")` that takes the SparkContext as its first argument."""
 
     def __init__(self, sc: Any = None, **kwargs: Any) -> None:
         super().__init__("spark", sc=sc, **kwargs)
 
     def purge(self) -> None:
-        """`stop`, which leaves no process of Ray's to purge."""
+        """Calls `stop`, which already leaves none of Ray's processes running."""
         self.stop()
 
 
@@ -60,7 +60,10 @@ def is_local_path(path: Any) -> bool:
 
 
 def process_stats(worker_stats: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """One dict from those of `reduce_results=False`: rows are added, and means weighted by them."""
+    """Merges the workers' statistics from `reduce_results=False` into one dict.
+
+    Counts of rows are added up, and other numbers are averaged with those counts as weights.
+    """
     result = dict(worker_stats[0])
     for name, first in worker_stats[0].items():
         values = [stats[name] for stats in worker_stats if name in stats]

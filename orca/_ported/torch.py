@@ -3,15 +3,16 @@
 from typing import Any
 
 from learn.pytorch.adapters.operator import TrainingOperator
-from orca._ported.keywords import renamed, with_batch_size
+from orca._ported.keywords import read_batch_size, renamed
 from orca.learn import _arguments as arguments
 from orca.learn.pytorch.estimator import Estimator
 
 
 class PyTorchRayEstimator(Estimator):
-    """As in Zoo, `batch_size` is each worker's, and schedulers are stepped after each batch.
+    """The PyTorch estimator with Analytics Zoo's constructor and argument order.
 
-    It also takes any other argument of `Estimator.from_torch`.
+    As in Zoo, `batch_size` is the batch size of each worker, and schedulers are stepped after each
+    batch. The constructor also takes any other argument of `Estimator.from_torch`.
     """
 
     def __init__(
@@ -31,8 +32,8 @@ class PyTorchRayEstimator(Estimator):
         workers_per_node: int = 1,
         **kwargs: Any,
     ) -> None:
-        config, self._worker_batch_size = with_batch_size(config)
-        made = Estimator.from_torch(
+        config, self._worker_batch_size = read_batch_size(config)
+        estimator = Estimator.from_torch(
             model=model_creator,
             optimizer=optimizer_creator,
             loss=loss_creator,
@@ -47,7 +48,7 @@ class PyTorchRayEstimator(Estimator):
             workers_per_node=workers_per_node,
             **kwargs,
         )
-        vars(self).update(vars(made))
+        vars(self).update(vars(estimator))
 
     @renamed(data_creator="data")
     def fit(  # type: ignore[override]
@@ -67,7 +68,7 @@ class PyTorchRayEstimator(Estimator):
         return super().fit(
             data,
             epochs,
-            batch_size=self._global(batch_size),
+            batch_size=self._global_batch_size(batch_size),
             profile=profile,
             reduce_results=reduce_results,
             info=info,
@@ -91,11 +92,11 @@ class PyTorchRayEstimator(Estimator):
         **kwargs: Any,
     ) -> Any:
         columns = {"feature_cols": feature_cols, "label_cols": label_cols}
-        size = self._global(batch_size)
+        size = self._global_batch_size(batch_size)
         return super().evaluate(data, size, num_steps, profile, info=info, **columns, **kwargs)
 
     train, validate = fit, evaluate
 
-    def _global(self, batch_size: int | None) -> int:
+    def _global_batch_size(self, batch_size: int | None) -> int:
         size = self._worker_batch_size if batch_size is None else batch_size
         return arguments.count("batch_size", size) * self.num_workers

@@ -1,4 +1,4 @@
-"""The callbacks' public base classes, which add the hooks of BigDL 2.0 to the loop's own."""
+"""The public base classes of callbacks, which add the hooks of BigDL 2.0 to those of the loop."""
 
 from __future__ import annotations
 
@@ -11,54 +11,73 @@ from learn.pytorch.data import tensors
 if TYPE_CHECKING:
     from learn.pytorch.runner_view import RunnerView
 
-_CALL = ("set_model", "on_train_begin", "on_train_end", "on_epoch_begin", "on_epoch_end")
-_STEP = ("on_batch_begin", "on_batch_end")
+_FIT_HOOKS = ("set_model", "on_train_begin", "on_train_end", "on_epoch_begin", "on_epoch_end")
+_STEP_HOOKS = ("on_batch_begin", "on_batch_end")
 
 
 class Callback(callbacks.Callback):
-    """Override any hook. docs/callbacks.md gives their order, and docs/porting.md the old ones."""
+    """The base class of callbacks. Override any of its hooks.
+
+    docs/callbacks.md gives the order of the hooks, and docs/porting.md describes the older ones.
+    """
 
     def set_model(self, model: Any) -> None:
-        """Older hook: before `on_train_begin`. Sets `self.model`."""
+        """An older hook that runs before `on_train_begin`, and sets `self.model`."""
         self.model = model
 
     def on_train_begin(self) -> None:
-        """Older hook: at the start of `fit`."""
+        """An older hook that runs at the start of `fit`."""
 
     def on_train_end(self, logs: Any = None) -> None:
-        """Older hook: at the end of `fit`, with the last epoch's statistics."""
+        """An older hook that runs at the end of `fit`, with the last epoch's statistics."""
 
     def on_epoch_begin(self, epoch: int) -> None:
-        """Older hook: before an epoch of training, counted from 1."""
+        """An older hook that runs before each training epoch, counted from 1."""
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """Older hook: after an epoch of training, with its statistics."""
+        """An older hook that runs after each training epoch, with its statistics."""
 
     def on_batch_begin(self, batch: int) -> None:
-        """Older hook: before a step of training, counted from 0 in each epoch."""
+        """An older hook that runs before each training step, counted from 0 in each epoch."""
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Older hook: after a step of training, with `runner.metrics_stats`."""
+        """An older hook that runs after each training step, with `runner.metrics_stats`."""
 
 
 class MainCallback(callbacks.MainCallback, Callback):
-    """Does the work of a step. A call takes at most one, and its hooks run first."""
+    """The callback that does the work of a step. A call takes at most one, and it runs first."""
 
 
-def translated(given: Any) -> list[Any]:
-    """Adds a caller for each callback that has old hooks. Such an object needs no base class."""
-    listed = [] if given is None else list(tensors.as_tuple(given))
-    old = [each for each in listed if not isinstance(each, type) and _has(each, *_CALL, *_STEP)]
-    kept = [x for x in listed if isinstance(x, callbacks.Callback) or not any(x is o for o in old)]
-    return kept + [(_StepCaller if _has(each, *_STEP) else _Caller)(each) for each in old]
+def translated(user_callbacks: Any) -> list[Any]:
+    """Returns the user's callbacks as a list, plus an adapter for each one with older hooks.
+
+    An object that has only older hooks needs no base class, and is replaced by its adapter.
+    """
+    originals, adapters = [], []
+    for callback in () if user_callbacks is None else tensors.as_tuple(user_callbacks):
+        is_old = not isinstance(callback, type) and _overrides(callback, *_FIT_HOOKS, *_STEP_HOOKS)
+        if is_old:
+            adapter_class = _StepCaller if _overrides(callback, *_STEP_HOOKS) else _Caller
+            adapters.append(adapter_class(callback))
+        if isinstance(callback, callbacks.Callback) or not is_old:
+            originals.append(callback)
+    return [*originals, *adapters]
 
 
-def _has(callback: Any, *hooks: str) -> bool:
-    stock = vars(Callback)
-    return any(getattr(type(callback), hook, stock[hook]) is not stock[hook] for hook in hooks)
+def _overrides(callback: Any, *hooks: str) -> bool:
+    """Returns whether the callback's class overrides any of these hooks."""
+    defaults = vars(Callback)
+    return any(
+        getattr(type(callback), hook, defaults[hook]) is not defaults[hook] for hook in hooks
+    )
 
 
 class _Caller(callbacks.Callback):
+    """Calls a callback's older hooks for the fit and its epochs from the current hooks.
+
+    Checkpoints store each callback's state under its class name, so neither adapter may be renamed.
+    """
+
     def __init__(self, callback: Any) -> None:
         self.callback = callback
 
@@ -78,13 +97,16 @@ class _Caller(callbacks.Callback):
     def after_train_epoch(self, runner: RunnerView) -> None:
         self._call("on_epoch_end", epoch=runner.epochs, logs=runner.epoch_stats)
 
-    def _call(self, hook: str, **offered: Any) -> None:
+    def _call(self, hook: str, **arguments: Any) -> None:
         if hasattr(self.callback, hook):
-            create(getattr(self.callback, hook), **offered)
+            create(getattr(self.callback, hook), **arguments)
 
 
 class _StepCaller(_Caller):
-    """Apart, since a hook on steps costs each a vote."""
+    """Also calls the older step hooks.
+
+    It is a separate class because any step hook makes the workers vote on stopping in every step.
+    """
 
     def before_train_iter(self, runner: RunnerView) -> None:
         self._call("on_batch_begin", batch=runner.batch_idx)

@@ -60,9 +60,8 @@ def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
     user_conf = {k: v for k, v in settings.spark.conf.items() if k not in fixed}
     names_a_cluster = settings.mode not in (None, "spark-submit")
     if libraries.ALL_SUBMITTED in os.environ:
-        conf = (
-            command_conf  # it has the arguments already, with paths that are valid in the cluster
-        )
+        # The command has the arguments already, with paths that are valid in the cluster.
+        conf = command_conf
     elif not names_a_cluster:
         conf = {**user_conf, **command_conf}
     elif command_conf.get("spark.master", "local").partition("[")[0] == "local":

@@ -1,7 +1,7 @@
 """Connects the driver to Ray: a new local one, a new head, a remote cluster, or the user's own.
 
-Each of the four functions returns a context manager that yields a `Connection`, and that on exit
-stops what it started.
+`start_local`, `start_head`, `connect` and `join` each return a context manager that yields a
+`Connection`, and that on exit stops what it started.
 """
 
 from __future__ import annotations

@@ -37,9 +37,8 @@ class GpuClaims:
             name: self._candidates(host, assigned.get(name)) for name, host in hosts.items()
         }
         claimed: dict[str, list[str]] = {name: [] for name in hosts}
-        order = sorted(
-            candidates, key=lambda name: len(candidates[name])
-        )  # the fewest candidates first
+        # The executors with the fewest candidates go first.
+        order = sorted(candidates, key=lambda name: len(candidates[name]))
         while any(candidates.values()):
             for name in order:
                 if len(claimed[name]) == self._max_per_node:

@@ -114,9 +114,7 @@ class Call:
                 except RayError as error:
                     # The frames of its traceback would keep the rows in the object store.
                     messages = [error.with_traceback(None)]
-                rank = self._pending.pop(
-                    ref
-                )  # after the get, so that an interrupted one is retried
+                rank = self._pending.pop(ref)  # only now, so that an interrupted get is retried
                 self._heartbeat.record_reply(rank)
                 if not any(isinstance(m, ReturnValue | ErrorReport | RayError) for m in messages):
                     self._pending[self._actors[rank].poll.remote(self._is_stopping)] = rank
@@ -165,28 +163,33 @@ class Call:
         """Returns the error that best explains the failure. The others usually follow from it."""
         liveness.raise_if_lost()
         workers = self._workers
+        # 1. A frozen worker.
         if (rank := self._frozen_rank) is not None:
             reason = exit_reason.explain(workers[rank], None) or (
                 f"its process on {workers[rank].ip} was frozen, and missed {heartbeat.MISSES} "
                 "heartbeats in a row. Check whether it was stopped, or its machine is swapping."
             )
             return WorkerLostError(f"The worker of rank {rank} was lost: {reason}", rank)
+        # 2. An error of Ray's other than a death.
         for rank, outcome in self._outcomes.items():
             if isinstance(outcome, object_store.STORE_FULL_ERRORS):
                 return object_store.store_full_error(workers[rank].ip)
             if isinstance(outcome, RayError) and not isinstance(outcome, object_store.LOSS_ERRORS):
                 return WorkerError(f"The worker of rank {rank} could not answer: {outcome}", rank)
+        # 3. A worker's own exception. The outcomes are in order of arrival.
         raised = [(rank, o) for rank, o in self._outcomes.items() if isinstance(o, ErrorReport)]
         began_with_a_death = isinstance(next(iter(self._outcomes.values()), None), RayError)
         for rank, report in raised:
             if not (report.caused_by_peer or began_with_a_death):
                 return report.to_error(rank)
+        # 4. A worker that died, or whose node was lost.
         dead = {rank: o for rank, o in self._outcomes.items() if isinstance(o, RayError)}
         silent = [rank for rank in range(len(self._actors)) if rank not in self._outcomes]
         one_on_each_node = {workers[rank].node: rank for rank in reversed(silent)}.values()
         for rank in [*dead, *one_on_each_node]:
             if cause := exit_reason.explain(workers[rank], dead.get(rank)):
                 return WorkerLostError(f"The worker of rank {rank} was lost: {cause}", rank)
+        # 5. Workers that are alive but stuck.
         if silent:
             return WorkerTimeoutError(
                 f"The workers of rank {silent} stopped making progress and were ended. If one "
@@ -194,6 +197,6 @@ class Call:
                 + "".join(f"\nRank {rank} reported {report.summary}" for rank, report in raised),
                 silent[0],
             )
-        # Every error points at a peer. Rows were lost, the network failed, or a worker was late.
+        # 6. Every error points at a peer: rows were lost, the network failed, or a worker was late.
         reports = (f"Rank {rank} reported {report.summary}" for rank, report in raised)
         return WorkerLostError("\n".join(reports), raised[0][0])

@@ -75,11 +75,8 @@ def explain(worker: ProcessInfo, error: RayError | None) -> str | None:
     if error is None:
         return None
     on_its_node = NodeAffinitySchedulingStrategy(worker.node, False)
-    evidence = (
-        ray.remote(_read_evidence)
-        .options(num_cpus=0, scheduling_strategy=on_its_node)
-        .remote(worker.log)
-    )
+    task = ray.remote(_read_evidence).options(num_cpus=0, scheduling_strategy=on_its_node)
+    evidence = task.remote(worker.log)
     try:
         return describe(worker, *ray.get(evidence, timeout=_EVIDENCE_SECONDS), str(error))
     except RayError:
