@@ -13,7 +13,7 @@ from torch import nn
 
 from orca import OrcaContext
 from orca.data import XShards, spark_df_to_ray_dataset, to_blocks
-from orca.data._convert.shard_tasks import _beside
+from orca.data._convert.shard_tasks import attach_predictions
 from orca.data.tf.data import Dataset
 from orca.errors import ArgumentError, DataError
 from orca.learn.pytorch import Estimator
@@ -65,12 +65,12 @@ def test_shards_with_several_inputs_and_outputs(spark):
 
 def test_a_prediction_replaces_nothing_in_a_shard():
     shard, output = {"x": np.ones(2), "y": np.ones(2)}, {"y": np.zeros(2)}
-    np.testing.assert_equal(_beside(shard, output, None), shard | {"prediction": output})
+    np.testing.assert_equal(attach_predictions(shard, output, None), shard | {"prediction": output})
     np.testing.assert_equal(
-        _beside(np.ones(2), np.zeros(2), None), {"x": [1, 1], "prediction": [0, 0]}
+        attach_predictions(np.ones(2), np.zeros(2), None), {"x": [1, 1], "prediction": [0, 0]}
     )
     with pytest.raises(ArgumentError, match="has a column 'y' already"):
-        _beside(shard, output, ["y"])
+        attach_predictions(shard, output, ["y"])
 
 
 @pytest.mark.slow

@@ -11,17 +11,16 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
 from learn.data.table_stats import TableStats
+from orca.data import to_blocks
 from orca.data._blocks.blocks import BLOCK_BYTES
-from orca.data._blocks.transfer import spark_to_blocks
 from orca.data._convert import spark_columns
 from orca.errors import DataError
-from orca.ray import RayContext
 from tests.cluster import store
 from tests.waiting import eventually
 
 
 def convert(df, *columns):
-    return spark_to_blocks(df, list(columns or df.columns), RayContext.get())
+    return to_blocks(df, columns or None)
 
 
 def ids(blocks):

@@ -21,7 +21,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from orca.data._blocks.transfer import spark_to_blocks
+from orca.data import to_blocks
 from orca.errors import ContextError, ResourceError
 from orca.ray import RayContext
 from ray_context.environment import versions
@@ -49,7 +49,7 @@ def on_ray(function):
 
 
 def convert(df):
-    return spark_to_blocks(df, df.columns, RayContext.get())
+    return to_blocks(df)
 
 
 def ids(blocks):

@@ -1,1 +1,5 @@
-"""Holds rows in Ray's object store, and moves a Spark DataFrame's rows there."""
+"""Stores tables in Ray's object store as `Blocks`, and moves rows there from the cluster.
+
+`transfer` runs on the driver. The rows themselves go from Spark's executors to a `BlockOwner`
+actor, either over a socket (`stream`) or through raydp (`raydp_transfer`).
+"""

@@ -1,7 +1,7 @@
-"""The actor that puts Spark's rows into Ray's object store.
+"""Defines the Ray actor that puts rows into the object store.
 
-An object dies with the process that put it. Spark's Python workers come and go, so this one does
-the putting, and lives as long as the context. There is one on each node that takes rows.
+A Ray object is lost when the process that put it exits. Spark's Python workers come and go, so
+they hand their rows to this actor, which lives as long as Ray does.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,113 +25,132 @@ from orca.data._blocks.stream import Batches, Endpoint, Receiver
 from ray_context import object_store
 from ray_context.errors import NodeLostError
 
-_FETCH_SECONDS = 600.0
-# Blocks in the making at once. Executors without a node of their own may send hundreds of streams.
-_GATHERING = threading.Semaphore(16)
+_RAYDP_TIMEOUT_SECONDS = 600.0
+# Limits how many blocks are being assembled in memory at once. Executors that have no Ray node of
+# their own may send hundreds of streams to one actor.
+_ASSEMBLY_SLOTS = threading.Semaphore(16)
 
 
-class Part(NamedTuple):
-    """One partition, stored. It has no schema if it has no rows."""
+class StoredPartition(NamedTuple):
+    """Describes the blocks that were made from one partition."""
 
-    schema: pa.Schema | None
-    blocks: list[tuple[Any, int]]  # a reference and a number of rows
-    # Packed, since a survey takes a kilobyte a column, and there is one for each partition.
-    packed_survey: bytes
+    schema: pa.Schema | None  # None if the partition has no rows
+    refs: list[Any]
+    block_rows: list[int]
+    # TableStats take a kilobyte for each column, and the driver holds those of every partition.
+    compressed_stats: bytes
 
     @property
-    def survey(self) -> TableStats:
-        return pickle.loads(zlib.decompress(self.packed_survey))
+    def stats(self) -> TableStats:
+        return pickle.loads(zlib.decompress(self.compressed_stats))
 
 
 class BlockOwner:
-    """Holds no reference once it has handed it over, so the blocks go when their handle does."""
+    """Stores rows as blocks on its own node.
+
+    It keeps no reference that it has returned, so Ray frees the blocks when the driver drops them.
+    """
 
     def __init__(self) -> None:
-        self._receivers: dict[str, Receiver[Part]] = {}
-        self._stored = 0
-        self._schema: pa.Schema | None = None
+        self._receivers: dict[str, Receiver[StoredPartition]] = {}
+        self._rows_stored = 0
+        self._last_schema: pa.Schema | None = None
 
     def ping(self) -> bool:
         return True
 
     def rows_stored(self) -> int:
-        """Since it started, retried partitions too."""
-        return self._stored
+        """Returns how many rows it has ever stored, including those of retried partitions."""
+        return self._rows_stored
 
-    def listen(self, conversion: str, names: Sequence[str], host: str) -> Endpoint:
-        receiver = Receiver(host, partial(self._store, names, counter=count(1)))
-        self._receivers[conversion] = receiver
+    def listen(self, conversion_id: str, names: Sequence[str], host: str) -> Endpoint:
+        """Starts to accept one conversion's Arrow streams, and returns where to send them."""
+        receiver = Receiver(host, partial(self._store, names, block_counter=count(1)))
+        self._receivers[conversion_id] = receiver
         return receiver.endpoint
 
-    def finish(self, conversion: str, receipts: Sequence[str]) -> list[Part]:
-        return self._receivers.pop(conversion).close(receipts)
+    def finish(self, conversion_id: str, receipts: Sequence[str]) -> list[StoredPartition]:
+        """Ends a conversion, returns the partitions with these receipts, and drops the others."""
+        return self._receivers.pop(conversion_id).close(receipts)
 
-    def abort(self, conversion: str) -> Exception | None:
-        """Drops what has arrived. Gives the reason if the failure was on this side."""
-        receiver = self._receivers.pop(conversion, None)
+    def abort(self, conversion_id: str) -> Exception | None:
+        """Ends a conversion and drops its rows. Returns the error if it was storing that failed."""
+        receiver = self._receivers.pop(conversion_id, None)
         if receiver is None:
             return None
         receiver.close()
         return receiver.failure
 
-    def cut(self, block: pa.Table, names: list[str], rows: np.ndarray) -> pa.Table:
-        """For a worker on another node."""
+    def take_rows(self, block: pa.Table, names: list[str], rows: np.ndarray) -> pa.Table:
+        """Selects from a block for a worker on another node, so that less crosses the network."""
         return block.select(names).take(rows)
 
-    def adopt(self, names: Sequence[str], to_table: Callable[[Any], pa.Table], block: Any) -> Part:
-        """Stores a block that is in the object store in another form."""
-        return self._store(names, to_table(block).to_batches())
+    def store_object(
+        self, names: Sequence[str], to_table: Callable[[Any], pa.Table], value: Any
+    ) -> StoredPartition:
+        """Stores rows that are already in the object store, but in another form."""
+        return self._store(names, to_table(value).to_batches(), count(1))
 
-    def fetch(self, names: Sequence[str], executor: str, *partition: Any) -> Part:
+    def store_from_raydp(
+        self, names: Sequence[str], executor_name: str, *partition: Any
+    ) -> StoredPartition:
         """Stores a partition that a raydp executor has cached as Arrow.
 
-        raydp's own task for this retries for ever, and takes a new process for each partition.
+        raydp's own task for this retries for ever, and starts a new process for each partition.
         """
-        # Ray allows calls to Java actors only with this set, and has no public way to set it.
+        # Ray allows calls to Java actors only with this option, which has no public setter.
         ray._private.worker.global_worker.set_load_code_from_local(True)
         try:
-            holder = ray.get_actor(executor)
+            executor = ray.get_actor(executor_name)
         except ValueError:
-            raise NodeLostError(f"{executor} was lost while Spark's rows were converted.") from None
-        fetched: Any = holder.getRDDPartition.remote(*partition)
-        return self._store(names, pa.ipc.open_stream(ray.get(fetched, timeout=_FETCH_SECONDS)))
+            raise NodeLostError(
+                f"{executor_name} was lost while Spark's rows were converted."
+            ) from None
+        ref: Any = executor.getRDDPartition.remote(*partition)
+        batches = pa.ipc.open_stream(ray.get(ref, timeout=_RAYDP_TIMEOUT_SECONDS))
+        return self._store(names, batches, count(1))
 
     def _store(
-        self, names: Sequence[str], batches: Batches, counter: Iterator[int] | None = None
-    ) -> Part:
-        """`counter` numbers the blocks of the whole conversion."""
-        schema, gathered, counter = None, gather(batches), counter or count(1)
-        blocks: list[tuple[Any, int]] = []
-        whole = TableStats()
-        while True:
-            with _GATHERING:
-                stored = [
-                    _put(names, each)
-                    for table in islice(gathered, 1)
-                    for each in split_into_blocks(table)
-                ]
-            if not stored:
-                return Part(schema, blocks, zlib.compress(pickle.dumps(whole), 1))
-            schema = self._shared(stored[0][0])
-            blocks += [(ref, survey.rows) for _, ref, survey in stored]
-            whole = sum((survey for *_, survey in stored), whole)
-            rows = sum(survey.rows for *_, survey in stored)
-            self._stored += rows
-            limits.check_blocks(max(next(counter) for _ in stored))
+        self, names: Sequence[str], batches: Batches, block_counter: Iterator[int]
+    ) -> StoredPartition:
+        """Stores one partition. A conversion's streams share one `block_counter`."""
+        schema, refs, block_rows, stats = None, [], [], TableStats()
+        tables = join_batches(batches)
+        while blocks := _put_next_table(names, tables):
+            for block_schema, ref, block_stats in blocks:
+                schema = self._intern(block_schema)
+                refs.append(ref)
+                block_rows.append(block_stats.rows)
+                stats += block_stats
+                self._rows_stored += block_stats.rows
+                limits.check_blocks(next(block_counter))
+        return StoredPartition(schema, refs, block_rows, zlib.compress(pickle.dumps(stats), 1))
 
-    def _shared(self, schema: pa.Schema) -> pa.Schema:
-        """One object for all the parts of a conversion, so that it is held and sent once."""
-        last = self._schema
-        self._schema = schema = last if last and last.equals(schema, True) else schema
+    def _intern(self, schema: pa.Schema) -> pa.Schema:
+        """Returns one object for equal schemas, so that it is held and pickled only once."""
+        last = self._last_schema
+        if last and last.equals(schema, check_metadata=True):
+            return last
+        self._last_schema = schema
         return schema
 
 
-def _put(names: Sequence[str], table: pa.Table) -> tuple[pa.Schema, Any, TableStats]:
-    table = pa.Table.from_arrays(list(map(_with_offsets, table.columns)), names=list(names))
-    return table.schema, object_store.put(table), TableStats.of(table)
+def _put_next_table(
+    names: Sequence[str], tables: Iterator[pa.Table]
+) -> list[tuple[pa.Schema, Any, TableStats]]:
+    """Receives the next table and stores it as blocks. Returns an empty list at the end."""
+    with _ASSEMBLY_SLOTS:
+        if (table := next(tables, None)) is None:
+            return []
+        return [_put(names, block) for block in split_into_blocks(table)]
 
 
-def _with_offsets(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def _put(names: Sequence[str], block: pa.Table) -> tuple[pa.Schema, Any, TableStats]:
+    block = pa.Table.from_arrays(list(map(_fill_empty_offsets, block.columns)), names=list(names))
+    return block.schema, object_store.put(block), TableStats.of(block)
+
+
+def _fill_empty_offsets(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Copies a column that Ray could not serialize as it is.
 
     Where all the arrays or maps of a batch are empty or null, Spark sends an empty buffer for the
@@ -142,22 +161,22 @@ def _with_offsets(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     return pa.concat_arrays(column.chunks) if has_empty_buffer else column
 
 
-def gather(batches: Batches) -> Iterator[pa.Table]:
-    """Joins batches into tables that fit a block, unless one batch alone does not."""
+def join_batches(batches: Batches) -> Iterator[pa.Table]:
+    """Joins record batches into tables of at most BLOCK_BYTES, unless one batch is larger."""
     pending: list[pa.RecordBatch] = []
     size = 0
 
-    def taken() -> pa.Table:
-        """So that nothing here holds the table while its stream waits for its next turn."""
+    def take_pending() -> pa.Table:
+        # The generator must hold no reference to the table while it waits for its next slot.
         table = pa.Table.from_batches(pending)
         pending.clear()
         return table
 
     for batch in filter(len, batches):
         if pending and size + batch.nbytes > BLOCK_BYTES:
-            yield taken()
+            yield take_pending()
             size = 0
         pending.append(batch)
         size += batch.nbytes
     if pending:
-        yield taken()
+        yield take_pending()

@@ -1,4 +1,4 @@
-"""One type for each column of rows whose parts each have their own."""
+"""Finds one schema for blocks whose column types differ, and casts the blocks to it."""
 
 import pyarrow as pa
 
@@ -7,21 +7,22 @@ from learn.errors import DataError
 _REMEDY = "Give it one type in all of them first."
 
 
-def common(schemas: list[pa.Schema]) -> pa.Schema:
+def unify(schemas: list[pa.Schema]) -> pa.Schema:
+    """Returns a schema whose types can hold all these, which must have the same columns."""
     distinct = list(dict.fromkeys(schema.remove_metadata() for schema in schemas))
     if len(distinct) == 1:
         return schemas[0]
-    return pa.schema(map(_common_field, zip(*distinct, strict=True)))
+    return pa.schema(map(_unify_fields, zip(*distinct, strict=True)))
 
 
-def _common_field(fields: tuple[pa.Field, ...]) -> pa.Field:
+def _unify_fields(fields: tuple[pa.Field, ...]) -> pa.Field:
     try:
-        alone = [pa.schema([field]) for field in fields]
-        return pa.unify_schemas(alone, promote_options="permissive").field(0)
+        single_field_schemas = [pa.schema([field]) for field in fields]
+        return pa.unify_schemas(single_field_schemas, promote_options="permissive").field(0)
     except pa.ArrowException:
-        kinds = " and ".join(dict.fromkeys(str(field.type) for field in fields))
+        types = " and ".join(dict.fromkeys(str(field.type) for field in fields))
         raise DataError(
-            f"Column {fields[0].name!r} has the types {kinds} in different shards or blocks. "
+            f"Column {fields[0].name!r} has the types {types} in different shards or blocks. "
             f"{_REMEDY}"
         ) from None
 
@@ -37,3 +38,8 @@ def cast(schema: pa.Schema, table: pa.Table) -> pa.Table:
                 f"need {field.type}, which cannot hold it: {error}. {_REMEDY}"
             ) from None
     return pa.table(columns, schema=schema)
+
+
+def untyped(names: list[str]) -> pa.Schema:
+    """Returns a schema with null types, for columns whose types only their rows could tell."""
+    return pa.schema((name, pa.null()) for name in names)

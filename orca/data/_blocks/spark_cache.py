@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,6 @@ from py4j.protocol import Py4JError
 from pyspark.sql import DataFrame
 
 from orca.data._blocks.blocks import Blocks
-from orca.data._convert import spark_columns
 
 # Spark tells Python nothing when a DataFrame is unpersisted, so its blocks are freed by polling.
 _POLL_SECONDS = 1.0
@@ -19,9 +18,11 @@ _POLL_SECONDS = 1.0
 
 @dataclass
 class _Entry:
+    """Holds the conversions of one cached DataFrame."""
+
     sc: Any
-    rdd: Any  # the JVM's RDD of cached batches. Caching again, or a refresh, makes a new one
-    blocks: dict[tuple[tuple[int, str], ...], Blocks] = field(default_factory=dict)
+    rdd: Any  # the JVM's RDD of cached batches; caching again or refreshing makes a new one
+    blocks: dict[Hashable, Blocks] = field(default_factory=dict)
 
     def is_cached(self) -> bool:
         try:
@@ -30,23 +31,26 @@ class _Entry:
             return False
 
 
-class CachedConversions:
+class ConversionCache:
+    """Lets repeated calls on a cached DataFrame convert its rows only once."""
+
     def __init__(self) -> None:
         self._entries: dict[tuple[str, int], _Entry] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._poll, name="orca-cached-blocks", daemon=True).start()
 
-    def get(self, df: DataFrame, columns: Sequence[str], convert: Callable[[], Blocks]) -> Blocks:
-        """The remembered blocks, or those of `convert`, remembered if `df` is cached."""
+    def get(self, df: DataFrame, key: Hashable, convert: Callable[[], Blocks]) -> Blocks:
+        """Returns the result of `convert`, which is reused while Spark has `df` cached.
+
+        `key` tells apart the different selections of columns from one DataFrame.
+        """
         rdd = _cached_rdd(df)
         if rdd is None:
             return convert()
         sc = df.sparkSession.sparkContext
         with self._lock:
             entry = self._entries.setdefault((sc.applicationId, rdd.id()), _Entry(sc, rdd))
-        # The same cache serves DataFrames that differ only in the names of their columns.
-        key = tuple(zip(spark_columns.positions(df, columns), columns, strict=True))
         if key not in entry.blocks:
             entry.blocks[key] = convert()
         return entry.blocks[key]
@@ -66,7 +70,8 @@ class CachedConversions:
 
 
 def _cached_rdd(df: DataFrame) -> Any:
-    # `df.storageLevel` makes the same lookup, but cannot tell one caching from the next.
+    """Returns the JVM's RDD that holds the DataFrame's cache, or None if it is not cached."""
+    # `df.storageLevel` makes the same lookup, but cannot tell one call of cache() from the next.
     cached = df.sparkSession._jsparkSession.sharedState().cacheManager().lookupCachedData(df._jdf)
     if cached.isEmpty():
         return None

@@ -1,13 +1,9 @@
-"""Makes Blocks of rows that lie in the cluster. None passes through the driver."""
+"""Turns rows that are spread over the cluster into Blocks. No row passes through the driver."""
 
 from __future__ import annotations
 
-import threading
 import uuid
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,105 +12,158 @@ import ray
 from pyspark import InheritableThread, SparkContext
 from pyspark.sql import DataFrame
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from learn.data.table_stats import TableStats
 from learn.errors import InputError
 from orca.data._blocks import limits, schemas, stream
-from orca.data._blocks.blocks import Blocks
-from orca.data._blocks.locations import Home, OwnerDealer, live_homes
-from orca.data._blocks.owner import BlockOwner, Part
-from orca.data._blocks.spark_cache import CachedConversions
-from orca.data._convert import spark_columns
-from ray_context import object_store
+from orca.data._blocks.blocks import OWNER_TIMEOUT_SECONDS, Blocks
+from orca.data._blocks.owner import StoredPartition
+from orca.data._blocks.owner_pool import (
+    BlockLocations,
+    Node,
+    OwnerPool,
+    live_nodes,
+    prefer_compute_nodes,
+)
+from ray_context import background, object_store
 from ray_context.context import RayContext
 from ray_context.errors import ContextError, NodeLostError, ResourceError
-from ray_context.runtime import spark_on_ray
-from ray_context.spark import executors, probe, session
+from ray_context.spark import probe, session
 
-_ANSWER_SECONDS = 120.0
-_GLANCE_SECONDS = 2.0
-_FETCHES_AT_ONCE = 4
 _LOOPBACK = "127.0.0.1"
-# raydp hands over a partition as one object, which must fit its executor's heap and the store.
-_RAYDP_PARTITION_BYTES = 128 << 20
 _T = TypeVar("_T")
 
-OwnerAt = Callable[[Home], Any]
-Placed = list[tuple[Home, Part]]  # in row order
-Route = Callable[[list[Home], OwnerAt], Placed]
+# The stored partitions in row order, each with the node that holds it.
+Partitions = list[tuple[Node, StoredPartition]]
+# Hands all the rows to the BlockOwners on some of the given nodes.
+StoreRows = Callable[[OwnerPool, list[Node]], Partitions]
 
 
-def spark_to_blocks(df: DataFrame, columns: list[str], ctx: RayContext) -> Blocks:
-    """These top-level columns of `df`, in its row order, from one evaluation of it."""
-    check_session(df)
-    schema = arrow_schema(df, columns)
-    transfers = ctx.cluster.shared_resource(_transfers)
-    transfers.forget_lost()
+def to_blocks(store_rows: StoreRows, empty_schema: pa.Schema, context: RayContext) -> Blocks:
+    """Calls `store_rows`, and combines the partitions that it stores into one Blocks.
 
-    def route(homes: list[Home], keeper_at: OwnerAt) -> Placed:
-        selected = spark_columns.select_with_safe_names(df, columns)
-        sc = df.sparkSession.sparkContext
-
-        def send(sender: stream.Sender) -> list[Any]:
-            return selected.mapInArrow(sender, stream.RECEIPT_SCHEMA).collect()
-
-        with_raydp = spark_on_ray.can_convert(sc)
-        parts = _through_raydp(selected, columns, homes, keeper_at) if with_raydp else None
-        return through_sockets(sc, send, columns, homes, keeper_at) if parts is None else parts
-
-    return transfers.cached.get(df, columns, partial(_convert, route, schema, ctx))
-
-
-def to_blocks(route: Route, columns: list[str], ctx: RayContext) -> Blocks:
-    """For rows whose types are not known until they have been read."""
-    ctx.cluster.shared_resource(_transfers).forget_lost()
-    return _convert(route, pa.schema((name, pa.null()) for name in columns), ctx)
-
-
-def row_counter(ctx: RayContext) -> Callable[[], int]:
-    """Gives a count that rises while rows are converted. Any thread may ask, and starts nothing."""
-    return ctx.cluster.shared_resource(_transfers).rows_stored
-
-
-def _convert(route: Route, schema: pa.Schema, ctx: RayContext) -> Blocks:
-    homes, keeper_at = live_homes(), ctx.cluster.shared_resource(_transfers).keeper
+    `empty_schema` is used only if there are no rows. Otherwise the rows' own schema is preferred,
+    because it has the time zone of Spark's session.
+    """
+    pool = OwnerPool.of(context)
+    pool.drop_dead_owners()
+    nodes = live_nodes()
     try:
-        parts = route(homes, keeper_at)
-        # The rows' own schema where there are any: it has the session's time zone.
-        schema = schemas.common([part.schema for _, part in parts if part.schema] or [schema])
-        parts = _cast(parts, schema, keeper_at)
+        partitions = store_rows(pool, nodes)
+        partition_schemas = [partition.schema for _, partition in partitions if partition.schema]
+        schema = schemas.unify(partition_schemas or [empty_schema])
+        partitions = _cast_partitions(pool, partitions, schema)
     except RayError as error:
-        raise _failure(error) from error
-    blocks = [block for _, part in parts for block in part.blocks]
-    limits.check_blocks(len(blocks))
-    keepers = [(home.node, keeper_at(home)) for home, part in parts for _ in part.blocks]
-    dealer = OwnerDealer([ref for ref, _ in blocks], keepers) if len(homes) > 1 else None
-    survey = sum((part.survey for _, part in parts), TableStats())
+        raise _explain_failure(error) from error
+    refs = tuple(ref for _, partition in partitions for ref in partition.refs)
+    limits.check_blocks(len(refs))
+    owners = [(node.id, pool.owner_on(node)) for node, part in partitions for _ in part.refs]
     return Blocks(
         schema=schema,
-        refs=tuple(ref for ref, _ in blocks),
-        block_rows=tuple(rows for _, rows in blocks),
-        stats=survey,
-        connection=ctx.cluster.connection,
-        owners=tuple(dict(keepers).values()),
-        remote_blocks=dealer,
+        refs=refs,
+        block_rows=tuple(rows for _, partition in partitions for rows in partition.block_rows),
+        stats=sum((partition.stats for _, partition in partitions), TableStats()),
+        connection=context.cluster.connection,
+        owners=tuple(dict(owners).values()),
+        remote_blocks=BlockLocations(refs, owners) if len(nodes) > 1 else None,
     )
 
 
-def _cast(parts: Placed, schema: pa.Schema, keeper_at: OwnerAt) -> Placed:
-    """One shard may hold integers where the next holds floats."""
+def row_counter(context: RayContext) -> Callable[[], int]:
+    """Returns a function whose result grows while rows are converted, for progress bars.
+
+    Any thread may call that function, and it never starts Ray or an actor.
+    """
+    return OwnerPool.of(context).rows_stored
+
+
+def check_session(df: DataFrame) -> None:
+    """Raises ContextError unless the DataFrame belongs to a running, classic Spark session."""
+    if type(df).__module__.startswith("pyspark.sql.connect"):
+        raise ContextError(session.SPARK_CONNECT_ERROR)
+    if not session.is_running(df.sparkSession):
+        raise ContextError(
+            "This DataFrame's Spark session has stopped. Make it again in the running session."
+        )
+    # If the JVM has died, this call raises an error with the cause. df.schema would hide it.
+    _ = df.sparkSession.version
+
+
+def store_through_sockets(
+    sc: SparkContext,
+    run_job: Callable[[stream.Sender], list[Any]],
+    names: list[str],
+    pool: OwnerPool,
+    nodes: list[Node],
+) -> Partitions:
+    """Has Spark's tasks stream their rows to the BlockOwners.
+
+    `run_job` runs a Spark job that applies the sender to every partition. It returns what the
+    sender yields, in row order: the index of the receiver and the receipt for each stream.
+    """
+    conversion_id = uuid.uuid4().hex
+    if session.is_local(sc):
+        nodes = [node for node in nodes if node.id == ray.get_runtime_context().get_node_id()]
+    nodes = prefer_compute_nodes(nodes)
+    owners = [pool.owner_on(node) for node in nodes]
+    try:
+        calls = [
+            owner.listen.remote(conversion_id, names, _address_for_executors(sc, node))
+            for owner, node in zip(owners, nodes, strict=True)
+        ]
+        sender = stream.make_sender(_get(calls), [node.executor for node in nodes])
+        streams = run_spark_job(
+            partial(session.retry_after_dead_workers, sc, partial(run_job, sender))
+        )
+        calls = [
+            owner.finish.remote(
+                conversion_id, [receipt for receiver, receipt in streams if receiver == index]
+            )
+            for index, owner in enumerate(owners)
+        ]
+        by_receiver = [iter(partitions) for partitions in _get(calls)]
+        return [(nodes[receiver], next(by_receiver[receiver])) for receiver, _ in streams]
+    except BaseException as error:
+        calls = [owner.abort.remote(conversion_id) for owner in owners]
+        # If an owner could not store the rows, Spark has seen only a broken connection.
+        if isinstance(error, Exception) and (failures := list(filter(None, _get(calls)))):
+            raise _explain_failure(failures[0]) from error
+        raise
+
+
+def run_spark_job(job: Callable[[], _T]) -> _T:
+    """Runs a Spark job on another thread, so that Ctrl-C raises KeyboardInterrupt.
+
+    On Ctrl-C pyspark cancels its jobs over the main thread's connection to the JVM. If that is
+    waiting for the job, the call breaks the connection and raises a py4j error instead.
+    """
+    return background.submit(job, thread_type=InheritableThread).result()
+
+
+def _address_for_executors(sc: SparkContext, node: Node) -> str:
+    """Returns the address on which the node's BlockOwner must listen to be reached by Spark."""
+    if session.is_local(sc):
+        return _LOOPBACK
+    if node.ip == _LOOPBACK:  # Ray runs only on the driver's machine, and Spark on a cluster.
+        return probe.address_toward(str(sc.getConf().get("spark.driver.host")))
+    return node.ip
+
+
+def _cast_partitions(pool: OwnerPool, partitions: Partitions, schema: pa.Schema) -> Partitions:
+    """Gives all blocks one schema. One shard may hold integers where the next holds floats."""
     result, cast = [], partial(schemas.cast, schema)
-    for home, part in parts:
-        if part.schema in (None, schema):
-            result.append((home, part))
+    for node, partition in partitions:
+        if partition.schema in (None, schema):
+            result.append((node, partition))
             continue
-        for ref, _ in part.blocks:
-            result.append((home, _answer(keeper_at(home).adopt.remote(schema.names, cast, ref))))
+        for ref in partition.refs:
+            call = pool.owner_on(node).store_object.remote(schema.names, cast, ref)
+            result.append((node, _get(call)))
     return result
 
 
-def _failure(error: Exception) -> RuntimeError:
+def _explain_failure(error: Exception) -> RuntimeError:
+    """Returns the error to raise for a failure in Ray or in a BlockOwner."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, ResourceError | NodeLostError | InputError):
         return cause
@@ -125,180 +174,5 @@ def _failure(error: Exception) -> RuntimeError:
     )
 
 
-def check_session(df: DataFrame) -> None:
-    """Refuses a DataFrame whose session cannot hand out Arrow."""
-    if type(df).__module__.startswith("pyspark.sql.connect"):
-        raise ContextError(session.SPARK_CONNECT_ERROR)
-    if not session.is_running(df.sparkSession):
-        raise ContextError(
-            "This DataFrame's Spark session has stopped. Make it again in the running session."
-        )
-    # Any call to a JVM that has died raises with the cause. Reading df.schema would hide that.
-    _ = df.sparkSession.version
-
-
-class _Transfers:
-    """What conversions share during one run of Ray."""
-
-    def __init__(self) -> None:
-        self.cached = CachedConversions()
-        self._keepers: dict[str, Any] = {}
-        self._lock = threading.Lock()
-
-    def keeper(self, home: Home) -> Any:
-        with self._lock:
-            if home.node not in self._keepers:
-                there = NodeAffinitySchedulingStrategy(home.node, False)
-                options = {"num_cpus": 0, "max_concurrency": 16, "scheduling_strategy": there}
-                self._keepers[home.node] = ray.remote(BlockOwner).options(**options).remote()
-            return self._keepers[home.node]
-
-    def forget_lost(self) -> None:
-        with self._lock:
-            pings = {node: keeper.ping.remote() for node, keeper in self._keepers.items()}
-            for node, ping in pings.items():
-                try:
-                    _answer(ping)
-                except RayError:
-                    del self._keepers[node]
-                    self.cached.clear()  # the blocks died with it
-
-    def rows_stored(self) -> int:
-        asked = [keeper.rows_stored.remote() for keeper in list(self._keepers.values())]
-        try:
-            return sum(ray.get(asked, timeout=_GLANCE_SECONDS)) if asked else 0
-        except RayError:
-            return 0
-
-    def close(self) -> None:
-        self.cached.close()
-        self._keepers = {}  # Ray ends each with its last handle, which Blocks hold
-
-
-@contextmanager
-def _transfers() -> Iterator[_Transfers]:
-    transfers = _Transfers()
-    try:
-        yield transfers
-    finally:
-        transfers.close()
-
-
-def through_sockets(
-    sc: SparkContext,
-    send: Callable[[stream.Sender], list[Any]],
-    names: list[str],
-    homes: list[Home],
-    keeper_at: OwnerAt,
-) -> Placed:
-    """`send` runs the Spark job, and gives each stream's receiver and receipt, in order."""
-    conversion = uuid.uuid4().hex
-    if session.is_local(sc):
-        homes = [home for home in homes if home.node == ray.get_runtime_context().get_node_id()]
-    homes = [home for home in homes if home.has_cpus] or homes
-    keepers = [keeper_at(home) for home in homes]
-    try:
-        listening = [
-            keeper.listen.remote(conversion, names, _address_for_executors(sc, home))
-            for keeper, home in zip(keepers, homes, strict=True)
-        ]
-        opened = _answer(listening)
-        endpoints = [e._replace(executor=h.executor) for e, h in zip(opened, homes, strict=True)]
-        job = partial(send, stream.sender(endpoints))
-        sent = _interruptible(partial(session.retry_after_dead_workers, sc, job))
-        finished = [
-            keeper.finish.remote(
-                conversion, [receipt for receiver, receipt in sent if receiver == number]
-            )
-            for number, keeper in enumerate(keepers)
-        ]
-        parts = [iter(own) for own in _answer(finished)]
-        return [(homes[receiver], next(parts[receiver])) for receiver, _ in sent]
-    except BaseException as error:
-        aborted = [keeper.abort.remote(conversion) for keeper in keepers]
-        for failure in filter(None, _answer(aborted)) if isinstance(error, Exception) else ():
-            raise _failure(failure) from error
-        raise
-
-
-def _address_for_executors(sc: SparkContext, home: Home) -> str:
-    if session.is_local(sc):
-        return _LOOPBACK
-    if home.ip == _LOOPBACK:  # a local Ray on the driver's machine, beside a Spark cluster
-        return probe.address_toward(str(sc.getConf().get("spark.driver.host")))
-    return home.ip
-
-
-def _through_raydp(
-    df: DataFrame, names: list[str], homes: list[Home], keeper_at: OwnerAt
-) -> Placed | None:
-    """raydp's conversion: its executors cache each partition as Arrow, and serve it to Ray.
-
-    None if a partition is too large for that.
-
-    Its Python wrapper is passed by, because that runs the plan's shuffles twice, and needs free
-    CPUs to build a Ray Dataset that would be thrown away.
-    """
-    jvm = session.jvm()
-    writer = jvm.org.apache.spark.sql.raydp.ObjectStoreWriter
-    level = jvm.org.apache.spark.storage.StorageLevel.MEMORY_AND_DISK()
-    cached = _interruptible(lambda: writer.prepareRecoverableRDD(df._jdf, level))
-    rdd, schema, agent = cached.rddId(), cached.schemaJson(), cached.driverAgentUrl()
-    hosts = {
-        executor.id: executor.host for executor in executors.list_live(df.sparkSession.sparkContext)
-    }
-    try:
-        if any(
-            _cached_bytes(rdd, n) > _RAYDP_PARTITION_BYTES for n in range(len(cached.locations()))
-        ):
-            return None
-        fetches: list[Any] = []
-        chosen: list[Home] = []
-        by_home = defaultdict[Home, list[Any]](list)
-        for index, executor in enumerate(cached.locations()):
-            near = [home for home in homes if home.ip == hosts.get(executor)] or homes
-            near = [home for home in near if home.has_cpus] or near
-            chosen.append(near[index % len(near)])
-            earlier = by_home[chosen[-1]]
-            if len(earlier) >= _FETCHES_AT_ONCE:
-                ray.get(earlier[-_FETCHES_AT_ONCE])
-            fetch, actor = keeper_at(chosen[-1]).fetch, f"raydp-executor-{executor}"
-            fetches.append(fetch.remote(names, actor, rdd, index, schema, agent))
-            earlier.append(fetches[-1])
-        return list(zip(chosen, ray.get(fetches), strict=True))  # the keeper bounds each
-    finally:
-        writer.releaseRecoverableRDD(rdd)
-
-
-def _cached_bytes(rdd: int, partition: int) -> int:
-    core = session.jvm().org.apache.spark
-    master = core.SparkEnv.get().blockManager().master()
-    found = master.getLocationsAndStatus(core.storage.RDDBlockId(rdd, partition), "")
-    return 0 if found.isEmpty() else max((s := found.get().status()).memSize(), s.diskSize())
-
-
-def _interruptible(job: Callable[[], _T]) -> _T:
-    """Runs a Spark job on another thread.
-
-    On Ctrl-C pyspark cancels its jobs over the main thread's connection to the JVM. If that is
-    waiting for the job, the call breaks the connection and raises a py4j error instead.
-    """
-    result: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(job())
-        except BaseException as error:
-            result.set_exception(error)
-
-    InheritableThread(run, daemon=True).start()
-    return result.result()
-
-
-def _answer(asked: Any) -> Any:
-    return ray.get(asked, timeout=_ANSWER_SECONDS)
-
-
-def arrow_schema(df: DataFrame, columns: list[str]) -> pa.Schema:
-    kinds = spark_columns.arrow_types(spark_columns.fields(df, columns))
-    return pa.schema(zip(columns, kinds, strict=True))
+def _get(calls: Any) -> Any:
+    return ray.get(calls, timeout=OWNER_TIMEOUT_SECONDS)

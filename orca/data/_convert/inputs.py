@@ -1,4 +1,8 @@
-"""The only dispatch on the kind of input. Every check that needs no cluster is made here."""
+"""Recognises each kind of input, checks it, and converts it to what the workers read.
+
+This is the only dispatch on the kind of input. It imports Spark and Ray only for the inputs that
+need them, because both are slow to load.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import pyarrow as pa
@@ -19,139 +23,115 @@ from learn.data.table_stats import TableStats
 from learn.errors import ArgumentError, DataError
 from learn.serialization import Serialized
 from orca.common import OrcaContext
-from orca.data._blocks import limits
-from orca.data._blocks.blocks import Blocks, is_intact, split_into_blocks
-from orca.data._convert import local
-from orca.data._convert.selection import AllColumns, ColumnArguments, check_column_name
+from orca.data._blocks.blocks import Blocks
+from orca.data._convert import local, tf_datasets
+from orca.data._convert.rows import BlockRows, ColumnType, DistributedRows, Rows, column_types_of
+from orca.data._convert.selection import ColumnArguments, ToBlocksColumns
 from orca.data.shard import SparkXShards
-from orca.data.tf import data as tf_data
+from orca.data.tf.data import Dataset as TFDataset
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
-
-    from learn.runner import Output
-    from orca._predict.scoring import ScoringSpec
-    from ray_context.context import RayContext
+    from ray.data import Dataset as RayDataset
 
 
 @dataclass(frozen=True)
 class BatchOptions:
+    """Says how a call cuts its rows into global batches."""
+
     size: int
-    shuffle: bool | None = False  # None: yes for rows, and as a creator's data set says
+    shuffle: bool | None = False  # None shuffles a table, and leaves it to a creator's data set
     drop_last: bool = False
 
-
-class Scattered(Protocol):
-    """Rows in the cluster whose types are known only once they have been read."""
-
-    selection: Selection
-
-    def to_blocks(self, context: RayContext) -> Blocks: ...
-
-    def first_row(self) -> pa.Table | None: ...
-
-    def with_predictions(
-        self, scoring: ScoringSpec, sample: Output, names: list[str] | None
-    ) -> Any:
-        """`sample` is an output of the model."""
+    def apply_to(self, feed: TableFeed, role: str | None) -> TableFeed:
+        """Returns the feed with these options. `role` names the data in the error message."""
+        if self.drop_last and (num_rows := sum(feed.block_rows)) < self.size:
+            raise DataError(
+                f"drop_last leaves no batch: the {role} has {num_rows} rows and batch_size "
+                f"is {self.size}. Lower batch_size, or turn drop_last off."
+            )
+        shuffle = self.shuffle is not False
+        return replace(feed, batch_size=self.size, shuffle=shuffle, drop_last=self.drop_last)
 
 
 class TableInput:
-    """Data with rows and columns, checked by name and by type."""
+    """An input that has rows and columns.
+
+    The constructor checks the column names, and their types if those are known, so that a mistake
+    is reported before any rows are converted. `feed` converts the rows and checks their values.
+    """
 
     def __init__(self, data: Any, columns: ColumnArguments, *, labelled: bool = True) -> None:
-        self.data, self._takes_text = data, columns.takes_text
+        self.data = data
+        self._takes_text = columns.takes_text
         self._has_ragged_inputs = columns.has_ragged_inputs
-        columns = replace(columns, has_ragged_inputs=None)  # which cannot go to the executors
-        self.distributed = _scattered(data, columns, labelled)
-        self._rows: DataFrame | pa.Table | Blocks | Scattered = self.distributed or data
-        if self.distributed is not None:
-            self.selection = self.distributed.selection
-        elif is_spark_frame(data) or isinstance(data, Blocks):
-            self.selection = columns.resolve(_column_names(data))
-        elif local.is_local(data):
-            self._rows, self.selection = local.table_of(data, columns, labelled=labelled)
-        else:
-            raise ArgumentError(
-                "The data must be a Spark or pandas DataFrame, XShards, a Ray Dataset, NumPy "
-                "arrays, or (except to predict) a function that makes a data set on each worker, "
-                f"not {type(data)}."
-            )
-        if is_spark_frame(data):
-            limits.check_columns(len(self.selection.names))
-        if is_spark_frame(data) and columns.transform is None:
-            from orca.data._blocks.transfer import arrow_schema
-
-            self._check_types(arrow_schema(data, self.selection.names), dict(data.dtypes))
-        elif isinstance(self._rows, pa.Table | Blocks):
-            self.check_types_of(self._rows)
+        # The column arguments may be sent to Spark's executors, and this callback cannot be.
+        self.rows = _as_rows(data, replace(columns, has_ragged_inputs=None), labelled=labelled)
+        self.distributed = self.rows if isinstance(self.rows, DistributedRows) else None
+        self.selection = self.rows.selection
+        if self.selection.transform is None:
+            self._check_types(self.rows.column_types())
         self.serialized_selection: Serialized[Selection] = Serialized.of(self.selection)
 
     def can_convert_while_workers_start(self) -> bool:
-        """Whether converting takes time, and none of Ray's CPUs, which workers may then hold."""
+        """Returns whether the conversion is a Spark job that needs none of the workers' CPUs."""
         from ray_context.runtime import spark_on_ray
-        from ray_context.spark import session as spark
+        from ray_context.spark import session
 
-        is_sparks = is_spark_frame(self.data) or isinstance(
-            self.data, SparkXShards | tf_data.Dataset
-        )
-        sc = spark.live_context() if is_sparks else None
-        if sc is None or not spark_on_ray.is_raydp(sc):
-            return sc is not None
+        if not self.rows.converts_on_spark or (sc := session.live_context()) is None:
+            return False
+        if not spark_on_ray.is_raydp(sc):
+            return True
+        # With dynamic allocation, raydp would need Ray's CPUs for new executors.
         return sc.getConf().get("spark.dynamicAllocation.enabled", "").lower() != "true"
 
-    def check_types_of(self, rows: pa.Table | Blocks) -> None:
-        if rows.num_rows and self.selection.transform is None:  # an empty list has no type
-            self._check_types(rows.schema, {})
-
-    def _check_types(self, schema: pa.Schema, shown: dict[str, str]) -> None:
-        for name in self.selection.names:
-            kind = schema.field(name).type
-            column_checks.check_type(
-                name, kind, shown.get(name, str(kind)), takes_text=self._takes_text
-            )
-
     def feed(self, batching: BatchOptions, role: str | None) -> tuple[TableFeed, Blocks]:
-        """Converts the rows and checks their values. With a `role`, there must be some."""
-        names = self.selection.names
-        blocks = _blocks(self._rows, names)
+        """Converts the rows, and returns their description for the workers and their handle.
+
+        `role` names the data in messages, as in "validation data". If it is None, the data may be
+        empty. The caller must keep the Blocks for as long as the workers read the feed.
+        """
+        blocks = self.rows.to_blocks(OrcaContext.get_ray_context())
         if role is not None and not blocks.num_rows:
             raise DataError(f"The {role} is empty: it has no rows. Check its filters and joins.")
-        if batching.drop_last and blocks.num_rows < batching.size:
-            raise DataError(
-                f"drop_last leaves no batch: the {role} has {blocks.num_rows} rows and batch_size "
-                f"is {batching.size}. Lower batch_size, or turn drop_last off."
-            )
         if self.distributed is not None:
             self.check_types_of(blocks)
-        survey = blocks.stats
-        if self.selection.transform is None and survey.rows:
-            allow_ragged = self.selection.allow_ragged
-            lengths = (axis for name in names for axis in survey.columns[name].lengths.values())
-            if self._has_ragged_inputs is not None and any(low < high for low, high in lengths):
-                allow_ragged = self._has_ragged_inputs()
-            for name in names:
-                column_checks.check_values(
-                    name,
-                    survey.columns[name],
-                    allow_nan=self.selection.allow_nan,
-                    allow_ragged=allow_ragged,
-                )
+        if self.selection.transform is None and blocks.num_rows:
+            self._check_values(blocks.stats)
         feed = TableFeed(
             refs=blocks.refs,
             block_rows=blocks.block_rows,
-            row_bytes=survey.row_bytes(names) if survey.rows else 1,
+            row_bytes=blocks.stats.row_bytes(self.selection.names) if blocks.num_rows else 1,
             selection=self.serialized_selection,
             batch_size=batching.size,
-            shuffle=batching.shuffle is not False,
-            drop_last=batching.drop_last,
             remote_blocks=blocks.remote_blocks,
         )
-        return feed, blocks
+        return batching.apply_to(feed, role), blocks
+
+    def check_types_of(self, table: pa.Table | Blocks) -> None:
+        """Checks the column types of rows that have been read from this input."""
+        if self.selection.transform is None:
+            self._check_types(column_types_of(table, self.selection.names))
+
+    def _check_types(self, columns: list[ColumnType]) -> None:
+        for name, arrow_type, type_name in columns:
+            column_checks.check_type(name, arrow_type, type_name, takes_text=self._takes_text)
+
+    def _check_values(self, stats: TableStats) -> None:
+        names, allow_ragged = self.selection.names, self.selection.allow_ragged
+        lengths = (axis for name in names for axis in stats.columns[name].lengths.values())
+        if self._has_ragged_inputs is not None and any(low < high for low, high in lengths):
+            allow_ragged = self._has_ragged_inputs()
+        for name in names:
+            column_checks.check_values(
+                name,
+                stats.columns[name],
+                allow_nan=self.selection.allow_nan,
+                allow_ragged=allow_ragged,
+            )
 
 
 class CreatorInput:
-    """A function that makes a data set on each worker."""
+    """An input that is a function, which makes a data set on each worker."""
 
     def __init__(self, function: Callable[..., Any], columns: ColumnArguments) -> None:
         if columns.weight_col is not None or columns.transform is not None:
@@ -174,34 +154,8 @@ class CreatorInput:
 
 
 def as_input(data: Any, columns: ColumnArguments) -> TableInput | CreatorInput:
+    """Wraps and checks the data that was passed to `fit` or `evaluate`."""
     return CreatorInput(data, columns) if callable(data) else TableInput(data, columns)
-
-
-def _scattered(data: Any, columns: ColumnArguments, labelled: bool) -> Scattered | None:
-    """Their modules load Spark and Ray."""
-    if isinstance(data, SparkXShards | tf_data.Dataset):
-        from orca.data._convert.shard_rows import ShardRows
-
-        if isinstance(data, SparkXShards):
-            return ShardRows(data, columns, labelled=labelled)
-        named = replace(columns, transform=None)
-        prepare = partial(tf_data._elements, data._functions, named, labelled)
-        return ShardRows(data._shards, columns, labelled=labelled, prepare=prepare)
-    if _is_ray_dataset(data):
-        from orca.data._convert.ray_datasets import DatasetRows
-
-        return DatasetRows(data, columns)
-    return None
-
-
-def _is_ray_dataset(data: Any) -> bool:
-    return isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ()))
-
-
-def is_spark_frame(data: Any) -> bool:
-    spark = sys.modules.get("pyspark.sql")
-    is_connect = type(data).__module__.startswith("pyspark.sql.connect.dataframe")
-    return is_connect or (spark is not None and isinstance(data, spark.DataFrame))
 
 
 def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
@@ -211,62 +165,67 @@ def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
     arrays. `fit` and `evaluate` take the result in its place, also after Spark has stopped.
     """
     if isinstance(data, SparkXShards) or _is_ray_dataset(data):
+        # These need the cluster even to tell their column names.
         OrcaContext.get_ray_context().cluster.wait_for_nodes()
-        rows = _scattered(data, AllColumns(feature_cols=columns), True)
-        assert rows is not None
-        return _blocks(rows, rows.selection.names)
-    if not (is_spark_frame(data) or isinstance(data, pd.DataFrame)):
+    elif not (is_spark_frame(data) or isinstance(data, pd.DataFrame)):
         raise ArgumentError(
             "to_blocks takes a Spark or pandas DataFrame, XShards or a Ray Dataset, not "
             f"{type(data)}."
         )
-    available = _column_names(data)
-    wanted = available if columns is None else [columns] if isinstance(columns, str) else columns
-    names = list(dict.fromkeys(check_column_name("columns", name, available) for name in wanted))
-    if not names:
-        raise ArgumentError("to_blocks needs at least one column.")
-    if is_spark_frame(data):
-        limits.check_columns(len(names))
-    OrcaContext.get_ray_context().cluster.wait_for_nodes()
-    return _blocks(data if is_spark_frame(data) else local.frame_table(data, names), names)
-
-
-def _column_names(data: Any) -> list[str]:
-    if is_spark_frame(data):
-        from orca.data._blocks import transfer  # They load pyspark.
-        from orca.data._convert import spark_columns
-
-        transfer.check_session(data)
-        return spark_columns.column_names(data)
-    return data.schema.names if isinstance(data, Blocks) else [str(name) for name in data.columns]
-
-
-def _blocks(rows: Any, names: list[str]) -> Blocks:
-    from orca.data._blocks.transfer import spark_to_blocks
-    from ray_context import object_store
-
+    rows = _as_rows(data, ToBlocksColumns(feature_cols=columns), labelled=True)
     context = OrcaContext.get_ray_context()
-    if isinstance(rows, Blocks):
-        if rows.connection is not context.cluster.connection:
-            raise DataError("These Blocks went with the Ray that held them. Call to_blocks again.")
-        if not is_intact(rows):
-            raise DataError(
-                "Some of these Blocks went with a lost node. Call to_blocks again, or pass the "
-                "DataFrame itself, whose rows can be made anew."
-            )
-        return rows
-    if is_spark_frame(rows):
-        return spark_to_blocks(rows, names, context)
-    if not isinstance(rows, pa.Table):
-        return rows.to_blocks(context)
-    blocks, survey = [], TableStats()
-    for table in split_into_blocks(rows):
-        blocks.append((object_store.put(table), table.num_rows))
-        survey += TableStats.of(table)
-    return Blocks(
-        schema=rows.schema,
-        refs=tuple(ref for ref, _ in blocks),
-        block_rows=tuple(count for _, count in blocks),
-        stats=survey,
-        connection=context.cluster.connection,
+    context.cluster.wait_for_nodes()
+    return rows.to_blocks(context)
+
+
+def spark_df_to_ray_dataset(df: Any) -> RayDataset:
+    """Converts a Spark DataFrame to a Ray Dataset, which lasts until the context stops.
+
+    The DataFrame is evaluated once, and its rows keep their order. Spark ML vectors become arrays
+    of doubles.
+    """
+    if not is_spark_frame(df):
+        raise ArgumentError(f"spark_df_to_ray_dataset takes a Spark DataFrame, not {type(df)}.")
+    from orca.data._convert import ray_datasets, spark_columns
+
+    return ray_datasets.from_blocks(to_blocks(spark_columns.vectors_to_arrays(df)))
+
+
+def is_spark_frame(data: Any) -> bool:
+    """Returns whether this is a DataFrame of Spark or Spark Connect, without importing pyspark."""
+    sql = sys.modules.get("pyspark.sql")
+    is_connect = type(data).__module__.startswith("pyspark.sql.connect.dataframe")
+    return is_connect or (sql is not None and isinstance(data, sql.DataFrame))
+
+
+def _is_ray_dataset(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ()))
+
+
+def _as_rows(data: Any, columns: ColumnArguments, *, labelled: bool) -> Rows:
+    """Returns the Rows for this kind of data. `labelled` is False for data to predict on."""
+    if is_spark_frame(data):
+        from orca.data._convert.spark_rows import SparkRows
+
+        return SparkRows(data, columns)
+    if isinstance(data, SparkXShards | TFDataset):
+        from orca.data._convert.shard_rows import ShardRows
+
+        if isinstance(data, SparkXShards):
+            return ShardRows(data, columns, labelled=labelled)
+        prepare = partial(
+            tf_datasets.apply_functions, data.functions, replace(columns, transform=None), labelled
+        )
+        return ShardRows(data.shards, columns, labelled=labelled, prepare=prepare)
+    if _is_ray_dataset(data):
+        from orca.data._convert.ray_datasets import RayDatasetRows
+
+        return RayDatasetRows(data, columns)
+    if isinstance(data, Blocks):
+        return BlockRows(data, columns.resolve(data.schema.names))
+    if local.is_local(data):
+        return local.LocalRows(*local.to_table(data, columns, labelled=labelled))
+    raise ArgumentError(
+        "The data must be a Spark or pandas DataFrame, XShards, a Ray Dataset, NumPy arrays, or "
+        f"(except to predict) a function that makes a data set on each worker, not {type(data)}."
     )

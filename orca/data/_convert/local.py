@@ -1,8 +1,11 @@
-"""pandas frames and NumPy arrays as Arrow tables."""
+"""Converts pandas DataFrames and NumPy arrays to Arrow tables, on the driver or in a Spark task."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -10,66 +13,109 @@ import pyarrow as pa
 
 from learn.data.arrow_types import is_list
 from learn.data.columns import ColumnGroup, Selection
+from learn.data.table_stats import TableStats
 from learn.errors import ArgumentError, DataError
-from orca.data._convert.selection import AllColumns, ColumnArguments
+from orca.data._blocks.blocks import Blocks, split_into_blocks
+from orca.data._convert.rows import ColumnType, Rows, column_types_of
+from orca.data._convert.selection import ColumnArguments
 
-_FORMS = "(x, y), (x, y, weights) or {'x': x, 'y': y}"
+if TYPE_CHECKING:
+    from ray_context.context import RayContext
+
+_ARRAY_FORMS = "(x, y), (x, y, weights) or {'x': x, 'y': y}"
+
+
+@dataclass(eq=False)
+class LocalRows(Rows):
+    """Rows that are in the driver's memory."""
+
+    table: pa.Table
+    selection: Selection
+
+    def column_types(self) -> list[ColumnType]:
+        return column_types_of(self.table, self.selection.names)
+
+    def to_blocks(self, context: RayContext) -> Blocks:
+        from ray_context import object_store  # Spark's tasks use this module, and need no Ray.
+
+        refs, block_rows, stats = [], [], TableStats()
+        for block in split_into_blocks(self.table):
+            refs.append(object_store.put(block))
+            block_rows.append(block.num_rows)
+            stats += TableStats.of(block)
+        return Blocks(
+            schema=self.table.schema,
+            refs=tuple(refs),
+            block_rows=tuple(block_rows),
+            stats=stats,
+            connection=context.cluster.connection,
+        )
 
 
 def is_local(data: Any) -> bool:
+    """Returns whether `to_table` accepts this kind of data."""
     return isinstance(data, pd.DataFrame | Mapping | list | tuple) or hasattr(data, "__array__")
 
 
-def table_of(data: Any, columns: ColumnArguments, *, labelled: bool) -> tuple[pa.Table, Selection]:
+def to_table(data: Any, columns: ColumnArguments, *, labelled: bool) -> tuple[pa.Table, Selection]:
+    """Converts the selected columns of a frame, or arrays, and says which column has which role."""
     if not isinstance(data, pd.DataFrame):
         return arrays_table(data, columns, labelled=labelled)
     selection = columns.resolve([str(name) for name in data.columns])
     return frame_table(data, selection.names), selection
 
 
-def plain(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Without extension types, such as tensors, and without lists of fixed size."""
-    if not isinstance(column.type, pa.BaseExtensionType):
-        return column.cast(_with_plain_lists(column.type))
-    arrays = []
-    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
-        is_arrows = isinstance(chunk, pa.FixedShapeTensorArray)
-        if len(chunk) and chunk.null_count:
-            arrays.append(_arrow(name, chunk.to_pylist()))
-        elif len(chunk):
-            values = chunk.to_numpy_ndarray() if is_arrows else chunk.to_numpy(zero_copy_only=False)
-            arrays.append(_arrow(name, values))
-    return pa.chunked_array(arrays, None if arrays else pa.null())
-
-
 def frame_table(frame: pd.DataFrame, names: list[str]) -> pa.Table:
-    places = {str(label): place for place, label in enumerate(frame.columns)}
-    return pa.table({name: _arrow(name, frame.iloc[:, places[name]]) for name in names})
+    """Converts the frame's columns whose labels, as strings, are these names."""
+    positions = {str(label): position for position, label in enumerate(frame.columns)}
+    return pa.table({name: _to_arrow(name, frame.iloc[:, positions[name]]) for name in names})
 
 
 def arrays_table(
     data: Any, columns: ColumnArguments, *, labelled: bool
 ) -> tuple[pa.Table, Selection]:
-    """Each of x and y is an array, or a list, tuple or dict of them."""
-    if isinstance(data, Mapping) and (
-        columns.names_arrays_in(data) or isinstance(columns, AllColumns)
-    ):
+    """Converts a dict of columns, or x and y. Each of those is one array, or several."""
+    if isinstance(data, Mapping) and columns.treats_keys_as_columns(data):
         arrays = {str(name): array for name, array in data.items()}
         selection = columns.resolve(list(arrays))
-        return _table({name: arrays[name] for name in selection.names}), selection
+        return _table_of_arrays({name: arrays[name] for name in selection.names}), selection
     for argument in ("feature_cols", "label_cols", "weight_col"):
         if getattr(columns, argument) is not None and not isinstance(data, Mapping):
-            raise ArgumentError(f"{argument}= is for data with columns. Give arrays as {_FORMS}.")
+            raise ArgumentError(
+                f"{argument}= is for data with columns. Give arrays as {_ARRAY_FORMS}."
+            )
 
-    x, y, weights = _parts(data, columns, labelled)
+    x, y, weights = _unpack(data, columns, labelled)
     arrays = {} if weights is None else {"weight": weights}
-    features, labels = _groups("x", x, arrays), _groups("y", y, arrays)
+    features, labels = _add_columns(arrays, "x", x), _add_columns(arrays, "y", y)
     if not features or (columns.needs_labels and not labels):
-        raise ArgumentError(f"Give arrays as {_FORMS}: {'y' if features else 'x'} is missing.")
-    return _table(arrays), columns.select(features, labels, None if weights is None else "weight")
+        raise ArgumentError(
+            f"Give arrays as {_ARRAY_FORMS}: {'y' if features else 'x'} is missing."
+        )
+    selection = columns.select(features, labels, None if weights is None else "weight")
+    return _table_of_arrays(arrays), selection
 
 
-def _parts(data: Any, columns: ColumnArguments, labelled: bool) -> tuple[Any, Any, Any]:
+def to_basic_types(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Replaces extension types, such as tensors, and lists of fixed size with ordinary lists."""
+    if not isinstance(column.type, pa.BaseExtensionType):
+        return column.cast(_with_variable_size_lists(column.type))
+    arrays = []
+    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
+        if not len(chunk):
+            continue
+        if chunk.null_count:
+            values = chunk.to_pylist()
+        elif isinstance(chunk, pa.FixedShapeTensorArray):
+            values = chunk.to_numpy_ndarray()
+        else:
+            values = chunk.to_numpy(zero_copy_only=False)
+        arrays.append(_to_arrow(name, values))
+    return pa.chunked_array(arrays, None if arrays else pa.null())
+
+
+def _unpack(data: Any, columns: ColumnArguments, labelled: bool) -> tuple[Any, Any, Any]:
+    """Returns x, y and the weights, with None for any that the data does not have."""
     if isinstance(data, Mapping):
         if "x" not in data and not labelled:
             return data, None, None
@@ -81,49 +127,54 @@ def _parts(data: Any, columns: ColumnArguments, labelled: bool) -> tuple[Any, An
     if not labelled or not isinstance(data, list | tuple):
         return data, None, None
     if len(data) not in (2, 3):
-        raise ArgumentError(f"Give arrays as {_FORMS}, not as {len(data)} items.")
+        raise ArgumentError(f"Give arrays as {_ARRAY_FORMS}, not as {len(data)} items.")
     return data[0], data[1], data[2] if len(data) == 3 else None
 
 
-def _groups(role: str, given: Any, arrays: dict[str, Any]) -> tuple[ColumnGroup, ...]:
-    """Adds the arrays under the names that `transform=` sees: x, or x0, x1, or a dict's keys."""
-    if given is None:
+def _add_columns(arrays: dict[str, Any], role: str, value: Any) -> tuple[ColumnGroup, ...]:
+    """Adds the arrays of x or of y to `arrays`, and returns their column groups.
+
+    They get the names that `transform=` sees: "x" for one array, "x0", "x1" and so on for a list
+    or tuple, and the keys for a dict.
+    """
+    if value is None:
         return ()
-    if isinstance(given, Mapping):
-        names = tuple(f"{role}.{key}" if str(key) in arrays else str(key) for key in given)
-        arrays.update(zip(names, given.values(), strict=True))
-        return (ColumnGroup(names, "dict", tuple(map(str, given))),)
-    if isinstance(given, list | tuple) and given and all(hasattr(a, "shape") for a in given):
-        arrays.update({f"{role}{number}": array for number, array in enumerate(given)})
-        return tuple(ColumnGroup((f"{role}{number}",)) for number in range(len(given)))
-    arrays[role] = given
+    if isinstance(value, Mapping):
+        names = tuple(f"{role}.{key}" if str(key) in arrays else str(key) for key in value)
+        arrays.update(zip(names, value.values(), strict=True))
+        return (ColumnGroup(names, "dict", tuple(map(str, value))),)
+    if isinstance(value, list | tuple) and value and all(hasattr(item, "shape") for item in value):
+        arrays.update({f"{role}{index}": array for index, array in enumerate(value)})
+        return tuple(ColumnGroup((f"{role}{index}",)) for index in range(len(value)))
+    arrays[role] = value
     return (ColumnGroup((role,)),)
 
 
-def _table(arrays: dict[str, Any]) -> pa.Table:
-    converted = {name: _arrow(name, array) for name, array in arrays.items()}
-    if len({len(array) for array in converted.values()}) > 1:
-        lengths = {name: len(array) for name, array in converted.items()}
+def _table_of_arrays(arrays: dict[str, Any]) -> pa.Table:
+    columns = {name: _to_arrow(name, array) for name, array in arrays.items()}
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
         raise DataError(f"The arrays must have the same number of rows, and have {lengths}.")
-    return pa.table(converted)
+    return pa.table(columns)
 
 
-def _arrow(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
+def _to_arrow(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
+    """Converts one column. Each axis after the first becomes a level of nested lists."""
     try:
         if isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype):
-            return plain(name, pa.array(values))
+            return to_basic_types(name, pa.array(values))
         if isinstance(values, list | tuple):
-            return pa.array([_cell(cell) for cell in values])
+            return pa.array([_convert_cell(cell) for cell in values])
         array = np.asarray(values)
         if not array.ndim:
             raise TypeError(f"a {type(values).__name__} has no rows")
         flat = array.reshape(-1)
-        # Not from_pandas, which would make NaN a null.
-        nested = pa.array([_cell(cell) for cell in flat] if flat.dtype == object else flat)
+        # Converting the Series itself would turn every NaN into a null.
+        column = pa.array([_convert_cell(cell) for cell in flat] if flat.dtype == object else flat)
         for axis in range(array.ndim - 1, 0, -1):
             offsets = np.arange(math.prod(array.shape[:axis]) + 1) * array.shape[axis]
-            nested = pa.LargeListArray.from_arrays(offsets, nested)
-        return nested
+            column = pa.LargeListArray.from_arrays(offsets, column)
+        return column
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise DataError(
             f"Column {name!r} cannot be read as values of one type: {error}. Convert it to "
@@ -131,14 +182,21 @@ def _arrow(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         ) from None
 
 
-def _with_plain_lists(kind: pa.DataType) -> pa.DataType:
-    """No lists of fixed size: from a slice of nested ones, Arrow's `take` reads out of bounds."""
-    return pa.large_list(_with_plain_lists(kind.value_type)) if is_list(kind) else kind
+def _with_variable_size_lists(arrow_type: pa.DataType) -> pa.DataType:
+    """Returns the type with every level of lists as a large list.
+
+    On a slice of nested lists of fixed size, Arrow's `take` reads out of bounds.
+    """
+    if not is_list(arrow_type):
+        return arrow_type
+    return pa.large_list(_with_variable_size_lists(arrow_type.value_type))
 
 
-def _cell(cell: Any) -> Any:
-    if hasattr(cell, "toArray"):  # a Spark ML vector, from toPandas()
+def _convert_cell(cell: Any) -> Any:
+    """Returns one value of an object column in a form that `pa.array` accepts."""
+    if hasattr(cell, "toArray"):  # This is a Spark ML vector, from toPandas().
         return cell.toArray()
     if hasattr(cell, "__array__") and not isinstance(cell, np.generic):
-        return cell.tolist() if (cell := np.asarray(cell)).ndim != 1 else cell
+        array = np.asarray(cell)
+        return array if array.ndim == 1 else array.tolist()
     return None if cell is pd.NA else cell

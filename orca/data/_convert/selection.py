@@ -1,4 +1,4 @@
-"""Turns a call's column arguments into a Selection, and checks them against the data's names."""
+"""Checks a call's column arguments against the data's names, and turns them into a Selection."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,27 +9,32 @@ from typing import Any
 
 from learn.data.columns import ColumnGroup, Selection, Transform
 from learn.errors import ArgumentError
-from orca.data._convert.names import matching
 
-_SHOWN_NAMES = 20
+_MAX_NAMES_IN_MESSAGE = 20
+
+
+class CaseInsensitiveNames(list[str]):
+    """The column names of a DataFrame whose Spark session ignores case."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnArguments:
-    """The column arguments of a call, as the user gave them."""
+    """Holds a call's column arguments as the user gave them, and what the estimator accepts."""
 
     feature_cols: Any = None
     label_cols: Any = None
     weight_col: Any = None
     transform: Transform | None = None
     allow_nan: bool = False
+
     needs_labels: bool = False
     takes_text: bool = False
     takes_ragged: bool = False
-    # Asked only when a ragged column turns up, since it builds the model on the driver.
+    # Overrides `takes_ragged`. It builds the model, so it is called only if a column is ragged.
     has_ragged_inputs: Callable[[], bool] | None = None
-    takes_names: bool = False  # whether the columns may be given as a dict, by the model's names
-    # The last fit's columns. They stand in for omitted ones, and fix the order of given ones.
+    takes_names: bool = False  # whether the columns may be a dict keyed by the model's own names
+
+    # The columns of the last fit. They are the defaults, and fix the order of any that are given.
     last_feature_cols: Any = None
     last_label_cols: Any = None
 
@@ -40,46 +45,18 @@ class ColumnArguments:
             )
 
     def resolve(self, available: Sequence[str]) -> Selection:
+        """Returns the Selection for data with these column names, or raises ArgumentError."""
         weight = self.weight_col
         return self.select(
-            self._groups("feature_cols", available, needed=True),
-            self._groups("label_cols", available, needed=self.needs_labels),
+            self._resolve_argument("feature_cols", available, required=True),
+            self._resolve_argument("label_cols", available, required=self.needs_labels),
             None if weight is None else check_column_name("weight_col", weight, available),
         )
-
-    def names_arrays_in(self, arrays: Mapping[Any, Any]) -> bool:
-        """Returns whether the dict's arrays are columns by name, rather than "x" and "y"."""
-        last = _flattened(self.last_feature_cols or [])
-        has_last = last not in ([], ["x"]) and set(last) <= set(map(str, arrays))
-        return self.feature_cols is not None or has_last
-
-    def _groups(
-        self, argument: str, available: Sequence[str], *, needed: bool
-    ) -> tuple[ColumnGroup, ...]:
-        given, last = getattr(self, argument), getattr(self, f"last_{argument}")
-        groups: tuple[ColumnGroup, ...] = ()
-        if given is not None:
-            groups = self._groups_of(argument, given, available)
-            _check_order(argument, as_argument(groups), last)
-        elif last is not None:
-            with suppress(ArgumentError):  # this data does not have them
-                groups = self._groups_of(argument, last, available)
-        if needed and not groups:
-            hint = f" The last fit had {argument}={last}." if last else ""
-            raise ArgumentError(f"Pass {argument}=, from the columns {_listed(available)}.{hint}")
-        return groups
-
-    def _groups_of(
-        self, argument: str, given: Any, available: Sequence[str]
-    ) -> tuple[ColumnGroup, ...]:
-        if not (self.takes_names and isinstance(given, Mapping)):
-            return _groups(argument, given, available)
-        groups = _groups(argument, list(given.values()), available)
-        return tuple(replace(group, key=str(key)) for key, group in zip(given, groups, strict=True))
 
     def select(
         self, features: tuple[ColumnGroup, ...], labels: tuple[ColumnGroup, ...], weight: str | None
     ) -> Selection:
+        """Returns a Selection of the given columns, with this call's other options."""
         return Selection(
             features=features,
             labels=labels,
@@ -89,13 +66,52 @@ class ColumnArguments:
             allow_ragged=self.takes_ragged,
         )
 
+    def treats_keys_as_columns(self, arrays: Mapping[Any, Any]) -> bool:
+        """Returns whether the dict's keys are column names, rather than "x" and "y"."""
+        last = _flatten(self.last_feature_cols or [])
+        has_last_columns = last not in ([], ["x"]) and set(last) <= set(map(str, arrays))
+        return self.feature_cols is not None or has_last_columns
 
-class AllColumns(ColumnArguments):
-    """Takes every column where none is named."""
+    def _resolve_argument(
+        self, argument: str, available: Sequence[str], *, required: bool
+    ) -> tuple[ColumnGroup, ...]:
+        """Resolves `feature_cols` or `label_cols`, with the last fit's value as the default."""
+        value, last = getattr(self, argument), getattr(self, f"last_{argument}")
+        groups: tuple[ColumnGroup, ...] = ()
+        if value is not None:
+            groups = self._parse(argument, value, available)
+            _check_order(argument, as_argument(groups), last)
+        elif last is not None:
+            with suppress(ArgumentError):  # This data lacks the last fit's columns.
+                groups = self._parse(argument, last, available)
+        if required and not groups:
+            hint = f" The last fit had {argument}={last}." if last else ""
+            raise ArgumentError(
+                f"Pass {argument}=, from the columns {_format_names(available)}.{hint}"
+            )
+        return groups
+
+    def _parse(
+        self, argument: str, value: Any, available: Sequence[str]
+    ) -> tuple[ColumnGroup, ...]:
+        if not (self.takes_names and isinstance(value, Mapping)):
+            return _parse_list(argument, value, available)
+        groups = _parse_list(argument, list(value.values()), available)
+        return tuple(replace(group, key=str(key)) for key, group in zip(value, groups, strict=True))
+
+
+class ToBlocksColumns(ColumnArguments):
+    """Holds the `columns=` of `to_blocks` in `feature_cols`. None selects every column."""
 
     def resolve(self, available: Sequence[str]) -> Selection:
-        wanted = list(available) if self.feature_cols is None else self.feature_cols
-        return ColumnArguments(feature_cols=wanted).resolve(available)
+        value = available if self.feature_cols is None else self.feature_cols
+        names = [check_column_name("columns", name, available) for name in _as_list(value)]
+        if not names:
+            raise ArgumentError("to_blocks needs at least one column.")
+        return self.select(tuple(ColumnGroup((name,)) for name in names), (), None)
+
+    def treats_keys_as_columns(self, arrays: Mapping[Any, Any]) -> bool:
+        return True
 
 
 def as_argument(groups: tuple[ColumnGroup, ...]) -> Any:
@@ -107,72 +123,89 @@ def as_argument(groups: tuple[ColumnGroup, ...]) -> Any:
     return items if keys[0] is None else dict(zip(keys, items, strict=True))
 
 
-def _check_order(argument: str, given: Any, last: Any) -> None:
-    """Refuses the last fit's columns in another order, since the model reads them by position."""
-    if not (given and last) or isinstance(given, dict) != isinstance(last, dict):
-        return
-    now, before = ([name.lower() for name in _flattened(columns)] for columns in (given, last))
-    if now != before and sorted(now) == sorted(before):
+def check_column_name(argument: str, name: Any, available: Sequence[str]) -> str:
+    """Returns the name as a str, or raises ArgumentError unless it matches exactly one column."""
+    if not isinstance(name, str | Integral):  # pandas allows numbers as names.
+        raise ArgumentError(f"{argument}= takes column names, not {name!r}.")
+    name = str(name)
+    if len(matches := matching_columns(name, available)) == 1:
+        return name
+    if name in matches:
         raise ArgumentError(
-            f"The model was fitted with {argument}={last}, and this call has the same columns in "
-            f"another order: {given}. Use the order of the fit, or leave out {argument}=."
+            f"The data has {len(matches)} columns called {name!r}. Rename or drop one."
         )
+    if matches:
+        raise ArgumentError(
+            f"In {argument}=, {name!r} is ambiguous, because Spark ignores case and has the "
+            f"columns {matches}. Spell it exactly as one of them."
+        )
+    by_lower_case = {column.lower(): column for column in available}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, 1, cutoff=0.5)
+    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    raise ArgumentError(
+        f"{argument}= names {name!r}, which is not a column.{hint} The columns are "
+        f"{_format_names(available)}."
+    )
 
 
-def _flattened(columns: Any) -> list[str]:
-    items = [columns[key] for key in sorted(columns)] if isinstance(columns, dict) else columns
-    return [name for item in items for name in ([item] if isinstance(item, str) else item)]
+def matching_columns(name: str, available: Sequence[str]) -> list[str]:
+    """Returns the columns that `name` may refer to. More than one means that it is ambiguous.
+
+    An exact spelling wins, so that columns which differ only in case can still be selected.
+    """
+    exact_matches = [name] * available.count(name)
+    if exact_matches or not isinstance(available, CaseInsensitiveNames):
+        return exact_matches
+    return [column for column in available if column.lower() == name.lower()]
 
 
-def _groups(argument: str, given: Any, available: Sequence[str]) -> tuple[ColumnGroup, ...]:
-    if given is None:
-        return ()
-    if isinstance(given, set | frozenset | Mapping):
-        raise ArgumentError(f"{argument}= takes a list, whose order is the model's, not {given!r}.")
+def _parse_list(argument: str, value: Any, available: Sequence[str]) -> tuple[ColumnGroup, ...]:
+    """Returns a group for each item, which is a name or a list of names to stack in one array."""
+    if isinstance(value, set | frozenset | Mapping):
+        raise ArgumentError(f"{argument}= takes a list, whose order is the model's, not {value!r}.")
     groups = []
-    for item in given if _is_several(given) else [given]:
-        members = list(item) if _is_several(item) else [item]
-        if not members:
+    for item in _as_list(value):
+        names = tuple(check_column_name(argument, name, available) for name in _as_list(item))
+        if not names:
             raise ArgumentError(
                 f"{argument}= holds an empty list. Name the columns to stack in it."
             )
-        names = tuple(check_column_name(argument, member, available) for member in members)
-        groups.append(ColumnGroup(names, "stacked" if _is_several(item) else "single"))
+        groups.append(ColumnGroup(names, "stacked" if _is_collection(item) else "single"))
     return tuple(groups)
 
 
-def _is_several(value: Any) -> bool:
-    # By its type, since a Spark Column answers to every attribute and then refuses to iterate.
+def _check_order(argument: str, value: Any, last: Any) -> None:
+    """Refuses the last fit's columns in another order, since the model reads them by position."""
+    if not (value and last) or isinstance(value, dict) != isinstance(last, dict):
+        return
+    now, before = ([name.lower() for name in _flatten(columns)] for columns in (value, last))
+    if now != before and sorted(now) == sorted(before):
+        raise ArgumentError(
+            f"The model was fitted with {argument}={last}, and this call has the same columns in "
+            f"another order: {value}. Use the order of the fit, or leave out {argument}=."
+        )
+
+
+def _flatten(columns: Any) -> list[str]:
+    """Returns all the names in a result of `as_argument`."""
+    items = [columns[key] for key in sorted(columns)] if isinstance(columns, dict) else columns
+    return [name for item in items for name in _as_list(item)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if _is_collection(value) else [value]
+
+
+def _is_collection(value: Any) -> bool:
+    # A Spark Column is recognised by its type, since it has every attribute but cannot be iterated.
     is_spark_column = type(value).__module__.startswith("pyspark.")
     return (
         isinstance(value, Iterable) and not isinstance(value, str | bytes) and not is_spark_column
     )
 
 
-def check_column_name(argument: str, name: Any, available: Sequence[str]) -> str:
-    if not isinstance(name, str | Integral):  # pandas may have numbers for names
-        raise ArgumentError(f"{argument}= takes column names, not {name!r}.")
-    name = str(name)
-    if len(found := matching(name, available)) == 1:
-        return name
-    if name in found:
-        raise ArgumentError(
-            f"The data has {len(found)} columns called {name!r}. Rename or drop one."
-        )
-    if found:
-        raise ArgumentError(
-            f"In {argument}=, {name!r} is ambiguous, because Spark ignores case and has the "
-            f"columns {found}. Spell it exactly as one of them."
-        )
-    by_lower = {known.lower(): known for known in available}
-    nearest = difflib.get_close_matches(name.lower(), by_lower, 1, cutoff=0.5)
-    hint = f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
-    raise ArgumentError(
-        f"{argument}= names {name!r}, which is not a column.{hint} The columns are "
-        f"{_listed(available)}."
+def _format_names(names: Sequence[str]) -> str:
+    omitted = len(names) - _MAX_NAMES_IN_MESSAGE
+    return str(list(names[:_MAX_NAMES_IN_MESSAGE])) + (
+        f" and {omitted} more" if omitted > 0 else ""
     )
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
-    return f"{list(names[:_SHOWN_NAMES])}{more}"

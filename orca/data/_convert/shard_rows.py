@@ -1,4 +1,4 @@
-"""XShards as an estimator's input. Each shard is read as the same data on the driver would be."""
+"""Converts XShards to Blocks, and adds predictions to them. This is the driver's side."""
 
 from __future__ import annotations
 
@@ -14,16 +14,25 @@ from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Output
 from orca._predict import output_columns, spark
 from orca._predict.scoring import ScoringSpec
-from orca.data._blocks import stream, transfer
+from orca.data._blocks import schemas, stream, transfer
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert import shard_tasks
+from orca.data._convert.rows import DistributedRows
 from orca.data._convert.selection import ColumnArguments
 from orca.data._shards.shard_rdd import ShardRDD, collect
 from orca.data.shard import SparkXShards
 from ray_context.context import RayContext
 
 
-class ShardRows:
+class ShardRows(DistributedRows):
+    """The rows of XShards. Each shard is read as the same data would be on the driver.
+
+    The constructor runs a Spark job that reads the first row, from which it learns the columns.
+    `prepare` is applied in the executors to each shard that has rows, before it is read.
+    """
+
+    converts_on_spark = True
+
     def __init__(
         self,
         shards: SparkXShards,
@@ -32,37 +41,37 @@ class ShardRows:
         labelled: bool,
         prepare: Callable[[Any], Any] | None = None,
     ) -> None:
-        """`prepare` is applied to each shard that has rows, in the executors."""
         self._shards = ShardRDD.of(shards.rdd)
         if self._shards.holds_examples:
             raise ArgumentError(
                 "Each of these shards is one example. Call stack_feature_labels() on them first."
             )
-        read = partial(shard_tasks.read, replace(columns, transform=None), labelled, prepare)
-        found = self._shards.map_partitions(partial(shard_tasks.first_row, read)).take(1)
-        if not found and labelled:
+        # The user's transform runs in the workers, so it need not be sent to the executors.
+        reader = shard_tasks.ShardReader(replace(columns, transform=None), labelled, prepare)
+        first = self._shards.map_partitions(reader.first_row).take(1)
+        if not first and labelled:
             raise DataError("The data is empty: its shards have no rows. Check their filters.")
-        self._row: pa.Table | None = found[0][0] if found else None
-        selection = found[0][1] if found else Selection(features=())
+        self._first_row, selection = first[0] if first else (None, Selection(features=()))
         self.selection = replace(selection, transform=columns.transform)
-        self._to_table = partial(shard_tasks.to_table, read, selection)
+        self._to_table = partial(reader.to_table, selection.names)
 
     def to_blocks(self, context: RayContext) -> Blocks:
-        rdd, names, to_table = self._shards.rdd, self.selection.names, self._to_table
+        rdd, names = self._shards.rdd, self.selection.names
 
-        def send(sender: stream.Sender) -> list[Any]:
-            return collect(rdd.mapPartitions(partial(shard_tasks.send, to_table, sender)))
+        def run_job(sender: stream.Sender) -> list[Any]:
+            send = partial(shard_tasks.send_partition, self._to_table, sender)
+            return collect(rdd.mapPartitions(send))
 
-        route = partial(transfer.through_sockets, rdd.context, send, names)
-        return transfer.to_blocks(route, names, context)
+        store_rows = partial(transfer.store_through_sockets, rdd.context, run_job, names)
+        return transfer.to_blocks(store_rows, schemas.untyped(names), context)
 
     def first_row(self) -> pa.Table | None:
-        return self._row
+        return self._first_row
 
     def with_predictions(
         self, scoring: ScoringSpec, sample: Output, names: list[str] | None
     ) -> SparkXShards:
         scorer = spark.broadcast_scorer(self._shards.rdd.context, scoring)
         empty = output_columns.empty_output(sample, None)
-        score = partial(shard_tasks.score, self._to_table, scorer, empty, names)
+        score = partial(shard_tasks.score_partition, self._to_table, scorer, empty, names)
         return SparkXShards(self._shards.map_partitions(score))

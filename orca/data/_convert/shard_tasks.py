@@ -1,8 +1,9 @@
-"""What Spark's tasks do with the shards that an estimator is given. It loads no Ray."""
+"""Reads, sends and scores XShards inside Spark's tasks. It must not import Ray."""
 
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -18,84 +19,108 @@ from orca.data._convert import local
 from orca.data._convert.selection import ColumnArguments
 from orca.data._shards import rows
 
-ToTable = Callable[[Any], pa.Table | None]  # None for a shard with no rows
+# Converts a shard to a table, or returns None if it has no rows.
+ToTable = Callable[[Any], pa.Table | None]
 
 
-def read(
-    columns: ColumnArguments, labelled: bool, prepare: Callable[[Any], Any] | None, shard: Any
-) -> tuple[pa.Table, Selection] | None:
-    if shard is None or rows.count(shard) == 0:
-        return None
-    if not local.is_local(shard := shard if prepare is None else prepare(shard)):
-        raise ArgumentError(
-            "A shard must be a pandas DataFrame or a dict {'x': x, 'y': y} of arrays, and one is a "
-            f"{type(shard).__name__}. Convert them with transform_shard."
-        )
-    table, selection = local.table_of(shard, columns, labelled=labelled)
-    return (table, selection) if table.num_rows else None
+@dataclass(frozen=True)
+class ShardReader:
+    """Converts shards to Arrow tables, according to one call's column arguments."""
+
+    columns: ColumnArguments
+    labelled: bool
+    prepare: Callable[[Any], Any] | None
+
+    def first_row(self, shards: Iterable[Any]) -> list[tuple[pa.Table, Selection]]:
+        """Returns a list with a partition's first row and its Selection, or an empty list."""
+        first = None
+        for shard in shards:  # Spark would end this Python worker if any input were left unread.
+            first = first or self._read(rows.take(shard, 0, 1) if rows.count(shard) else shard)
+        if first is None:
+            return []
+        table, selection = first
+        return [(table.take([0]), selection)]
+
+    def to_table(self, names: list[str], shard: Any) -> pa.Table | None:
+        """Converts a shard, which must have the same columns, `names`, as the first one."""
+        if (result := self._read(shard)) is None:
+            return None
+        table, _ = result
+        if set(table.column_names) != set(names):
+            raise DataError(
+                f"One shard holds {names} and another {table.column_names}. Make them alike with "
+                "transform_shard."
+            )
+        return table.select(names)
+
+    def _read(self, shard: Any) -> tuple[pa.Table, Selection] | None:
+        if shard is None or rows.count(shard) == 0:
+            return None
+        if self.prepare is not None:
+            shard = self.prepare(shard)
+        if not local.is_local(shard):
+            raise ArgumentError(
+                "A shard must be a pandas DataFrame or a dict {'x': x, 'y': y} of arrays, and one "
+                f"is a {type(shard).__name__}. Convert them with transform_shard."
+            )
+        table, selection = local.to_table(shard, self.columns, labelled=self.labelled)
+        return (table, selection) if table.num_rows else None
 
 
-def first_row(reader: Callable[[Any], Any], shards: Iterable[Any]) -> list[Any]:
-    """Of a partition, with its selection. All is read, or Spark would end this Python worker."""
-    found = None
-    for shard in shards:
-        found = found or reader(rows.take(shard, 0, 1) if rows.count(shard) else shard)
-    return [(found[0].take([0]), found[1])] if found else []
-
-
-def to_table(reader: Callable[[Any], Any], selection: Selection, shard: Any) -> pa.Table | None:
-    if (found := reader(shard)) is None:
-        return None
-    if set(found[0].column_names) != set(selection.names):
-        raise DataError(
-            f"One shard holds {selection.names} and another {found[0].column_names}. Make them "
-            "alike with transform_shard."
-        )
-    return found[0].select(selection.names)
-
-
-def send(table_of: ToTable, sender: stream.Sender, shards: Iterable[Any]) -> Iterator[Any]:
-    """A stream for each run of shards that have the same types."""
-    tables = (table for table in map(table_of, shards) if table is not None)
-    for _, run in itertools.groupby(tables, lambda table: table.schema):
-        for answer in sender(batch for table in run for batch in table.to_batches()):
-            yield tuple(answer.to_pylist()[0].values())
-
-
-def score(
-    table_of: ToTable, scorer: Scorer, empty: Output, names: list[str] | None, shards: Iterable[Any]
+def send_partition(
+    to_table: ToTable, sender: stream.Sender, shards: Iterable[Any]
 ) -> Iterator[Any]:
-    waiting: deque[Any] = deque()  # shards with no rows, and then the one that is being scored
+    """Sends a partition's shards to a BlockOwner, and yields each stream's receiver and receipt.
+
+    An Arrow stream has one schema, so a new stream starts wherever the shards' types change.
+    """
+    tables = (table for table in map(to_table, shards) if table is not None)
+    for _, same_schema in itertools.groupby(tables, lambda table: table.schema):
+        for receipts in sender(batch for table in same_schema for batch in table.to_batches()):
+            yield tuple(receipts.to_pylist()[0].values())
+
+
+def score_partition(
+    to_table: ToTable, scorer: Scorer, empty: Output, names: list[str] | None, shards: Iterable[Any]
+) -> Iterator[Any]:
+    """Yields each shard with its predictions. A shard without rows gets the output `empty`."""
+    pending: deque[Any] = deque()  # any shards without rows, and last the one being scored
 
     def tables() -> Iterator[pa.Table]:
         for shard in shards:
-            waiting.append(shard)
-            if (table := table_of(shard)) is not None:
+            pending.append(shard)
+            if (table := to_table(shard)) is not None:
                 yield table
 
     for output in scorer.outputs(tables()):
-        while waiting:
-            shard = waiting.popleft()
-            yield _beside(shard, empty if waiting else output, names)
-    yield from (_beside(shard, empty, names) for shard in waiting)
+        while pending:
+            shard = pending.popleft()
+            yield attach_predictions(shard, empty if pending else output, names)
+    yield from (attach_predictions(shard, empty, names) for shard in pending)
 
 
-def _beside(shard: Any, output: Output, names: list[str] | None) -> Any:
-    """In Orca's forms: lists in a frame's cells, and several outputs apart."""
+def attach_predictions(shard: Any, output: Output, names: list[str] | None) -> Any:
+    """Returns the shard with the predictions added, in the form that BigDL Orca gives them.
+
+    A frame's cells hold lists rather than arrays. A dict gets the key "prediction", and also
+    "output_0", "output_1" and so on if the model has several outputs.
+    """
     if isinstance(shard, pd.DataFrame):
-        result = output_columns.attach_predictions(shard, output, names)
-        for name in result.columns[shard.shape[1] :]:
-            if result[name].dtype == object:
-                result[name] = result[name].map(_with_lists)
-        return result
-    kept = shard if isinstance(shard, Mapping) else {"x": shard}
+        frame = output_columns.attach_predictions(shard, output, names)
+        for name in frame.columns[shard.shape[1] :]:
+            if frame[name].dtype == object:
+                frame[name] = frame[name].map(_arrays_to_lists)
+        return frame
+    arrays = shard if isinstance(shard, Mapping) else {"x": shard}
     if names is not None:
-        output_columns.check_no_name_clash(names, list(kept))
-        return {**kept, **to_numpy(output_columns.as_columns(output, names))}
+        output_columns.check_no_name_clash(names, list(arrays))
+        return {**arrays, **to_numpy(output_columns.as_columns(output, names))}
     output = to_numpy(output)
-    apart = enumerate(output) if isinstance(output, list) else ()
-    return {**kept, output_columns.DEFAULT_NAME: output, **{f"output_{n}": x for n, x in apart}}
+    result = {**arrays, output_columns.DEFAULT_NAME: output}
+    if isinstance(output, list):
+        result |= {f"output_{index}": array for index, array in enumerate(output)}
+    return result
 
 
-def _with_lists(cell: Any) -> Any:
+def _arrays_to_lists(cell: Any) -> Any:
     return map_arrays(lambda value: value.tolist() if hasattr(value, "tolist") else value, cell)

@@ -1,4 +1,4 @@
-"""A DataFrame's top-level columns: by their names, and as Arrow types."""
+"""Finds, renames and selects a DataFrame's top-level columns, taking every name literally."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import StructField
 
 from learn.errors import DataError
-from orca.data._convert.names import CaseInsensitiveNames, matching
+from orca.data._convert.selection import CaseInsensitiveNames, matching_columns
 
 
 def column_names(df: DataFrame) -> list[str]:
-    """Returns the names in a form that `matching` compares as the DataFrame's session does."""
+    """Returns the names, in a list that also says whether the session ignores their case."""
     is_sensitive = str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true"
     return df.columns if is_sensitive else CaseInsensitiveNames(df.columns)
 
@@ -22,68 +22,81 @@ def column_names(df: DataFrame) -> list[str]:
 def positions(df: DataFrame, columns: Sequence[str]) -> list[int]:
     """Returns the position of each of these columns, whose names have been checked already."""
     names = CaseInsensitiveNames(df.columns)
-    exact = {name: place for place, name in enumerate(names)}
-    return [exact[name if name in exact else matching(name, names)[0]] for name in columns]
+    by_name = {name: position for position, name in enumerate(names)}
+    return [
+        by_name[name if name in by_name else matching_columns(name, names)[0]] for name in columns
+    ]
 
 
 def fields(df: DataFrame, columns: Sequence[str]) -> list[StructField]:
-    return [df.schema.fields[place] for place in positions(df, columns)]
+    return [df.schema.fields[position] for position in positions(df, columns)]
 
 
 def quote(name: str) -> str:
-    """The name as Spark SQL must be given it, so that a dot or a backtick is just a character."""
+    """Quotes a name for Spark SQL, so that a dot or a backtick in it is an ordinary character."""
     return "`" + name.replace("`", "``") + "`"
 
 
 def are_safe_names(names: Sequence[str]) -> bool:
-    """Whether Spark finds each by its bare name. Then nothing needs renaming, which takes time."""
-    is_distinct = len({name.lower() for name in names}) == len(names)
-    return is_distinct and all(name.isascii() and name.isidentifier() for name in names)
+    """Returns whether Spark can resolve each name unquoted, so that none needs a slow renaming."""
+    are_distinct = len({name.lower() for name in names}) == len(names)
+    return are_distinct and all(name.isascii() and name.isidentifier() for name in names)
 
 
-def select_with_safe_names(df: DataFrame, columns: Sequence[str] | None = None) -> DataFrame:
-    """These columns, by default all, in this order, under whatever names mapInArrow can take."""
-    renamed = df if are_safe_names(df.columns) else with_positional_names(df)
-    if columns is None or list(columns) == df.columns:
-        return renamed
-    names, chosen = renamed.columns, positions(df, columns)
-    selected = renamed.selectExpr(*(quote(names[place]) for place in chosen))
-    # One column may have been asked for under two spellings.
-    return selected if len(set(chosen)) == len(chosen) else with_positional_names(selected)
+def select_with_safe_names(df: DataFrame, columns: Sequence[str]) -> DataFrame:
+    """Selects these columns in this order, and renames them if `mapInArrow` needs that."""
+    safe = df if are_safe_names(df.columns) else with_positional_names(df)
+    if list(columns) == df.columns:
+        return safe
+    safe_names, indices = safe.columns, positions(df, columns)
+    result = safe.selectExpr(*(quote(safe_names[index]) for index in indices))
+    # One column may have been requested under two spellings.
+    return result if len(set(indices)) == len(indices) else with_positional_names(result)
 
 
 def with_positional_names(df: DataFrame) -> DataFrame:
-    """The same columns under plain names. Spark cannot tell "x" from "X", even when quoted."""
+    """Renames the columns to _0, _1 and so on. Even quoted, "x" and "X" are the same to Spark."""
     return df.toDF(*(f"_{index}" for index in range(len(df.columns))))
 
 
 def select(df: DataFrame, columns: Sequence[str]) -> DataFrame:
-    """Exactly these columns, in this order. Each must exist."""
+    """Selects the columns with exactly these names, in this order. Each must exist."""
     names = df.columns
-    return (
-        with_positional_names(df)
-        .select(*(f"_{names.index(name)}" for name in columns))
-        .toDF(*columns)
+    positional_names = (f"_{names.index(name)}" for name in columns)
+    return with_positional_names(df).select(*positional_names).toDF(*columns)
+
+
+def vectors_to_arrays(df: DataFrame) -> DataFrame:
+    """Replaces each column of Spark ML vectors with one of arrays of doubles."""
+    from pyspark.ml.functions import vector_to_array  # pyspark.ml is slow to import.
+
+    safe = with_positional_names(df)
+    columns = (
+        vector_to_array(safe[name]) if dtype == "vector" else safe[name]
+        for name, dtype in safe.dtypes
     )
+    return safe.select(*columns).toDF(*df.columns)
 
 
 def arrow_types(fields: Iterable[StructField]) -> list[pa.DataType]:
-    kinds = []
+    """Returns each field's Arrow type, or raises DataError if Spark cannot send it as Arrow."""
+    types = []
     for field in fields:
         try:
-            kinds.append(to_arrow_type(field.dataType))
-            _refuse_repeated_members(kinds[-1])
+            types.append(to_arrow_type(field.dataType))
+            _check_unique_field_names(types[-1])
         except (TypeError, ValueError, NotImplementedError):
             raise DataError(
                 f"Column {field.name!r} is of type {field.dataType.simpleString()}, which Spark "
                 "cannot send as Arrow. Cast it, or drop it first."
             ) from None
-    return kinds
+    return types
 
 
-def _refuse_repeated_members(kind: pa.DataType) -> None:
-    members = [kind.field(place) for place in range(kind.num_fields)]
-    if len({member.name for member in members}) < len(members):
-        raise TypeError(kind)
-    for member in members:
-        _refuse_repeated_members(member.type)
+def _check_unique_field_names(arrow_type: pa.DataType) -> None:
+    """Raises TypeError if a struct, at any depth, has two fields with one name."""
+    children = [arrow_type.field(index) for index in range(arrow_type.num_fields)]
+    if len({child.name for child in children}) < len(children):
+        raise TypeError(arrow_type)
+    for child in children:
+        _check_unique_field_names(child.type)

@@ -1,1 +1,1 @@
-"""Input for Keras estimators."""
+"""Prepares input for Keras estimators."""

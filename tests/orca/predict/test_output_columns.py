@@ -33,9 +33,9 @@ def test_a_nested_output_is_attached_to_data_on_the_driver():
 
 
 def test_a_nested_output_is_one_column_of_shards_and_of_a_ray_dataset():
-    assert shard_tasks._beside(FRAME, nested_output(), NAMES)["rest"].tolist() == CELLS
+    assert shard_tasks.attach_predictions(FRAME, nested_output(), NAMES)["rest"].tolist() == CELLS
     column = output_columns.as_columns(nested_output(), NAMES)["rest"]
-    assert ray_datasets._to_arrow(column).to_pylist() == CELLS
+    assert ray_datasets.output_to_arrow(column).to_pylist() == CELLS
 
 
 def test_a_nested_output_is_one_struct_column_in_spark():

@@ -18,8 +18,8 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
     [
         (spark.worker_info_of_task, None, False, ""),
         (spark.worker_info_of_task, "1", True, "1"),
-        (ray_datasets._worker_info_of_task, None, False, ""),
-        (ray_datasets._worker_info_of_task, None, True, None),
+        (ray_datasets.worker_info_of_task, None, False, ""),
+        (ray_datasets.worker_info_of_task, None, True, None),
     ],
     ids=["Spark", "Spark with a GPU", "Ray", "Ray with a GPU"],
 )

@@ -1,9 +1,11 @@
-"""The sockets between Spark's tasks and the keeper, without Spark or Ray."""
+"""Tests the sockets between Spark's tasks and a BlockOwner, without Spark or Ray."""
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from orca.data._blocks import owner, stream
+from orca.data._blocks.blocks import BLOCK_BYTES
 
 
 def batches(*values):
@@ -11,7 +13,8 @@ def batches(*values):
 
 
 def send(endpoint, data):
-    return [row["receipt"] for sent in stream.sender([endpoint])(data) for row in sent.to_pylist()]
+    sender = stream.make_sender([endpoint], [None])
+    return [row["receipt"] for result in sender(data) for row in result.to_pylist()]
 
 
 @pytest.fixture
@@ -29,14 +32,14 @@ def test_only_the_attempts_that_spark_accepted_count(receiver):
     with pytest.raises(ValueError, match="the task died"):
         send(receiver.endpoint, dies_half_way())
     later = send(receiver.endpoint, batches(3))
-    assert send(receiver.endpoint, batches(8, 9))  # a speculative twin, which lost
+    assert send(receiver.endpoint, batches(8, 9))  # Spark discards this speculative attempt.
     earlier = send(receiver.endpoint, batches(1, 2))
     assert send(receiver.endpoint, []) == []
     assert receiver.close(earlier + later) == [[1, 2], [3]]
     assert receiver.failure is None
 
 
-def test_a_wrong_secret_is_turned_away(receiver):
+def test_a_wrong_secret_is_refused(receiver):
     with pytest.raises(ConnectionError):
         send(receiver.endpoint._replace(secret=bytes(32)), batches(1))
 
@@ -63,7 +66,7 @@ def test_a_failure_to_store_is_kept_for_the_driver(kind):
     assert repr(receiver.failure) == f"{kind.__name__}('the store is full')"
 
 
-def test_batches_are_gathered_up_to_a_block(monkeypatch):
-    monkeypatch.setattr(owner, "BLOCK_BYTES", 16)
-    tables = owner.gather(batches(1, 2, 3, 4, 5))
-    assert [table["id"].to_pylist() for table in tables] == [[1, 2], [3, 4], [5]]
+def test_batches_are_joined_up_to_the_size_of_a_block():
+    half_blocks = (pa.record_batch({"id": np.full(BLOCK_BYTES // 16, n)}) for n in range(1, 6))
+    tables = owner.join_batches(half_blocks)
+    assert [table["id"].unique().to_pylist() for table in tables] == [[1, 2], [3, 4], [5]]

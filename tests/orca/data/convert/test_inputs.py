@@ -1,4 +1,4 @@
-"""Input that is on the driver, up to the batches that a worker would gather from it."""
+"""Tests input that is on the driver, up to the batches that a worker would make from it."""
 
 from decimal import Decimal
 
@@ -11,6 +11,7 @@ from pyspark.ml.linalg import Vectors
 from learn.data.columns import InputSignature
 from learn.data.decoded_rows import DecodedRows
 from orca._predict import output_columns
+from orca.data import to_blocks
 from orca.data._convert.inputs import TableInput, as_input
 from orca.data._convert.selection import ColumnArguments
 from orca.errors import ArgumentError, DataError
@@ -19,9 +20,9 @@ FRAME = pd.DataFrame({"age": [1, 2], "Salary": [0.5, 1.5], "name": ["a", "b"], 7
 
 
 def last_row(data, **columns):
-    """Through a slice, as the blocks after the first are."""
+    """Returns the last row as a batch. It reads a slice, as all blocks but the first are slices."""
     rows = TableInput(data, ColumnArguments(**columns))
-    table = rows._rows[-2:].take([1])
+    table = rows.rows.table[-2:].take([1])
     return DecodedRows([table], len(table), rows.selection, InputSignature()).batch(np.array([0]))
 
 
@@ -37,7 +38,7 @@ def test_images_keep_their_values_in_every_block():
         np.testing.assert_array_equal(last_row(data, **columns).features[0], images[-1:])
 
 
-def test_forms_of_arrays():
+def test_every_form_of_arrays_is_accepted():
     x, y = np.arange(6.0).reshape(3, 2), np.array([0, 1, 2**53 + 1])
     for data in ((x, y), [x, y.tolist()], {"x": x, "y": y}, (pd.DataFrame(x), pd.Series(y))):
         batch = last_row(data)
@@ -48,7 +49,7 @@ def test_forms_of_arrays():
     assert last_row({"a": x, "b": y}, feature_cols=["b"]).features[0].tolist() == [2**53 + 1]
 
 
-def test_kinds_of_pandas_column():
+def test_every_kind_of_pandas_column_is_converted():
     data = pd.DataFrame(
         {
             "nullable": pd.array([0, 2**53 + 1], "Int64"),
@@ -85,7 +86,7 @@ def test_kinds_of_pandas_column():
         (lambda: None, {"weight_col": "w"}, "a data creator does not have"),
     ],
 )
-def test_wrong_arguments(data, columns, message):
+def test_wrong_arguments_are_refused(data, columns, message):
     with pytest.raises(ArgumentError, match=message):
         as_input(data, ColumnArguments(**columns))
 
@@ -100,7 +101,7 @@ def test_wrong_arguments(data, columns, message):
         ({"x": np.ones(2), "y": np.ones(3)}, "same number of rows"),
     ],
 )
-def test_unusable_data(data, message):
+def test_unusable_data_is_refused(data, message):
     with pytest.raises(DataError, match=message):
         as_input(data, ColumnArguments(feature_cols=list(data)))
 
@@ -115,3 +116,16 @@ def test_outputs_become_columns():
         output_columns.as_columns([a, b], ["p"])
     with pytest.raises(ArgumentError, match="column 'salary' already"):
         output_columns.attach_predictions(FRAME, a, ["salary"])
+
+
+@pytest.mark.parametrize(
+    ("data", "columns", "message"),
+    [
+        (FRAME, ["salary"], "^columns= names 'salary'.*Did you mean 'Salary'"),
+        (FRAME, [], "at least one column"),
+        (np.ones(3), None, "to_blocks takes a Spark or pandas DataFrame"),
+    ],
+)
+def test_to_blocks_checks_its_arguments_before_it_needs_a_cluster(data, columns, message):
+    with pytest.raises(ArgumentError, match=message):
+        to_blocks(data, columns)

@@ -1,0 +1,68 @@
+"""Converts a Spark DataFrame to Blocks."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame
+
+from orca.data._blocks import limits, stream, transfer
+from orca.data._blocks.blocks import Blocks
+from orca.data._blocks.owner_pool import Node, OwnerPool
+from orca.data._blocks.raydp_transfer import try_store_through_raydp
+from orca.data._convert import spark_columns
+from orca.data._convert.rows import ColumnType, Rows
+from orca.data._convert.selection import ColumnArguments
+from ray_context.context import RayContext
+from ray_context.runtime import spark_on_ray
+
+
+class SparkRows(Rows):
+    """The rows of a Spark DataFrame."""
+
+    converts_on_spark = True
+
+    def __init__(self, df: DataFrame, columns: ColumnArguments) -> None:
+        transfer.check_session(df)
+        self._df = df
+        self.selection = columns.resolve(spark_columns.column_names(df))
+        limits.check_columns(len(self.selection.names))
+
+    def column_types(self) -> list[ColumnType]:
+        spark_types = dict(self._df.dtypes)
+        return [
+            ColumnType(field.name, field.type, spark_types.get(field.name, str(field.type)))
+            for field in self._arrow_schema()
+        ]
+
+    def to_blocks(self, context: RayContext) -> Blocks:
+        """Evaluates the DataFrame once, and stores the selected columns in its row order."""
+        transfer.check_session(self._df)
+        names = self.selection.names
+        convert = partial(transfer.to_blocks, self._store_rows, self._arrow_schema(), context)
+        # Spark serves DataFrames that differ only in their column names from one cache, so the
+        # names alone do not identify the columns.
+        key = tuple(zip(spark_columns.positions(self._df, names), names, strict=True))
+        pool = OwnerPool.of(context)
+        pool.drop_dead_owners()  # This also drops any cached blocks that were lost.
+        return pool.cache.get(self._df, key, convert)
+
+    def _store_rows(self, pool: OwnerPool, nodes: list[Node]) -> transfer.Partitions:
+        names, sc = self.selection.names, self._df.sparkSession.sparkContext
+        df = spark_columns.select_with_safe_names(self._df, names)
+        if spark_on_ray.can_convert(sc):
+            partitions = try_store_through_raydp(df, names, pool, nodes)
+            if partitions is not None:
+                return partitions
+
+        def run_job(sender: stream.Sender) -> list[Any]:
+            return df.mapInArrow(sender, stream.RECEIPT_SCHEMA).collect()
+
+        return transfer.store_through_sockets(sc, run_job, names, pool, nodes)
+
+    def _arrow_schema(self) -> pa.Schema:
+        names = self.selection.names
+        types = spark_columns.arrow_types(spark_columns.fields(self._df, names))
+        return pa.schema(zip(names, types, strict=True))
