@@ -48,10 +48,6 @@ def on_ray(function):
     return ray.get(task.remote(), timeout=60)
 
 
-def convert(df):
-    return to_blocks(df)
-
-
 def ids(blocks):
     return store.table_of(blocks)["id"].to_pylist()
 
@@ -96,7 +92,7 @@ def press_ctrl_c_during_a_conversion(spark):
         os.killpg(0, signal.SIGINT)
 
     threading.Thread(target=press, daemon=True).start()
-    convert(spark.range(1, numPartitions=1).mapInArrow(stall, "id long"))
+    to_blocks(spark.range(1, numPartitions=1).mapInArrow(stall, "id long"))
 
 
 def local_then_spark_on_ray():
@@ -119,15 +115,15 @@ def local_then_spark_on_ray():
 
     spark = OrcaContext.get_spark_session()
     assert on_spark(shipped_names) == on_ray(shipped_names) == SHIPPED
-    blocks = convert(spark.range(5))
+    blocks = to_blocks(spark.range(5))
     with pytest.raises(KeyboardInterrupt):
         press_ctrl_c_during_a_conversion(spark)
     df = spark.range(3)
-    assert ids(convert(df)) == [0, 1, 2]
+    assert ids(to_blocks(df)) == [0, 1, 2]
     spark.stop()
     assert ids(blocks) == [0, 1, 2, 3, 4]
     with pytest.raises(ContextError, match="session has stopped"):
-        convert(df)
+        to_blocks(df)
     stop_and_check_that_nothing_remains()
     stop_orca_context()
     with pytest.raises(ContextError, match="init_orca_context"):
@@ -161,15 +157,15 @@ def users_spark_session():
             yield batch
 
     df = spark.range(200_000, numPartitions=1).mapInArrow(fail_once_after_most_rows, "id long")
-    assert ids(convert(df)) == list(range(200_000))
+    assert ids(to_blocks(df)) == list(range(200_000))
     assert failed.exists()
 
     cached = spark.range(3).cache()
-    before = convert(cached)
+    before = to_blocks(cached)
     stop_orca_context()
     assert not ray.is_initialized()
     assert spark.range(7).count() == 7
-    after = convert(cached)
+    after = to_blocks(cached)
     assert after is not before
     assert ids(after) == [0, 1, 2]
 
@@ -194,14 +190,14 @@ def more_cores_than_the_machine_twice_over():
         assert round(sc._jvm.Runtime.getRuntime().maxMemory() / 2**30) == memory
         assert RayContext.get().worker_shape(cores) == WorkerShape(1, cores, 1)
         assert ray.cluster_resources()["CPU"] == cores
-        assert ids(convert(OrcaContext.get_spark_session().range(3))) == [0, 1, 2]
+        assert ids(to_blocks(OrcaContext.get_spark_session().range(3))) == [0, 1, 2]
         stop_and_check_that_nothing_remains()
 
 
 def more_rows_than_the_object_store_holds():
     init_orca_context(cluster_mode="local", cores=2, object_store_memory="100m")
     df = OrcaContext.get_spark_session().range(375_000).withColumn("a", F.array_repeat("id", 100))
-    blocks = convert(df)
+    blocks = to_blocks(df)
     assert ray.cluster_resources()["object_store_memory"] == 100 << 20
     assert store.stats().spilled_bytes_total > 0
     assert sum(ray.get(ref).num_rows for ref in blocks.refs) == 375_000
@@ -256,7 +252,7 @@ def spark_lost_behind_its_back():
 
     init_orca_context(runtime="ray", cores=1, memory="1g")
     OrcaContext.get_spark_session().stop()
-    assert ids(convert(OrcaContext.get_spark_session().range(3))) == [0, 1, 2]
+    assert ids(to_blocks(OrcaContext.get_spark_session().range(3))) == [0, 1, 2]
     stop_and_check_that_nothing_remains()
 
 
@@ -270,7 +266,7 @@ def users_ray_and_bare_raydp(executor_cpus):
     context = init_orca_context(runtime="ray", extra_python_lib=LIBRARIES)
     assert OrcaContext.get_spark_session() is spark
     assert not spark_on_ray.can_convert(spark.sparkContext)
-    assert ids(convert(spark.range(4))) == [0, 1, 2, 3]
+    assert ids(to_blocks(spark.range(4))) == [0, 1, 2, 3]
     if executor_cpus == "2":
         with pytest.raises(ResourceError, match="0 of Ray's 2 are free"):
             context.worker_shape(1)
@@ -306,7 +302,7 @@ def at_an_address():
         assert context.worker_shape(2) == WorkerShape(nodes=2, workers=4, cores=1)
         assert on_spark(shipped_names) == on_ray(shipped_names) == SHIPPED
         df = OrcaContext.get_spark_session().range(100, numPartitions=6)
-        assert ids(convert(df)) == list(range(100))
+        assert ids(to_blocks(df)) == list(range(100))
         stop_orca_context()
 
         context = init_orca_context(runtime="ray", address=cluster.address, cores=3, num_nodes=2)
@@ -322,7 +318,7 @@ def standalone_without_a_master():
     assert RayContext.get().worker_shape(1) == WorkerShape(nodes=2, workers=2, cores=1)
     assert on_spark(shipped_names) == on_ray(shipped_names) == SHIPPED
     df = OrcaContext.get_spark_session().range(100, numPartitions=6)
-    assert ids(convert(df)) == list(range(100))
+    assert ids(to_blocks(df)) == list(range(100))
     assert list(map(is_private, folders_of_raylets())) == [True] * 6  # the head's, and two nodes'
     started = descendants()
     stop_orca_context()

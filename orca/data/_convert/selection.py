@@ -206,6 +206,5 @@ def _is_collection(value: Any) -> bool:
 
 def _format_names(names: Sequence[str]) -> str:
     omitted = len(names) - _MAX_NAMES_IN_MESSAGE
-    return str(list(names[:_MAX_NAMES_IN_MESSAGE])) + (
-        f" and {omitted} more" if omitted > 0 else ""
-    )
+    suffix = f" and {omitted} more" if omitted > 0 else ""
+    return f"{list(names[:_MAX_NAMES_IN_MESSAGE])}{suffix}"

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 from pyspark.sql.pandas.types import to_arrow_type
 
 from learn.prediction import outputs
 from orca._predict import output_columns, spark_types
 from orca.data._convert import ray_datasets, shard_tasks
+from orca.errors import ArgumentError
 
 
 def as_lists(array):
@@ -52,3 +54,15 @@ def test_rows_with_two_variable_axes_reach_spark():
     attention = outputs.concatenate([np.ones((1, 2, 2)), np.zeros((1, 1, 1))])
     dtype = to_arrow_type(spark_types.spark_type_of(attention, as_array=False))
     assert spark_types.to_arrow(attention, dtype).to_pylist() == as_lists(attention)
+
+
+def test_outputs_become_columns():
+    a, b, wide = np.zeros(2), np.ones(2), np.ones((2, 3))
+    assert output_columns.as_columns([a, b], None)["prediction"].tolist() == [[0, 1], [0, 1]]
+    assert list(output_columns.as_columns([a, wide], None)) == ["prediction_0", "prediction_1"]
+    assert output_columns.as_columns({"p": a, "q": b}, ["q", "p"])["q"] is b
+    assert output_columns.as_columns({"p": a, "q": b}, ["r", "s"])["s"] is b
+    with pytest.raises(ArgumentError, match=r"1 name\(s\), and the model 2 output"):
+        output_columns.as_columns([a, b], ["p"])
+    with pytest.raises(ArgumentError, match="column 'salary' already"):
+        output_columns.attach_predictions(pd.DataFrame({"Salary": [0.5, 1.5]}), a, ["salary"])

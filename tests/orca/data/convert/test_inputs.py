@@ -10,7 +10,6 @@ from pyspark.ml.linalg import Vectors
 
 from learn.data.columns import InputSignature
 from learn.data.decoded_rows import DecodedRows
-from orca._predict import output_columns
 from orca.data import to_blocks
 from orca.data._convert.inputs import TableInput, as_input
 from orca.data._convert.selection import ColumnArguments
@@ -104,18 +103,6 @@ def test_wrong_arguments_are_refused(data, columns, message):
 def test_unusable_data_is_refused(data, message):
     with pytest.raises(DataError, match=message):
         as_input(data, ColumnArguments(feature_cols=list(data)))
-
-
-def test_outputs_become_columns():
-    a, b, wide = np.zeros(2), np.ones(2), np.ones((2, 3))
-    assert output_columns.as_columns([a, b], None)["prediction"].tolist() == [[0, 1], [0, 1]]
-    assert list(output_columns.as_columns([a, wide], None)) == ["prediction_0", "prediction_1"]
-    assert output_columns.as_columns({"p": a, "q": b}, ["q", "p"])["q"] is b
-    assert output_columns.as_columns({"p": a, "q": b}, ["r", "s"])["s"] is b
-    with pytest.raises(ArgumentError, match=r"1 name\(s\), and the model 2 output"):
-        output_columns.as_columns([a, b], ["p"])
-    with pytest.raises(ArgumentError, match="column 'salary' already"):
-        output_columns.attach_predictions(FRAME, a, ["salary"])
 
 
 @pytest.mark.parametrize(
