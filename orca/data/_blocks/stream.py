@@ -64,9 +64,8 @@ def make_sender(endpoints: Sequence[Endpoint], executor_ids: Sequence[str | None
         if first is None:
             return
         receiver = nearest_receiver()
-        with socket.create_connection(
-            (hosts[receiver], ports[receiver]), _SEND_SECONDS
-        ) as connection:
+        address = hosts[receiver], ports[receiver]
+        with socket.create_connection(address, _SEND_SECONDS) as connection:
             connection.sendall(keys[receiver])
             with (
                 connection.makefile("wb", _BUFFER_BYTES) as sink,

@@ -51,7 +51,8 @@ class ShardRows(DistributedRows):
         first = self._shards.map_partitions(reader.first_row).take(1)
         if not first and labelled:
             raise DataError("The data is empty: its shards have no rows. Check their filters.")
-        self._first_row, selection = first[0] if first else (None, Selection(features=()))
+        row, selection = first[0] if first else (None, Selection(features=()))
+        self._first_row: pa.Table | None = row
         self.selection = replace(selection, transform=columns.transform)
         self._to_table = partial(reader.to_table, selection.names)
 
