@@ -3,7 +3,7 @@
 import pytest
 
 from orca import init_orca_context, stop_orca_context
-from orca.data._blocks.transfer import spark_to_blocks
+from orca.data import to_blocks
 from orca.errors import ContextError
 from orca.ray import OrcaRayContext, RayOnSparkContext
 
@@ -29,7 +29,7 @@ def test_sizes_are_known_before_ray_starts():
 def test_spark_connect_is_refused(monkeypatch):
     remote = type("DataFrame", (), {"__module__": "pyspark.sql.connect.dataframe"})()
     with pytest.raises(ContextError, match="Spark Connect is not supported"):
-        spark_to_blocks(remote, ["id"], None)
+        to_blocks(remote)
     monkeypatch.setenv("SPARK_REMOTE", "local")
     with pytest.raises(ContextError, match="Spark Connect is not supported"):
         init_orca_context(cluster_mode="local")
