@@ -14,9 +14,10 @@ import pytest
 import ray
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
+from orca.data import to_blocks
 from orca.errors import ContextError
 from orca.ray import RayContext
-from tests.lifecycle.scenarios import convert, descendants, ids, running
+from tests.lifecycle.scenarios import descendants, ids, running
 from tests.waiting import eventually
 
 # Both the rows and the weights are large enough to pass through the object store.
@@ -92,14 +93,14 @@ def loses_ray_while_idle(runtime, name, seconds):
     for is_last in (False, True):
         init_orca_context(runtime=runtime, cores=1, memory="1g")
         df = OrcaContext.get_spark_session().range(3)
-        assert ids(convert(df)) == [0, 1, 2]
+        assert ids(to_blocks(df)) == [0, 1, 2]
         owned = ray.put(ROWS)
         child(name).kill()
         if is_last:
             ray.get(owned)
         time.sleep(float(seconds))
         with pytest.raises(ContextError, match="has died"):
-            convert(df)
+            to_blocks(df)
         print("raised", flush=True)
 
 
