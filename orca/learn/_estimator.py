@@ -12,7 +12,7 @@ import pandas as pd
 from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
 from orca.learn._fit_request import FitContext, FitRequest
-from orca.learn._predictor import Predictor
+from orca.learn._predictor import EstimatorPredictor
 from orca.learn._reporting import history as _history
 from orca.learn._reporting.summary import summary_table
 from orca.learn._spec import EstimatorSpec
@@ -28,7 +28,7 @@ class BaseEstimator:
 
     def __init__(self, spec: EstimatorSpec, snapshot: Snapshot | None, **options: Any) -> None:
         self._trainer = Trainer(spec, snapshot, **options)
-        self._predictor = Predictor(self._trainer)
+        self._predictor = EstimatorPredictor(self._trainer)
 
     @property
     def num_workers(self) -> int:

@@ -21,7 +21,7 @@ from orca.learn._trainer import Trainer
 from ray_context.sizing import WorkerShape
 
 
-class Predictor:
+class EstimatorPredictor:
     """Adds a trainer's predictions to any kind of data.
 
     Data on the driver is predicted at once, by the workers. A Spark DataFrame, XShards or a Ray

@@ -94,10 +94,7 @@ class Trainer:
                 raise ArgumentError(self.load_conflict)
             job = self._check_job(request, batch_size)
             display = self.display("fit", request.bar)
-            checkpoints = [CheckpointListener(self.runs, self.save)] if self.runs else []
-            listeners = ListenerGroup(
-                self.store, display, FileWriter(), *callbacks, *checkpoints, *self._listeners
-            )
+            listeners = self._fit_listeners(display, callbacks)
             listeners.on_data_checked(job.train, job.validation)
             if listeners.should_stop:
                 return []
@@ -252,6 +249,18 @@ class Trainer:
             validation=validation,
             model=self.model,
             given_seed=self.spec.seed,
+        )
+
+    def _fit_listeners(self, display: Display, callbacks: Sequence[FitListener]) -> ListenerGroup:
+        """Orders the listeners, which hear events and end in this order, and start in reverse."""
+        return ListenerGroup(
+            self.store,  # first, so that a snapshot is kept even if another listener fails on it
+            display,
+            FileWriter(),
+            *reversed(callbacks),
+            # After the callbacks, so that the model_dir's last.ckpt replaces a ModelCheckpoint's.
+            *([CheckpointListener(self.runs, self.save)] if self.runs else []),
+            *self._listeners,
         )
 
     def _as_input(self, data: Any, columns: ColumnArguments) -> TableInput | CreatorInput:

@@ -64,8 +64,7 @@ def listeners_of(callbacks: Iterable[Any], fit: FitContext) -> list[FitListener]
             name = type(callback).__name__
             seen[name] += 1
             listeners.append(_NoticeListener(callback, f"{name} {seen[name]}", fit))
-    # Listeners start in reverse order, and the callbacks are to start in the order given.
-    return listeners[::-1]
+    return listeners
 
 
 def scalars(stats: Mapping[str, Any]) -> dict[str, float]:

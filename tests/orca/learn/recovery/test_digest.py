@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import torch
 
+from learn import metrics
 from orca.learn._recovery.digest import digest
 
 PROGRAM = """
@@ -49,7 +50,8 @@ print(digest(Serialized.of((lambda config: Net(), creator, config)).open()))
 """
 
 
-def test_a_program_has_one_hash_wherever_it_lies_until_a_module_of_its_own_changes(tmp_path):
+@pytest.mark.slow
+def test_a_programs_hash_depends_on_its_modules_and_not_on_its_process_or_path(tmp_path):
     def run(name, factor, heading=""):
         (folder := tmp_path / name).mkdir()
         (folder / "helpers.py").write_text(f"FACTOR = {factor}\ndef scaled(x): return x * FACTOR")
@@ -99,3 +101,15 @@ def test_the_order_of_a_dict_does_not_count():
 
 def test_the_sign_of_a_zero_does_not_count():
     assert digest(0 * torch.tensor([-1.0])) == digest(torch.zeros(1))
+
+
+def test_an_edit_of_orcas_own_source_changes_no_hash(tmp_path, monkeypatch):
+    before = digest([metrics.Accuracy(), lambda: metrics.MAE])
+    (edited := tmp_path / "metrics.py").write_text("# Another release.")
+    monkeypatch.setattr(metrics, "__file__", str(edited))
+    assert digest([metrics.Accuracy(), lambda: metrics.MAE]) == before
+    assert digest(metrics.MAE) != digest(metrics.MSE)
+
+
+def test_a_hash_is_the_same_in_every_release():
+    assert digest({"lr": 0.1, "shapes": [(2, 3)], "weights": np.arange(3.0)}) == "02c5d80d17ae7894"

@@ -1,3 +1,5 @@
+"""Callbacks' files that cannot be written are queued, and tried again."""
+
 import pytest
 
 from learn.distributed.channel import File
@@ -9,16 +11,16 @@ def test_files_that_cannot_be_written_wait_in_order_and_hold_up_no_other(tmp_pat
     writer, folder = FileWriter(), tmp_path / "blocked"
     folder.touch()
     for line in (b"1", b"2"):
-        writer.write(File(str(folder / "best"), line))
-        writer.write(File(str(folder / "log"), line, append=True))
-    writer.write(File(str(tmp_path / "free"), b"3"))
+        writer.on_file(File(str(folder / "best"), line))
+        writer.on_file(File(str(folder / "log"), line, append=True))
+    writer.on_file(File(str(tmp_path / "free"), b"3"))
     assert "was not written, and is tried again" in caplog.text
     with pytest.raises(CheckpointError, match="best"):
-        writer.flush()
+        writer.on_end()
     assert (tmp_path / "free").read_bytes() == b"3"
 
     folder.unlink()
-    writer.flush()
+    writer.on_end()
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == {
         "best": b"2",
         "log": b"12",

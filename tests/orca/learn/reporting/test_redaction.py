@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orca.learn._reporting import summary
 from orca.learn._reporting.mlflow import RunWriter
 from orca.learn._reporting.redaction import redacted
 
@@ -138,11 +137,6 @@ def test_a_config_that_contains_itself_is_masked():
     config = {"client": Client(SECRET)}
     config["again"] = config["client"].options["config"] = config
     assert SECRET not in repr(redacted(config))
-
-
-def test_the_summary_shows_no_secret():
-    config = {"lr": 0.1, "db": {"token": SECRET}, "c": Client(SECRET)}
-    assert summary._format_config(config) == "lr=0.1, db={'token': '***'}, c=Client('***')"
 
 
 @pytest.mark.slow

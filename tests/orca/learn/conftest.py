@@ -1,0 +1,3 @@
+from tests import summary_tables
+
+context = summary_tables.context
