@@ -27,14 +27,14 @@ def wrapped(model, config):
     return optimizer
 
 
-def estimator(weights, **config):
+def estimator(weights, workers=2, **config):
     return Estimator.from_torch(
         model=linear,
         optimizer=wrapped,
         loss=nn.MSELoss,
         config={"weights": weights, **config},
         backend="horovod",
-        workers_per_node=2,
+        workers_per_node=workers,
         seed=0,
     )
 

@@ -152,3 +152,12 @@ def test_a_checkpoint_goes_from_either_backend_to_the_other(ported, tmp_path):
         target.load(source.save(tmp_path / "model.pt"))
     last.fit((X, Y), **IN_ORDER)
     assert_close(ported.weights_of(last), one_process(linear(), ADAMW, epochs=3))
+
+
+def test_a_loaded_file_keeps_its_rate_on_another_number_of_workers(ported, tmp_path):
+    two = ported.estimator(WEIGHTS)
+    two.fit((X, Y), **IN_ORDER)
+    one = ported.estimator(WEIGHTS, workers=1)  # whose creator would give half the rate
+    one.load(two.save(tmp_path / "model.pt"))
+    one.fit((X, Y), **IN_ORDER)
+    assert_close(ported.weights_of(one), one_process(linear(), torch.optim.SGD, epochs=2))
