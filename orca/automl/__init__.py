@@ -1,4 +1,4 @@
-"""Hyperparameter search on Ray Tune: `auto_estimator.AutoEstimator`, and `hp` for its spaces."""
+"""Hyperparameter search on Ray Tune. See `auto_estimator.AutoEstimator`, and `hp` for spaces."""
 
 try:
     import ray.tune  # noqa: F401

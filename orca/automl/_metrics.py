@@ -1,4 +1,4 @@
-"""The metrics that a search knows by name, as functions of all labels and all predictions."""
+"""Computes a search's metric from all labels and all predictions, by name or with a function."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from learn.errors import ArgumentError, DataError
 
 Formula = Callable[[np.ndarray, np.ndarray], Any]
 
-# The least that is divided by, so that a label of 0 gives a large error and not NaN.
-_TINY = 1e-10
+# The smallest divisor. With it, a label of 0 gives a large relative error instead of NaN.
+_EPSILON = 1e-10
 
 
-def _relative(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    return (true - predicted) / np.where(np.abs(true) < _TINY, _TINY, true)
+def _relative_error(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    return (true - predicted) / np.where(np.abs(true) < _EPSILON, _EPSILON, true)
 
 
-def _symmetric(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    return np.abs(true - predicted) / np.maximum(np.abs(true) + np.abs(predicted), _TINY)
+def _symmetric_error(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    return np.abs(true - predicted) / np.maximum(np.abs(true) + np.abs(predicted), _EPSILON)
 
 
 def _msle(true: np.ndarray, predicted: np.ndarray) -> Any:
@@ -27,27 +27,33 @@ def _msle(true: np.ndarray, predicted: np.ndarray) -> Any:
 
 
 def _r2(true: np.ndarray, predicted: np.ndarray) -> Any:
-    """The mean over the outputs. One whose labels are all alike scores 1 if it is right, else 0."""
-    missed, spread = ((true - predicted) ** 2).sum(0), ((true - true.mean(0)) ** 2).sum(0)
-    return np.mean(np.where(spread > 0, 1 - missed / np.where(spread > 0, spread, 1), missed == 0))
+    """Averages R² over the outputs. An output with constant labels scores 1 if exact, else 0."""
+    residual, total = ((true - predicted) ** 2).sum(0), ((true - true.mean(0)) ** 2).sum(0)
+    return np.mean(np.where(total > 0, 1 - residual / np.where(total > 0, total, 1), residual == 0))
 
 
-def _accuracy(true: np.ndarray, predicted: np.ndarray, cut: float | None = None) -> Any:
-    """`cut` is the score above which a label is predicted, where the loss tells it."""
+def _accuracy(true: np.ndarray, predicted: np.ndarray, threshold: float | None = None) -> Any:
+    """Computes accuracy for class indices, one-hot labels, or binary labels with one score each.
+
+    A binary label is predicted if its score exceeds `threshold`. If that is None, the scores must
+    be probabilities.
+    """
     if true.shape == predicted.shape[:-1] or true.shape == (*predicted.shape[:-1], 1):
         if predicted.ndim > 1 and predicted.shape[-1] > 1:
             return np.mean(predicted.argmax(-1) == true.reshape(predicted.shape[:-1]))
     elif true.shape != predicted.shape:
-        raise _mismatch("accuracy", true, predicted)
-    if true.ndim > 1 and true.shape[-1] > 1 and np.allclose(true.sum(-1), 1):  # one-hot
+        raise _shape_error("accuracy", true, predicted)
+    if (
+        true.ndim > 1 and true.shape[-1] > 1 and np.allclose(true.sum(-1), 1)
+    ):  # The labels are one-hot.
         return np.mean(predicted.argmax(-1) == true.argmax(-1))
-    if cut is None and ((predicted < 0) | (predicted > 1)).any():
+    if threshold is None and ((predicted < 0) | (predicted > 1)).any():
         raise DataError(
             "accuracy would cut the model's outputs at 0.5, but some lie outside [0, 1], so they "
             "may be logits. Compile the model with metrics=['accuracy'], or pass metric= a "
             "function of (y_true, y_pred)."
         )
-    return np.mean((predicted > (0.5 if cut is None else cut)) == true)
+    return np.mean((predicted > (0.5 if threshold is None else threshold)) == true)
 
 
 FORMULAS: dict[str, Formula] = {
@@ -56,61 +62,65 @@ FORMULAS: dict[str, Formula] = {
     "mse": lambda t, p: np.mean((t - p) ** 2),
     "rmse": lambda t, p: np.sqrt(np.mean((t - p) ** 2)),
     "msle": _msle,
-    "mpe": lambda t, p: 100 * np.mean(_relative(t, p)),
-    "mape": lambda t, p: 100 * np.mean(np.abs(_relative(t, p))),
-    "mspe": lambda t, p: 100 * np.mean(_relative(t, p) ** 2),
-    "smape": lambda t, p: 100 * np.mean(_symmetric(t, p)),
-    "mdape": lambda t, p: 100 * np.median(np.abs(_relative(t, p))),
-    "smdape": lambda t, p: 100 * np.median(_symmetric(t, p)),
+    "mpe": lambda t, p: 100 * np.mean(_relative_error(t, p)),
+    "mape": lambda t, p: 100 * np.mean(np.abs(_relative_error(t, p))),
+    "mspe": lambda t, p: 100 * np.mean(_relative_error(t, p) ** 2),
+    "smape": lambda t, p: 100 * np.mean(_symmetric_error(t, p)),
+    "mdape": lambda t, p: 100 * np.median(np.abs(_relative_error(t, p))),
+    "smdape": lambda t, p: 100 * np.median(_symmetric_error(t, p)),
     "r2": _r2,
     "accuracy": _accuracy,
 }
-MAXIMISED = ("r2", "accuracy")
+HIGHER_IS_BETTER = ("r2", "accuracy")
 
 
 @dataclass(frozen=True)
-class Scorer:
+class MetricScorer:
+    """Computes a metric that is a key of FORMULAS, or a function of (y_true, y_pred)."""
+
     metric: str | Callable[[Any, Any], Any]
 
     def __call__(self, batches: Sequence[tuple[Any, Any]], *, from_logits: bool = False) -> float:
-        """`batches` has labels and predictions: arrays, or lists or dicts of them."""
-        true, predicted = (_joined(side) for side in zip(*batches, strict=True))
+        """Scores (labels, predictions) pairs, each an array or a list or dict of arrays."""
+        true, predicted = (_concatenate(side) for side in zip(*batches, strict=True))
         are_arrays = isinstance(true, np.ndarray) and isinstance(predicted, np.ndarray)
         if are_arrays and true.squeeze().shape == predicted.squeeze().shape:
-            true = true.reshape(predicted.shape)  # or (n,) and (n, 1) would broadcast
+            true = true.reshape(predicted.shape)  # Otherwise (n,) and (n, 1) would broadcast.
         if callable(self.metric):
-            return _number(self.metric(true, predicted))
+            return _as_number(self.metric(true, predicted))
         if not are_arrays:
             raise DataError(
                 f"{self.metric} takes one output and one label. For a model with several, pass "
                 "metric= a function of (y_true, y_pred) that picks them."
             )
         if self.metric == "accuracy" and from_logits:
-            return float(_accuracy(true.astype(float), predicted.astype(float), cut=0))
+            return float(_accuracy(true.astype(float), predicted.astype(float), threshold=0))
         if self.metric != "accuracy" and true.shape != predicted.shape:
-            raise _mismatch(self.metric, true, predicted)
+            raise _shape_error(self.metric, true, predicted)
         return float(FORMULAS[self.metric](true.astype(float), predicted.astype(float)))
 
 
-def _joined(parts: Sequence[Any]) -> Any:
+def _concatenate(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], Mapping):
-        return {key: _joined([part[key] for part in parts]) for key in parts[0]}
+        return {key: _concatenate([part[key] for part in parts]) for key in parts[0]}
     if isinstance(parts[0], list | tuple):
-        return [_joined(column) for column in zip(*parts, strict=True)]
+        return [_concatenate(column) for column in zip(*parts, strict=True)]
     arrays = list(map(np.asarray, parts))
-    # A model's own squeeze() takes the batch axis from a batch of one row.
-    row = max(arrays, key=np.ndim).shape[1:]
-    return np.concatenate([a if a.ndim > len(row) else a.reshape(1, *row) for a in arrays])
+    # If the model calls squeeze(), a batch of one row has lost its batch axis.
+    row_shape = max(arrays, key=np.ndim).shape[1:]
+    return np.concatenate(
+        [a if a.ndim > len(row_shape) else a.reshape(1, *row_shape) for a in arrays]
+    )
 
 
-def _number(value: Any) -> float:
+def _as_number(value: Any) -> float:
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
         raise ArgumentError(f"metric= must return one number, and returned {value!r}.")
     return float(array.item())
 
 
-def _mismatch(name: str, true: np.ndarray, predicted: np.ndarray) -> DataError:
+def _shape_error(name: str, true: np.ndarray, predicted: np.ndarray) -> DataError:
     return DataError(
         f"{name} cannot compare labels of the shape {true.shape} with outputs of the shape "
         f"{predicted.shape}. Change the model's last layer, label_cols or the metric."

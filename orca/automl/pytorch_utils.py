@@ -1,6 +1,6 @@
-"""Names that a PyTorch search space may use."""
+"""Keys that have a special meaning in the search space of a PyTorch model."""
 
 __all__ = ["LR_NAME"]
 
-# The key under which an optimizer that is given by name finds its learning rate.
+# An optimizer that is given by name takes its learning rate from this key.
 LR_NAME = "lr"

@@ -26,7 +26,7 @@ from orca.ml._model import BaseModel, FitResult
 from orca.ml._params import StageParams, as_callable, as_dict, as_string, param, resolve_columns
 from orca.ml._persistence import StageContents, StageReader, StageWriter
 from orca.ml._prediction_columns import PredictionColumns, are_class_scores, flatten_outputs
-from orca.ml._predictor import Predictor, check_data_frame
+from orca.ml._predictor import StagePredictor, check_data_frame
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -82,7 +82,7 @@ class BaseStage(Estimator[M], StageParams, MLReadable[Any], MLWritable):
 
     _kind: ClassVar[str]  # The class name that a saved stage records.
     _model_class: type[M]
-    _predictor_class: ClassVar[type[Predictor]]
+    _predictor_class: ClassVar[type[StagePredictor]]
     _make_estimator: Callable[..., Any]  # Either from_torch or from_keras, as a staticmethod.
     # Maps the creators' keywords to their Params. The first entry is the model's creator.
     _creator_keywords: ClassVar[Mapping[str, str]]
@@ -114,6 +114,7 @@ class BaseStage(Estimator[M], StageParams, MLReadable[Any], MLWritable):
             # The estimator is not shut down, so that the next fit can reuse its idle workers.
             # Otherwise they end when the estimator is garbage collected.
             estimator = self._make_estimator(**estimator_args)
+            trainer = trainer_of(estimator)
             fit_args = self._arguments_for(estimator.fit, _FIT_KEYWORDS, "fitArgs")
             if fit_args.get("resume"):
                 raise ArgumentError(
@@ -121,26 +122,23 @@ class BaseStage(Estimator[M], StageParams, MLReadable[Any], MLWritable):
                     "checkpoints. Use the estimator's own fit for that."
                 )
             parts = {"backend": estimator_args["backend"], "transform": fit_args.get("transform")}
-            parts |= self._prediction_parts(estimator, estimator_args)
+            parts |= self._prediction_parts(trainer.spec.model_spec, estimator_args)
             predictor = self._predictor_class(PickledCode.of(parts))
             result = self._probe(predictor, dataset, estimator.seed, self._output_type(estimator))
             estimator.fit(**data_args, **fit_args)
-            snapshot = trainer_of(estimator).snapshot_with_state()
+            snapshot = trainer.snapshot_with_state()
         history = [
             {name: value if isinstance(value, int) else float(value) for name, value in row.items()}
             for row in snapshot.history
         ]
-        result = replace(
-            result,
-            snapshot=trainer_of(estimator).spec.framework.weights_of(snapshot),
-            history=history,
-        )
+        weights = trainer.spec.framework.weights_of(snapshot)
+        result = replace(result, snapshot=weights, history=history)
         # As in Spark, the model shares the stage's uid, so that one ParamMap applies to both.
         model = self._model_class(predictor, result)._resetUid(self.uid)
         return self._copyValues(model, {self.seed: estimator.seed})
 
     def _probe(
-        self, predictor: Predictor, dataset: DataFrame, seed: int, output_type: str
+        self, predictor: StagePredictor, dataset: DataFrame, seed: int, output_type: str
     ) -> FitResult:
         """Runs the untrained model on one row, to learn its outputs and fail before training."""
         snapshot = Snapshot(seed=seed)
@@ -191,10 +189,8 @@ class BaseStage(Estimator[M], StageParams, MLReadable[Any], MLWritable):
         values = {keyword: self._value(name) for keyword, name in keywords.items()}
         return {keyword: value for keyword, value in values.items() if value is not None} | extras
 
-    def _prediction_parts(
-        self, estimator: Any, estimator_args: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """Returns the objects that `Predictor.configure` needs. The keys are a stored format."""
+    def _prediction_parts(self, spec: Any, estimator_args: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns what `StagePredictor.configure` needs. The keys are part of the stored format."""
         raise NotImplementedError
 
     def _output_type(self, estimator: Any) -> str:

@@ -19,7 +19,7 @@ from orca.learn._reporting import history as _history
 from orca.ml._params import StageParams
 from orca.ml._persistence import StageContents, StageReader, StageWriter
 from orca.ml._prediction_columns import Arrays, PredictionColumns, StageScoringSpec
-from orca.ml._predictor import Predictor
+from orca.ml._predictor import StagePredictor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,16 +34,16 @@ class FitResult:
 
 
 class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
-    """A fitted stage. Each framework's subclass names its Predictor and adds `getModel`."""
+    """A fitted stage. Each framework's subclass names its StagePredictor and adds `getModel`."""
 
     _kind: ClassVar[str]  # The class name that a saved stage records.
-    _predictor_class: ClassVar[type[Predictor]]
+    _predictor_class: ClassVar[type[StagePredictor]]
     _read_only_params = (
         *("labelCol", "labelCols", "weightCol", "validationIndicatorCol"),
         *("epochs", "seed", "shuffle", "config"),
     )
 
-    def __init__(self, predictor: Predictor, result: FitResult) -> None:
+    def __init__(self, predictor: StagePredictor, result: FitResult) -> None:
         super().__init__()
         self._predictor, self._result = predictor, result
         self._set(config=predictor.config)

@@ -20,7 +20,7 @@ from orca.ml._code import PickledCode
 from orca.ml._params import StageParams, resolve_columns
 
 
-class Predictor:
+class StagePredictor:
     """The part of a fitted stage that depends on the framework. Each framework subclasses it."""
 
     weights_file: ClassVar[str]  # The name of the file of weights in a saved model.

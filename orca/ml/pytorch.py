@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from orca.learn._estimator import trainer_of
-
 from orca.learn.pytorch import Estimator, _calls  # isort: skip (its ImportError names the extra)
 
 from torch import nn
@@ -21,11 +19,12 @@ from learn.pytorch.spec import TorchSpec
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
+from orca.learn._estimator import trainer_of
 from orca.learn.pytorch._building import factory_of, module_of
 from orca.ml._estimator import BaseStage
 from orca.ml._model import BaseModel
 from orca.ml._params import as_callable, param
-from orca.ml._predictor import Predictor
+from orca.ml._predictor import StagePredictor
 
 __all__ = ["TorchEstimator", "TorchModel"]
 
@@ -43,7 +42,7 @@ _OUTPUT_TYPES = {
 }
 
 
-class _TorchPredictor(Predictor):
+class _TorchPredictor(StagePredictor):
     weights_file = "weights.pt"
 
     def configure(self, parts: dict[str, Any], backend: str) -> None:
@@ -131,9 +130,8 @@ class TorchEstimator(BaseStage[TorchModel]):
         self.setParams(schedulerCreator=schedulerCreator)
 
     def _prediction_parts(
-        self, estimator: Estimator, estimator_args: Mapping[str, Any]
+        self, spec: TorchSpec, estimator_args: Mapping[str, Any]
     ) -> dict[str, Any]:
-        spec = trainer_of(estimator).spec.model_spec
         callbacks = _calls.callback_list(self._value("callbacks"))
         parts = {
             "model": spec.model,
@@ -149,9 +147,9 @@ class TorchEstimator(BaseStage[TorchModel]):
         return parts | {n: getattr(spec, n) for n in ("optimizer", "loss", "scheduler_creator")}
 
     def _output_type(self, estimator: Estimator) -> str:
-        factory = trainer_of(estimator).spec.factory
-        with seeded(estimator.seed), factory.lone_strategy(WorkerInfo()).creating():
-            loss = trainer_of(estimator).spec.model_spec.build_loss()
+        spec = trainer_of(estimator).spec
+        with seeded(estimator.seed), spec.factory.lone_strategy(WorkerInfo()).creating():
+            loss = spec.model_spec.build_loss()
         # SoftMarginLoss takes the labels -1 and 1, which are not Spark's classes 0 and 1.
         is_known = callable(loss) and not isinstance(loss, nn.SoftMarginLoss)
         return _OUTPUT_TYPES[LossWrapper(loss).scores if is_known else None]

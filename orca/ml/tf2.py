@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
-from orca.learn._estimator import trainer_of
-
 from orca.learn.tf2 import Estimator  # isort: skip (its ImportError names the extra)
 
 from learn.serialization import Serialized
@@ -22,12 +20,12 @@ from orca.learn.tf2._building import factory_of
 from orca.ml._estimator import BaseStage
 from orca.ml._model import BaseModel
 from orca.ml._params import as_callable, param
-from orca.ml._predictor import Predictor
+from orca.ml._predictor import StagePredictor
 
 __all__ = ["KerasEstimator", "KerasModel"]
 
 
-class _KerasPredictor(Predictor):
+class _KerasPredictor(StagePredictor):
     weights_file = "weights.ckpt"
 
     def configure(self, parts: dict[str, Any], backend: str) -> None:
@@ -95,9 +93,8 @@ class KerasEstimator(BaseStage[KerasModel]):
         super().__init__(modelCreator=modelCreator, compileArgsCreator=compileArgsCreator, **params)
 
     def _prediction_parts(
-        self, estimator: Estimator, estimator_args: Mapping[str, Any]
+        self, spec: KerasSpec, estimator_args: Mapping[str, Any]
     ) -> dict[str, Any]:
-        spec = trainer_of(estimator).spec.model_spec
         # tf_keras registers classes of its own, whose private paths must not be saved.
         registered = {
             library: custom

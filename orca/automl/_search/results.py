@@ -1,4 +1,4 @@
-"""What the driver knows of a search: how each trial has fared, and the best epoch of all."""
+"""Records the outcome of each trial on the driver, and keeps the weights of the best epoch."""
 
 from __future__ import annotations
 
@@ -12,116 +12,130 @@ import pandas as pd
 
 from learn.errors import DataError
 from learn.state.snapshot import Snapshot
-from orca.automl._objective import Goal
+from orca.automl._objective import Objective
 from orca.learn._reporting.redaction import redacted
 from ray_context.errors import WorkerError
 
+# The fields of a TrialRecord that become columns of the table, after its status and score.
 _COLUMNS = ("best_epoch", "epochs", "restarts", "seconds", "error")
 _LOG = logging.getLogger("orca")
 
 
 @dataclass
-class Record:
-    number: int  # in the order of sampling, which settles ties whatever the timing
+class TrialRecord:
+    """One trial's row in the table of results."""
+
+    # The trial's position in the order of sampling. It breaks ties independently of timing.
+    number: int
     config: dict[str, Any]
-    status: str = "stopped"  # until it has ended in another way
-    score: float = math.nan
+    status: str = "stopped"  # It changes when the trial completes or fails.
+    score: float = math.nan  # The best score of any epoch.
     best_epoch: int | None = None
     epochs: int = 0
     restarts: int = 0
     seconds: float = 0.0
     error: str | None = None
-    trace: str = ""
+    traceback: str = ""
     cause: BaseException | None = None
 
 
 @dataclass(frozen=True)
-class Best:
+class BestEpoch:
+    """The epoch with the best score among all trials."""
+
     score: float
-    number: int
+    trial_number: int
     config: dict[str, Any]
     snapshot: Snapshot
 
 
 class TrialResults:
-    def __init__(self, goal: Goal) -> None:
-        self.goal = goal
-        self.records: dict[str, Record] = {}
-        self.best: Best | None = None
+    """The results of one search so far. `result` arguments are the dicts that trials report."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.records: dict[str, TrialRecord] = {}  # The keys are Tune's trial ids.
+        self.best: BestEpoch | None = None
         self.is_interrupted = False
 
-    def enter(self, trial_id: str, number: int, config: dict[str, Any]) -> Record:
-        return self.records.setdefault(trial_id, Record(number, dict(config)))
+    def add_trial(self, trial_id: str, number: int, config: dict[str, Any]) -> TrialRecord:
+        """Returns the trial's record, and creates it if the trial is new."""
+        return self.records.setdefault(trial_id, TrialRecord(number, dict(config)))
 
-    def note_epoch(self, trial_id: str, result: dict[str, Any]) -> None:
-        record, score = self.records[trial_id], result[self.goal.name]
+    def record_epoch(self, trial_id: str, result: dict[str, Any]) -> None:
+        record, score = self.records[trial_id], result[self.objective.name]
         record.epochs, record.seconds = int(result["epoch"]), result["time_total_s"]
         record.restarts += int(result.get("restarts", 0))
-        if self.goal.is_reached(score, record.epochs):
+        if self.objective.completes_trial(score, record.epochs):
             record.status = "completed"
 
-    def note_saved(
-        self, trial_id: str, result: dict[str, Any], load: Callable[[], Snapshot]
+    def record_checkpoint(
+        self, trial_id: str, result: dict[str, Any], load_snapshot: Callable[[], Snapshot]
     ) -> None:
-        """A score counts only now, so that the table never has one whose weights are gone."""
-        record, score = self.records[trial_id], result.get(self.goal.name, math.nan)
-        if self._would_be_best(score, record.number):
-            self.best = Best(score, record.number, dict(result["config"]), load())
-        if self.goal.is_better(score, record.score):
+        """Records an epoch's score once its checkpoint exists, so every score has its weights."""
+        record, score = self.records[trial_id], result.get(self.objective.name, math.nan)
+        if self._is_new_best(score, record.number):
+            self.best = BestEpoch(score, record.number, dict(result["config"]), load_snapshot())
+        if self.objective.is_better(score, record.score):
             record.score, record.best_epoch = score, int(result["epoch"])
-            record.config = dict(result["config"])
+            record.config = dict(result["config"])  # Population-based training changes it.
 
-    def note_failure(
-        self, trial_id: str, summary: str, trace: str, cause: BaseException | None
+    def record_failure(
+        self, trial_id: str, summary: str, traceback: str, cause: BaseException | None
     ) -> None:
         record = self.records[trial_id]
-        record.status, record.error, record.trace, record.cause = "failed", summary, trace, cause
+        record.status, record.error = "failed", summary
+        record.traceback, record.cause = traceback, cause
         _LOG.warning("Trial %s failed, with %s. %s", trial_id, redacted(record.config), summary)
 
-    def note_end(self, trial_id: str) -> None:
+    def log_completion(self, trial_id: str) -> None:
         if (record := self.records[trial_id]).status != "failed":
-            told = f"{self.goal.name}={record.score:.6g} after {record.epochs} epoch(s)"
+            outcome = f"{self.objective.name}={record.score:.6g} after {record.epochs} epoch(s)"
             config = redacted(record.config)
-            _LOG.info("Trial %s %s: %s, with %s.", trial_id, record.status, told, config)
+            _LOG.info("Trial %s %s: %s, with %s.", trial_id, record.status, outcome, config)
 
-    def _would_be_best(self, score: float, number: int) -> bool:
-        if self.best is not None and score == self.best.score:
-            return number < self.best.number
-        return self.goal.is_better(score, self.best.score if self.best else math.nan)
-
-    def check(self) -> None:
-        """Raises if every trial has failed, or none has a score."""
+    def raise_if_unsuccessful(self) -> None:
+        """Raises if every trial has failed, or if no trial has a score."""
         records = list(self.records.values())
         if {record.status for record in records} == {"failed"}:
             raise WorkerError(
                 f"All {len(records)} trial(s) failed, and results() has each one's error. The "
-                f"first, with {redacted(records[0].config)}, failed so:\n\n{records[0].trace}"
+                f"first, with {redacted(records[0].config)}, failed so:\n\n{records[0].traceback}"
             ) from records[0].cause
         if self.best is None and self.is_interrupted:
             raise DataError("The search was interrupted before it had a score. Run a new one.")
         if self.best is None:
             raise DataError(
-                f"No trial has a score: {self.goal.name} was NaN in every epoch. Try lower "
+                f"No trial has a score: {self.objective.name} was NaN in every epoch. Try lower "
                 "learning rates, and check that the metric is defined for these labels."
             )
 
     def table(self) -> pd.DataFrame:
+        """Returns a row for each trial, sorted from the best score to the worst."""
+        metric = self.objective.name
         rows = [
-            {"trial_id": trial_id, "status": record.status, self.goal.name: record.score}
+            {"trial_id": trial_id, "status": record.status, metric: record.score}
             | {name: getattr(record, name) for name in _COLUMNS}
-            | _flat("config", record.config)
+            | _flatten("config", record.config)
             for trial_id, record in sorted(self.records.items(), key=lambda item: item[1].number)
         ]
         if not rows:
-            return pd.DataFrame(columns=["trial_id", "status", self.goal.name, *_COLUMNS])
+            return pd.DataFrame(columns=["trial_id", "status", metric, *_COLUMNS])
         table = pd.DataFrame(rows).astype({"best_epoch": "Int64"})
-        ascending = self.goal.mode == "min"
-        return table.sort_values(
-            self.goal.name, ascending=ascending, kind="stable", ignore_index=True
-        )
+        ascending = self.objective.mode == "min"
+        return table.sort_values(metric, ascending=ascending, kind="stable", ignore_index=True)
+
+    def _is_new_best(self, score: float, number: int) -> bool:
+        if self.best is not None and score == self.best.score:
+            return number < self.best.trial_number
+        return self.objective.is_better(score, self.best.score if self.best else math.nan)
 
 
-def _flat(prefix: str, value: Any) -> dict[str, Any]:
+def _flatten(prefix: str, value: Any) -> dict[str, Any]:
+    """Flattens nested dicts into keys such as "config/net/width"."""
     if not isinstance(value, dict):
         return {prefix: value}
-    return {k: v for key, item in value.items() for k, v in _flat(f"{prefix}/{key}", item).items()}
+    columns: dict[str, Any] = {}
+    for key, item in value.items():
+        columns |= _flatten(f"{prefix}/{key}", item)
+    return columns

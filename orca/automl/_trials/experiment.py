@@ -1,98 +1,156 @@
-"""The driver's side of a trainable: checks the arguments, and converts the data for all trials."""
+"""Prepares an estimator's trials on the driver: checks the arguments and converts the data once."""
 
 from __future__ import annotations
 
 import inspect
+import logging
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import ray
 
+from learn.errors import ArgumentError
 from learn.serialization import Serialized
-from orca.automl._objective import Goal
-from orca.automl._pattern import EstimatorSpec
-from orca.automl._trials.resources import Demand
-from orca.automl._trials.shared_data import shared
+from learn.state.snapshot import Snapshot
+from orca.automl._objective import Objective
+from orca.automl._trials.resources import TrialResources
+from orca.automl._trials.shared_data import share
 from orca.automl._trials.store import TrialStore
-from orca.automl._trials.trainable import DATA, JOB, Job, Site, Trial
-from orca.learn._estimator import BaseEstimator
+from orca.automl._trials.trainable import (
+    DATA_KEY,
+    SPEC_KEY,
+    EstimatorTrainable,
+    TrialEnvironment,
+    TrialSpec,
+)
+from orca.learn._converted_data import ConvertedData
+from orca.learn._recovery.last_fit import inputs_in
+from orca.learn._reporting.listener import FitListener
+from orca.learn._spec import EstimatorSpec
+from orca.learn._trainer import Trainer
 from ray_context.context import RayContext
 
-# Not an attribute of the class, which is pickled with all that it has.
-_OFFERS: weakref.WeakKeyDictionary[type, Offer] = weakref.WeakKeyDictionary()
+# Keeps each experiment alive as long as its trainable. An attribute of the trainable would do the
+# same, but Tune would then pickle the experiment together with the class.
+_EXPERIMENTS: weakref.WeakKeyDictionary[type, Experiment] = weakref.WeakKeyDictionary()
 
 
 def as_trainable(
-    estimator: BaseEstimator,
+    trainer: Trainer,
     data: Any,
     *,
     workers_per_trial: int | None = None,
     resources_per_trial: dict[str, float] | None = None,
     **arguments: Any,
-) -> type[Trial]:
-    """A trainable for `tune.Tuner`, whose trials call `fit(data, **arguments)` on a copy.
+) -> type[EstimatorTrainable]:
+    """Returns a trainable whose trials call `fit(data, **arguments)` on a copy of an estimator.
 
-    A trial's config is laid over the estimator's, and its `batch_size` over the argument. It
-    reports each epoch's statistics. By default it has as many workers and cores as the estimator.
+    A trial's config overrides the estimator's, and its `batch_size` overrides the argument. By
+    default, a trial has as many workers and cores as the estimator.
     """
-    shape, is_as_given = estimator._manager.shape(), workers_per_trial is None
-    demand = Demand.of(
-        resources_per_trial,
-        shape.workers if is_as_given else workers_per_trial,
-        usual={"CPU": shape.cores if is_as_given else 1, "GPU": shape.gpus},
+    shape = trainer.workers.shape()
+    workers, cores = (
+        (shape.workers, shape.cores) if workers_per_trial is None else (workers_per_trial, 1)
     )
-    offer = Offer(estimator, data, arguments, demand, None)
-    trainable = offer.trainable()
-    _OFFERS[trainable] = offer
+    resources = TrialResources.of(resources_per_trial, workers, {"CPU": cores, "GPU": shape.gpus})
+    experiment = Experiment(trainer.spec, trainer.store.snapshot, data, arguments, resources, None)
+    trainable = experiment.trainable()
+    _EXPERIMENTS[trainable] = experiment
     return trainable
 
 
-class Offer:
-    """All that trials get from the driver. It keeps their rows alive."""
+class Experiment:
+    """Owns everything that a set of trials gets from the driver, and keeps their rows alive."""
 
     def __init__(
         self,
-        estimator: BaseEstimator,
+        spec: EstimatorSpec,
+        snapshot: Snapshot,
         data: Any,
         arguments: dict[str, Any],
-        demand: Demand,
-        goal: Goal | None,
+        resources: TrialResources,
+        objective: Objective | None,
     ) -> None:
-        self.pattern, self.demand = EstimatorSpec.of(estimator), demand
-        self._supplies = self.pattern.supplies(data, arguments)
-        self._is_one_set = data is not None and arguments.get("validation_data") is data
-        fit = estimator.fit  # type: ignore[attr-defined]
-        size = inspect.signature(fit).parameters["batch_size"].default
-        own = {"batch_size": size} | arguments | {"validation_data": None}
-        job = Serialized.of(Job(pattern=self.pattern, arguments=own, goal=goal))
+        """Trials start from the snapshot's seed and weights, and get the `arguments` of `fit`."""
+        self.spec = replace(spec, model_dir=None, log_level=logging.WARNING, allows_bar=False)
+        self.resources = resources
+        initial = _initial_snapshot(spec, snapshot)
+        self._data = _check_fit_arguments(self.spec, initial, data, arguments)
+        if data is not None and arguments.get("validation_data") is data:
+            self._data["validation_data"] = self._data["data"]  # It is converted only once.
+        estimator_class: Any = spec.estimator_class
+        default_size = inspect.signature(estimator_class.fit).parameters["batch_size"].default
+        arguments = {"batch_size": default_size} | arguments | {"validation_data": None}
+        trial_spec = Serialized.of(
+            TrialSpec(
+                estimator=Serialized.of(self.spec),
+                initial=initial,
+                fit_arguments=arguments,
+                objective=objective,
+            )
+        )
 
         self._context = RayContext.get()
-        self.room = demand.make_room(self._context)
-        self.depot = TrialStore.start()
+        self.max_concurrent_trials = resources.free_and_check(self._context)
+        self.store = TrialStore.start()
         try:
             self.share_data()
-            self.depot.share(JOB, job)
+            self.store.put_object(SPEC_KEY, trial_spec)
         except BaseException:
             self.close()
             raise
 
     def share_data(self) -> None:
-        """Converts only what is not converted yet, or has been lost since."""
+        """Converts any data that is not yet converted or has been lost, and publishes it."""
         self._context.cluster.wait_for_nodes()
-        if self._is_one_set:
-            self.depot.share(DATA, [shared(self._supplies[0])] * 2)
-        else:
-            self.depot.share(DATA, list(map(shared, self._supplies)))
+        self.store.put_object(DATA_KEY, {name: share(data) for name, data in self._data.items()})
 
-    def trainable(self) -> type[Trial]:
-        site = Site(
-            depot=self.depot.name,
-            placement=self.demand.placement,
+    def trainable(self) -> type[EstimatorTrainable]:
+        is_local = self._context.is_local
+        environment = TrialEnvironment(
+            store_name=self.store.name,
+            placement_group=self.resources.placement_group,
+            worker_settings=self.spec.worker_settings,
             worker_env=self._context.cluster.worker_env,
-            driver_node=None if self._context.is_local else ray.get_runtime_context().get_node_id(),
+            driver_node=None if is_local else ray.get_runtime_context().get_node_id(),
         )
-        return type("trial", (Trial,), {"site": site})
+        # Tune names the trials and their folders after the class.
+        return type("trial", (EstimatorTrainable,), {"environment": environment})
 
     def close(self) -> None:
-        self.depot.close()
-        self._supplies = []
+        self.store.close()
+        self._data = {}
+
+
+def _initial_snapshot(spec: EstimatorSpec, snapshot: Snapshot) -> Snapshot:
+    """Keeps the seed, columns and weights, but not the optimizer, which has its learning rate."""
+    state = None if snapshot.state is None else spec.framework.weights_of(snapshot).state
+    return Snapshot(seed=snapshot.seed, state=state, metadata=inputs_in(snapshot.metadata))
+
+
+class _DryRun(FitListener):
+    """Stops a fit as soon as it has checked its arguments, and keeps its data."""
+
+    def __init__(self) -> None:
+        self.data: dict[str, ConvertedData] = {}
+
+    def on_data_checked(self, train: ConvertedData, validation: ConvertedData | None) -> None:
+        self.data = {"data": train} | ({"validation_data": validation} if validation else {})
+        self.should_stop = True
+
+
+def _check_fit_arguments(
+    spec: EstimatorSpec, snapshot: Snapshot, data: Any, arguments: dict[str, Any]
+) -> dict[str, ConvertedData]:
+    """Has `fit` check its arguments on the driver, and returns its data by argument name."""
+    if arguments.get("resume"):
+        raise ArgumentError("A trial takes no resume=. Resume with tune.Tuner.restore.")
+    dry_run = _DryRun()
+    estimator = spec.build(snapshot, listeners=[dry_run])
+    try:
+        inspect.signature(estimator.fit).bind(data, **arguments)
+    except TypeError as error:
+        raise ArgumentError(f"These are not arguments of the estimator's fit: {error}.") from None
+    estimator.fit(data, **arguments)
+    return dry_run.data

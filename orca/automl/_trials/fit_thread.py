@@ -1,128 +1,110 @@
-"""One call of an estimator's fit, which Tune takes an epoch at a time.
+"""Runs one call of an estimator's `fit` so that Tune can advance it one epoch at a time.
 
-It is one call, on a thread of its own, since callbacks such as EarlyStopping keep their state for
-the length of a call.
+Tune calls a trainable's `step` once per epoch. Calling `fit` once per epoch would reset callbacks
+such as EarlyStopping, which keep their state for the length of a call. So there is a single call,
+on its own thread, which pauses after each epoch.
 """
 
 from __future__ import annotations
 
-import logging
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
-from orca.automl._pattern import EstimatorSpec
-from orca.automl._trials.workers import Quarters, TrialWorkerManager
+from orca.automl._trials.workers import TrialWorkerManager
+from orca.learn._reporting.listener import FitListener
+from orca.learn._spec import EstimatorSpec
 from ray_context.errors import WorkerError
 from ray_context.workers.call import GRACE_SECONDS
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
+_STOP_SECONDS = 10 * GRACE_SECONDS
 
 
-class StuckError(WorkerError):
-    """The trial's own process is of no more use."""
+class TrialStuckError(WorkerError):
+    """Raised when training hangs in the trial's own process, which must then be replaced."""
 
 
-class _StoppedError(Exception):
-    pass
-
-
-class _InTrial:
-    """Mixed into the estimator: its data is described already, and it begins where it is told."""
-
-    _begins: Snapshot | None
-    _manager: TrialWorkerManager
-    _report: Callable[[ResumePoint], None]
-
-    def _describe(self, data: Any, *_: Any, **__: Any) -> Any:
-        return data
-
-    def _resume_point(self, *_: Any) -> tuple[ResumePoint, Callable[[ResumePoint], None]]:
-        return ResumePoint(start=self._begins or self._manager.snapshot), self._report
-
-    def _display(self, label: str, bar: bool | None, *rest: Any, **named: Any) -> Any:
-        return super()._display(label, False, *rest, **named)  # type: ignore[misc]
-
-
-class Epochs:
-    """Gets every snapshot of the trial's estimator, and pauses it after each epoch."""
+class FitThread(FitListener):
+    """Builds an estimator, calls its `fit` on a thread, and listens for the end of each epoch."""
 
     def __init__(
         self,
-        pattern: EstimatorSpec,
-        config: dict[str, Any],
-        quarters: Quarters,
-        fit: Callable[[Any], Any],
+        spec: EstimatorSpec,
+        workers: TrialWorkerManager,
+        fit_arguments: dict[str, Any],
+        initial: Snapshot,
+        checkpoint: Snapshot | None,
     ) -> None:
-        self.estimator = pattern.copy(
-            config, manager=partial(TrialWorkerManager, quarters), mixin=_InTrial
-        )
-        self.estimator._report, self.estimator._log_level = self._report, logging.WARNING
-        self.latest: Snapshot | None = None  # from the end of an epoch, or of the call
-        self._quarters, self._fit = quarters, fit
-        self._outcomes: queue.SimpleQueue[Snapshot | BaseException | None] = queue.SimpleQueue()
-        self._turn, self._is_stopped = threading.Semaphore(0), False
-        self._thread: threading.Thread | None = None
+        """The call starts from `initial`, or continues from `checkpoint` if there is one."""
+        self.spec = spec
+        self.latest = checkpoint  # The snapshot from the end of the last epoch, or of the call.
+        self._workers, self._fit_arguments, self._initial = workers, fit_arguments, initial
+        # The thread sends an epoch's statistics, an exception, or None when `fit` has returned.
+        self._outcomes = queue.SimpleQueue[dict[str, Any] | BaseException | None]()
+        self._may_continue = threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._run, name="orca-trial", daemon=True)
 
-    def go_on_from(self, snapshot: Snapshot, *, same_config: bool) -> None:
-        if not same_config:  # the saved optimizer would undo a new learning rate
-            snapshot = replace(snapshot, state=self.estimator._weights_of(snapshot).state)
-        self.latest = snapshot
-
-    def next(self, meanwhile: Callable[[], None]) -> dict[str, Any] | None:
-        """Trains one more epoch, and gives its statistics. None when the call has returned."""
-        if self._thread is None:
-            self.estimator._begins = self.latest
-            self._thread = threading.Thread(target=self._run, name="orca-trial", daemon=True)
+    def next_epoch(self, while_waiting: Callable[[], None]) -> dict[str, Any] | None:
+        """Trains one more epoch and returns its statistics, or None if `fit` has returned."""
+        if self._thread.ident is None:
             self._thread.start()
         else:
-            self._turn.release()
+            self._may_continue.release()
         while True:
             try:
-                outcome = self._outcomes.get(timeout=_LOOK_SECONDS)
+                outcome = self._outcomes.get(timeout=_POLL_SECONDS)
             except queue.Empty:
-                meanwhile()
-                if self._quarters.is_stuck:
-                    raise StuckError(
-                        "The trial stopped making progress. If one step can take longer than "
-                        f"{self.estimator._manager.settings.timeout:g} s, pass a larger timeout=."
-                    ) from None
+                while_waiting()
+                self._raise_if_stuck()
                 continue
             if isinstance(outcome, BaseException):
                 raise outcome
-            return None if outcome is None else dict(outcome.history[-1])
+            return outcome
 
     def stop(self) -> bool:
-        """Whether the call has ended."""
-        self._is_stopped = True
-        self._turn.release()
-        if self._thread is not None and not self._quarters.is_stuck:
-            self._thread.join(10 * GRACE_SECONDS)
-        return self._thread is None or not self._thread.is_alive()
+        """Asks `fit` to return, and returns whether the thread has ended."""
+        self.should_stop = True
+        self._may_continue.release()
+        if self._thread.is_alive() and not self._workers.is_stuck:
+            self._thread.join(_STOP_SECONDS)
+        return not self._thread.is_alive()
+
+    def on_resume_point(self, point: ResumePoint) -> None:
+        """Runs on the fit's thread, and blocks it after each new epoch until Tune wants another."""
+        if point.start is None or self.should_stop:
+            return
+        is_new_epoch = self.latest is None or point.start.epoch > self.latest.epoch
+        self.latest = point.start
+        if is_new_epoch:
+            self._outcomes.put(dict(point.start.history[-1]))
+            self._may_continue.acquire()
 
     def _run(self) -> None:
         try:
-            self._fit(self.estimator)
+            estimator = self.spec.build(
+                self._initial,
+                workers=self._workers,
+                listeners=[self],
+                resume_point=ResumePoint(start=self.latest) if self.latest else None,
+            )
+            estimator.fit(**self._fit_arguments)
         except Exception as error:
             self._outcomes.put(error)
-        except BaseException as error:  # sys.exit(), which Ray would take for the actor's own
+        except BaseException as error:
+            # If the user's sys.exit() reached Ray, Ray would end the whole actor.
             failure = WorkerError(f"The trial raised {error!r}.")
             failure.__cause__ = error
             self._outcomes.put(failure)
         else:
             self._outcomes.put(None)
 
-    def _report(self, point: ResumePoint) -> None:
-        if point.start.position is not None and not self._is_stopped:
-            is_new = self.latest is None or point.start.epoch > self.latest.epoch
-            self.latest = point.start
-            if is_new:
-                self._outcomes.put(point.start)
-                self._turn.acquire()
-        if self._is_stopped:
-            raise _StoppedError
+    def _raise_if_stuck(self) -> None:
+        if self._workers.is_stuck:
+            raise TrialStuckError(
+                "The trial stopped making progress. If one step can take longer than "
+                f"{self.spec.worker_settings.timeout:g} s, pass a larger timeout=."
+            ) from None

@@ -1,4 +1,4 @@
-"""What one trial holds of the cluster, and whether the cluster has that."""
+"""The resources that one trial needs, and the checks that the cluster has them."""
 
 from __future__ import annotations
 
@@ -19,85 +19,96 @@ from ray_context.ray_nodes import node_resources
 
 
 @dataclass(frozen=True)
-class Demand:
+class TrialResources:
+    """The number of workers in a trial, and the resources of each."""
+
     workers: int
-    each: dict[str, float]  # by Ray's names
+    per_worker: dict[str, float]  # The keys are Ray's resource names, such as "CPU".
 
     @staticmethod
-    def of(resources: Any, workers: Any, usual: Mapping[str, float] | None = None) -> Demand:
-        """The workers share `resources` evenly. Of what that leaves out, each has the `usual`."""
+    def of(
+        resources: Any, workers: Any, defaults: Mapping[str, float] | None = None
+    ) -> TrialResources:
+        """Divides `resources` among the workers. `defaults` are per worker, for omitted names."""
         workers = arguments.count("workers_per_trial", workers)
-        whole = {name: float(n * workers) for name, n in (usual or {"CPU": 1}).items()}
-        whole |= _by_rays_names(resources)
-        if not whole["CPU"]:
+        totals = {name: float(n * workers) for name, n in (defaults or {"CPU": 1}).items()}
+        totals |= _with_ray_names(resources)
+        if not totals["CPU"]:
             raise ArgumentError("resources_per_trial must give a trial some 'cpu', not 0.")
         for name in ("CPU", "GPU"):
-            amount = whole.get(name, 0)
+            amount = totals.get(name, 0)
             if amount % workers and (workers > 1 or amount > 1):
                 raise ArgumentError(
                     f"resources_per_trial has {amount:g} {name}(s) for the whole trial, which "
                     f"{workers} worker(s) cannot share in whole numbers. Make it a multiple of "
                     "workers_per_trial."
                 )
-        return Demand(workers, {name: n / workers for name, n in whole.items() if n})
+        return TrialResources(workers, {name: n / workers for name, n in totals.items() if n})
 
     @property
-    def placement(self) -> PlacementGroupFactory:
-        """A lone worker is the trial's own process. Beside several, that holds nothing."""
+    def placement_group(self) -> PlacementGroupFactory:
+        """The bundles to request from Tune, of which the first is for the trial's own process.
+
+        A single worker runs in that process. With several workers, the first bundle is empty.
+        """
         head: list[dict[str, float]] = [] if self.workers == 1 else [{}]
-        return PlacementGroupFactory([*head, *(dict(self.each) for _ in range(self.workers))])
+        return PlacementGroupFactory([*head, *(dict(self.per_worker) for _ in range(self.workers))])
 
-    def room(self, nodes: Sequence[Mapping[str, float]]) -> int:
-        """How many trials these nodes hold at once. ResourceError if none."""
-        fitting = (min(node.get(k, 0) / n + 1e-9 for k, n in self.each.items()) for node in nodes)
-        if trials := sum(map(int, fitting)) // self.workers:
+    def max_concurrent_trials(self, nodes: Sequence[Mapping[str, float]]) -> int:
+        """Returns how many trials fit on these nodes at once, and raises if none does."""
+        workers_per_node = (
+            min(node.get(k, 0) / n + 1e-9 for k, n in self.per_worker.items()) for node in nodes
+        )
+        if trials := sum(map(int, workers_per_node)) // self.workers:
             return trials
-        have = {name: [node.get(name, 0) for node in nodes] for name in self.each}
-        shown = (f"{' + '.join(f'{n:g}' for n in each)} {name}" for name, each in have.items())
+        totals = {name: [node.get(name, 0) for node in nodes] for name in self.per_worker}
+        amounts = (f"{' + '.join(f'{n:g}' for n in row)} {name}" for name, row in totals.items())
         remedy = "Lower resources_per_trial or workers_per_trial, or start a larger context."
-        if "GPU" in have and not any(have["GPU"]):
+        if "GPU" in totals and not any(totals["GPU"]):
             remedy = "Ray has no GPU: leave 'gpu' out of resources_per_trial."
-        raise ResourceError(f"{self}, and Ray's nodes have {' and '.join(shown)}. {remedy}")
+        raise ResourceError(f"{self}, and Ray's nodes have {' and '.join(amounts)}. {remedy}")
 
-    def make_room(self, context: RayContext) -> int:
-        """Frees idle workers' cores, and proves that a trial can start. Gives how many fit."""
+    def free_and_check(self, context: RayContext) -> int:
+        """Ends idle workers, checks that a trial can start, and returns how many fit at once."""
         context.cluster.wait_for_nodes()
-        trials = self.room(node_resources())
+        trials = self.max_concurrent_trials(node_resources())
         context.cluster.pool.drop_idle()
         wait = seconds_to_wait_for_cores(context)
-        probe = ray.util.placement_group([self.each] * self.workers)
+        probe = ray.util.placement_group([self.per_worker] * self.workers)
         try:
             if not probe.wait(wait):
-                raise self.shortage(wait)
+                raise self.shortage_error(wait)
         finally:
             ray.util.remove_placement_group(probe)
         return trials
 
-    def shortage(self, waited: float) -> ResourceError:
+    def shortage_error(self, waited: float) -> ResourceError:
         free, total = ray.available_resources(), ray.cluster_resources()
-        shown = (f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in self.each)
+        amounts = (
+            f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in self.per_worker
+        )
         return ResourceError(
-            f"{self}, and after {waited:g} s Ray has only {' and '.join(shown)} free. End what "
+            f"{self}, and after {waited:g} s Ray has only {' and '.join(amounts)} free. End what "
             "holds the rest, such as your own actors or raydp's executors, or lower "
             "resources_per_trial."
         )
 
     def __str__(self) -> str:
-        each = " and ".join(f"{amount:g} {name}" for name, amount in self.each.items())
-        return f"A trial needs {self.workers} worker(s) with {each} each"
+        amounts = " and ".join(f"{amount:g} {name}" for name, amount in self.per_worker.items())
+        return f"A trial needs {self.workers} worker(s) with {amounts} each"
 
 
-def _by_rays_names(resources: Any) -> dict[str, float]:
+def _with_ray_names(resources: Any) -> dict[str, float]:
     if not isinstance(resources, Mapping | None):
         raise ArgumentError(
             f"resources_per_trial takes a dict such as {{'cpu': 2}}, not {resources!r}."
         )
-    given = dict(resources or {})
-    if isinstance(given.get("custom_resources"), Mapping):
-        given |= given.pop("custom_resources")
-    for name, amount in given.items():
+    amounts = dict(resources or {})
+    if isinstance(amounts.get("custom_resources"), Mapping):
+        amounts |= amounts.pop("custom_resources")
+    for name, amount in amounts.items():
         if isinstance(amount, bool) or not isinstance(amount, Real) or not float(amount) >= 0:
             raise ArgumentError(
                 f"resources_per_trial[{name!r}] must be a number of at least 0, not {amount!r}."
             )
-    return {{"cpu": "CPU", "gpu": "GPU"}.get(k, k): float(amount) for k, amount in given.items()}
+    return {{"cpu": "CPU", "gpu": "GPU"}.get(k, k): float(amount) for k, amount in amounts.items()}

@@ -1,4 +1,4 @@
-"""An estimator's data, converted once, in a form that all trials can share."""
+"""Inputs for a trial's `fit` that refer to data which the driver converted once for all trials."""
 
 from dataclasses import replace
 
@@ -11,11 +11,11 @@ from orca.learn._converted_data import ConvertedData
 
 
 class RowsLostError(DataError):
-    """Only the driver can make them anew."""
+    """Raised in a trial whose rows were lost with a node. The driver must convert them again."""
 
 
-class SharedRows(TableInput):
-    """References to rows that the driver has converted and checked."""
+class SharedTable(TableInput):
+    """Holds references to rows that the driver has converted and checked."""
 
     def __init__(self, feed: TableFeed, blocks: Blocks) -> None:
         self._feed, self._blocks = feed, replace(blocks, connection=None)
@@ -45,14 +45,16 @@ class SharedRows(TableInput):
 
 
 class SharedCreator(CreatorInput):
+    """Holds a data creator that the driver has checked."""
+
     def __init__(self, feed: CreatorFeed) -> None:
         self._feed = feed
 
 
-def shared(supply: ConvertedData) -> SharedRows | SharedCreator:
-    """Converts the rows, unless that is done and none has been lost since."""
-    feed = supply.feed()
+def share(data: ConvertedData) -> SharedTable | SharedCreator:
+    """Returns an input for trials. Rows are converted the first time, and again after a loss."""
+    feed = data.feed()
     if isinstance(feed, CreatorFeed):
         return SharedCreator(feed)
-    assert supply.blocks is not None
-    return SharedRows(feed, supply.blocks)
+    assert data.blocks is not None
+    return SharedTable(feed, data.blocks)

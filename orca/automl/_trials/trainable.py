@@ -1,15 +1,12 @@
-"""The Tune trainable: a trial calls the public `fit` of a copy of the estimator."""
+"""The Tune trainable. Each trial builds an estimator with its config and calls its `fit`."""
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
 import sys
 import time
 from dataclasses import dataclass
-from numbers import Real
-from pathlib import Path
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -18,178 +15,166 @@ from ray import tune
 from ray.tune.result import RESULT_DUPLICATE
 
 from learn.errors import NonFiniteError
-from learn.state.resume_point import ResumePoint
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca.automl._driver_disk import driver_disk
-from orca.automl._objective import FAILURE, Goal
-from orca.automl._pattern import EstimatorSpec
-from orca.automl._trials.fit_thread import Epochs, StuckError
+from orca.automl._objective import ERROR_KEY, Objective
+from orca.automl._trials import checkpoints
+from orca.automl._trials.fit_thread import FitThread, TrialStuckError
 from orca.automl._trials.shared_data import RowsLostError
 from orca.automl._trials.store import TrialStore
-from orca.automl._trials.workers import Quarters
-from orca.learn._recovery.checkpoint_file import pack, unpack
+from orca.automl._trials.workers import TrialWorkerManager
+from orca.learn._spec import EstimatorSpec
+from orca.learn._workers import WorkerSettings
 from ray_context.errors import WorkerError
 from ray_context.workers.messages import ErrorReport
 
-JOB, DATA = "job", "data"  # in the depot
-STATE_FILE, MODEL_FILE = "trial.ckpt", "model.ckpt"
+# The keys in the TrialStore of the serialized TrialSpec, and of the data arguments of `fit`.
+SPEC_KEY, DATA_KEY = "spec", "data"
 
-_ROLES = ("data", "validation_data")
-_BEAT_SECONDS = 2.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    pattern: EstimatorSpec
-    arguments: dict[str, Any]  # of fit, without the data
-    goal: Goal | None  # None under the user's own Tuner
+_HEARTBEAT_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
-    """What a trial's process must know before it can open the job."""
+class TrialSpec:
+    """What all trials of an experiment have in common, apart from the data."""
 
-    depot: str
-    placement: tune.PlacementGroupFactory
+    # It is unpickled separately, so that an error in the user's code is reported as a failed trial.
+    estimator: Serialized[EstimatorSpec]
+    initial: Snapshot  # The seed and any weights from which every trial starts.
+    fit_arguments: dict[str, Any]
+    objective: Objective | None  # It is None under the user's own Tuner.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialEnvironment:
+    """What a trial's process must know before it can fetch and unpickle the TrialSpec."""
+
+    store_name: str
+    placement_group: tune.PlacementGroupFactory
+    worker_settings: WorkerSettings
     worker_env: dict[str, Any]
-    driver_node: str | None  # None where all nodes have the driver's disk
+    driver_node: str | None  # It is None if every node shares the driver's disk.
 
 
-class Trial(tune.Trainable):
-    site: ClassVar[Site]
+class EstimatorTrainable(tune.Trainable):
+    """Trains one epoch per `step`. Each experiment makes a subclass that sets `environment`.
+
+    Tune may reuse one instance, with its process and workers, for several trials in turn.
+    """
+
+    environment: ClassVar[TrialEnvironment]
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        return cls.site.placement
+        return cls.environment.placement_group
 
     def setup(self, config: dict[str, Any]) -> None:
-        """The rest waits for the first step, where a failure is that of one trial alone."""
-        libraries = self.site.worker_env.get("env_vars", {}).get("PYTHONPATH", "")
-        sys.path[:0] = filter(os.path.isdir, libraries.split(os.pathsep))
-        self._depot = TrialStore.find(self.site.depot)
-        self._quarters = Quarters(self.trial_resources or self.site.placement, self.site.worker_env)
-        self._opened: Job | None = None
-        self._epochs: Epochs | None = None
-        self._diverged: NonFiniteError | None = None  # for the next step to raise
-        self._next_beat = 0.0
-        self._settle()
+        """Prepares the process. The user's code first runs in `step`, to fail only one trial."""
+        environment = self.environment
+        python_path = environment.worker_env.get("env_vars", {}).get("PYTHONPATH", "")
+        sys.path[:0] = filter(os.path.isdir, python_path.split(os.pathsep))
+        self._store = TrialStore.find(environment.store_name)
+        self._workers = TrialWorkerManager(
+            environment.worker_settings,
+            self.trial_resources or environment.placement_group,
+            environment.worker_env,
+        )
+        self._spec: TrialSpec | None = None
+        self._fit: FitThread | None = None
+        self._divergence: NonFiniteError | None = None  # The next step raises it.
+        self._next_heartbeat = 0.0
+        self._use_driver_paths()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        is_free = self._epochs is None or self._epochs.stop()
-        self._epochs = self._diverged = None
-        self._settle()
-        return is_free
+        is_reusable = self._stop_fit()
+        self._divergence = None
+        self._use_driver_paths()
+        return is_reusable
 
     def step(self) -> dict[str, Any]:
-        self._beat()
-        goal = self._job.goal
-        if self._diverged is not None:
-            raise self._diverged
+        self._send_heartbeat()
+        objective = self._trial_spec().objective
+        if self._divergence is not None:
+            raise self._divergence
         try:
-            stats = self._begun().next(self._beat)
+            self._fit = self._fit or self._new_fit(None)
+            stats = self._fit.next_epoch(self._send_heartbeat)
             if stats is None:
-                return {RESULT_DUPLICATE: True}  # as a function does that has returned
-            return stats if goal is None else goal.judged(stats)
-        except (StuckError, RowsLostError):
-            raise
+                return {RESULT_DUPLICATE: True}  # A function trainable reports this on returning.
+            return stats if objective is None else objective.to_tune_result(stats)
+        except (TrialStuckError, RowsLostError):
+            raise  # Tune restarts the trial from its checkpoint.
         except Exception as error:
-            latest = self._epochs and self._epochs.latest
-            if goal is None and latest and isinstance(error, NonFiniteError):
-                # Tune ranks a failed trial by its last report, so that one must have no score.
-                self._diverged = error
-                return dict.fromkeys(latest.history[-1], math.nan) | {"epoch": latest.epoch + 1}
-            if goal is None:
+            if objective is not None:
+                return self._failure_result(error, objective)
+            latest = self._fit and self._fit.latest
+            if not (latest and isinstance(error, NonFiniteError)):
                 raise
-            # Not raised, since Tune would try the user's own error again as it does a loss.
-            report = ErrorReport.of(_origin(error))
-            self._depot.put((FAILURE, self.trial_id), cloudpickle.dumps((report, _trace(error))))
-            return {goal.name: math.nan, FAILURE: report.summary, "done": True}
+            # Tune ranks a failed trial by its last result. So report NaN now, and fail next time.
+            self._divergence = error
+            return dict.fromkeys(latest.history[-1], math.nan) | {"epoch": latest.epoch + 1}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        if self._epochs is None or (latest := self._epochs.latest) is None:
+        if self._fit is None or (latest := self._fit.latest) is None:
             return
-        # A trail's order tells what the snapshot is good for, which here is the config.
-        trail = ResumePoint(order=_digest(self.config), start=latest)
-        Path(checkpoint_dir, STATE_FILE).write_bytes(pack(trail, self._epochs.estimator._states))
-        if self._job.goal is None:
-            copy = self._job.pattern.copy(self._epochs.estimator._config, latest)
-            copy.save_checkpoint(Path(checkpoint_dir, MODEL_FILE))
+        checkpoints.write(checkpoint_dir, latest, self._fit.spec, self.config)
+        if self._trial_spec().objective is None:
+            estimator = self._fit.spec.build(latest, workers=self._workers)
+            estimator.save_checkpoint(os.path.join(checkpoint_dir, checkpoints.MODEL_FILE))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
-        if (file := Path(checkpoint, STATE_FILE)).exists():
-            if self._epochs is not None:
-                self._epochs.stop()
-            self._epochs = None
-            epochs = self._begun()
-            trail = unpack(file.read_bytes(), str(file), epochs.estimator._states)
-            epochs.go_on_from(trail.start, same_config=trail.order == _digest(self.config))
+        spec = self._trial_spec().estimator.open()
+        if (snapshot := checkpoints.read_for_config(checkpoint, spec, self.config)) is not None:
+            self._stop_fit()
+            self._fit = self._new_fit(snapshot)
 
     def cleanup(self) -> None:
-        if self._epochs is not None:
-            self._epochs.stop()
-        self._quarters.close()
+        self._stop_fit()
+        self._workers.release()
 
-    @property
-    def _job(self) -> Job:
-        self._opened = self._opened or self._depot.shared(JOB).open()
-        return self._opened
+    def _trial_spec(self) -> TrialSpec:
+        self._spec = self._spec or self._store.get_object(SPEC_KEY).open()
+        return self._spec
 
-    def _begun(self) -> Epochs:
-        if self._epochs is None:
-            # Opened anew, since callbacks carry what the last trial did to them.
-            job = self._depot.shared(JOB).open()
-            arguments = job.arguments | dict(zip(_ROLES, self._depot.shared(DATA), strict=False))
-            config = with_batch_size(self.config, arguments["batch_size"])
-            arguments["batch_size"] = config.get("batch_size")
-            self._epochs = Epochs(job.pattern, config, self._quarters, lambda e: e.fit(**arguments))
-        return self._epochs
+    def _new_fit(self, checkpoint: Snapshot | None) -> FitThread:
+        # Each trial unpickles its own copy, because an earlier trial may have changed callbacks.
+        spec: TrialSpec = self._store.get_object(SPEC_KEY).open()
+        arguments = spec.fit_arguments | self._store.get_object(DATA_KEY)
+        config = with_batch_size(self.config, arguments["batch_size"])
+        arguments["batch_size"] = config.get("batch_size")
+        estimator = spec.estimator.open().with_config(config)
+        return FitThread(estimator, self._workers, arguments, spec.initial, checkpoint)
 
-    def _settle(self) -> None:
-        """Gives paths the meaning that they have on an estimator's workers."""
+    def _stop_fit(self) -> bool:
+        """Ends the current call of `fit`, if any, and returns whether it has ended in time."""
+        fit, self._fit = self._fit, None
+        return fit is None or fit.stop()
+
+    def _failure_result(self, error: Exception, objective: Objective) -> dict[str, Any]:
+        """Reports an error as the trial's last result, since Tune would retry a raised one."""
+        is_wrapped = type(error) is WorkerError and error.__cause__ is not None
+        report = ErrorReport.of((is_wrapped and error.__cause__) or error)
+        trace = str(error) if isinstance(error, WorkerError) else ErrorReport.of(error).trace
+        self._store.put_error(self.trial_id, cloudpickle.dumps((report, trace)))
+        return {objective.name: math.nan, ERROR_KEY: report.summary, "done": True}
+
+    def _use_driver_paths(self) -> None:
+        """Undoes Tune's change of working directory, and sends checkpoints to the driver's disk."""
         os.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", os.curdir))
-        storage, node = self._storage, self.site.driver_node
+        storage, node = self._storage, self.environment.driver_node
         if node and storage and isinstance(storage.storage_filesystem, fs.LocalFileSystem):
             storage.storage_filesystem = driver_disk(node)
 
-    def _beat(self) -> None:
-        if (now := time.monotonic()) >= self._next_beat:
-            self._next_beat = now + _BEAT_SECONDS
-            self._depot.stamp(self.trial_id)
+    def _send_heartbeat(self) -> None:
+        if (now := time.monotonic()) >= self._next_heartbeat:
+            self._next_heartbeat = now + _HEARTBEAT_SECONDS
+            self._store.send_heartbeat(self.trial_id)
 
 
-def with_batch_size(config: dict[str, Any], usual: int | None) -> dict[str, Any]:
-    """As creators get it. With no size from either, the estimator has one of its own."""
-    size = config.get("batch_size", usual)
-    if isinstance(size, float) and size.is_integer():  # 32.0, of a searcher
+def with_batch_size(config: dict[str, Any], default: int | None) -> dict[str, Any]:
+    """Returns a trial's config as its creators see it, with an integer `batch_size` if known."""
+    size = config.get("batch_size", default)
+    if isinstance(size, float) and size.is_integer():  # Some searchers suggest only floats.
         size = int(size)
     return config | ({} if size is None else {"batch_size": size})
-
-
-def snapshot_in(folder: str, pattern: EstimatorSpec) -> Snapshot:
-    """Of a checkpoint on this machine."""
-    file = Path(folder, STATE_FILE)
-    return unpack(file.read_bytes(), str(file), pattern.kind._states).start
-
-
-def _digest(config: dict[str, Any]) -> str:
-    return hashlib.sha256(repr(_plain(config)).encode()).hexdigest()
-
-
-def _plain(value: Any) -> Any:
-    """Alike in every process, which neither an object's repr nor its pickle is."""
-    if isinstance(value, dict):
-        return sorted((str(key), repr(_plain(item))) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, str | Real | None):
-        return str(value)
-    return getattr(value, "__qualname__", type(value).__qualname__)
-
-
-def _origin(error: Exception) -> BaseException:
-    """The user's own exception, where a worker of a group has raised it."""
-    return error.__cause__ if type(error) is WorkerError and error.__cause__ else error
-
-
-def _trace(error: Exception) -> str:
-    return str(error) if isinstance(error, WorkerError) else ErrorReport.of(error).trace

@@ -1,10 +1,10 @@
-"""A trial's workers: its own process, or a group inside its placement group."""
+"""Provides a trial's workers: its own process, or a group of actors in its placement group."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,7 +12,7 @@ import ray
 from ray.tune import PlacementGroupFactory
 
 from learn.errors import ArgumentError
-from orca.learn._workers import WorkerManager
+from orca.learn._workers import WorkerManager, WorkerSettings
 from ray_context import ray_nodes
 from ray_context.sizing import WorkerShape
 from ray_context.workers.call import OnMessage
@@ -21,69 +21,71 @@ from ray_context.workers.pool import Lease
 from ray_context.workers.worker import LOOPBACK, Worker, WorkerSlot
 
 
-class Quarters:
-    """One process's workers. They serve each trial that Tune gives that process."""
+class TrialWorkerManager(WorkerManager):
+    """Provides workers from a trial's placement group, because a trial has no RayContext.
 
-    def __init__(self, resources: PlacementGroupFactory, runtime_env: dict[str, Any]) -> None:
-        bundles, self._is_own = resources.bundles, not resources.head_bundle_is_empty
-        if len(bundles) > 1 and (self._is_own or any(own != bundles[0] for own in bundles)):
+    The same workers serve every trial that Tune runs in this process.
+    """
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        resources: PlacementGroupFactory,
+        runtime_env: dict[str, Any],
+    ) -> None:
+        super().__init__(settings)
+        bundles, self._in_process = resources.bundles, not resources.head_bundle_is_empty
+        are_equal = all(bundle == bundles[0] for bundle in bundles)
+        if len(bundles) > 1 and (self._in_process or not are_equal):
             raise ArgumentError(
                 "A trial takes one bundle, or an empty one and then an equal one for each worker. "
                 "Pass as_trainable workers_per_trial= and resources_per_trial= instead."
             )
         cores, gpus = max(1, int(bundles[0].get("CPU", 0))), math.ceil(bundles[0].get("GPU", 0))
-        self.shape = WorkerShape(1, len(bundles), cores, gpus)
+        self._shape = WorkerShape(1, len(bundles), cores, gpus)
         self._runtime_env = runtime_env
-        self._group: Any = None
-
-    def group(self) -> WorkerGroup:
-        if self._group is None or self._group.closed:
-            if self._is_own:
-                self._group = _OwnProcess(self.shape)
-            else:
-                placement, cores = ray.util.get_current_placement_group(), self.shape.cores
-                assert placement is not None
-                self._group = WorkerGroup(placement, cores, self._runtime_env, borrowed=True)
-        return self._group
-
-    def drop_lost(self) -> bool:
-        is_idle = isinstance(self._group, WorkerGroup) and not self._group.closed
-        if is_lost := is_idle and not self._group.is_alive():
-            self.close()
-        return is_lost
+        self._group: Any = None  # A WorkerGroup or an _InProcessGroup, once one is needed.
 
     @property
     def is_stuck(self) -> bool:
-        """A group watches its own workers. Nothing but another thread can watch this process."""
-        return isinstance(self._group, _OwnProcess) and time.monotonic() > self._group.deadline
+        """Whether a call in this process has made no progress within its timeout.
 
-    def close(self) -> None:
-        if self._group is not None:
-            self._group.close()
-
-
-class TrialWorkerManager(WorkerManager):
-    """Has no RayContext, since a trial is not the driver."""
-
-    def __init__(self, quarters: Quarters, *args: Any) -> None:
-        super().__init__(*args)
-        self._quarters = quarters
+        A WorkerGroup detects that by itself. An in-process call can only be watched from another
+        thread.
+        """
+        return isinstance(self._group, _InProcessGroup) and time.monotonic() > self._group.deadline
 
     def shape(self) -> WorkerShape:
-        return self._quarters.shape
+        return self._shape
 
-    def was_lost(self) -> bool:
-        return self._quarters.drop_lost()
+    def drop_lost(self) -> bool:
+        is_open = isinstance(self._group, WorkerGroup) and not self._group.closed
+        if is_lost := is_open and not self._group.is_alive():
+            self.release()
+        return is_lost
 
     def await_nodes(self, shape: WorkerShape) -> None:
         ray_nodes.wait_for_failure_detection()
 
-    def _lease(self, shape: WorkerShape) -> AbstractContextManager[Lease]:
-        return nullcontext(Lease(self._quarters.group(), None))
+    def lease(self, shape: WorkerShape, kind: Hashable) -> AbstractContextManager[Lease]:
+        if self._group is None or self._group.closed:
+            self._group = self._start_group()
+        return nullcontext(Lease(self._group, None))
+
+    def release(self) -> None:
+        if self._group is not None:
+            self._group.close()
+
+    def _start_group(self) -> WorkerGroup | _InProcessGroup:
+        if self._in_process:
+            return _InProcessGroup(self._shape)
+        placement_group = ray.util.get_current_placement_group()
+        assert placement_group is not None
+        return WorkerGroup(placement_group, self._shape.cores, self._runtime_env, borrowed=True)
 
 
-class _OwnProcess(Worker):
-    """A group of one, whose calls run in the caller's thread."""
+class _InProcessGroup(Worker):
+    """Acts as a WorkerGroup of one worker, and as that worker. Calls run on the caller's thread."""
 
     closed = False
 
@@ -112,9 +114,9 @@ class _OwnProcess(Worker):
 
     def send(self, message: Any) -> None:
         if self._on_message is not None:
-            self.deadline = math.inf  # it may wait for Tune
+            self.deadline = math.inf  # The handler blocks while Tune pauses the trial.
             self._on_message(0, message)
             self.deadline = time.monotonic() + self._timeout
 
     def close(self) -> None:
-        """The runner is closed when the next is built, or goes with the process."""
+        """Does nothing. The runner is closed when the next one is built, or with the process."""

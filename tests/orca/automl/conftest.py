@@ -7,7 +7,7 @@ from tests.orca.automl.reference import TRAIN, VALIDATION
 
 @pytest.fixture(scope="package")
 def spark():
-    """One local Spark, with Ray beside it, for all the tests of this folder."""
+    """Starts one local Spark and Ray for all the tests of this folder."""
     init_orca_context(cluster_mode="local", cores=2, conf=SPARK_CONF)
     yield OrcaContext.get_spark_session()
     stop_orca_context()

@@ -1,4 +1,4 @@
-"""A linear regression by gradient descent on all rows at once, in NumPy."""
+"""The reference for the searches: a linear regression by full-batch gradient descent in NumPy."""
 
 import numpy as np
 
@@ -10,16 +10,16 @@ def _rows(count, seed):
 
 
 TRAIN, VALIDATION = _rows(41, 0), _rows(23, 1)
-WHOLE = 64  # a batch size that takes all rows
+FULL_BATCH = 64  # This batch size covers all rows.
 COLUMNS = {"feature_cols": ["a", "b"], "label_cols": ["y"]}
 
 
 def weights(rates):
-    """From zero, after an epoch at each of these rates. The bias comes last."""
-    x, found = np.c_[TRAIN[0], np.ones(len(TRAIN[0]))], [np.zeros(3)]
+    """Returns the weights, with the bias last, after each epoch at these rates from zero."""
+    x, history = np.c_[TRAIN[0], np.ones(len(TRAIN[0]))], [np.zeros(3)]
     for rate in rates:
-        found.append(found[-1] - rate * 2 * x.T @ (x @ found[-1] - TRAIN[1]) / len(x))
-    return found[1:]
+        history.append(history[-1] - rate * 2 * x.T @ (x @ history[-1] - TRAIN[1]) / len(x))
+    return history[1:]
 
 
 def scores(metric, rate, epochs):

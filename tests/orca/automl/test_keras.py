@@ -1,3 +1,5 @@
+"""Tests searches of Keras models against the same gradient descent in NumPy."""
+
 import numpy as np
 import pytest
 from ray import tune
@@ -6,7 +8,7 @@ from sklearn.metrics import r2_score
 from orca.automl import hp
 from orca.automl.auto_estimator import AutoEstimator
 from tests.orca.automl import reference
-from tests.orca.automl.reference import COLUMNS, TRAIN, VALIDATION, WHOLE
+from tests.orca.automl.reference import COLUMNS, FULL_BATCH, TRAIN, VALIDATION
 
 slow = pytest.mark.slow
 
@@ -28,7 +30,7 @@ def weights_of(model):
 )
 def test_distributed_trials_are_scored_on_all_rows(frames, backend):
     auto = AutoEstimator.from_keras(model_creator=line, workers_per_trial=2, backend=backend)
-    space = {"lr": hp.grid_search([0.05, 0.3]), "batch_size": WHOLE}
+    space = {"lr": hp.grid_search([0.05, 0.3]), "batch_size": FULL_BATCH}
     auto.fit(frames[0], 3, frames[1], "mdape", search_space=space, **COLUMNS)
     expected = [reference.scores(reference.mdape, rate, 3) for rate in (0.3, 0.05)]
     assert auto.results().mdape.tolist() == pytest.approx(np.min(expected, 1), rel=1e-4)
@@ -44,7 +46,7 @@ def test_a_creator_without_validation_data_in_either_keras(spark):
         return tf.data.Dataset.from_tensor_slices(TRAIN).batch(config["batch_size"])
 
     auto = AutoEstimator.from_keras(model_creator=line, resources_per_trial={"cpu": 2})
-    space = {"lr": 0.1, "batch_size": WHOLE, "library": hp.grid_search(["keras", "tf_keras"])}
+    space = {"lr": 0.1, "batch_size": FULL_BATCH, "library": hp.grid_search(["keras", "tf_keras"])}
     auto.fit(rows, 2, metric="r2", search_space=space)
     last = reference.weights([0.1] * 2)[-1]
     expected = r2_score(TRAIN[1], TRAIN[0] @ last[:2] + last[2])
@@ -79,16 +81,16 @@ def test_a_trainable_keeps_a_callbacks_state_over_its_epochs(spark, tmp_path):
 
     estimator = Estimator.from_keras(model_creator=line, config={"lr": 0.0})
     stopping = keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True)
-    arguments = {"validation_data": VALIDATION, "batch_size": WHOLE, "callbacks": [stopping]}
+    arguments = {"validation_data": VALIDATION, "batch_size": FULL_BATCH, "callbacks": [stopping]}
     results = tune.Tuner(
         estimator.as_trainable(TRAIN, epochs=5, **arguments),
         param_space={"lr": hp.grid_search([1.2, 0.1])},
         tune_config=tune.TuneConfig(reuse_actors=True),
         run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0),
     ).fit()
-    for result, (rate, epochs, kept) in zip(results, [(1.2, 3, 1), (0.1, 5, 5)], strict=True):
+    for result, (rate, epochs, best_epoch) in zip(results, [(1.2, 3, 1), (0.1, 5, 5)], strict=True):
         expected = reference.scores(reference.mse, rate, epochs)
         assert result.metrics_dataframe.val_loss.tolist() == pytest.approx(expected, rel=1e-4)
         estimator.load_checkpoint(f"{result.checkpoint.path}/model.ckpt")
-        best = reference.weights([rate] * kept)[-1]
+        best = reference.weights([rate] * best_epoch)[-1]
         assert weights_of(estimator.get_model()) == pytest.approx(best, rel=1e-4)

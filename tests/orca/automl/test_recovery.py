@@ -1,4 +1,4 @@
-"""A trial goes on from its checkpoint: after a loss, and when a scheduler has paused it."""
+"""Tests that a trial continues from its checkpoint after a failure or a scheduler's pause."""
 
 import os
 import signal
@@ -13,8 +13,7 @@ from orca.errors import WorkerError
 from ray_context.workers import heartbeat
 from tests.faults import Fault
 from tests.orca.automl import reference
-from tests.orca.automl.test_search import fit
-from tests.orca.automl.torch_models import search, weights_of
+from tests.orca.automl.torch_models import fit, search, weights_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 
@@ -24,26 +23,26 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
     [signal.SIGKILL, signal.SIGSTOP, lambda: time.sleep(600)],
     ids=["killed", "frozen", "stuck"],
 )
-def test_a_trial_whose_process_is_lost_goes_on_from_its_last_epoch(ending, tmp_path, monkeypatch):
+def test_a_trial_whose_process_is_lost_continues_from_its_last_epoch(ending, tmp_path, monkeypatch):
     monkeypatch.setattr(heartbeat, "PERIOD_SECONDS", 1)
     fault, auto = Fault(tmp_path / "fault", (3,), ending), search(timeout=5)
     table = fit(auto, [0.1], epochs=4, space={"at_step": fault})
     fault.assert_fired()
-    assert fault.count == 5  # only the third step was taken twice
+    assert fault.count == 5  # Only the third step ran twice.
     assert (table.restarts[0.1], table.epochs[0.1]) == (1, 4)
     assert weights_of(auto.get_best_model()) == pytest.approx(reference.weights([0.1] * 4)[-1])
 
 
 def test_rows_that_are_lost_with_a_trial_are_converted_again(frames, tmp_path):
-    keeper = to_blocks(frames[0]).owners[0]
-    pid = ray.get(keeper.__ray_call__.remote(lambda _: os.getpid()))
+    owner = to_blocks(frames[0]).owners[0]
+    pid = ray.get(owner.__ray_call__.remote(lambda _: os.getpid()))
 
     def lose_both():
         os.kill(pid, signal.SIGKILL)
         os.kill(os.getpid(), signal.SIGKILL)
 
     fault, auto = Fault(tmp_path / "fault", (2,), lose_both), search()
-    space = {"lr": 0.1, "batch_size": reference.WHOLE, "at_step": fault}
+    space = {"lr": 0.1, "batch_size": reference.FULL_BATCH, "at_step": fault}
     auto.fit(frames[0], 3, frames[1], search_space=space, **reference.COLUMNS)
     fault.assert_fired()
     assert not psutil.pid_exists(pid)
@@ -57,14 +56,12 @@ def test_a_trial_that_is_always_lost_is_given_up(tmp_path):
     fault.assert_fired()
 
 
-def test_hyperband_pauses_trials_and_they_go_on_exactly():
-    rates, arguments = (
-        [0.01, 0.02, 0.03, 0.04, 0.05, 0.06],
-        {"scheduler_params": {"reduction_factor": 2}},
-    )
+def test_hyperband_pauses_trials_and_they_continue_exactly():
+    rates = [0.01, 0.02, 0.03, 0.04, 0.05, 0.06]
+    arguments = {"scheduler_params": {"reduction_factor": 2}}
     auto = search(resources_per_trial={"cpu": 2})
     table = fit(auto, rates, epochs=4, scheduler="hyperband", **arguments)
-    assert table.epochs[rates[3:]].tolist() == [2, 4, 4]  # the bracket that pauses after two
+    assert table.epochs[rates[3:]].tolist() == [2, 4, 4]  # This bracket pauses after epoch 2.
     for rate, epochs in table.epochs.items():
         expected = reference.scores(reference.mse, rate, epochs)[-1]
         assert table.mse[rate] == pytest.approx(expected, rel=1e-5)

@@ -1,14 +1,19 @@
+"""A linear PyTorch model, and shortcuts for searches over it."""
+
 import os
 
 import numpy as np
 import torch
 from torch import nn
 
+from orca.automl import hp
 from orca.automl.auto_estimator import AutoEstimator
+from orca.automl.pytorch_utils import LR_NAME
+from tests.orca.automl.reference import FULL_BATCH, TRAIN, VALIDATION
 
 
 class Line(nn.Linear):
-    """Starts from zero. `config["at_step"]` is called in each training step, on the last rank."""
+    """A linear model with zero weights. The last rank calls `config["at_step"]` in each step."""
 
     def __init__(self, config):
         if config.get("lr") == "bad":
@@ -30,8 +35,15 @@ def _is_last_rank():
 
 
 def search(**arguments):
-    usual = {"model_creator": Line, "optimizer": "SGD", "loss": "MSELoss"}
-    return AutoEstimator.from_torch(**usual | arguments)
+    defaults = {"model_creator": Line, "optimizer": "SGD", "loss": "MSELoss"}
+    return AutoEstimator.from_torch(**defaults | arguments)
+
+
+def fit(auto, rates, **arguments):
+    """Searches a grid of learning rates, and returns the results indexed by the rate."""
+    space = {LR_NAME: hp.grid_search(rates), "batch_size": FULL_BATCH} | arguments.pop("space", {})
+    auto.fit(TRAIN, validation_data=VALIDATION, search_space=space, **{"metric": "mse"} | arguments)
+    return auto.results().set_index("config/lr")
 
 
 def weights_of(model):

@@ -1,4 +1,4 @@
-"""A package of its own, so that its hosts are gone before the local context starts."""
+"""These tests have their own package, so that the hosts end before the local context starts."""
 
 from tests.hosts.conftest import hosts
 from tests.hosts.test_ray_cluster import address

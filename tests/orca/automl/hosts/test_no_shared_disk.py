@@ -1,3 +1,5 @@
+"""Tests a search on hosts that share no file system with the driver."""
+
 import os
 import signal
 from pathlib import Path
@@ -6,15 +8,14 @@ import pytest
 
 from orca import init_orca_context
 from tests.orca.automl import reference
-from tests.orca.automl.test_search import fit
-from tests.orca.automl.torch_models import search, weights_of
+from tests.orca.automl.torch_models import fit, search, weights_of
 
 pytestmark = pytest.mark.hosts
 
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_checkpoints_reach_the_driver_and_come_back_after_a_loss(address, hosts, workers, tmp_path):
-    record = Path(f"/tmp/steps-{workers}")  # each host has its own
+    record = Path(f"/tmp/steps-{workers}")  # Each host has its own /tmp.
 
     def third_step_dies():
         assert not (tmp_path / "on the driver").exists()
@@ -31,6 +32,6 @@ def test_checkpoints_reach_the_driver_and_come_back_after_a_loss(address, hosts,
     counts = [
         file.stat().st_size for host in hosts for file in host.root.glob(f"tmp/{record.name}")
     ]
-    assert sum(counts) == 5  # only the third step was taken twice
+    assert sum(counts) == 5  # Only the third step ran twice.
     assert table.restarts[0.1] == 1
     assert weights_of(auto.get_best_model()) == pytest.approx(reference.weights([0.1] * 4)[-1])

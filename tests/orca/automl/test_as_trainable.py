@@ -1,4 +1,4 @@
-"""An estimator under a plain Tuner."""
+"""Tests `Estimator.as_trainable` under the user's own Tuner."""
 
 import gc
 
@@ -12,7 +12,7 @@ from orca.errors import ArgumentError
 from orca.learn.metrics import MAE
 from orca.learn.pytorch import Estimator
 from tests.orca.automl import reference
-from tests.orca.automl.reference import COLUMNS, TRAIN, WHOLE
+from tests.orca.automl.reference import COLUMNS, FULL_BATCH, TRAIN
 from tests.orca.automl.torch_models import Line, weights_of
 from tests.waiting import eventually
 
@@ -31,21 +31,21 @@ def test_the_arguments_are_checked_on_the_driver(frames):
         estimator().as_trainable(TRAIN, resume=True)
 
 
-def test_the_rows_go_with_the_trainable(spark):
+def test_the_rows_are_freed_with_the_trainable(spark):
     trainable = estimator().as_trainable(TRAIN)
-    assert (name := trainable.site.depot) in ray.util.list_named_actors()
+    assert (name := trainable.environment.store_name) in ray.util.list_named_actors()
     del trainable
     gc.collect(), gc.collect()
     assert eventually(lambda: name not in ray.util.list_named_actors())
 
 
 @pytest.mark.slow
-def test_trials_go_on_from_a_trained_estimator_whose_workers_hold_all_cores(frames, tmp_path):
+def test_trials_continue_from_a_trained_estimator_whose_workers_hold_all_cores(frames, tmp_path):
     trained = estimator(workers_per_node=2)
-    trained.fit(TRAIN, batch_size=WHOLE)
+    trained.fit(TRAIN, batch_size=FULL_BATCH)
     results = tune.Tuner(
         trained.as_trainable(frames[0], epochs=2, validation_data=frames[1], **COLUMNS),
-        param_space={"lr": hp.grid_search([0.3, "bad", 0.1]), "batch_size": WHOLE},
+        param_space={"lr": hp.grid_search([0.3, "bad", 0.1]), "batch_size": FULL_BATCH},
         tune_config=tune.TuneConfig(metric="val_mae", mode="min", reuse_actors=True),
         run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0),
     ).fit()
@@ -69,7 +69,7 @@ def test_a_trials_schedule_is_sized_for_all_of_its_epochs(spark, tmp_path):
     scheduled = estimator(scheduler_creator=falling)
     [result] = tune.Tuner(
         scheduled.as_trainable(TRAIN, epochs=3),
-        param_space={"lr": 0.3, "batch_size": WHOLE},
+        param_space={"lr": 0.3, "batch_size": FULL_BATCH},
         run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0),
     ).fit()
     scheduled.load_checkpoint(f"{result.checkpoint.path}/model.ckpt")

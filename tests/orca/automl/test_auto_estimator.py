@@ -1,4 +1,4 @@
-"""Whole searches of PyTorch models, checked against the same descent in NumPy."""
+"""Tests whole searches of PyTorch models against the same gradient descent in NumPy."""
 
 import signal
 
@@ -12,25 +12,18 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from orca import OrcaContext
 from orca.automl import hp
-from orca.automl.pytorch_utils import LR_NAME
 from orca.data import XShards
 from orca.errors import ArgumentError, DataError, ResourceError, WorkerError
 from orca.learn import _workers
 from orca.learn.pytorch import Estimator
 from tests.faults import Fault
 from tests.orca.automl import reference
-from tests.orca.automl.reference import COLUMNS, TRAIN, VALIDATION, WHOLE
-from tests.orca.automl.torch_models import Line, search, weights_of
+from tests.orca.automl.reference import COLUMNS, FULL_BATCH, TRAIN, VALIDATION
+from tests.orca.automl.torch_models import Line, fit, search, weights_of
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("spark")
 slow = pytest.mark.slow
-
-
-def fit(auto, rates, **arguments):
-    space = {LR_NAME: hp.grid_search(rates), "batch_size": WHOLE} | arguments.pop("space", {})
-    auto.fit(TRAIN, validation_data=VALIDATION, search_space=space, **{"metric": "mse"} | arguments)
-    return auto.results().set_index("config/lr")
 
 
 @pytest.mark.smoke
@@ -38,7 +31,7 @@ def test_a_search_of_a_data_frame(spark, frames, tmp_path, capfd):
     reads, handler = spark.sparkContext.accumulator(0), signal.getsignal(signal.SIGINT)
     train = frames[0].withColumn("y", F.udf(lambda y: reads.add(1) or y, "double")("y"))
     auto = search(logs_dir=tmp_path / "a b#", name="line", resources_per_trial={"cpu": 2})
-    space = {"lr": hp.grid_search([0.01, "bad", 0.3, 1.2]), "batch_size": WHOLE}
+    space = {"lr": hp.grid_search([0.01, "bad", 0.3, 1.2]), "batch_size": FULL_BATCH}
     capfd.readouterr()
     auto.fit(train, 4, frames[1], "mdape", search_space=space, **COLUMNS)
 
@@ -53,7 +46,7 @@ def test_a_search_of_a_data_frame(spark, frames, tmp_path, capfd):
         expected = reference.scores(reference.mdape, rate, 4)
         assert table.mdape[row] == pytest.approx(min(expected), rel=1e-4)
         assert table.best_epoch[row] == np.argmin(expected) + 1
-    assert auto.get_best_config() == {"lr": 0.3, "batch_size": WHOLE}
+    assert auto.get_best_config() == {"lr": 0.3, "batch_size": FULL_BATCH}
     best = reference.weights([0.3] * 4)[table.best_epoch[0] - 1]
     assert weights_of(auto.get_best_model()) == pytest.approx(best, rel=1e-5)
 
@@ -152,7 +145,7 @@ def test_creators_a_threshold_and_a_remote_copy():
 
     expected = reference.scores(reference.mse, 0.1, 9)
     auto = search(remote_dir="memory://searches", name="line")
-    space = {"lr": 0.1, "batch_size": hp.quniform(WHOLE, WHOLE + 2, 1)}
+    space = {"lr": 0.1, "batch_size": hp.quniform(FULL_BATCH, FULL_BATCH + 2, 1)}
     threshold = (expected[1] + expected[2]) / 2
     auto.fit(loader(TRAIN), 9, loader(VALIDATION), None, None, threshold, search_space=space)
     [row] = auto.results().itertuples()
@@ -185,9 +178,9 @@ def test_a_seed_repeats_a_search_that_has_a_failed_trial(searcher):
         space = {"lr": hp.uniform(0.01, 0.2), "batch_size": 8}
         space |= {"extra": hp.choice_n(range(50), 1, 5)} if searcher == "random" else {}
         auto = search(model_creator=model, seed=1, resources_per_trial={"cpu": 2})
-        given = {"points_to_evaluate": [{"lr": 0.125}]}
-        how = {"search_space": space, "search_alg": searcher, "search_alg_params": given}
-        auto.fit(TRAIN, 1, VALIDATION, "r2", n_sampling=5, **how)
+        params = {"points_to_evaluate": [{"lr": 0.125}]}
+        arguments = {"search_space": space, "search_alg": searcher, "search_alg_params": params}
+        auto.fit(TRAIN, 1, VALIDATION, "r2", n_sampling=5, **arguments)
         return auto.results().drop(columns=["trial_id", "seconds"])
 
     first = run()
@@ -201,7 +194,7 @@ def test_a_seed_repeats_a_search_that_has_a_failed_trial(searcher):
 def test_bayesopt_on_xshards_and_the_epochs_before_a_late_failure(tmp_path):
     train, validation = (XShards.partition({"x": x, "y": y}, 2) for x, y in (TRAIN, VALIDATION))
     calls, auto = Fault(tmp_path / "calls", (3,), lambda: 1 / 0), search()
-    space = {"lr": hp.uniform(0.01, 0.2), "batch_size": WHOLE, "at_step": calls}
+    space = {"lr": hp.uniform(0.01, 0.2), "batch_size": FULL_BATCH, "at_step": calls}
     with pytest.raises(WorkerError, match="All 1 trial"):
         auto.fit(train, 5, validation, "mse", search_space=space, search_alg="bayesopt")
     expected = reference.weights([auto.get_best_config()["lr"]] * 2)[-1]

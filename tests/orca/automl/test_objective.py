@@ -1,0 +1,89 @@
+"""Tests how a search reads its metric from an epoch's statistics, and when a trial is done."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from orca.automl._metrics import FORMULAS
+from orca.automl._objective import Objective
+from orca.errors import ArgumentError
+
+
+def make_objective(metric, mode=None, threshold=None, compiled=False):
+    return Objective.of(metric, mode, threshold, 5, has_compiled_metrics=compiled)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_named_metric_has_a_default_mode(name):
+    assert make_objective(name).mode == ("max" if name in ("r2", "accuracy") else "min")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("rsme",), "Did you mean 'rmse'"),
+        (("auc", None, None, True), "compiled with, pass metric_mode="),
+        (("auc", "max"), "must be one of"),
+        ((lambda true, predicted: 0,), "needs metric_mode"),
+        ((lambda true: 0, "min"), r"\(y_true, y_pred\)"),
+        (("mse", "lowest"), "metric_mode must be"),
+        (("mse", None, "0.1"), "metric_threshold must be a number"),
+    ],
+)
+def test_a_wrong_objective_is_refused(arguments, message):
+    with pytest.raises(ArgumentError, match=message):
+        make_objective(*arguments)
+
+
+def test_a_trial_is_done_at_its_threshold_or_its_last_epoch():
+    def is_done(objective, epoch, score):
+        return objective.to_tune_result({"epoch": epoch, "val_orca_score": score})["done"]
+
+    low, high = make_objective("mse", None, 1), make_objective("r2", None, 0.5)
+    assert [is_done(low, 1, score) for score in (2, 1, 0, math.nan)] == [False, True, True, False]
+    assert [is_done(high, 1, score) for score in (0, 1)] == [False, True]
+    assert [is_done(make_objective("mse"), epoch, 0) for epoch in (4, 5)] == [False, True]
+
+
+def test_a_compiled_metric_is_read_from_the_statistics():
+    objective = make_objective("auc", "max", compiled=True)
+    assert objective.to_tune_result({"epoch": 1, "auc": 0.9, "val_auc": 0.7})["auc"] == 0.7
+    with pytest.raises(ArgumentError, match=r"not compiled with the metric 'auc'. It has \['loss'"):
+        objective.to_tune_result({"epoch": 1, "val_loss": 0.7})
+
+
+@pytest.mark.parametrize(
+    ("asked", "reported"),
+    [
+        ("output_acc", "output_accuracy"),
+        ("val_output_acc", "output_accuracy"),
+        ("acc", "accuracy"),
+        ("output_accuracy", "output_acc"),
+        ("my_price_mae", "my_price_mean_absolute_error"),
+        ("mean_squared_error", "MSE"),
+    ],
+)
+def test_a_compiled_metric_is_found_under_its_short_or_its_long_name(asked, reported):
+    objective, name = make_objective(asked, "max", compiled=True), asked.removeprefix("val_")
+    others = {"epoch": 1, reported: 0.9, "val_other_accuracy": 0.1}
+    assert objective.to_tune_result(others | {f"val_{reported}": 0.7})[name] == 0.7
+    assert (
+        objective.to_tune_result(others | {f"val_{reported}": 0.7, f"val_{name}": 0.6})[name] == 0.6
+    )
+    with pytest.raises(ArgumentError, match="not compiled with"):
+        objective.to_tune_result(others)
+
+
+def test_a_models_own_metric_called_score_is_not_taken_for_the_objective():
+    objective = Objective.of("auc", "max", None, 9, has_compiled_metrics=True)
+    assert objective.to_tune_result({"epoch": 1, "val_score": 9.0, "val_auc": 0.7})["auc"] == 0.7
+
+
+def test_under_a_scheduler_a_trial_that_diverges_ends():
+    objective, stats = (
+        Objective.of(None, None, None, 9, has_compiled_metrics=False),
+        {"epoch": 1, "val_loss": math.nan},
+    )
+    assert not objective.to_tune_result(stats)["done"]
+    assert replace(objective, stop_on_nan=True).to_tune_result(stats)["done"]
