@@ -64,9 +64,8 @@ def probe(df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | Non
     """Returns the model's output for the first row, or None if the DataFrame is empty."""
     # Spark stops reading partitions early only if the limit is the last step of the plan. So the
     # row is first collected inside the JVM, which preserves its types, and then converted to Arrow.
-    first = (
-        spark_columns.select_with_safe_names(df, names).limit(1)._jdf.toDF()
-    )  # spark.range holds Longs.
+    # toDF is needed because the Dataset behind spark.range holds Longs instead of Rows.
+    first = spark_columns.select_with_safe_names(df, names).limit(1)._jdf.toDF()
     if (rows := first.collectAsList()).isEmpty():
         return None
     row = DataFrame(first.sparkSession().createDataFrame(rows, first.schema()), df.sparkSession)
@@ -93,10 +92,10 @@ def with_predictions(
     as_array = output_columns.is_array_of_outputs(sample, names)
     result_names = [*df.columns, *columns]
     # Names that mapInArrow cannot resolve are replaced by positions, and restored at the end.
-    is_plain = spark_columns.are_safe_names(result_names)
-    source = df if is_plain else spark_columns.with_positional_names(df)
+    has_safe_names = spark_columns.are_safe_names(result_names)
+    source = df if has_safe_names else spark_columns.with_positional_names(df)
     new_fields = [
-        sql.StructField(name if is_plain else f"_{number}", spark_type_of(column, as_array))
+        sql.StructField(name if has_safe_names else f"_{number}", spark_type_of(column, as_array))
         for number, (name, column) in enumerate(columns.items(), len(df.columns))
     ]
     job = _ScoringJob(
@@ -110,7 +109,7 @@ def with_predictions(
     result = source.mapInArrow(
         partial(_score_partition, job), sql.StructType(source.schema.fields + new_fields)
     )
-    return result if is_plain else result.toDF(*result_names)
+    return result if has_safe_names else result.toDF(*result_names)
 
 
 @dataclass(frozen=True, kw_only=True)

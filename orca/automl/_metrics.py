@@ -43,9 +43,8 @@ def _accuracy(true: np.ndarray, predicted: np.ndarray, threshold: float | None =
             return np.mean(predicted.argmax(-1) == true.reshape(predicted.shape[:-1]))
     elif true.shape != predicted.shape:
         raise _shape_error("accuracy", true, predicted)
-    if (
-        true.ndim > 1 and true.shape[-1] > 1 and np.allclose(true.sum(-1), 1)
-    ):  # The labels are one-hot.
+    is_one_hot = true.ndim > 1 and true.shape[-1] > 1 and np.allclose(true.sum(-1), 1)
+    if is_one_hot:
         return np.mean(predicted.argmax(-1) == true.argmax(-1))
     if threshold is None and ((predicted < 0) | (predicted > 1)).any():
         raise DataError(

@@ -98,9 +98,8 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         result = self._result
         features, scoring = self._predictor.scoring(self, dataset, result.snapshot)
-        spark_columns.arrow_types(
-            dataset.schema
-        )  # Every column must be able to pass through Arrow.
+        # This raises for any column that cannot pass through Arrow, whether or not it is a feature.
+        spark_columns.arrow_types(dataset.schema)
         columns = PredictionColumns.of(self, result.inferred_output_type)
         if not (sample := columns.compute_for(dataset, result.empty_outputs)):
             return dataset

@@ -50,9 +50,9 @@ def as_trainable(
     default, a trial has as many workers and cores as the estimator.
     """
     shape = trainer.workers.shape()
-    workers, cores = (
-        (shape.workers, shape.cores) if workers_per_trial is None else (workers_per_trial, 1)
-    )
+    workers, cores = shape.workers, shape.cores
+    if workers_per_trial is not None:
+        workers, cores = workers_per_trial, 1
     resources = TrialResources.of(resources_per_trial, workers, {"CPU": cores, "GPU": shape.gpus})
     experiment = Experiment(trainer.spec, trainer.store.snapshot, data, arguments, resources, None)
     trainable = experiment.trainable()
@@ -124,7 +124,7 @@ class Experiment:
 
 
 def _initial_snapshot(spec: EstimatorSpec, snapshot: Snapshot) -> Snapshot:
-    """Keeps the seed, columns and weights, but not the optimizer, which has its learning rate."""
+    """Keeps the seed, columns and weights. The old optimizer would override a trial's rate."""
     state = None if snapshot.state is None else spec.framework.weights_of(snapshot).state
     return Snapshot(seed=snapshot.seed, state=state, metadata=inputs_in(snapshot.metadata))
 

@@ -30,18 +30,7 @@ class SharedTable(TableInput):
     def feed(self, batching: BatchOptions, role: str | None) -> tuple[TableFeed, Blocks]:
         if not is_intact(self._blocks):
             raise RowsLostError(f"Some of the {role} went with a lost node.")
-        if batching.drop_last and self._blocks.num_rows < batching.size:
-            raise DataError(
-                f"drop_last leaves no batch: the {role} has {self._blocks.num_rows} rows and "
-                f"batch_size is {batching.size}. Lower batch_size, or turn drop_last off."
-            )
-        feed = replace(
-            self._feed,
-            batch_size=batching.size,
-            shuffle=batching.shuffle is not False,
-            drop_last=batching.drop_last,
-        )
-        return feed, self._blocks
+        return batching.apply_to(self._feed, role), self._blocks
 
 
 class SharedCreator(CreatorInput):
