@@ -119,8 +119,6 @@ def _framework(backend: str) -> str:
 
 
 def _horovod_bindings() -> list[ModuleType]:
-    return [
-        sys.modules[f"horovod.{name}"]
-        for name in _FRAMEWORK_MODULES
-        if f"horovod.{name}" in sys.modules
-    ]
+    """Returns those of `horovod.torch` and `horovod.tensorflow` that the loop has imported."""
+    names = (f"horovod.{framework}" for framework in _FRAMEWORK_MODULES)
+    return [sys.modules[name] for name in names if name in sys.modules]

@@ -45,7 +45,7 @@ def batch(columns, features=None, positions=None, input_signature=None, **settin
 
 @st.composite
 def in_chunks(draw, array):
-    """The same values as slices of a longer array, as blocks and Arrow batches are."""
+    """Draws the array as slices of a longer array, as blocks and Arrow batches are."""
     padded = pa.concat_arrays([array[:1], array])
     cuts = sorted(draw(st.lists(st.integers(0, len(array)), max_size=3)))
     ends = zip([0, *cuts], [*cuts, len(array)], strict=True)

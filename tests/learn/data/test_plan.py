@@ -3,7 +3,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from learn.data import plan as plan_module
@@ -21,6 +21,8 @@ plans = st.builds(
     # From one window for everything to many windows of a few rounds.
     row_bytes=st.sampled_from([1, CHUNK_BYTES // 64, CHUNK_BYTES, CHUNK_BYTES * 16]),
 )
+# One slow test below checks every property on more examples.
+few_examples = settings(max_examples=30)
 
 
 def shares(plan):
@@ -35,6 +37,7 @@ def batches(plan):
     ]
 
 
+@few_examples
 @given(plans)
 def test_each_row_comes_once_in_full_batches(plan):
     found = batches(plan)
@@ -47,17 +50,20 @@ def test_each_row_comes_once_in_full_batches(plan):
     assert set(rows) <= set(range(plan.rows))
 
 
+@few_examples
 @given(plans)
 def test_batches_do_not_depend_on_the_worker_count(plan):
     assert batches(plan) == batches(replace(plan, workers=1))
 
 
+@few_examples
 @given(plans)
 def test_shares_differ_by_at_most_one_row(plan):
     for step in zip(*shares(plan), strict=True):
         assert max(map(len, step)) - min(map(len, step)) <= 1
 
 
+@few_examples
 @given(plans)
 def test_no_row_changes_worker_between_epochs(plan):
     plan = replace(plan, drop_last=False)
@@ -67,17 +73,20 @@ def test_no_row_changes_worker_between_epochs(plan):
         assert {row for share in first for row in share} == {r for share in second for r in share}
 
 
+@few_examples
 @given(plans)
 def test_without_shuffling_the_order_is_the_datas(plan):
     plan = replace(plan, shuffle=False, drop_last=False, workers=1)
     assert [row for share in shares(plan)[0] for row in share] == list(range(plan.rows))
 
 
+@few_examples
 @given(plans, st.integers(0, 40))
 def test_resuming_is_an_offset(plan, step):
     assert shares(replace(plan, first_step=step)) == [own[step:] for own in shares(plan)]
 
 
+@few_examples
 @given(plans)
 def test_a_window_lists_its_rows_in_order_and_is_bounded(plan):
     for window in plan.windows():

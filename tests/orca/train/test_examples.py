@@ -1,4 +1,4 @@
-"""The examples, with the real libraries. Each is also resumed from its first checkpoint."""
+"""Runs the examples with the real libraries, and resumes each from its first checkpoint."""
 
 import runpy
 from pathlib import Path
@@ -44,5 +44,5 @@ def test_it_learns_and_ends_with_equal_weights_on_all_workers(library, spark, mo
         np.testing.assert_array_equal(*map(flat, result.returns))
         assert result.history[-1]["loss"] < 0.7 * whole.history[0]["loss"]
     assert [row["epoch"] for row in resumed.history] == [row["epoch"] for row in whole.history[1:]]
-    if library != "huggingface":  # whose dropout draws anew on rank 1
+    if library != "huggingface":  # Its dropout draws other numbers on rank 1 after resuming.
         np.testing.assert_allclose(flat(resumed.returns[0]), flat(whole.returns[0]), atol=1e-6)

@@ -138,7 +138,7 @@ def test_statistics_after_set_epoch_get_all_rows_or_the_restart_is_refused(
     whole, channel = epoch_loop(before=statistics if in_the_first_run else None, **options)
     for number in range(len(channel.reports)):
         if adds and not in_the_first_run and number == 0:
-            continue  # Its calls are those of a right loop that goes back to the epoch it kept.
+            continue  # A correct loop that goes back to its saved epoch makes the same calls.
         try:
             rest, _ = epoch_loop(saved(channel, number), before=statistics, **options)
         except ArgumentError as error:

@@ -32,7 +32,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def disk(monkeypatch):
-    """Fills up when its `is_full` is set, and counts the writes that it `refused`."""
+    """A disk that refuses writes while its `is_full` is set, and counts them in `refused`."""
     state, write_all = mock.Mock(is_full=False, refused=0), atomic_write.write_all
 
     def write(*arguments):
@@ -46,7 +46,7 @@ def disk(monkeypatch):
 
 
 def summing(config):
-    """Its model is the sum of the rows that it has read, times the rate."""
+    """A loop whose model is the sum of the rows that it has read, times the rate."""
     total = (train.get_checkpoint() or {"total": 0})["total"]
     for epoch in train.get_dataset_shard().iter_epochs(config["epochs"]):
         total += config["rate"] * sum(int(batch["id"].sum()) for batch in epoch.iter_batches(2))
