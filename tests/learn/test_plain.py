@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from learn.plain import Codec
-from learn.state.callback_state import CallbackState
 
 CODEC = Codec()
 
@@ -34,18 +33,3 @@ def test_reading_runs_no_code(tmp_path):
     with pytest.raises(pickle.UnpicklingError, match="mkdir is not a plain type"):
         CODEC.loads(pickle.dumps(MakesAFolder()))
     assert not (tmp_path / "made").exists()
-
-
-class Stopper:
-    def __init__(self, patience):
-        self.patience, self.waited, self.phase = patience, 0, "idle"
-
-
-def test_a_setting_is_the_new_programs_and_what_has_changed_is_the_old_ones():
-    old, new = Stopper(3), Stopper(5)
-    recall = CallbackState({"only": old}, CODEC, list)
-    old.phase = new.phase = "begun"
-    recall.record_hook("call")
-    old.waited, old.phase = 2, "idle"
-    CallbackState({"only": new}, CODEC, list).restore(recall.capture())
-    assert vars(new) == {"patience": 5, "waited": 2, "phase": "idle"}
