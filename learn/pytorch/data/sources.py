@@ -139,7 +139,7 @@ def _from_iterable(
 
     batch_format = BatchFormat[Any](
         count_rows=tensors.count_rows,
-        to_numpy=_to_numpy,
+        to_numpy=to_comparable_arrays,
         copy=lambda batch: map_leaves(_copy_leaf, [batch]),
     )
     is_split = isinstance(sampler, data.DistributedSampler) and sampler.num_replicas > 1
@@ -155,7 +155,7 @@ def _copy_leaf(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _to_numpy(value: Any) -> Any:
+def to_comparable_arrays(value: Any) -> Any:
     """Converts any kind of tensor to arrays, so that the workers can compare their batches."""
     if not torch.is_tensor(value):
         return value

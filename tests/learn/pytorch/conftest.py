@@ -1,10 +1,10 @@
 import pytest
 
-from tests.learn.pytorch.workers import Team
+from tests.learn.pytorch.workers import WorkerProcesses
 
 
 @pytest.fixture(scope="package")
-def team():
-    started = Team()
+def processes():
+    started = WorkerProcesses()
     yield started
     started.close()

@@ -19,7 +19,7 @@ from learn.pytorch.strategy import DistributedStrategy, Strategy
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 from orca.learn.metrics import MAE
-from tests.learn.pytorch.workers import Mailbox, feed, regression
+from tests.learn.pytorch.workers import RecordingChannel, feed, regression
 from tests.learn.trails import EVERY_STEP
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -36,7 +36,9 @@ def runner(has_gpu, dropout=0.0, **step_options):
         metrics=by_name(MAE()),
         step_options=StepOptions(**step_options),
     )
-    return TorchRunner(spec, Strategy(WorkerInfo(has_gpu=has_gpu)), Mailbox(), Snapshot(seed=0))
+    return TorchRunner(
+        spec, Strategy(WorkerInfo(has_gpu=has_gpu)), RecordingChannel(), Snapshot(seed=0)
+    )
 
 
 def weights(trained):

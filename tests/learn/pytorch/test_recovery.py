@@ -1,4 +1,4 @@
-"""A call that is taken up from any of its snapshots ends as the undisturbed one did."""
+"""A fit that continues from any of its snapshots ends as the uninterrupted fit did."""
 
 import copy
 import random
@@ -15,6 +15,7 @@ from learn.pytorch.callbacks import Callback, MainCallback
 from learn.pytorch.saving import checkpoint
 from learn.state.snapshot import Snapshot, StateHandle
 from orca.learn.pytorch._framework import STATE_FORMAT
+from tests.learn.pytorch.cases import parametrize_mostly_slow
 from tests.learn.pytorch.workers import regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
@@ -35,18 +36,20 @@ def spec(*middle):
     }
 
 
-def check(team, spec, data, places, *, later=3, tolerance=0, **arguments):
+def assert_resumes_alike(processes, spec, data, places, *, later=3, tolerance=0, **arguments):
     arguments = {"epochs": 3, "shuffle": None if callable(data) else True, **arguments}
-    whole = team.fit(spec, data, 6, resume_point=EVERY_STEP, **arguments)[0]
+    whole = processes.fit(spec, data, 6, resume_point=EVERY_STEP, **arguments)[0]
     found = attempts(whole.sent, STATE_FORMAT)
     for place in places:
-        resumed = team.fit(spec, data, 6, resume_point=found[place], workers=later, **arguments)[0]
+        resumed = processes.fit(
+            spec, data, 6, resume_point=found[place], workers=later, **arguments
+        )[0]
         torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=tolerance)
         assert [timeless(stats.overall) for stats in resumed.stats] == [
             pytest.approx(timeless(stats.overall), abs=tolerance)
             for stats in whole.stats[place[0] :]
         ], place
-        assert resumed.notes == whole.notes
+        assert resumed.records == whole.records
     return whole
 
 
@@ -91,7 +94,7 @@ class Stateful(Callback):
         runner.get("drift").data += torch.rand((), generator=self.dice["torch"][0]) / 99
         self.live["0.bias"] += runner.get("drift").data
         self.error.update(runner.output, runner.target.reshape(-1, 1))
-        runner.put("notes", runner.get("notes", 0) + runner.metrics_stats["train_loss"])
+        runner.put("records", runner.get("records", 0) + runner.metrics_stats["train_loss"])
 
     def after_train_epoch(self, runner):
         runner.epoch_stats |= {"begun": self.epochs_begun, "error": self.error.compute().item()}
@@ -105,47 +108,54 @@ class Stateful(Callback):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")
-def test_every_snapshot_leads_to_the_same_bits(team):
+def test_every_snapshot_leads_to_the_same_bits(processes):
     model = spec(nn.BatchNorm1d(6), nn.Dropout(0.3))
     del model["scheduler_creator"]
     callbacks = [Accumulating(), Stateful()]
     arguments = {"callbacks": callbacks, "epochs": 9, "validation": DATA}
     places = [(epoch, step) for epoch in range(3) for step in range(6) if epoch or step]
-    whole = check(team, model, DATA, places, **arguments)
+    whole = assert_resumes_alike(processes, model, DATA, places, **arguments)
     assert [stats.overall["begun"] for stats in whole.stats] == [1, 2, 3]
     # After the last epoch, no hook makes that one again, and after_run might use it.
     with pytest.raises(CheckpointError, match=r"without Stateful\.error"):
-        team.fit(model, DATA, 6, resume_point=attempts(whole.sent, STATE_FORMAT)[3, 0], **arguments)
+        processes.fit(
+            model, DATA, 6, resume_point=attempts(whole.sent, STATE_FORMAT)[3, 0], **arguments
+        )
 
 
-@pytest.mark.parametrize("later", [1, 2])
-def test_other_workers_reach_the_same_weights_and_statistics(team, later):
-    check(team, spec(), DATA, [(0, 2), (1, 0), (1, 4), (2, 5)], later=later, tolerance=1e-6)
+@parametrize_mostly_slow("later", [1, 2], quick=[1])
+def test_other_workers_reach_the_same_weights_and_statistics(processes, later):
+    assert_resumes_alike(
+        processes, spec(), DATA, [(0, 2), (1, 0), (1, 4), (2, 5)], later=later, tolerance=1e-6
+    )
 
 
-def test_what_a_hook_takes_from_the_size_is_not_that_of_the_earlier_workers(team):
+def test_what_a_hook_takes_from_the_size_is_not_that_of_the_earlier_workers(processes):
     class Sized(Callback):
         def before_run(self, runner):
             self.size, self.steps = runner.size, 0
 
         def after_train_iter(self, runner):
             self.steps += 1
-            runner.put("notes", (self.size, self.steps))
+            runner.put("records", (self.size, self.steps))
 
     arguments = {"epochs": 2, "callbacks": [Sized()]}
-    whole = team.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
+    whole = processes.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
     resume_point = attempts(whole.sent, STATE_FORMAT)[1, 2]
-    assert team.fit(spec(), DATA, 6, resume_point=resume_point, workers=2, **arguments)[
+    assert processes.fit(spec(), DATA, 6, resume_point=resume_point, workers=2, **arguments)[
         1
-    ].notes == (2, 10)
+    ].records == (2, 10)
 
 
-def test_an_epoch_that_was_declared_the_last_is_finished(team):
+def test_an_epoch_that_was_declared_the_last_is_finished(processes):
     class LastEpoch(Callback):
         def before_train_epoch(self, runner):
             runner.stop = runner.epochs == 1
 
-    assert len(check(team, spec(), DATA, [(1, 2)], callbacks=[LastEpoch()]).stats) == 2
+    assert (
+        len(assert_resumes_alike(processes, spec(), DATA, [(1, 2)], callbacks=[LastEpoch()]).stats)
+        == 2
+    )
 
 
 def test_a_state_may_hold_arrays_and_one_that_cannot_be_read_back_is_not_written():
@@ -161,8 +171,10 @@ def test_a_state_may_hold_arrays_and_one_that_cannot_be_read_back_is_not_written
         saved(Patience())
 
 
-def test_max_steps_counts_from_where_the_call_began(team):
-    whole = check(team, spec(), DATA, [(0, 3), (1, 1), (1, 2), (2, 0)], max_steps=7)
+def test_max_steps_counts_from_where_the_call_began(processes):
+    whole = assert_resumes_alike(
+        processes, spec(), DATA, [(0, 3), (1, 1), (1, 2), (2, 0)], max_steps=7
+    )
     assert [stats.overall["batch_count"] for stats in whole.stats] == [5, 2]
 
 
@@ -172,9 +184,9 @@ class Noisy(TensorDataset):
         return x + torch.rand(3), y
 
 
-def loader(processes):
+def loader(num_workers):
     return lambda config, batch_size: DataLoader(
-        Noisy(*map(torch.tensor, DATA)), batch_size, shuffle=True, num_workers=processes
+        Noisy(*map(torch.tensor, DATA)), batch_size, shuffle=True, num_workers=num_workers
     )
 
 
@@ -185,17 +197,17 @@ def own_batches():
 @pytest.mark.parametrize(
     "creator", [loader(0), pytest.param(loader(1), marks=pytest.mark.slow), own_batches]
 )
-def test_a_data_creator_draws_what_it_would_have(team, creator):
-    check(team, spec(), creator, [(1, 2)], epochs=2)
+def test_a_data_creator_draws_what_it_would_have(processes, creator):
+    assert_resumes_alike(processes, spec(), creator, [(1, 2)], epochs=2)
 
 
-def test_an_epoch_of_each_workers_own_batches_starts_again_on_other_workers(team):
-    whole = team.fit(spec(), own_batches, 6, resume_point=EVERY_STEP)[0]
+def test_an_epoch_of_each_workers_own_batches_starts_again_on_other_workers(processes):
+    whole = processes.fit(spec(), own_batches, 6, resume_point=EVERY_STEP)[0]
     resume_point = attempts(whole.sent, STATE_FORMAT)[0, 2]
     with pytest.warns(UserWarning, match="Epoch 1 starts again"):
-        resumed = team.fit(spec(), own_batches, 6, resume_point=resume_point, workers=2)[0]
+        resumed = processes.fit(spec(), own_batches, 6, resume_point=resume_point, workers=2)[0]
     torch.testing.assert_close(
-        resumed.weights, team.fit(spec(), own_batches, 6, workers=2)[0].weights
+        resumed.weights, processes.fit(spec(), own_batches, 6, workers=2)[0].weights
     )
 
 
@@ -236,28 +248,28 @@ class HooksLate(Callback):
         (HooksLate, (1, 0), "the hooks"),
     ],
 )
-def test_resuming_without_something_that_training_made_is_refused(team, kind, place, missing):
+def test_resuming_without_something_that_training_made_is_refused(processes, kind, place, missing):
     arguments = {"epochs": 3, "callbacks": [kind()], "workers": 1}
-    whole = team.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
+    whole = processes.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
     resume_point = attempts(whole.sent, STATE_FORMAT)[place]
     with pytest.raises(CheckpointError, match=f"cannot be resumed without {missing}"):
-        team.fit(spec(), DATA, 6, resume_point=resume_point, **arguments)
+        processes.fit(spec(), DATA, 6, resume_point=resume_point, **arguments)
 
 
-def test_an_object_for_one_epoch_is_not_needed_after_the_last(team):
+def test_an_object_for_one_epoch_is_not_needed_after_the_last(processes):
     class Counts(Callback):
         def before_train_epoch(self, runner):
             self.error = torchmetrics.MeanAbsoluteError()
 
     class Ends(Callback):
         def after_run(self, runner):
-            runner.put("notes", "ended")
+            runner.put("records", "ended")
 
-    check(team, spec(), DATA, [(1, 0), (3, 0)], callbacks=[Counts(), Ends()])
+    assert_resumes_alike(processes, spec(), DATA, [(1, 0), (3, 0)], callbacks=[Counts(), Ends()])
 
 
 @pytest.mark.parametrize("later", [3, 2])
-def test_each_worker_gets_its_own_attributes_of_the_model(team, later):
+def test_each_worker_gets_its_own_attributes_of_the_model(processes, later):
     class Marks(Callback):
         def before_run(self, runner):
             runner.model.place, runner.model.steps = (runner.rank, runner.size), 0
@@ -265,10 +277,10 @@ def test_each_worker_gets_its_own_attributes_of_the_model(team, later):
         def after_train_iter(self, runner):
             model = runner.model.module
             model.steps += 1
-            runner.put("notes", (model.place, model.steps))
+            runner.put("records", (model.place, model.steps))
 
     arguments = {"epochs": 2, "callbacks": [Marks()]}
-    whole = team.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
+    whole = processes.fit(spec(), DATA, 6, resume_point=EVERY_STEP, **arguments)[0]
     resume_point = attempts(whole.sent, STATE_FORMAT)[1, 2]
-    resumed = team.fit(spec(), DATA, 6, resume_point=resume_point, workers=later, **arguments)
-    assert [result.notes for result in resumed] == [((rank, later), 10) for rank in range(later)]
+    resumed = processes.fit(spec(), DATA, 6, resume_point=resume_point, workers=later, **arguments)
+    assert [result.records for result in resumed] == [((rank, later), 10) for rank in range(later)]

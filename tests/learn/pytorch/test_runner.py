@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from learn.data.plan import BatchPlan
 from learn.step_options import StepOptions
-from tests.learn.pytorch.distributed.test_exchange import assert_matches
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.reference import assert_matches
 
 WIDTH, CLASSES = 4, 3
 
@@ -160,15 +161,15 @@ class Case:
             return model.state_dict(), self.loss_over(model.eval(), x, y).item()
 
 
-@pytest.mark.parametrize("seed", range(48))
-def test_any_number_of_workers_gives_the_plain_loops_model(team, seed):
+@parametrize_mostly_slow("seed", range(48), quick=[1, 8])
+def test_any_number_of_workers_gives_the_plain_loops_model(processes, seed):
     case, draw = Case.drawn(seed), np.random.default_rng(seed)
     x, y = draw.normal(size=(case.rows, WIDTH)), draw.integers(CLASSES, size=case.rows)
     weights, val_loss = case.plain_loop(x, y, epochs=2)
     spec = {"model": case.model, "optimizer": case.optimizer, "loss": case.loss}
     spec["step_options"] = StepOptions(accumulate_steps=case.parts)
     for workers in (1, 2, 3):
-        results = team.fit(
+        results = processes.fit(
             spec,
             (x, y),
             case.batch_size * case.parts,

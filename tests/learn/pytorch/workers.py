@@ -1,4 +1,4 @@
-"""Runners in plain processes, joined by real collectives, with no Ray and no Spark."""
+"""Runs TorchRunners in plain processes with real collectives, without Ray or Spark."""
 
 import multiprocessing
 import traceback
@@ -27,7 +27,9 @@ SIZE = 3
 
 
 @dataclass
-class Mailbox(LocalChannel):
+class RecordingChannel(LocalChannel):
+    """A channel that keeps the messages that a driver would receive."""
+
     sent: list = field(default_factory=list)
 
     def send(self, message):
@@ -36,9 +38,11 @@ class Mailbox(LocalChannel):
 
 @dataclass
 class Result:
+    """What one worker has after a call."""
+
     stats: object
     state: dict
-    notes: object  # what callbacks left with runner.put("notes", ...)
+    records: object  # The values that callbacks have passed to `record`.
     sent: list
     warned: list
 
@@ -48,6 +52,7 @@ class Result:
 
 
 def feed(data, batch_size, shuffle=None):
+    """Returns the feed of arrays, split into blocks of five rows, or of a data creator."""
     if isinstance(data, TableFeed | CreatorFeed):
         return data
     if callable(data):
@@ -64,9 +69,18 @@ def feed(data, batch_size, shuffle=None):
     )
 
 
-class Team:
+def record(runner, value):
+    """Records a value in a callback, which the test then finds in `Result.records`."""
+    runner.put("records", [*runner.get("records", []), value])
+
+
+class WorkerProcesses:
+    """Three processes that serve all tests. Each call builds new runners in them."""
+
     def __init__(self):
-        context = multiprocessing.get_context("spawn")
+        # The workers are forked from one server, so that torch is imported once and not by each.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "torch._dynamo"])
         pipes = [context.Pipe() for _ in range(SIZE)]
         self._pipes = [ours for ours, _ in pipes]
         self._processes = [context.Process(target=_serve, args=(end,)) for _, end in pipes]
@@ -75,8 +89,10 @@ class Team:
 
     def fit(self, spec, data, batch_size, *, shuffle=None, validation=None, **arguments):
         size = arguments.pop("validation_batch_size", batch_size)
-        checked = None if validation is None else feed(validation, size)
-        return self._run(spec, "fit", (feed(data, batch_size, shuffle), checked), **arguments)
+        validation_feed = None if validation is None else feed(validation, size)
+        return self._run(
+            spec, "fit", (feed(data, batch_size, shuffle), validation_feed), **arguments
+        )
 
     def evaluate(self, spec, data, batch_size, **arguments):
         results = self._run(spec, "evaluate", (feed(data, batch_size),), **arguments)
@@ -123,14 +139,14 @@ def _serve(pipe):
     while True:
         worker_info = pipe.recv()
         spec, method, feeds, options = cloudpickle.loads(pipe.recv_bytes())
-        strategy, channel = DistributedStrategy(worker_info), Mailbox()
+        strategy, channel = DistributedStrategy(worker_info), RecordingChannel()
         try:
             with warnings.catch_warnings(record=True) as caught:
                 runner = TorchRunner(spec, strategy, channel, Snapshot(seed=0))
                 stats = getattr(runner, method)(*feeds, *options)
             state = checkpoint.to_state_dict(runner.snapshot())
             warned = [str(warning.message) for warning in caught]
-            result = Result(stats, state, runner.get("notes"), channel.sent, warned)
+            result = Result(stats, state, runner.get("records"), channel.sent, warned)
         except Exception as error:
             error.add_note(traceback.format_exc())
             result = error

@@ -1,6 +1,7 @@
 """A model from `torch.compile` trains, saves and loads as the plain model does."""
 
 import io
+import json
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from learn.errors import ArgumentError
 from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.options import Options
 from learn.pytorch.saving import checkpoint, description
-from learn.pytorch.saving.codec import dumps
+from learn.pytorch.saving.codec import CODEC, dumps
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
 from learn.serialization import Serialized
@@ -23,7 +24,8 @@ from learn.step_options import StepOptions
 from orca.learn._recovery.digest import digest
 from orca.learn.pytorch._building import factory_of, module_of
 from orca.learn.pytorch.callbacks import EarlyStopping
-from tests.learn.pytorch.saving.test_changes import At, X, Y, build, fit, through_file
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.single_worker import ChangeAfterStep, X, Y, build, fit, through_file
 from tests.learn.pytorch.workers import regression
 
 SGD = partial(optim.SGD, lr=0.1, momentum=0.9)
@@ -81,7 +83,25 @@ def change(parts):
 
 
 def trained(model, epochs, snapshot=None):
-    return fit(build(spec_of(model), snapshot), (X, Y), epochs, [At(2, change)])
+    return fit(build(spec_of(model), snapshot), (X, Y), epochs, [ChangeAfterStep(2, change)])
+
+
+def with_wrappers_in_keys(saved, model):
+    """Returns the state as older releases saved it, with `_orig_mod` in the layers' names."""
+    members = (*model.named_modules(prefix="model 0"), *model.named_parameters("model 0"))
+    older_names = {name.replace("._orig_mod", ""): name for name, _ in members}
+
+    def older_entry(key, content):
+        owner, kind, name = json.loads(key)
+        if kind == "groups":
+            content = CODEC.dumps([[older_names[n] for n in g] for g in CODEC.loads(content)])
+        return json.dumps([older_names.get(owner, owner), kind, name]), content
+
+    changes = {
+        part: dict(older_entry(*entry) for entry in saved[part].items())
+        for part in ("model_changes", "training_changes")
+    }
+    return saved | changes | {"models": [model.state_dict()]}
 
 
 def assert_same_weights(runner, other):
@@ -89,7 +109,7 @@ def assert_same_weights(runner, other):
     torch.testing.assert_close(*weights)
 
 
-@pytest.mark.parametrize("make", [whole, submodule, in_place, method])
+@parametrize_mostly_slow("make", [whole, submodule, in_place, method], quick=[1])
 def test_files_go_between_a_compiled_model_and_the_plain_one(make):
     assert build(spec_of(make)).input_signature == build(spec_of(plain)).input_signature
     for first, second in ((make, plain), (plain, make)):
@@ -98,16 +118,12 @@ def test_files_go_between_a_compiled_model_and_the_plain_one(make):
         assert_same_weights(trained(second, 1, through_file(half)), trained(plain, 2))
 
 
-@pytest.mark.parametrize("make", [whole, submodule])
-@pytest.mark.parametrize("reader", [plain, whole, submodule])
-def test_an_older_file_with_the_wrappers_in_its_keys_opens(make, reader, monkeypatch):
-    with monkeypatch.context() as older:
-        older.setattr(
-            "learn.pytorch.saving.changes._layers_of", lambda m, p: dict(m.named_modules(None, p))
-        )
-        runner = trained(make, 1)
-        snapshot = runner.snapshot()
-    saved = parts_of(snapshot) | {"models": [runner.model.state_dict()]}
+@parametrize_mostly_slow("make", [whole, submodule], quick=[1])
+@parametrize_mostly_slow("reader", [plain, whole, submodule])
+def test_an_older_file_with_the_wrappers_in_its_keys_opens(make, reader):
+    runner = trained(make, 1)
+    snapshot = runner.snapshot()
+    saved = with_wrappers_in_keys(parts_of(snapshot), runner.model)
     assert any("_orig_mod" in key for key in saved["model_changes"])
     assert any("_orig_mod" in key for key in saved["models"][0])
     snapshot = replace(snapshot, state=StateHandle(dumps(saved)))
@@ -124,7 +140,7 @@ def counting(graph, inputs):
     return graph.forward
 
 
-@pytest.mark.parametrize("make", [whole, submodule, in_place])
+@parametrize_mostly_slow("make", [whole, submodule, in_place], quick=[2])
 def test_a_ready_module_stays_compiled_on_its_way_to_a_worker(make):
     counting.graphs = 0
     runner = trained(make(backend=counting), 1)
@@ -157,7 +173,7 @@ def test_early_stopping_keeps_plain_keys_and_restores_them():
     assert_same_weights(runner, fit(build(spec_of(plain)), (X, Y), 3, [stopping]))
 
 
-def test_a_full_graph_predicts_one_row_and_is_refused_where_it_cannot_train(team):
+def test_a_full_graph_predicts_one_row_and_is_refused_where_it_cannot_train(processes):
     def full(model=plain):
         return lambda: torch.compile(model(), backend="eager", fullgraph=True)
 
@@ -168,11 +184,11 @@ def test_a_full_graph_predicts_one_row_and_is_refused_where_it_cannot_train(team
     table = partial(nn.EmbeddingBag, 5, 1, max_norm=0.5)
     for model, x in ((plain, X), (table, (X > 0).astype("i8"))):
         with pytest.raises(ArgumentError, match="Leave out fullgraph=True"):
-            team.fit({"model": full(model), "optimizer": SGD, "loss": nn.MSELoss}, (x, Y), 6)
+            processes.fit({"model": full(model), "optimizer": SGD, "loss": nn.MSELoss}, (x, Y), 6)
 
 
 @pytest.mark.parametrize("make", [whole, in_place])
-def test_half_precision(make):
+def test_bf16_trains_a_compiled_model_as_the_plain_one(make):
     specs = (spec_of(model, step_options=StepOptions(precision="bf16")) for model in (make, plain))
     assert_same_weights(*(fit(build(spec), (X, Y), 1, []) for spec in specs))
 
@@ -187,8 +203,8 @@ def test_half_precision(make):
     ],
     ids=["whole", "submodule", "in place", "default backend"],
 )
-def test_three_workers_train_as_one_trains_the_plain_model(team, make):
+def test_three_workers_train_as_one_trains_the_plain_model(processes, make):
     spec, data = {"optimizer": SGD, "loss": nn.MSELoss}, regression(10)
-    alone = team.fit(spec | {"model": plain}, data, 8, workers=1, epochs=2)[0]
-    for result in team.fit(spec | {"model": make}, data, 8, epochs=2):
+    alone = processes.fit(spec | {"model": plain}, data, 8, workers=1, epochs=2)[0]
+    for result in processes.fit(spec | {"model": make}, data, 8, epochs=2):
         torch.testing.assert_close(result.weights, alone.weights, rtol=1e-4, atol=1e-4)

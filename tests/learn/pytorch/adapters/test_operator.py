@@ -1,4 +1,4 @@
-"""An operator drives the one loop, and so keeps the single-process answer."""
+"""A TrainingOperator runs inside the stock loop, and so gives the results of one process."""
 
 import copy
 from functools import partial
@@ -17,8 +17,8 @@ from orca.learn.metrics import AUC, MAE
 from orca.learn.pytorch import TrainingOperator
 from orca.learn.pytorch._framework import STATE_FORMAT
 from orca.learn.pytorch.callbacks import Callback
-from tests.learn.pytorch.test_loop import note
-from tests.learn.pytorch.workers import regression
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.workers import record, regression
 from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 X, Y = DATA = regression(11)  # in batches of 5, the last leaves two of three workers with no row
@@ -61,7 +61,7 @@ def step(operator, batch):
 
 class OwnBatch(TrainingOperator):
     def train_batch(self, batch, batch_info):
-        note(self._runner, batch_info)
+        record(self._runner, batch_info)
         with self.timers.record("own"):
             loss = step(self, batch)
         return {"train_loss": loss, "num_samples": len(batch[1]), "label": batch[1].mean()}
@@ -88,9 +88,9 @@ class Extended(TrainingOperator):
 
 
 @pytest.mark.parametrize("operator", [TrainingOperator, OwnBatch, OwnEpoch, Extended])
-@pytest.mark.parametrize("workers", [1, 3])
-def test_each_way_to_train_gives_the_weights_of_one_process(team, operator, workers):
-    results = team.fit(spec(operator), DATA, 5, epochs=2, workers=workers)
+@parametrize_mostly_slow("workers", [1, 3], quick=[1])
+def test_each_way_to_train_gives_the_weights_of_one_process(processes, operator, workers):
+    results = processes.fit(spec(operator), DATA, 5, epochs=2, workers=workers)
     assert_weights(results, alone(BATCHES * 2))
     stats = results[0].stats[1].overall
     assert (stats["num_samples"], stats["batch_count"]) == (11, 3)
@@ -104,30 +104,32 @@ def test_each_way_to_train_gives_the_weights_of_one_process(team, operator, work
         assert stats["root"] == stats["train_loss"] ** 0.5
 
 
-def test_info_the_counters_and_the_timers_reach_the_hooks(team):
-    [first, *_] = team.fit(spec(OwnBatch), DATA, 5, max_steps=4, info={"name": "a"}, profile=True)
+def test_info_the_counters_and_the_timers_reach_the_hooks(processes):
+    [first, *_] = processes.fit(
+        spec(OwnBatch), DATA, 5, max_steps=4, info={"name": "a"}, profile=True
+    )
     places = [(0, 0), (1, 1), (2, 2), (0, 3)]
-    assert first.notes == [{"batch_idx": b, "global_step": g, "name": "a"} for b, g in places]
+    assert first.records == [{"batch_idx": b, "global_step": g, "name": "a"} for b, g in places]
     assert set(first.stats[0].overall["profile"]) == {"mean_own_s", "mean_train_epoch_s"}
-    [first, *_] = team.fit(spec(OwnEpoch), DATA, 5, max_steps=4, info={"name": "a"})
+    [first, *_] = processes.fit(spec(OwnEpoch), DATA, 5, max_steps=4, info={"name": "a"})
     assert [s.overall["batch_count"] for s in first.stats] == [3, 1]
     assert (first.stats[0].overall["name"], first.stats[0].overall["steps"]) == ("a", 3)
 
 
-def test_callbacks_run_round_an_operators_steps(team):
+def test_callbacks_run_around_an_operators_steps(processes):
     class Noting(Callback):
         def after_train_iter(self, runner):
-            note(runner, runner.global_step)
+            record(runner, runner.global_step)
             runner.stop = runner.rank == 1 and runner.global_step == 2
 
-    results = team.fit(spec(OwnEpoch), DATA, 5, epochs=3, callbacks=[Noting()])
-    assert [result.notes for result in results] == [[1, 2]] * 3
+    results = processes.fit(spec(OwnEpoch), DATA, 5, epochs=3, callbacks=[Noting()])
+    assert [result.records for result in results] == [[1, 2]] * 3
     assert_weights(results, alone(BATCHES[:2]))
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@parametrize_mostly_slow("workers", [1, 3], quick=[1])
 @pytest.mark.parametrize("leaves", ["before the step", "after the step", "on one worker"])
-def test_an_epoch_that_is_left_early_counts_the_steps_that_it_took(team, leaves, workers):
+def test_an_epoch_that_is_left_early_counts_the_steps_that_it_took(processes, leaves, workers):
     class Leaving(TrainingOperator):
         def train_epoch(self, iterator, info):
             for number, batch in enumerate(iterator):
@@ -138,59 +140,59 @@ def test_an_epoch_that_is_left_early_counts_the_steps_that_it_took(team, leaves,
                 if number == 1 and leaves != "before the step" and is_leaver:
                     break
 
-    results = team.fit(spec(Leaving), DATA, 5, epochs=2, workers=workers)
+    results = processes.fit(spec(Leaving), DATA, 5, epochs=2, workers=workers)
     assert_weights(results, alone(BATCHES[:2] * 2))
     assert [s.overall["num_samples"] for s in results[0].stats] == [10, 10]
 
 
-def test_workers_that_disagree_on_a_backward_pass_get_an_error(team):
+def test_workers_that_disagree_on_a_backward_pass_get_an_error(processes):
     class Uneven(TrainingOperator):
         def train_batch(self, batch, batch_info):
             return {"train_loss": step(self, batch)} if self.world_rank else {}
 
     with pytest.raises(InputError, match="out of step"):
-        team.fit(spec(Uneven), DATA, 5)
+        processes.fit(spec(Uneven), DATA, 5)
 
 
-def test_a_hook_that_returns_no_dict_is_named(team):
+def test_a_hook_that_returns_no_dict_is_named(processes):
     class Bare(TrainingOperator):
         def train_batch(self, batch, batch_info):
             return step(self, batch)
 
     with pytest.raises(ArgumentError, match=r"train_batch must return a dict.* float"):
-        team.fit(spec(Bare), DATA, 5)
+        processes.fit(spec(Bare), DATA, 5)
 
 
-def test_training_on_a_list_of_all_the_batches_is_refused(team):
+def test_training_on_a_list_of_all_the_batches_is_refused(processes):
     class Greedy(TrainingOperator):
         def train_epoch(self, iterator, info):
             for batch in list(iterator):
                 step(self, batch)
 
     with pytest.raises(ArgumentError, match="after its iterator had ended"):
-        team.fit(spec(Greedy), DATA, 5)
+        processes.fit(spec(Greedy), DATA, 5)
 
 
-def test_an_operator_may_use_our_attributes_names_for_its_own(team):
+def test_an_operator_may_use_our_attributes_names_for_its_own(processes):
     class Naming(OwnBatch):
         def setup(self, config):
             self.device, self.train_loader = f"my {self.device}", None
-            note(self._runner, self.device)
+            record(self._runner, self.device)
 
-    assert team.fit(spec(Naming), DATA, 5)[0].notes[0] == "my cpu"
+    assert processes.fit(spec(Naming), DATA, 5)[0].records[0] == "my cpu"
 
 
-def test_a_summed_loss_from_validate_batch_is_the_total(team):
+def test_a_summed_loss_from_validate_batch_is_the_total(processes):
     class Summing(TrainingOperator):
         def validate_batch(self, batch, batch_info):
             return {"val_loss": self.criterion(self.model(batch[0]), batch[1]).item()}
 
     total = (alone([])(torch.tensor(X)) - torch.tensor(Y)).square().sum().item()
-    results = team.evaluate(spec(Summing, loss=nn.MSELoss(reduction="sum")), DATA, 5)
+    results = processes.evaluate(spec(Summing, loss=nn.MSELoss(reduction="sum")), DATA, 5)
     assert results["val_loss"] == pytest.approx(total, rel=1e-5)
 
 
-@pytest.mark.parametrize(
+@parametrize_mostly_slow(
     "creator",
     [
         lambda config, size: DataLoader(
@@ -200,8 +202,8 @@ def test_a_summed_loss_from_validate_batch_is_the_total(team):
     ],
     ids=["batch sampler", "own default"],
 )
-def test_a_creators_batches_are_those_of_one_process(team, creator):
-    assert_weights(team.fit(spec(None), creator, 6), alone(BATCHES))
+def test_a_creators_batches_are_those_of_one_process(processes, creator):
+    assert_weights(processes.fit(spec(None), creator, 6), alone(BATCHES))
 
 
 def gan(config=None):
@@ -226,12 +228,12 @@ def gan_step(models, optimizers, noise, real):
     return fooling.item()
 
 
-def test_a_gan_trains_as_in_one_process(team):
+def test_a_gan_trains_as_in_one_process(processes):
     class Gan(TrainingOperator):
         def train_batch(self, batch, batch_info):
             return {"loss_g": gan_step(self.models, self.optimizers, *batch)}
 
-    results = team.fit(
+    results = processes.fit(
         {"model": gan, "optimizer": gan_optimizers, "operator": Gan}, DATA, 5, epochs=3
     )
     torch.manual_seed(0)
@@ -245,7 +247,7 @@ def test_a_gan_trains_as_in_one_process(team):
     assert results[0].stats[-1].overall["loss_g"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_lazy_layers_and_an_optimizer_made_in_setup_get_global_gradients(team):
+def test_lazy_layers_and_an_optimizer_made_in_setup_get_global_gradients(processes):
     class WithHead(TrainingOperator):
         def setup(self, config):
             self.head = nn.Linear(2, 1)
@@ -262,7 +264,7 @@ def test_lazy_layers_and_an_optimizer_made_in_setup_get_global_gradients(team):
             return self.head.state_dict()
 
     lazy = spec(WithHead, model=lambda config: nn.LazyLinear(2))
-    [one], many = (team.fit(lazy, DATA, 5, workers=workers) for workers in (1, 3))
+    [one], many = (processes.fit(lazy, DATA, 5, workers=workers) for workers in (1, 3))
     for result in many:
         for part in ("models", "operator"):
             torch.testing.assert_close(result.state[part], one.state[part], rtol=1e-5, atol=1e-6)
@@ -272,7 +274,7 @@ def halving(optimizer, config):
     return ExponentialLR(optimizer, 0.5)
 
 
-@pytest.mark.parametrize(
+@parametrize_mostly_slow(
     ("operator", "when", "halvings"),
     [
         (None, "batch", [0, 1, 2, 3, 4, 5]),
@@ -281,17 +283,18 @@ def halving(optimizer, config):
         (None, "manual", [0] * 6),
         (OwnEpoch, "batch", [0] * 6),  # its own loop would step them itself
     ],
+    quick=[1, 4],
 )
-def test_schedulers_are_stepped_as_often_as_asked(team, operator, when, halvings):
+def test_schedulers_are_stepped_as_often_as_asked(processes, operator, when, halvings):
     scheduled = spec(operator, scheduler_creator=halving, scheduler_step=when)
-    results = team.fit(scheduled, DATA, 5, epochs=2)
+    results = processes.fit(scheduled, DATA, 5, epochs=2)
     assert_weights(results, alone(BATCHES * 2, [0.1 / 2**n for n in halvings]))
 
 
-@pytest.mark.parametrize(("when", "steps"), [("batch", 2), ("manual", 0)])
-def test_a_plateau_scheduler_follows_the_global_validation_loss(team, when, steps):
+@parametrize_mostly_slow(("when", "steps"), [("batch", 2), ("manual", 0)])
+def test_a_plateau_scheduler_follows_the_global_validation_loss(processes, when, steps):
     plateau = spec(OwnBatch, scheduler_creator=ReduceLROnPlateau, scheduler_step=when)
-    results = team.fit(plateau, DATA, 5, epochs=2, validation=(X[:4], Y[:4]))
+    results = processes.fit(plateau, DATA, 5, epochs=2, validation=(X[:4], Y[:4]))
     trained = (alone(BATCHES * epochs)(torch.tensor(X[:4])) for epochs in (1, 2))
     best = min(functional.mse_loss(output, torch.tensor(Y[:4])).item() for output in trained)
     for result in results:
@@ -323,19 +326,21 @@ class OwnValidate(TrainingOperator):
 
 
 @pytest.mark.parametrize("operator", [OwnForward, OwnValidateBatch, OwnValidate])
-@pytest.mark.parametrize("rows", [11, 2])
-def test_each_way_to_validate_is_over_all_rows(team, operator, rows):
+@parametrize_mostly_slow("rows", [11, 2], quick=[1])
+def test_each_way_to_validate_is_over_all_rows(processes, operator, rows):
     checked, arguments = spec(operator, 0.0, metrics=MAE()), {"info": {"shift": 1.0}}
     errors = alone([])(torch.tensor(X[:rows])).detach().numpy() + 1 - Y[:rows]
     expected = {"num_samples": rows, "val_loss": np.mean(errors**2), "MAE": np.abs(errors).mean()}
-    results = team.evaluate(checked, (X[:rows], Y[:rows]), 5, **arguments)
+    results = processes.evaluate(checked, (X[:rows], Y[:rows]), 5, **arguments)
     assert {name: float(value) for name, value in results.items()} == pytest.approx(expected)
-    stats = team.fit(checked, DATA, 5, validation=(X[:rows], Y[:rows]), **arguments)[0].stats[0]
+    stats = processes.fit(checked, DATA, 5, validation=(X[:rows], Y[:rows]), **arguments)[0].stats[
+        0
+    ]
     assert float(stats.overall["val_mae"]) == pytest.approx(expected["MAE"])
     assert stats.overall["val_loss"] == pytest.approx(expected["val_loss"])
 
 
-def test_a_metric_in_an_operators_own_validation_is_exact(team):
+def test_a_metric_in_an_operators_own_validation_is_exact(processes):
     class Ranking(TrainingOperator):
         def validate(self, val_iterator, info, metrics):
             for x, y in val_iterator:
@@ -344,7 +349,7 @@ def test_a_metric_in_an_operators_own_validation_is_exact(team):
 
     labels = (Y > 0).astype("f4")
     ranked = spec(Ranking, loss=nn.BCEWithLogitsLoss, metrics=[AUC(), MAE()])
-    results = team.evaluate(ranked, (X, labels), 5)
+    results = processes.evaluate(ranked, (X, labels), 5)
     expected = roc_auc_score(labels, alone([])(torch.tensor(X)).detach())
     assert {name: float(value) for name, value in results.items()} == pytest.approx(
         {"num_samples": 11, "AUC": expected, "gini": 2 * expected - 1}
@@ -373,14 +378,14 @@ class Counting(TrainingOperator):
         self.saved = state_dict
 
 
-@pytest.mark.parametrize(("operator", "places"), [(Counting, 8), (OwnEpoch, 2)])
-def test_every_snapshot_of_an_operator_leads_to_the_same_bits(team, operator, places):
+@parametrize_mostly_slow(("operator", "places"), [(Counting, 8), (OwnEpoch, 2)], quick=[1])
+def test_every_snapshot_of_an_operator_leads_to_the_same_bits(processes, operator, places):
     arguments = {"epochs": 2, "shuffle": True, "validation": DATA}
-    whole = team.fit(spec(operator), DATA, 5, resume_point=EVERY_STEP, **arguments)[0]
+    whole = processes.fit(spec(operator), DATA, 5, resume_point=EVERY_STEP, **arguments)[0]
     found = attempts(whole.sent, STATE_FORMAT)
     assert len(found) == places  # an operator's own epoch has none within it
     for (epoch, _), resume_point in found.items():
-        resumed = team.fit(spec(operator), DATA, 5, resume_point=resume_point, **arguments)[0]
+        resumed = processes.fit(spec(operator), DATA, 5, resume_point=resume_point, **arguments)[0]
         torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
         assert resumed.state.get("operator") == whole.state.get("operator")
         assert [timeless(s.overall) for s in resumed.stats] == [
@@ -388,23 +393,26 @@ def test_every_snapshot_of_an_operator_leads_to_the_same_bits(team, operator, pl
         ]
 
 
-@pytest.mark.parametrize(
+@parametrize_mostly_slow(
     "size",
     [
         lambda config: {"batch_size": config["batch_size"]},
         lambda config: {"batch_size": max(1, config["batch_size"] * 2 // 2)},
         lambda config: {"batch_size": 6},
     ],
+    quick=[1],
     ids=["as is", "derived", "own"],
 )
-def test_a_creator_of_one_argument_finds_the_size_in_config_and_may_give_two_loaders(team, size):
+def test_a_creator_of_one_argument_finds_the_size_in_config_and_may_give_two_loaders(
+    processes, size
+):
     def loaders(config):
         rows = [TensorDataset(*map(torch.tensor, pair)) for pair in (DATA, (X[:4], Y[:4]))]
         return tuple(DataLoader(part, **size(config)) for part in rows)
 
-    results = team.fit(spec(None), loaders, 6)
+    results = processes.fit(spec(None), loaders, 6)
     trained = alone(list(zip(torch.tensor(X).split(6), torch.tensor(Y).split(6), strict=True)))
     assert_weights(results, trained)
     expected = functional.mse_loss(trained(torch.tensor(X[:4])), torch.tensor(Y[:4])).item()
     assert results[0].stats[0].overall["val_loss"] == pytest.approx(expected, rel=1e-5)
-    assert team.evaluate(spec(None), loaders, 6)["num_samples"] == 4
+    assert processes.evaluate(spec(None), loaders, 6)["num_samples"] == 4

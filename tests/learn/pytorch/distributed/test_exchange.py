@@ -10,44 +10,18 @@ from torch.utils.checkpoint import checkpoint
 
 from learn.errors import InputError
 from learn.pytorch.callbacks import Callback, MainCallback
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.reference import (
+    SGD,
+    assert_matches,
+    assert_trains_as_plain_loop,
+    mlp,
+    plain_loop,
+    plain_step,
+)
 from tests.learn.pytorch.workers import regression
 
-SGD = partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1)
 ADAM = partial(torch.optim.Adam, lr=0.05)
-
-
-def plain_step(model, optimizer, loss, step):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-
-
-def plain_loop(model, optimizer, criterion, x, y, batch_size, step=plain_step, epochs=1):
-    torch.manual_seed(0)
-    model = model()
-    optimizer = optimizer(model.parameters())
-    x, y = torch.tensor(x), torch.tensor(y)
-    x = x.to(next(model.parameters()).dtype) if x.is_floating_point() else x
-    for number, start in enumerate(list(range(0, len(x), batch_size)) * epochs):
-        rows = slice(start, start + batch_size)
-        step(model, optimizer, criterion(model(x[rows]), y[rows]), number)
-    return model.state_dict()
-
-
-def assert_matches(results, expected, tolerance=1e-5):
-    torch.testing.assert_close(results[0].weights, expected, rtol=tolerance, atol=tolerance)
-    for other in results[1:]:
-        torch.testing.assert_close(other.weights, results[0].weights, rtol=0, atol=0)
-
-
-def check(team, model, optimizer, criterion, x, y, batch_size=5, step=plain_step, **arguments):
-    spec = {"model": model, "optimizer": optimizer, "loss": criterion}
-    results = team.fit(spec, (x, y), batch_size, **arguments)
-    assert_matches(results, plain_loop(model, optimizer, criterion, x, y, batch_size, step))
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
 
 
 class Routed(nn.Module):
@@ -63,18 +37,18 @@ class Routed(nn.Module):
         return self.frozen(self.common(x) + (self.rare(x) * chosen if chosen.any() else 0))
 
 
-def test_unused_and_frozen_parameters(team):
+def test_unused_and_frozen_parameters(processes):
     x, y = regression(16)
     x[:, 0] = 0
     x[6, 0] = 2
-    check(team, Routed, SGD, nn.MSELoss(), x, y)
+    assert_trains_as_plain_loop(processes, Routed, SGD, nn.MSELoss(), x, y)
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, partial(torch.optim.SGD, lr=0.1)])
-def test_sparse_gradients(team, optimizer):
+@parametrize_mostly_slow("optimizer", [torch.optim.SparseAdam, partial(torch.optim.SGD, lr=0.1)])
+def test_sparse_gradients(processes, optimizer):
     ids = np.random.default_rng(0).integers(0, 9, 16)
     model = partial(nn.Embedding, 20, 1, sparse=True)
-    check(team, model, optimizer, nn.MSELoss(), ids, regression(16)[1])
+    assert_trains_as_plain_loop(processes, model, optimizer, nn.MSELoss(), ids, regression(16)[1])
 
 
 class Tied(nn.Module):
@@ -87,9 +61,11 @@ class Tied(nn.Module):
         return rows + (ids == 8)[:, None] * self.table.weight.sum() if 8 in ids else rows
 
 
-def test_a_gradient_that_is_sparse_on_one_worker_and_dense_on_another(team):
+def test_a_gradient_that_is_sparse_on_one_worker_and_dense_on_another(processes):
     ids = np.array([0, 1, 2, 3, 4, 5, 8, 1, 1, 1, 2])
-    check(team, Tied, partial(torch.optim.SGD, lr=0.01), nn.MSELoss(), ids, regression(11)[1])
+    assert_trains_as_plain_loop(
+        processes, Tied, partial(torch.optim.SGD, lr=0.01), nn.MSELoss(), ids, regression(11)[1]
+    )
 
 
 class Recomputed(nn.Module):
@@ -101,33 +77,37 @@ class Recomputed(nn.Module):
         return self.last(checkpoint(self.middle, self.first(x), use_reentrant=True))
 
 
-def test_a_backward_pass_inside_another(team):
-    check(team, Recomputed, SGD, nn.MSELoss(reduction="sum"), *regression(11))
+def test_a_backward_pass_inside_another(processes):
+    assert_trains_as_plain_loop(
+        processes, Recomputed, SGD, nn.MSELoss(reduction="sum"), *regression(11)
+    )
 
 
-def test_a_model_in_doubles(team):
+def test_a_model_in_doubles(processes):
     x, y = regression(11)
-    check(team, lambda: mlp().double(), ADAM, nn.MSELoss(), x.astype("f8") / 3, y.astype("f8"))
+    assert_trains_as_plain_loop(
+        processes, lambda: mlp().double(), ADAM, nn.MSELoss(), x.astype("f8") / 3, y.astype("f8")
+    )
 
 
-def test_a_model_in_bfloat16(team):
+def test_a_model_in_bfloat16(processes):
     x, y = regression(11)
     spec = {"model": lambda: mlp().bfloat16(), "optimizer": SGD, "loss": nn.MSELoss}
     expected = plain_loop(spec["model"], SGD, lambda o, t: nn.MSELoss()(o, t.bfloat16()), x, y, 5)
-    assert_matches(team.fit(spec, (x, y), 5), expected, tolerance=0.02)
+    assert_matches(processes.fit(spec, (x, y), 5), expected, tolerance=0.02)
 
 
-def test_ignored_targets_in_sequences(team):
+def test_ignored_targets_in_sequences(processes):
     random = np.random.default_rng(0)
     x, y = random.normal(size=(11, 2, 6)).astype("f4"), random.integers(0, 3, (11, 6))
     y[random.random(y.shape) < 0.5] = -100
     y[:, 0] = np.arange(11) % 3
     y[1] = y[4] = -100  # all that rank 1 has in the first step
     loss = nn.CrossEntropyLoss(torch.tensor([0.5, 1.0, 4.0]), label_smoothing=0.1)
-    check(team, partial(nn.Conv1d, 2, 3, 1), SGD, loss, x, y)
+    assert_trains_as_plain_loop(processes, partial(nn.Conv1d, 2, 3, 1), SGD, loss, x, y)
 
 
-def test_clipping_sees_the_global_gradient(team):
+def test_clipping_sees_the_global_gradient(processes):
     def clipped(model, optimizer, loss, step):
         optimizer.zero_grad()
         loss.backward()
@@ -138,11 +118,13 @@ def test_clipping_sees_the_global_gradient(team):
         def on_iter_backward(self, runner):
             clipped(runner.model, runner.optimizer, runner.loss, None)
 
-    check(team, mlp, SGD, nn.MSELoss(), *regression(11), step=clipped, callbacks=[Clip()])
+    assert_trains_as_plain_loop(
+        processes, mlp, SGD, nn.MSELoss(), *regression(11), step=clipped, callbacks=[Clip()]
+    )
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_gradients_accumulate_over_steps(team, reduction):
+@parametrize_mostly_slow("reduction", ["mean", "sum"], quick=[1])
+def test_gradients_accumulate_over_steps(processes, reduction):
     def every_second(model, optimizer, loss, step):
         loss.backward()
         if step % 2:
@@ -154,10 +136,12 @@ def test_gradients_accumulate_over_steps(team, reduction):
             every_second(runner.model, runner.optimizer, runner.loss, runner.global_step)
 
     loss = nn.MSELoss(reduction=reduction)
-    check(team, mlp, SGD, loss, *regression(16), step=every_second, callbacks=[Accumulate()])
+    assert_trains_as_plain_loop(
+        processes, mlp, SGD, loss, *regression(16), step=every_second, callbacks=[Accumulate()]
+    )
 
 
-def test_two_models_with_an_optimizer_each(team):
+def test_two_models_with_an_optimizer_each(processes):
     def duel(models, optimizers, x, y):
         maker, judge = models
         for optimizer, loss in (
@@ -183,7 +167,7 @@ def test_two_models_with_an_optimizer_each(team):
 
     x, y = regression(11)
     spec = {"model": make_models, "optimizer": make_optimizers}
-    results = team.fit(spec, (x, y), 5, callbacks=[Duel()])
+    results = processes.fit(spec, (x, y), 5, callbacks=[Duel()])
     torch.manual_seed(0)
     models = make_models()
     optimizers = make_optimizers(models)
@@ -192,7 +176,7 @@ def test_two_models_with_an_optimizer_each(team):
     torch.testing.assert_close(results[2].state["models"], [m.state_dict() for m in models])
 
 
-def test_a_layer_thawed_in_the_middle_of_an_epoch(team):
+def test_a_layer_thawed_in_the_middle_of_an_epoch(processes):
     def model():
         made = mlp()
         made[0].requires_grad_(False)
@@ -206,24 +190,26 @@ def test_a_layer_thawed_in_the_middle_of_an_epoch(team):
         def after_train_iter(self, runner):
             runner.model.requires_grad_(True)
 
-    check(team, model, SGD, nn.MSELoss(), *regression(16), step=thawing, callbacks=[Thaw()])
+    assert_trains_as_plain_loop(
+        processes, model, SGD, nn.MSELoss(), *regression(16), step=thawing, callbacks=[Thaw()]
+    )
 
 
-def test_lazy_layers_and_unseeded_creators_start_alike(team):
+def test_lazy_layers_and_unseeded_creators_start_alike(processes):
     def unseeded():
         model = nn.Linear(3, 1)
         model.bias.data += np.random.default_rng().normal()
         return model
 
     spec = {"model": unseeded, "optimizer": SGD, "loss": nn.MSELoss}
-    results = team.fit(spec, regression(11), 5)
+    results = processes.fit(spec, regression(11), 5)
     assert_matches(results, results[0].weights)
     spec["model"] = partial(nn.LazyLinear, 1)
-    alone = team.fit(spec, regression(11), 5, workers=1)
-    assert_matches(team.fit(spec, regression(11), 5), alone[0].weights)
+    alone = processes.fit(spec, regression(11), 5, workers=1)
+    assert_matches(processes.fit(spec, regression(11), 5), alone[0].weights)
 
 
-def test_a_worker_that_skips_backward_is_an_error_and_not_a_drift(team):
+def test_a_worker_that_skips_backward_is_an_error_and_not_a_drift(processes):
     class Skip(MainCallback):
         def on_iter_backward(self, runner):
             if (runner.rank, runner.global_step) != (1, 0):
@@ -231,24 +217,28 @@ def test_a_worker_that_skips_backward_is_an_error_and_not_a_drift(team):
 
     spec = {"model": mlp, "optimizer": SGD, "loss": nn.MSELoss}
     with pytest.raises(InputError, match="out of step"):
-        team.fit(spec, regression(16), 5, callbacks=[Skip()])
+        processes.fit(spec, regression(16), 5, callbacks=[Skip()])
 
 
-def test_a_batch_of_ignored_targets_is_still_a_step(team):
+def test_a_batch_of_ignored_targets_is_still_a_step(processes):
     y = np.arange(16) % 2
     y[5:10] = -100
-    check(team, partial(nn.Linear, 3, 2), ADAM, nn.CrossEntropyLoss(), regression(16)[0], y)
+    assert_trains_as_plain_loop(
+        processes, partial(nn.Linear, 3, 2), ADAM, nn.CrossEntropyLoss(), regression(16)[0], y
+    )
 
 
-@pytest.mark.parametrize("nodes", [(1, 1, 1), (1, 1, 2), (1, 2, 2), (1, 2, 3)], ids=str)
+@parametrize_mostly_slow("nodes", [(1, 1, 1), (1, 1, 2), (1, 2, 2), (1, 2, 3)], quick=[1], ids=str)
 @pytest.mark.parametrize("width", [3, 800_000], ids=["small", "larger than a slot"])
-def test_any_spread_over_nodes_gives_the_plain_answer(team, nodes, width):
+def test_any_placement_on_nodes_matches_a_plain_loop(processes, nodes, width):
     x, y = regression(11, width=width)
-    check(team, partial(nn.Linear, width, 1), SGD, nn.MSELoss(), x / width**0.5, y, nodes=nodes)
+    assert_trains_as_plain_loop(
+        processes, partial(nn.Linear, width, 1), SGD, nn.MSELoss(), x / width**0.5, y, nodes=nodes
+    )
 
 
-@pytest.mark.parametrize("failing", [0, 1, 2])
-def test_a_worker_that_leaves_frees_its_own_node_and_the_other(team, failing):
+@parametrize_mostly_slow("failing", [0, 1, 2], quick=[1])
+def test_a_worker_that_leaves_frees_its_own_node_and_the_other(processes, failing):
     class Leave(Callback):
         def before_train_iter(self, runner):
             if (runner.rank, runner.global_step) == (failing, 1):
@@ -256,5 +246,5 @@ def test_a_worker_that_leaves_frees_its_own_node_and_the_other(team, failing):
 
     spec = {"model": mlp, "optimizer": SGD, "loss": nn.MSELoss}
     with pytest.raises(KeyError, match="gone"):
-        team.fit(spec, regression(16), 5, nodes=(1, 1, 2), callbacks=[Leave()])
-    assert [getattr(error, "caused_by_peer", False) for error in team.errors].count(True) == 2
+        processes.fit(spec, regression(16), 5, nodes=(1, 1, 2), callbacks=[Leave()])
+    assert [getattr(error, "caused_by_peer", False) for error in processes.errors].count(True) == 2

@@ -12,14 +12,15 @@ from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
 from learn.pytorch.options import Options
 from learn.pytorch.spec import TorchSpec
 from learn.step_options import StepOptions
-from tests.learn.pytorch.distributed.test_exchange import (
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.reference import (
     SGD,
     assert_matches,
-    check,
+    assert_trains_as_plain_loop,
     plain_loop,
     plain_step,
 )
-from tests.learn.pytorch.saving.test_changes import build
+from tests.learn.pytorch.single_worker import build
 from tests.learn.pytorch.workers import feed, regression
 
 # In batches of 5, the last has one row, so two of the three workers run a filler.
@@ -70,39 +71,41 @@ def spec_of(model, **more):
     return {"model": model, "optimizer": SGD, "loss": nn.MSELoss, **more}
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_three_workers_end_as_a_plain_loop(team, name):
+@parametrize_mostly_slow("name", MODELS, quick=[2, 3, 4])
+def test_three_workers_end_as_a_plain_loop(processes, name):
     model, x = MODELS[name]
     expected = plain_loop(model, SGD, nn.MSELoss(), x, Y, 5, epochs=2)
-    assert_matches(team.fit(spec_of(model), (x, Y), 5, epochs=2), expected)
+    assert_matches(processes.fit(spec_of(model), (x, Y), 5, epochs=2), expected)
 
 
-@pytest.mark.parametrize("name", ["tied", "InstanceNorm", "spectral norm"])
-def test_accumulation_does_not_depend_on_the_workers(team, name):
+@parametrize_mostly_slow("name", ["tied", "InstanceNorm", "spectral norm"])
+def test_accumulation_does_not_depend_on_the_workers(processes, name):
     model, x = MODELS[name]
     spec = spec_of(model, step_options=StepOptions(accumulate_steps=3))
-    alone = team.fit(spec, (x, Y), 6, workers=1)[0]
-    assert_matches(team.fit(spec, (x, Y), 6), alone.weights)
+    alone = processes.fit(spec, (x, Y), 6, workers=1)[0]
+    assert_matches(processes.fit(spec, (x, Y), 6), alone.weights)
 
 
-@pytest.mark.parametrize("name", ["tied", "InstanceNorm"])
-def test_a_compiled_model(team, name):
+@parametrize_mostly_slow("name", ["tied", "InstanceNorm"])
+def test_a_compiled_model_shares_its_updates(processes, name):
     model, x = MODELS[name]
-    results = team.fit(spec_of(lambda: torch.compile(model(), backend="aot_eager")), (x, Y), 5)
+    results = processes.fit(spec_of(lambda: torch.compile(model(), backend="aot_eager")), (x, Y), 5)
     assert_matches(results, plain_loop(model, SGD, nn.MSELoss(), x, Y, 5))
 
 
-def test_a_fillers_rows_are_not_renormalised(team):
+def test_a_fillers_rows_are_not_renormalised(processes):
     class OtherIds(MainCallback):
         def on_train_forward(self, runner):
             if runner.is_filler:
                 runner.batch = [torch.full_like(runner.batch[0], 49), runner.batch[1]]
             super().on_train_forward(runner)
 
-    check(team, embedding, SGD, nn.MSELoss(), IDS, Y, callbacks=[OtherIds()])
+    assert_trains_as_plain_loop(
+        processes, embedding, SGD, nn.MSELoss(), IDS, Y, callbacks=[OtherIds()]
+    )
 
 
-def test_a_callback_that_runs_the_model_on_one_rank_changes_the_table_on_all(team):
+def test_a_callback_that_runs_the_model_on_one_rank_changes_the_table_on_all(processes):
     def look_up(model, step):
         model(torch.tensor([[40 + step, 3]]))
 
@@ -115,7 +118,9 @@ def test_a_callback_that_runs_the_model_on_one_rank_changes_the_table_on_all(tea
         plain_step(model, optimizer, loss, number)
         look_up(model, number)
 
-    check(team, Tied, SGD, nn.MSELoss(), IDS, Y, step=step, callbacks=[OnOneRank()])
+    assert_trains_as_plain_loop(
+        processes, Tied, SGD, nn.MSELoss(), IDS, Y, step=step, callbacks=[OnOneRank()]
+    )
 
 
 class OwnForward(MainCallback):
@@ -124,10 +129,10 @@ class OwnForward(MainCallback):
 
 
 @pytest.mark.parametrize(("model", "callbacks"), [(Tied, []), (embedding, [OwnForward()])])
-def test_validation_renormalises_the_same_rows_on_all_workers(team, model, callbacks):
+def test_validation_renormalises_the_same_rows_on_all_workers(processes, model, callbacks):
     arguments = {"epochs": 2, "validation": (IDS[:7] + 10, Y[:7]), "callbacks": callbacks}
-    alone = team.fit(spec_of(model), (IDS, Y), 5, workers=1, **arguments)[0]
-    results = team.fit(spec_of(model), (IDS, Y), 5, **arguments)
+    alone = processes.fit(spec_of(model), (IDS, Y), 5, workers=1, **arguments)[0]
+    results = processes.fit(spec_of(model), (IDS, Y), 5, **arguments)
     assert_matches(results, alone.weights)
     losses = ([x.overall["val_loss"] for x in result.stats] for result in (results[0], alone))
     assert next(losses) == pytest.approx(next(losses))
@@ -143,14 +148,14 @@ def test_evaluate_and_predict_leave_the_table_as_it_was():
     assert torch.equal(runner.model[0].weight, before)
 
 
-def test_a_table_that_only_some_workers_use_is_refused(team):
+def test_a_table_that_only_some_workers_use_is_refused(processes):
     class Sometimes(Tied):
         def forward(self, ids):
             is_used = torch.distributed.get_rank() == 0
             return super().forward(ids) if is_used else self.table.weight[ids[:, 0], :1]
 
     with pytest.raises(ArgumentError, match="did not run the same layers"):
-        team.fit(spec_of(Sometimes), (IDS, Y), 5)
+        processes.fit(spec_of(Sometimes), (IDS, Y), 5)
 
 
 class Average(nn.Linear):
@@ -172,42 +177,45 @@ def observed():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
+@parametrize_mostly_slow(
     ("model", "name"),
     [(Average, "model.mean"), (partial(Average, 0.99999), "model.mean"), (observed, "model.0.m")],
+    quick=[1],
 )
-def test_a_buffer_that_follows_a_workers_own_rows_is_refused_after_one_step(team, model, name):
+def test_a_buffer_that_follows_a_workers_own_rows_is_refused_after_one_step(processes, model, name):
     class OneStep(Callback):
         def before_train_iter(self, runner):
             assert not runner.global_step
 
     with pytest.raises(ArgumentError, match=f"The buffer {name}.* differs between the workers"):
-        team.fit(spec_of(model), (X, Y), 5, callbacks=[OneStep()])
-    assert len(team.errors) == 3
+        processes.fit(spec_of(model), (X, Y), 5, callbacks=[OneStep()])
+    assert len(processes.errors) == 3
 
 
-def test_the_remedies_for_such_a_buffer(team):
-    check(team, partial(Average, combines=True), SGD, nn.MSELoss(), X[:15], Y[:15])
+def test_the_remedies_for_a_diverging_buffer_work(processes):
+    assert_trains_as_plain_loop(
+        processes, partial(Average, combines=True), SGD, nn.MSELoss(), X[:15], Y[:15]
+    )
     spec = spec_of(Average, step_options=StepOptions(sync_batch_norm=False))
-    for result in team.fit(spec, (X[:6], Y[:6]), 6):
+    for result in processes.fit(spec, (X[:6], Y[:6]), 6):
         torch.testing.assert_close(result.weights["mean"], 0.9 + torch.tensor(X[:6:3]).mean(0) / 10)
 
 
-def test_a_cache_that_grows_with_a_workers_inputs_is_left_alone(team):
+def test_a_cache_that_grows_with_a_workers_inputs_is_left_alone(processes):
     class Cached(nn.Linear):
         def forward(self, x):
             self.register_buffer("ones", torch.ones(len(x), 1), persistent=False)
             return super().forward(x) * self.ones
 
-    check(team, partial(Cached, 3, 1), SGD, nn.MSELoss(), X[:15], Y[:15])
+    assert_trains_as_plain_loop(processes, partial(Cached, 3, 1), SGD, nn.MSELoss(), X[:15], Y[:15])
 
 
-def test_a_small_drift_in_a_large_table_is_refused(team):
+def test_a_small_drift_in_a_large_table_is_refused(processes):
     class Nudges(nn.Embedding):
         def forward(self, ids):
             self.weight.data[ids[0]] *= 0.999
             return super().forward(ids).sum(1)
 
     with pytest.raises(ArgumentError, match="drifted apart"):
-        team.fit(spec_of(partial(Nudges, 100_000, 1)), (IDS, Y), 5)
-    assert len(team.errors) == 3
+        processes.fit(spec_of(partial(Nudges, 100_000, 1)), (IDS, Y), 5)
+    assert len(processes.errors) == 3

@@ -19,15 +19,15 @@ SPEC = {
 }
 
 
-def on_each(team, function):
+def on_each(processes, function):
     class Call(Callback):
         def after_run(self, runner):
-            runner.put("notes", function(runner.rank))
+            runner.put("records", function(runner.rank))
 
-    return [result.notes for result in team.fit(SPEC, regression(6), 6, callbacks=[Call()])]
+    return [result.records for result in processes.fit(SPEC, regression(6), 6, callbacks=[Call()])]
 
 
-def test_signed_objects_arrive_and_a_plain_pickle_is_not_unpickled(team):
+def test_signed_objects_arrive_and_a_plain_pickle_is_not_unpickled(processes):
     def exchange(rank):
         dist.all_gather_object(ranks := [None] * 3, rank)
         if rank == 0:  # until this process joins its next group
@@ -38,13 +38,13 @@ def test_signed_objects_arrive_and_a_plain_pickle_is_not_unpickled(team):
             return ranks, "no worker of this group has signed" in str(error)
         return ranks, None
 
-    assert on_each(team, exchange) == [([0, 1, 2], None), ([0, 1, 2], True), ([0, 1, 2], True)]
+    assert on_each(processes, exchange) == [([0, 1, 2], None), ([0, 1, 2], True), ([0, 1, 2], True)]
 
 
-def test_the_store_listens_on_the_address_of_rank_0_alone(team):
+def test_the_store_listens_on_the_address_of_rank_0_alone(processes):
     def store_addresses(rank):
         port = distributed_c10d._get_default_store().underlying_store.port
         sockets = psutil.Process().net_connections()
         return [s.laddr.ip for s in sockets if s.status == "LISTEN" and s.laddr.port == port]
 
-    assert on_each(team, store_addresses) == [["127.0.0.1"], [], []]
+    assert on_each(processes, store_addresses) == [["127.0.0.1"], [], []]

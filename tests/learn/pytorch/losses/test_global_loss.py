@@ -17,10 +17,11 @@ from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.losses.wrapper import LossWrapper
 from learn.serialization import Serialized
 from learn.step_options import StepOptions
-from tests.learn.pytorch.distributed.test_exchange import (
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.reference import (
     SGD,
     assert_matches,
-    check,
+    assert_trains_as_plain_loop,
     mlp,
     plain_loop,
 )
@@ -64,19 +65,19 @@ def test_only_a_stock_loss_or_a_stated_reduction_takes_the_fast_path(loss, is_gl
     assert LossWrapper(loss).needs_global_batch == is_global
 
 
-@pytest.mark.parametrize("loss", [rmse, Rmse(), lambda out, y: ((out - y) ** 2).sum()])
-@pytest.mark.parametrize("nodes", [(1, 1, 1), (1, 2, 2)])
-def test_a_loss_that_is_no_mean(team, loss, nodes):
-    check(team, mlp, SGD, loss, *regression(11), nodes=nodes)
+@parametrize_mostly_slow("loss", [rmse, Rmse(), lambda out, y: ((out - y) ** 2).sum()], quick=[1])
+@parametrize_mostly_slow("nodes", [(1, 1, 1), (1, 2, 2)], quick=[1])
+def test_a_loss_that_is_no_mean(processes, loss, nodes):
+    assert_trains_as_plain_loop(processes, mlp, SGD, loss, *regression(11), nodes=nodes)
 
 
-@pytest.mark.parametrize("loss", [Rmse, partial(nn.CrossEntropyLoss, torch.tensor([1.0, 5.0]))])
-def test_a_compiled_loss_is_not_taken_as_a_mean_by_its_default_reduction(team, loss):
+@parametrize_mostly_slow("loss", [Rmse, partial(nn.CrossEntropyLoss, torch.tensor([1.0, 5.0]))])
+def test_a_compiled_loss_is_not_taken_as_a_mean_by_its_default_reduction(processes, loss):
     x, y = regression(11)
     model, y = (mlp, y) if loss is Rmse else (partial(nn.Linear, 3, 2), (y[:, 0] > 0) * 1)
     spec = {"model": model, "optimizer": SGD}
     spec["loss"] = lambda config: torch.compile(loss(), backend="eager")
-    assert_matches(team.fit(spec, (x, y), 5), plain_loop(model, SGD, loss(), x, y, 5))
+    assert_matches(processes.fit(spec, (x, y), 5), plain_loop(model, SGD, loss(), x, y, 5))
 
 
 def test_the_criterion_can_be_pickled():
@@ -97,7 +98,7 @@ def negatives(queries, items, y):
     return functional.cross_entropy(queries @ items.T, torch.arange(len(y)))
 
 
-@pytest.mark.parametrize(
+@parametrize_mostly_slow(
     ("pack", "loss"),
     [
         (tuple, negatives),
@@ -106,26 +107,28 @@ def negatives(queries, items, y):
         (lambda x: {"q": x[0], "i": x[1], "no": None}, lambda o, y: negatives(o["q"], o["i"], y)),
     ],
 )
-def test_in_batch_negatives_come_from_all_rows(team, pack, loss):
+def test_in_batch_negatives_come_from_all_rows(processes, pack, loss):
     x, y = regression(8)
     expected = plain_loop(TwoHeads, SGD, lambda output, y: negatives(*output, y), x, y, 8)
     spec = {"model": partial(TwoHeads, pack), "optimizer": SGD, "loss": loss}
-    assert_matches(team.fit(spec, (x, y), 8), expected)
+    assert_matches(processes.fit(spec, (x, y), 8), expected)
 
 
 def two_tasks(first, second, y1, y2):
     return rmse(first, y1) + 2 * rmse(second, y2)
 
 
-@pytest.mark.parametrize("loss", [two_tasks, lambda output, y1, y2: two_tasks(*output, y1, y2)])
-def test_two_outputs_and_two_labels_follow_the_signature(team, loss):
+@parametrize_mostly_slow(
+    "loss", [two_tasks, lambda output, y1, y2: two_tasks(*output, y1, y2)], quick=[1]
+)
+def test_two_outputs_and_two_labels_follow_the_signature(processes, loss):
     x, y = regression(9)[0], regression(9, width=4, seed=1)[0]
     expected = plain_loop(TwoHeads, SGD, lambda o, y: two_tasks(*o, y[:, :2], y[:, 2:]), x, y, 4)
     spec = {"model": TwoHeads, "optimizer": SGD, "loss": loss}
-    assert_matches(team.fit(spec, (x, [y[:, :2], y[:, 2:]]), 4), expected)
+    assert_matches(processes.fit(spec, (x, [y[:, :2], y[:, 2:]]), 4), expected)
 
 
-def test_parameters_that_the_loss_reads_count_once(team):
+def test_parameters_that_the_loss_reads_count_once(processes):
     class Scaled(nn.Linear):
         def __init__(self):
             super().__init__(3, 1)
@@ -139,11 +142,11 @@ def test_parameters_that_the_loss_reads_count_once(team):
     torch.manual_seed(0)
     ready, plain = Scaled(), Scaled()
     plain.load_state_dict(ready.state_dict())
-    results = team.fit({"model": ready, "optimizer": SGD, "loss": ready.loss}, (x, y), 5)
+    results = processes.fit({"model": ready, "optimizer": SGD, "loss": ready.loss}, (x, y), 5)
     assert_matches(results, plain_loop(lambda: plain, SGD, plain.loss, x, y, 5))
 
 
-def test_a_penalty_that_a_main_callback_adds_counts_once(team):
+def test_a_penalty_that_a_main_callback_adds_counts_once(processes):
     class Penalty(MainCallback):
         def on_iter_forward(self, runner):
             super().on_iter_forward(runner)
@@ -154,26 +157,30 @@ def test_a_penalty_that_a_main_callback_adds_counts_once(team):
         (loss + model[0].weight.square().sum()).backward()
         optimizer.step()
 
-    check(team, mlp, SGD, rmse, *regression(11), step=step, callbacks=[Penalty()])
+    assert_trains_as_plain_loop(
+        processes, mlp, SGD, rmse, *regression(11), step=step, callbacks=[Penalty()]
+    )
 
 
-def test_a_model_that_squeezes_a_share_of_one_row(team):
+def test_a_model_that_squeezes_a_share_of_one_row(processes):
     class Squeezing(nn.Linear):
         def forward(self, x):
             return super().forward(x).squeeze()
 
     x, y = regression(10)
-    check(team, partial(Squeezing, 3, 1), SGD, rmse, x, y[:, 0], batch_size=4)
+    assert_trains_as_plain_loop(
+        processes, partial(Squeezing, 3, 1), SGD, rmse, x, y[:, 0], batch_size=4
+    )
 
 
-def test_a_loss_that_draws_random_numbers_draws_the_same_on_any_workers(team):
+def test_a_loss_that_draws_random_numbers_draws_the_same_on_any_workers(processes):
     def sampled(output, y):
         others = output[torch.randperm(len(y))] + output[np.random.permutation(len(y))]
         return (output - others - y).square().mean()
 
     spec = {"model": mlp, "optimizer": SGD, "loss": sampled}
-    alone = team.fit(spec, regression(11), 5, workers=1)[0].weights
-    assert_matches(team.fit(spec, regression(11), 5), alone)
+    alone = processes.fit(spec, regression(11), 5, workers=1)[0].weights
+    assert_matches(processes.fit(spec, regression(11), 5), alone)
 
 
 SENTENCES = [[1, 2, 3, 4, 5, 6], [2, 1], [3, 3, 5], [4], [6, 5, 1, 2], [1, 1]]
@@ -224,7 +231,7 @@ def by_loader():
 
 
 @pytest.mark.parametrize("source", [by_transform, by_collate_fn, by_loader])
-def test_padding_is_that_of_the_global_batch(team, source):
+def test_padding_is_that_of_the_global_batch(processes, source):
     torch.manual_seed(0)
     model = tagger()
     optimizer = SGD(model.parameters())
@@ -237,12 +244,12 @@ def test_padding_is_that_of_the_global_batch(team, source):
 
     rows, config = source()
     spec = {"model": tagger, "optimizer": SGD, "loss": token_loss, "config": config}
-    results = team.fit(spec, rows, 4, validation=rows)
+    results = processes.fit(spec, rows, 4, validation=rows)
     assert_matches(results, model.state_dict())
     assert results[0].stats[0].overall["val_loss"] == pytest.approx(sum(losses) / 6, rel=1e-5)
 
 
-def test_a_batch_that_cannot_be_cut_is_collated_from_the_workers_own_rows(team):
+def test_a_batch_that_cannot_be_cut_is_collated_from_the_workers_own_rows(processes):
     class Bags(nn.EmbeddingBag):
         def forward(self, tokens, offsets):
             return super().forward(tokens, offsets)
@@ -261,11 +268,11 @@ def test_a_batch_that_cannot_be_cut_is_collated_from_the_workers_own_rows(team):
     rmse(model(*features), y).backward()
     SGD(model.parameters()).step()
     spec = {"model": partial(Bags, 7, 1), "optimizer": SGD, "loss": rmse}
-    results = team.fit(spec, lambda config, n: DataLoader(SENTENCES, n, collate_fn=flat), 6)
+    results = processes.fit(spec, lambda config, n: DataLoader(SENTENCES, n, collate_fn=flat), 6)
     assert_matches(results, model.state_dict())
 
 
-def test_labels_that_are_text_are_joined_too(team):
+def test_labels_that_are_text_are_joined_too(processes):
     x, y = regression(7)
     rows = [(x[n], {"y": y[n], "kind": "ab"[n % 2]}) for n in range(7)]
 
@@ -275,10 +282,10 @@ def test_labels_that_are_text_are_joined_too(team):
 
     expected = plain_loop(mlp, SGD, lambda output, y: rmse(output[::2], y[::2]), x, y, 7)
     spec = {"model": mlp, "optimizer": SGD, "loss": of_kind_a}
-    assert_matches(team.fit(spec, lambda config, size: DataLoader(rows, size), 7), expected)
+    assert_matches(processes.fit(spec, lambda config, size: DataLoader(rows, size), 7), expected)
 
 
-def test_batches_that_the_user_has_split_follow_one_another(team):
+def test_batches_that_the_user_has_split_follow_one_another(processes):
     x, y = map(torch.tensor, regression(9))
 
     def own_batches(config, size):
@@ -290,7 +297,7 @@ def test_batches_that_the_user_has_split_follow_one_another(team):
 
     expected = plain_loop(mlp, SGD, by_position, x.numpy(), y.numpy(), 9)
     spec = {"model": mlp, "optimizer": SGD, "loss": by_position}
-    assert_matches(team.fit(spec, own_batches, 9), expected)
+    assert_matches(processes.fit(spec, own_batches, 9), expected)
 
 
 class Returning(nn.Linear):
@@ -302,7 +309,7 @@ class Returning(nn.Linear):
         return (output := super().forward(x)), self.extra(output)
 
 
-@pytest.mark.parametrize(
+@parametrize_mostly_slow(
     ("extra", "cause"),
     [
         (lambda output: output.sum(), "its first axis is not the rows"),
@@ -312,17 +319,17 @@ class Returning(nn.Linear):
         (lambda output: output.expand(-1, 1 << 24), "the limit is 256 MiB"),
     ],
 )
-def test_outputs_that_cannot_be_joined_are_refused_with_advice_that_works(team, extra, cause):
+def test_outputs_that_cannot_be_joined_are_refused_with_advice_that_works(processes, extra, cause):
     def loss(output, extra, y):
         return (output - y).square().mean()
 
     x, y = regression(8)
     spec = {"model": partial(Returning, extra), "optimizer": SGD, "loss": loss}
     with pytest.raises(ArgumentError, match=f'{cause}.* reduction = "mean"'):
-        team.fit(spec, (x, y), 8)
+        processes.fit(spec, (x, y), 8)
     loss.reduction = "mean"
     expected = plain_loop(partial(nn.Linear, 3, 1), SGD, nn.MSELoss(), x, y, 8)
-    assert_matches(team.fit(spec, (x, y), 8), expected)
+    assert_matches(processes.fit(spec, (x, y), 8), expected)
 
 
 LBFGS = partial(torch.optim.LBFGS, line_search_fn="strong_wolfe", max_iter=50)
@@ -339,17 +346,17 @@ class OwnClosure(MainCallback):
         runner.optimizer.step(closure=closure)
 
 
-@pytest.mark.parametrize("loss", [nn.MSELoss(), nn.MSELoss(reduction="sum"), rmse])
+@parametrize_mostly_slow("loss", [nn.MSELoss(), nn.MSELoss(reduction="sum"), rmse])
 @pytest.mark.parametrize("callbacks", [None, [OwnClosure()]])
-def test_lbfgs_with_a_line_search_finds_the_least_squares_line(team, loss, callbacks):
+def test_lbfgs_with_a_line_search_finds_the_least_squares_line(processes, loss, callbacks):
     x, y = regression(16)
     spec = {"model": lambda: nn.Linear(3, 1).double(), "optimizer": LBFGS, "loss": loss}
-    weights = team.fit(spec, (x, y), 16, callbacks=callbacks)[0].weights
+    weights = processes.fit(spec, (x, y), 16, callbacks=callbacks)[0].weights
     line = np.linalg.lstsq(np.c_[x, np.ones(16)], y)[0][:, 0]
     np.testing.assert_allclose([*weights["weight"][0], *weights["bias"]], line, atol=1e-4)
 
 
-def test_a_closure_is_refused_with_loss_scaling(team):
+def test_a_closure_is_refused_with_loss_scaling(processes):
     spec = {
         "model": mlp,
         "optimizer": LBFGS,
@@ -357,4 +364,4 @@ def test_a_closure_is_refused_with_loss_scaling(team):
         "step_options": StepOptions(precision="fp16"),
     }
     with pytest.raises(ArgumentError, match="LBFGS needs a closure"):
-        team.fit(spec, regression(6), 6)
+        processes.fit(spec, regression(6), 6)

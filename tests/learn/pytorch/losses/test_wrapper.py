@@ -1,3 +1,5 @@
+"""LossWrapper adapts the labels to a loss, and applies the rows' weights."""
+
 import warnings
 from functools import partial
 
@@ -95,12 +97,12 @@ def test_the_users_own_error_is_the_one_raised():
         (nn.MSELoss(), {"a": OUT}, Y, "got a dict"),
     ],
 )
-def test_labels_that_cannot_suit_are_refused(loss, output, target, message):
+def test_labels_that_do_not_fit_the_loss_are_refused(loss, output, target, message):
     with pytest.raises(DataError, match=message):
         call(loss, output, target)
 
 
-def test_row_weights():
+def test_row_weights_multiply_each_rows_loss():
     weights, each = torch.tensor([0.0, 1.0, 5.0]), (SCORES - 1) ** 2
     ones = torch.ones(3, 2)
     assert call(nn.MSELoss(), SCORES, ones, weights) == (weights * each.mean(1)).sum() / 3
@@ -110,7 +112,7 @@ def test_row_weights():
         call(lambda o, t: (o - t).mean(), SCORES, ones, weights)
 
 
-def test_the_loss_is_reached_through_its_stand_in():
+def test_the_wrapper_passes_attributes_through_to_the_loss():
     loss = nn.CrossEntropyLoss()
     objective = LossWrapper(loss)
     objective.label_smoothing = 0.5
@@ -129,7 +131,7 @@ def test_the_loss_is_reached_through_its_stand_in():
         ),
     ],
 )
-def test_nor_with_several_outputs_and_labels(loss, outputs, count):
+def test_several_outputs_and_labels_do_not_broadcast(loss, outputs, count):
     objective = LossWrapper(loss)
     objective.step_info.label_count = count
     for _ in range(2):

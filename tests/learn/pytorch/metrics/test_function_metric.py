@@ -12,6 +12,7 @@ from learn import metric_memory
 from learn.errors import ArgumentError, DataError
 from learn.metric_memory import MetricMemory
 from learn.pytorch.metrics.collection import MetricSet
+from tests.learn.pytorch.cases import parametrize_mostly_slow
 
 GUESS, TRUTH = np.random.default_rng(0).normal(size=(2, 41)).astype("f4")
 
@@ -31,15 +32,17 @@ def score(function, outputs, labels, batch_size=4, workers=3, share=lambda rows:
     return boards[0].compute([board.state() for board in boards])["m"].tolist()
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@parametrize_mostly_slow("workers", [1, 2, 3], quick=[2])
 @pytest.mark.parametrize("form", ["rows", "a list of batches"])
-def test_a_function_gets_all_rows_in_order(team, workers, form):
+def test_a_function_gets_all_rows_in_order(processes, workers, form):
     def creator():
         return list(zip(*(torch.tensor(a).split(4) for a in (GUESS[:, None], TRUTH)), strict=True))
 
     metrics = {"rmse": rmse, "r2": sk.r2_score, "order": lambda p, t: torch.stack([p[:, 0], t])}
     data = (GUESS[:, None], TRUTH) if form == "rows" else creator
-    results = team.evaluate({"model": nn.Identity, "metrics": metrics}, data, 4, workers=workers)
+    results = processes.evaluate(
+        {"model": nn.Identity, "metrics": metrics}, data, 4, workers=workers
+    )
     assert float(results["rmse"]) == pytest.approx(sk.root_mean_squared_error(TRUTH, GUESS))
     assert float(results["r2"]) == pytest.approx(sk.r2_score(TRUTH, GUESS))
     np.testing.assert_array_equal(results["order"], [GUESS, TRUTH])
@@ -72,7 +75,7 @@ def test_no_way_of_writing_it_broadcasts(function, label_shape, rows):
     assert found == pytest.approx(sk.root_mean_squared_error(truth, guess), rel=1e-5)
 
 
-def test_broadcasting_that_cannot_be_avoided_or_told_is_refused():
+def test_a_function_that_broadcasts_in_every_form_is_refused():
     def masked(p, t):
         p, t = p.numpy(), t.numpy()
         return np.abs(p[t > 0] - t[t > 0]).mean()
@@ -95,12 +98,14 @@ def test_tuples_dicts_and_texts_are_joined(batch_size):
         rest = {"squeezed": rows[:, None].squeeze(), "texts": [f"{n}" for n in rows.tolist()]}
         return Pair(rows, rest | {"flat": rows.repeat_interleave(3), "none": None})
 
-    def check(output, target):
+    def assert_trains_as_plain_loop(output, target):
         assert output.values.tolist() == output.rest["squeezed"].tolist() == list(range(9))
         assert target.rest["texts"] == list("012345678")
         return output.rest["flat"].reshape(-1)
 
-    found = score(check, torch.arange(9), torch.arange(9), batch_size, share=nested)
+    found = score(
+        assert_trains_as_plain_loop, torch.arange(9), torch.arange(9), batch_size, share=nested
+    )
     assert found == np.arange(9).repeat(3).tolist()
 
 

@@ -23,7 +23,8 @@ from learn.pytorch.strategy import Strategy
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
-from tests.learn.pytorch.workers import Mailbox, feed, regression
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.workers import RecordingChannel, feed, regression
 from tests.learn.trails import EVERY_STEP
 
 X, Y = regression(64)
@@ -41,7 +42,9 @@ def spec(rate, model=line, **others):
 
 
 def alone(spec):
-    return TorchRunner(TorchSpec(**spec), Strategy(WorkerInfo()), Mailbox(), Snapshot(seed=0))
+    return TorchRunner(
+        TorchSpec(**spec), Strategy(WorkerInfo()), RecordingChannel(), Snapshot(seed=0)
+    )
 
 
 def fit(runner, *callbacks, data=(X, Y), resume_point=None, epochs=1):
@@ -94,24 +97,26 @@ class OwnLoop(TrainingOperator):
 
 
 @pytest.mark.parametrize("operator", [None, OwnLoop])
-def test_all_workers_raise_the_same_error(team, operator):
+def test_all_workers_raise_the_same_error(processes, operator):
     with pytest.raises(NonFiniteError) as raised:
-        team.fit(spec(1e6, operator=operator), (X, Y), 4, epochs=3)
-    assert [str(error) for error in team.errors] == [str(raised.value)] * 3
+        processes.fit(spec(1e6, operator=operator), (X, Y), 4, epochs=3)
+    assert [str(error) for error in processes.errors] == [str(raised.value)] * 3
     # A loop that reports no loss is checked when its epoch ends.
     step, kept = steps_in(raised.value)
     assert (step, kept) == (16, 0) if operator else step - len(plain_weights()) in (1, 2)
 
 
-@pytest.mark.parametrize("hook", ["after_train_iter", "after_train_epoch", "after_run"])
-def test_damage_on_one_worker_with_a_finite_loss_is_found(team, hook):
+@parametrize_mostly_slow(
+    "hook", ["after_train_iter", "after_train_epoch", "after_run"], quick=[0, 2]
+)
+def test_damage_on_one_worker_with_a_finite_loss_is_found(processes, hook):
     def spoil(self, runner):
         if runner.rank == 2 and runner.global_step == 16:
             runner.model.bias.data.fill_(np.inf)
 
     with pytest.raises(NonFiniteError, match=r"'bias' .* after step 16"):
-        team.fit(spec(0.1), (X, Y), 4, callbacks=[type("Spoil", (Callback,), {hook: spoil})()])
-    assert [type(error) for error in team.errors] == [NonFiniteError] * 3
+        processes.fit(spec(0.1), (X, Y), 4, callbacks=[type("Spoil", (Callback,), {hook: spoil})()])
+    assert [type(error) for error in processes.errors] == [NonFiniteError] * 3
 
 
 def test_an_error_that_the_nan_causes_is_explained():

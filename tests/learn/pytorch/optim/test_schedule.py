@@ -25,7 +25,8 @@ from learn.pytorch.spec import TorchSpec
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
-from tests.learn.pytorch.saving.test_changes import (
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.single_worker import (
     assert_all_ways_end_as,
     build,
     through_checkpoint,
@@ -114,22 +115,22 @@ CASES = {
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")
-@pytest.mark.parametrize("name", CASES)
+@parametrize_mostly_slow("name", CASES, quick=[0, 2])
 def test_each_scheduler_is_stepped_as_it_needs_through_recovery_and_load(name):
     expected = plain_loop(*CASES[name])
     assert_all_ways_end_as(expected, spec_of(CASES[name][0]), (X, Y))
 
 
-def test_three_workers_take_all_twelve_steps(team):
+def test_three_workers_take_all_twelve_steps(processes):
     spec = vars(spec_of(counted)) | {"metrics": None}
-    for result in team.fit(spec, (X, Y), 4, epochs=4):
+    for result in processes.fit(spec, (X, Y), 4, epochs=4):
         assert result.state["schedulers"][0]["last_epoch"] == 12
         torch.testing.assert_close(result.weights, plain_loop(counted, "batch"))
 
 
 @pytest.mark.parametrize("unit", ["epoch", "manual"])
 @pytest.mark.parametrize("creator", [one_cycle, counted])
-def test_the_user_may_say_otherwise(creator, unit):
+def test_scheduler_step_freq_overrides_the_chosen_unit(creator, unit):
     assert_is_plain(fit(build(spec_of(creator, scheduler_step=unit))), creator, unit)
 
 
@@ -250,7 +251,7 @@ def test_a_scheduler_that_a_callback_steps_too_is_refused():
     assert_is_plain(fit(build(spec_of(cyclic, scheduler_step="manual")), Steps()), cyclic, "batch")
 
 
-def test_operators():
+def test_an_operator_gets_the_schedulers_that_the_fit_has_sized():
     class OwnBatch(TrainingOperator):
         def train_batch(self, batch, batch_info):
             return super().train_batch(batch, batch_info)

@@ -1,6 +1,5 @@
 """Whatever training changes is brought back by recovery, `resume` and `load`, or is refused."""
 
-import copy
 import inspect
 from dataclasses import replace
 from functools import partial
@@ -12,60 +11,28 @@ from torch import nn, optim
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler, swa_utils
 
-from learn.distributed.worker_info import WorkerInfo
 from learn.errors import ArgumentError
-from learn.pytorch.callbacks import Callback, CallbackList, MainCallback
-from learn.pytorch.options import Options
-from learn.pytorch.runner import TorchRunner
+from learn.pytorch.callbacks import Callback, MainCallback
 from learn.pytorch.saving import checkpoint, description, state_dicts
 from learn.pytorch.spec import TorchSpec
-from learn.pytorch.strategy import Strategy
 from learn.state.resume_point import ResumePoint
-from learn.state.snapshot import Snapshot, StateHandle
-from tests.learn.pytorch.workers import Mailbox, feed, regression
+from learn.state.snapshot import Snapshot
+from tests.learn.pytorch.cases import parametrize_mostly_slow
+from tests.learn.pytorch.single_worker import (
+    BATCH,
+    EPOCHS,
+    ChangeAfterStep,
+    X,
+    Y,
+    assert_all_ways_end_as,
+    build,
+    fit,
+    through_checkpoint,
+    through_file,
+)
 from tests.learn.trails import EVERY_STEP
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call", "ignore:Seems like")
-
-X, Y = regression(12)
-EPOCHS, BATCH = 4, 4
-
-
-def build(spec, snapshot=None):
-    return TorchRunner(spec, Strategy(WorkerInfo()), Mailbox(), snapshot or Snapshot(seed=0))
-
-
-def fit(runner, data, epochs, callbacks, resume_point=None):
-    options = Options(callbacks=CallbackList(copy.deepcopy(callbacks)), epochs=epochs)
-    runner.fit(feed(data, BATCH), None, options, resume_point)
-    return runner
-
-
-def through_checkpoint(snapshot):
-    content = checkpoint.state_to_file(snapshot)
-    return replace(snapshot, state=StateHandle(checkpoint.state_from_file(content, "file")))
-
-
-def through_file(snapshot):
-    saved = checkpoint.read(checkpoint.to_file(snapshot), "file", trusted=False)
-    return checkpoint.from_state_dict(saved, "file", 0)
-
-
-def assert_all_ways_end_as(expected, spec, data=(X, Y), callbacks=()):
-    """Stops in the middle of the third epoch, and before it, and goes on in each way."""
-    whole = fit(build(spec), data, EPOCHS, callbacks, EVERY_STEP)
-    sent = {
-        (x.epoch, x.position.step): x
-        for x in whole.train_state.channel.sent
-        if isinstance(x, Snapshot)
-    }
-    runners = {"undisturbed": whole}
-    for way, stored in {"recovery": lambda x: x, "resume": through_checkpoint}.items():
-        resume_point = ResumePoint(start=stored(sent[2, 0]), midway=stored(sent[2, 2]))
-        runners[way] = fit(build(spec), data, EPOCHS, callbacks, resume_point)
-    runners["load"] = fit(build(spec, through_file(sent[2, 0])), data, EPOCHS - 2, callbacks)
-    weights = {way: runner.model.state_dict() for way, runner in runners.items()}
-    torch.testing.assert_close(weights, dict.fromkeys(weights, expected), rtol=0, atol=0)
 
 
 def assert_training_changes_no_setting(spec, data=(X, Y), callbacks=()):
@@ -114,9 +81,9 @@ class WithClosure(MainCallback):
 
 
 @pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("kind", subclasses_of(optim.Optimizer, optim))
-def test_every_optimizer(kind, dtype):
+@parametrize_mostly_slow("dtype", [torch.float32, torch.float64], quick=[1], ids=str)
+@parametrize_mostly_slow("kind", subclasses_of(optim.Optimizer, optim), quick=[0, 3])
+def test_every_optimizer_of_torch_is_restored(kind, dtype):
     is_sparse = kind is optim.SparseAdam
     make = table if is_sparse else matrices
     x, y = (torch.tensor(part).to(dtype).numpy() for part in (X, Y))
@@ -159,8 +126,8 @@ SCHEDULER_ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("kind", subclasses_of(lr_scheduler.LRScheduler, lr_scheduler, swa_utils))
-def test_every_scheduler(kind):
+@parametrize_mostly_slow("kind", subclasses_of(lr_scheduler.LRScheduler, lr_scheduler, swa_utils))
+def test_every_scheduler_of_torch_is_restored(kind):
     def creator(optimizer):
         arguments = SCHEDULER_ARGUMENTS.get(kind.__name__, {})
         return kind(
@@ -270,18 +237,6 @@ RESTORED = {
 }
 
 
-class At(Callback):
-    """Makes a change after one step."""
-
-    def __init__(self, step, change):
-        self.step, self.change = step, change
-
-    def after_train_iter(self, runner):
-        if runner.global_step == self.step:
-            parts = {"model": runner.model.module, "loss": runner.criterion, "runner": runner}
-            self.change(SimpleNamespace(optimizer=runner.optimizer, **parts))
-
-
 def plain_net(step, change):
     model = build(NET).model
     parts = SimpleNamespace(model=model, optimizer=grouped(model), loss=Loss())
@@ -294,12 +249,14 @@ def plain_net(step, change):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("step", [2, 7], ids=["in an earlier epoch", "in the same epoch"])
-@pytest.mark.parametrize("name", RESTORED)
+@parametrize_mostly_slow(
+    "step", [2, 7], quick=[1], ids=["in an earlier epoch", "in the same epoch"]
+)
+@parametrize_mostly_slow("name", RESTORED, quick=[1, 6, 14, 18, 19])
 def test_what_a_callback_changes_is_restored(name, step):
     expected = plain_net(step, RESTORED[name])
     assert not all(map(torch.equal, expected.values(), plain_net(None, None).values()))
-    assert_all_ways_end_as(expected, NET, callbacks=[At(step, RESTORED[name])])
+    assert_all_ways_end_as(expected, NET, callbacks=[ChangeAfterStep(step, RESTORED[name])])
 
 
 REFUSED = {
@@ -320,10 +277,9 @@ REFUSED = {
 def test_what_cannot_be_restored_is_refused_before_a_snapshot_has_it(message):
     runner = build(NET)
     with pytest.raises(ArgumentError, match=message):
-        fit(runner, (X, Y), 1, [At(2, REFUSED[message])], EVERY_STEP)
-    assert [x.global_step for x in runner.train_state.channel.sent if isinstance(x, Snapshot)] == [
-        1
-    ]
+        fit(runner, (X, Y), 1, [ChangeAfterStep(2, REFUSED[message])], EVERY_STEP)
+    sent = runner.train_state.channel.sent
+    assert [x.global_step for x in sent if isinstance(x, Snapshot)] == [1]
 
 
 def test_parameters_that_before_run_adds_are_restored_and_do_not_stop_a_load():
@@ -353,14 +309,14 @@ def test_a_load_keeps_the_creators_choices_that_training_did_not_change():
         model.slope.negative_slope = 0.3
         return model
 
-    trained = fit(build(NET), (X, Y), 1, [At(1, RESTORED["Dropout.p"])])
+    trained = fit(build(NET), (X, Y), 1, [ChangeAfterStep(1, RESTORED["Dropout.p"])])
     model = build(replace(NET, model=other), through_file(trained.snapshot())).model
     assert (model.dropout.p, model.slope.negative_slope) == (1.0, 0.3)
     assert not model.head.weight.requires_grad
 
 
 def test_a_model_for_predicting_has_what_training_changed():
-    trained = fit(build(NET), (X, Y), 1, [At(1, RESTORED["non-persistent buffer"])])
+    trained = fit(build(NET), (X, Y), 1, [ChangeAfterStep(1, RESTORED["non-persistent buffer"])])
     state_dicts.restore(checkpoint.weights_of(trained.snapshot()), {}, models=[model := Net()])
     assert model.mask.tolist() == [0, 0, 1, 1]
 
@@ -375,13 +331,14 @@ class Recurrent(nn.Module):
         return self.head(self.last.mean)
 
 
-@pytest.mark.parametrize(
+@parametrize_mostly_slow(
     "model",
     [
         Recurrent,
         lambda: torch.compile(nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), backend="eager"),
         lambda: nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(1)),
     ],
+    quick=[2],
     ids=["recurrent", "compiled", "lazy"],
 )
 def test_what_torchs_own_layers_change_in_themselves_is_not_refused(model):

@@ -1,3 +1,5 @@
+"""The saved file of a torch estimator: what opens, and how a wrong file is explained."""
+
 import io
 import pickle
 from dataclasses import replace
