@@ -145,7 +145,7 @@ def _to_samples(batch: Batch, float_dtype: torch.dtype) -> list[tuple[Any, ...]]
             return value
         # This also copies the value, since a ragged row is a read-only view of its column.
         return value.astype(
-            {"f": numpy_dtype, "i": np.int64}.get(value.dtype.numpy_dtype, value.dtype)
+            {"f": numpy_dtype, "i": np.int64}.get(value.dtype.kind, value.dtype)
         )
 
     rows = range(len(next(tensors.leaves(columns))))
