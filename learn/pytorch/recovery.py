@@ -26,7 +26,7 @@ class Recovery:
     """
 
     def __init__(self, state: TrainState) -> None:
-        """Also sets the state's counters to those with which the first attempt began."""
+        """Prepares the snapshots, and sets the counters to those with which the fit began."""
         self._state, self._start = state, state.resume_point.start
         all_gather = state.strategy.all_gather
         self._non_finite = NonFiniteWeights(state)

@@ -93,7 +93,7 @@ class ValidationState(PassState):
 
 @dataclass(kw_only=True, eq=False)
 class TrainState:
-    """Everything that one worker trains, and where its training stands.
+    """Holds everything that one worker trains, and where its training stands.
 
     A worker has one state for as long as it lives. Callbacks do not receive it directly: they get
     a `RunnerView`, which exposes the documented fields.

@@ -21,9 +21,8 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         source = self.source
         if (user_source := user_source_of(source)) is not None:
-            source = (
-                user_source.without_collectives()
-            )  # A callback may read the batches on one rank only.
+            # A callback may read the batches on one rank only.
+            source = user_source.without_collectives()
             if isinstance(self.source, GpuSource):
                 source = GpuSource(source, self.source.device)
         for share in source.epoch(self._current_epoch()):

@@ -144,9 +144,7 @@ def _to_samples(batch: Batch, float_dtype: torch.dtype) -> list[tuple[Any, ...]]
         if not isinstance(value, np.ndarray):
             return value
         # This also copies the value, since a ragged row is a read-only view of its column.
-        return value.astype(
-            {"f": numpy_dtype, "i": np.int64}.get(value.dtype.kind, value.dtype)
-        )
+        return value.astype({"f": numpy_dtype, "i": np.int64}.get(value.dtype.kind, value.dtype))
 
     rows = range(len(next(tensors.leaves(columns))))
     return [tuple(tensors.map_tensors(lambda leaf, n=n: convert(leaf[n]), columns)) for n in rows]  # type: ignore[misc]

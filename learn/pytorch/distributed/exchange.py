@@ -69,7 +69,7 @@ class GradientExchange:
         self.backward_passes = 0
 
     def register_hooks(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Hooks the parameters that have no hook yet. Frozen ones too, since they may be thawed."""
+        """Hooks each parameter that has no hook yet, even a frozen one, since it may be thawed."""
         if self._strategy.worker_info.size == 1 and not self._checks_peers:
             return
         for parameter in parameters:
@@ -189,9 +189,8 @@ class GradientExchange:
         summed = {p: _shaped_like(p, piece) for p, piece in pieces if p in used}
         if with_sparse := [p for p in parameters if p in self._sparse and p in used]:
             own = [local[p] * (weight * scale) if p in local else None for p in with_sparse]
-            for parameter, *shares in zip(
-                with_sparse, *self._strategy.all_gather(own), strict=True
-            ):
+            by_rank = self._strategy.all_gather(own)
+            for parameter, *shares in zip(with_sparse, *by_rank, strict=True):
                 summed[parameter] = reduce(_add, (share for share in shares if share is not None))
         return summed
 

@@ -115,8 +115,10 @@ class ForwardUpdates:
 
             return torch.compiler.disable(call)
 
-        handlers = dict.fromkeys(_ORIGINALS, self._embedding) | {
-            "instance_norm": self._instance_norm
+        handlers = {
+            "embedding": self._embedding,
+            "embedding_bag": self._embedding,
+            "instance_norm": self._instance_norm,
         }
         return {
             name: (functional, name, replacement(name, handler))

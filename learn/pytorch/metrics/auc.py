@@ -58,6 +58,5 @@ class BinnedAUC(Metric):
     def compute(self) -> torch.Tensor:
         negatives, positives = self.counts.double()
         negatives_below = negatives.cumsum(1) - negatives / 2  # A tie counts half.
-        return (
-            (positives * negatives_below).sum(1) / (positives.sum(1) * negatives.sum(1))
-        ).nanmean()
+        pairs = positives.sum(1) * negatives.sum(1)
+        return ((positives * negatives_below).sum(1) / pairs).nanmean()

@@ -218,9 +218,8 @@ class _StockAdapter(_Adapter):
         if self._scores is not None:
             # A regression on labels of -1 and 1 has its boundary at 0, and not at 0.5.
             return is_thresholded and self._scores == "values" and bool((target < 0).any())
-        return (
-            is_thresholded or isinstance(self._metric, _LOGARITHMIC_METRICS)
-        ) and _is_outside_unit_range(output)
+        needs_probabilities = is_thresholded or isinstance(self._metric, _LOGARITHMIC_METRICS)
+        return needs_probabilities and _is_outside_unit_range(output)
 
 
 class _TorchmetricsAdapter(_Adapter):

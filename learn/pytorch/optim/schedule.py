@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -55,7 +56,12 @@ class Schedule:
         step_freq: str | None,
         creating: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        """`step_freq` is `scheduler_step_freq`. `creating` gives the context for the creator."""
+        """Calls the scheduler creator, unless it has to be deferred.
+
+        Args:
+            step_freq: The user's `scheduler_step_freq`.
+            creating: Returns the context in which the user's creators run.
+        """
         self._optimizers, self._build_schedulers = list(optimizers), build_schedulers
         self._config, self._step_freq, self._creating = config, step_freq, creating
         self.schedulers: list[Any] = []
@@ -144,11 +150,9 @@ class Schedule:
     def state_dict(self) -> dict[str, Any] | None:
         """Returns the counts and units, or None if the schedulers step by epoch in any fit."""
         depends_on_fit = self.counts or any(map(_is_per_step_class, self.schedulers))
-        return (
-            {"counts": self.counts, "units": self._units}
-            if depends_on_fit and self._units
-            else None
-        )
+        if not (depends_on_fit and self._units):
+            return None
+        return {"counts": self.counts, "units": self._units}
 
     def restore(self, saved: Mapping[str, Any] | None, *, has_schedulers: bool) -> None:
         """Restores a `state_dict`. Call it before the optimizers and schedulers are restored."""
@@ -195,24 +199,17 @@ class Schedule:
                     others = self._build_schedulers(self._optimizers, config)
                 steps = [max(larger.values()) // 2**power for power in range(20)]
                 pairs = zip(self.schedulers, others, strict=True)
-                if any(
-                    differ := [
-                        _comparable_settings(a, steps) != _comparable_settings(b, steps)
-                        for a, b in pairs
-                    ]
-                ):
+                settings_of = partial(_comparable_settings, steps=steps)
+                differ = [settings_of(own) != settings_of(other) for own, other in pairs]
+                if any(differ):
                     return differ
         return [bool(self.counts)] * len(self.schedulers)
 
     def _current_units(self) -> list[str]:
-        step_freq = self._step_freq
-        if (
-            step_freq is None
-            and self._units is not None
-            and len(self._units) == len(self.schedulers)
-        ):
-            return self._units
-        return [step_freq or "epoch"] * len(self.schedulers)
+        units, count = self._units, len(self.schedulers)
+        if self._step_freq is None and units is not None and len(units) == count:
+            return units
+        return [self._step_freq or "epoch"] * count
 
     def _stepped_schedulers(self) -> Iterator[tuple[Any, str]]:
         """Yields the schedulers that `step` is responsible for, each with its unit."""
@@ -331,10 +328,10 @@ def _comparable_settings(scheduler: Any, steps: Sequence[int]) -> list[Any]:
             elif inspect.isfunction(value):
                 captured = inspect.getclosurevars(value).nonlocals.values()
                 settings += (number for number in captured if isinstance(number, Real))
-            elif name not in (*_RATE_ATTRIBUTES, "_schedulers") and " at 0x" not in (
-                text := repr(value)
-            ):
-                settings.append(text)
+            elif name not in (*_RATE_ATTRIBUTES, "_schedulers"):
+                text = repr(value)
+                if " at 0x" not in text:  # An address would differ between any two objects.
+                    settings.append(text)
     return settings
 
 

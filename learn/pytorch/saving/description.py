@@ -73,7 +73,7 @@ def parameters(runner: TorchRunner) -> list[torch.Tensor]:
 
 
 def _own_parameters(models: list[nn.Module]) -> list[torch.Tensor]:
-    """Lazy parameters are left out, since they have no shape yet."""
+    """Returns the models' parameters, without the lazy ones, which have no shape yet."""
     return [p for p in nn.ModuleList(models).parameters() if not nn.parameter.is_lazy(p)]
 
 

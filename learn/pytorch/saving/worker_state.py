@@ -24,8 +24,7 @@ _OWN_CHANGES = f"{PER_RANK_PREFIX}changes"
 
 
 def encode_stats(stats: Stats) -> bytes:
-    parts = {name: CODEC.dumps_entries(part) for name, part in vars(stats).items()}
-    return CODEC.dumps_entries(parts)
+    return CODEC.dumps_entries(_encode_entries(vars(stats)))
 
 
 def decode_stats(content: bytes) -> Stats:
@@ -35,6 +34,10 @@ def decode_stats(content: bytes) -> Stats:
 def decode_meter(encoded: EncodedWorkerState) -> Meter:
     """Returns the meter of a worker state that `capture_mid_epoch` made."""
     return Meter.from_plain(CODEC.loads(encoded["meter"]))
+
+
+def _encode_entries(values: dict[str, Any]) -> EncodedWorkerState:
+    return {key: CODEC.dumps_entries(value) for key, value in values.items()}
 
 
 def _decode_entry(encoded: EncodedWorkerState, key: str) -> dict[Any, Any]:
@@ -80,9 +83,7 @@ class WorkerState:
         values["before_run"] = {k: _checksum(v) for k, v in self._changes_after_before_run.items()}
         if state.size > 1:
             values[_OWN_CHANGES] = state.changes.capture()
-        return {
-            key: CODEC.dumps_entries(v) for key, v in values.items()
-        } | self.callback_state.capture()
+        return _encode_entries(values) | self.callback_state.capture()
 
     def capture_mid_epoch(self, meter: Meter) -> EncodedWorkerState:
         values: dict[str, Any] = {
@@ -97,9 +98,7 @@ class WorkerState:
             values |= {
                 f"{PER_RANK_PREFIX}{n}": {"buffer": b} for n, b in enumerate(self._saved_buffers())
             }
-        return {
-            key: CODEC.dumps_entries(v) for key, v in values.items()
-        } | self.capture_between_epochs()
+        return _encode_entries(values) | self.capture_between_epochs()
 
     @torch.no_grad()
     def restore(self, encoded: EncodedWorkerState, rank_dependent_hooks: tuple[Hook, ...]) -> None:
@@ -131,9 +130,8 @@ class WorkerState:
 
     def check_no_hooks_lost(self, encoded: EncodedWorkerState) -> None:
         """Raises if the callbacks have registered fewer hooks than they had at the snapshot."""
-        if self._count_hooks() - self._initial_hook_count < _decode_entry(encoded, "hooks").get(
-            "added", 0
-        ):
+        expected = _decode_entry(encoded, "hooks").get("added", 0)
+        if self._count_hooks() - self._initial_hook_count < expected:
             raise CheckpointError(
                 "Training cannot be resumed without the hooks that were registered on the model "
                 "during training. Register them in before_run, and switch them on by an attribute."

@@ -193,13 +193,13 @@ def test_bf16_trains_a_compiled_model_as_the_plain_one(make):
     assert_same_weights(*(fit(build(spec), (X, Y), 1, []) for spec in specs))
 
 
-@pytest.mark.parametrize(
+@parametrize_mostly_slow(
     "make",
     [
         partial(whole, backend="aot_eager"),
         partial(submodule, backend="aot_eager"),
         in_place,
-        pytest.param(partial(whole, backend="inductor"), marks=pytest.mark.slow),
+        partial(whole, backend="inductor"),
     ],
     ids=["whole", "submodule", "in place", "default backend"],
 )

@@ -88,6 +88,7 @@ def test_a_recomputed_forward_pass_is_synchronised_too(processes):
     )
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_synchronised(processes):
     class WarmUp(Callback):
         def before_train_epoch(self, runner):

@@ -229,7 +229,7 @@ def test_a_batch_of_ignored_targets_is_still_a_step(processes):
 
 
 @parametrize_mostly_slow("nodes", [(1, 1, 1), (1, 1, 2), (1, 2, 2), (1, 2, 3)], quick=[1], ids=str)
-@pytest.mark.parametrize("width", [3, 800_000], ids=["small", "larger than a slot"])
+@parametrize_mostly_slow("width", [3, 800_000], ids=["small", "larger than a slot"])
 def test_any_placement_on_nodes_matches_a_plain_loop(processes, nodes, width):
     x, y = regression(11, width=width)
     assert_trains_as_plain_loop(

@@ -252,7 +252,7 @@ def plain_net(step, change):
 @parametrize_mostly_slow(
     "step", [2, 7], quick=[1], ids=["in an earlier epoch", "in the same epoch"]
 )
-@parametrize_mostly_slow("name", RESTORED, quick=[1, 6, 14, 18, 19])
+@parametrize_mostly_slow("name", RESTORED, quick=[1, 6, 14])
 def test_what_a_callback_changes_is_restored(name, step):
     expected = plain_net(step, RESTORED[name])
     assert not all(map(torch.equal, expected.values(), plain_net(None, None).values()))
