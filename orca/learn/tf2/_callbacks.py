@@ -1,4 +1,4 @@
-"""Prepares Keras callbacks on the driver, which is where the paths of those that write lead."""
+"""Checks the user's Keras callbacks on the driver, and prepares them for the workers."""
 
 import copy
 import os
@@ -11,24 +11,36 @@ from orca.learn._output_folder import check_folder
 from orca.learn.tf2.callbacks import MLflowCallback
 
 
-def anchored(given: Any) -> tuple[Any, ...]:
-    """The workers' callbacks, with copies that hold absolute paths in place of those that write."""
-    return tuple(_anchored(each) for each in _listed(given) if each not in loggers(given))
+def for_workers(user_callbacks: Any) -> tuple[Any, ...]:
+    """Returns the callbacks to send to the workers.
+
+    A callback that writes files is replaced by a copy with an absolute path. The driver writes
+    those files, so a relative path refers to the driver's working directory.
+    """
+    return tuple(
+        _prepare(each)
+        for each in _as_list(user_callbacks)
+        if each not in mlflow_callbacks(user_callbacks)
+    )
 
 
-def loggers(given: Any) -> list[MLflowCallback]:
-    """Those that stay on the driver."""
-    return [each for each in _listed(given) if isinstance(each, MLflowCallback)]
+def mlflow_callbacks(user_callbacks: Any) -> list[MLflowCallback]:
+    """Returns the MLflow callbacks, which stay on the driver."""
+    return [each for each in _as_list(user_callbacks) if isinstance(each, MLflowCallback)]
 
 
-def remember_bests(given: Any, bests: list[Any]) -> None:
-    """So that a ModelCheckpoint which is passed again keeps its best file, as in Keras."""
-    checkpoints = (c for c in _listed(given) if callbacks.is_a(c, "ModelCheckpoint"))
+def set_checkpoint_bests(user_callbacks: Any, bests: list[Any]) -> None:
+    """Copies the best values from the workers to the user's ModelCheckpoints.
+
+    A ModelCheckpoint that is passed to a later fit then keeps its best file, as it does in Keras.
+    """
+    checkpoints = (c for c in _as_list(user_callbacks) if callbacks.is_a(c, "ModelCheckpoint"))
     for checkpoint, best in zip(checkpoints, bests, strict=False):
         checkpoint.best = best
 
 
-def _anchored(callback: Any) -> Any:
+def _prepare(callback: Any) -> Any:
+    """Checks one callback. If it writes files, returns a copy whose path is absolute."""
     if not callbacks.is_a(callback, "Callback"):
         raise ArgumentError(f"callbacks= takes a list of Keras callbacks, and has {callback!r}.")
     if callbacks.is_a(callback, "BackupAndRestore") or getattr(
@@ -41,22 +53,28 @@ def _anchored(callback: Any) -> Any:
     if (attribute := callbacks.path_attribute(callback)) is None:
         return callback
     callback = copy.copy(callback)
-    given = getattr(callback, attribute)
-    storage.resolve(given)
+    path = getattr(callback, attribute)
+    storage.resolve(path)
     try:
-        start, rest = callbacks.split_path(callback, os.fspath(given).rstrip("/") or "/")
+        prefix, rest = callbacks.split_path(callback, os.fspath(path).rstrip("/") or "/")
     except ValueError as error:
-        raise ArgumentError(f"Keras cannot format {given}: {error}. Double the brace.") from None
-    folder = storage.resolve(start or ".")
+        raise ArgumentError(f"Keras cannot format {path}: {error}. Double the brace.") from None
+    folder = storage.resolve(prefix or ".")
     check_folder(folder)
-    start = str(folder / "")
-    if callbacks.is_a(callback, "ModelCheckpoint"):
-        start = start.replace("{", "{{").replace("}", "}}")
-    setattr(callback, attribute, start + rest)
+    prefix = str(folder / "")
+    if callbacks.is_a(callback, "ModelCheckpoint"):  # Keras formats this path, so escape braces.
+        prefix = prefix.replace("{", "{{").replace("}", "}}")
+    setattr(callback, attribute, prefix + rest)
     if callbacks.is_a(callback, "CSVLogger") and callback.append:
         callback.append_header = not ((log := storage.entry(folder / rest)) and log.size)
     return callback
 
 
-def _listed(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+def _as_list(user_callbacks: Any) -> list[Any]:
+    return (
+        []
+        if user_callbacks is None
+        else list(user_callbacks)
+        if isinstance(user_callbacks, list | tuple)
+        else [user_callbacks]
+    )

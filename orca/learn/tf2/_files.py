@@ -1,4 +1,7 @@
-"""The files of a Keras model, on any store: one, a folder, or those of a checkpoint's prefix."""
+"""Reads and writes the files of a Keras model on any store.
+
+A model is one file, a folder, or the files that begin with a TensorFlow checkpoint's prefix.
+"""
 
 import json
 import os
@@ -15,21 +18,26 @@ from orca.data import storage
 from orca.data.storage import Location
 from orca.learn._output_folder import LAST_CHECKPOINT
 
-_INDEX = "checkpoint"  # TensorFlow's note of the newest checkpoint in a folder
+_INDEX_NAME = "checkpoint"  # the file in which TensorFlow names a folder's newest checkpoint
 _SUFFIXES = {"keras": ".keras", "keras_v3": ".keras", "h5": ".h5", "hdf5": ".h5", "tf": ""}
 
 
 def model_suffix(path: Location, save_format: str | None) -> str:
-    """ ".keras", ".h5", or "" for a folder."""
+    """Returns the format to save in: ".keras", ".h5", or "" for a folder."""
     if save_format is None:
-        return ".h5" if path.suffix in HDF5_SUFFIXES else ".keras" * (path.suffix == ".keras")
+        if path.suffix in HDF5_SUFFIXES:
+            return ".h5"
+        return ".keras" if path.suffix == ".keras" else ""
     if save_format not in _SUFFIXES:
         raise ArgumentError(f"save_format must be one of {list(_SUFFIXES)}, not {save_format!r}.")
     return _SUFFIXES[save_format]
 
 
 def read(path: Location, *, weights: bool = False) -> Files:
-    """As in Keras, weights come from a checkpoint rather than a folder of the same name."""
+    """Returns the files of the model at this path.
+
+    With `weights`, a TensorFlow checkpoint is preferred to a folder of the same name, as in Keras.
+    """
     entry = storage.entry(path)
     if weights and entry and entry.is_folder and storage.is_file(_with_ending(path, ".index")):
         entry = None
@@ -38,38 +46,43 @@ def read(path: Location, *, weights: bool = False) -> Files:
             raise CheckpointError(
                 f"{path.redacted} is a folder that holds no saved model. Check the path."
             )
-        found = [entry.location for entry in storage.walk(path) if not entry.is_folder]
+        locations = [entry.location for entry in storage.walk(path) if not entry.is_folder]
     elif entry is None and storage.is_file(_with_ending(path, ".index")):
-        part = re.compile(rf"{re.escape(path.name)}\.(index|data-\d+-of-\d+|orca\.ckpt)")
-        beside = (entry.location for entry in storage.entries(path.parent))
-        found = [file for file in beside if part.fullmatch(file.name)]
+        pattern = re.compile(rf"{re.escape(path.name)}\.(index|data-\d+-of-\d+|orca\.ckpt)")
+        siblings = (entry.location for entry in storage.entries(path.parent))
+        locations = [file for file in siblings if pattern.fullmatch(file.name)]
     else:
-        found = [path]
-    return {file.path.removeprefix(path.path): storage.read(file) for file in found}
+        locations = [path]
+    return {file.path.removeprefix(path.path): storage.read(file) for file in locations}
 
 
 def write(path: Location, files: Files, *, overwrite: bool, as_latest: bool = False) -> None:
+    """Writes all the files or none. `as_latest` also marks them as the folder's newest."""
     contents = {_with_ending(path, ending): content for ending, content in files.items()}
     if not overwrite and any(map(storage.entry, contents)):
         raise CheckpointError(f"{path.redacted} exists, and overwrite is False. Give another path.")
     if as_latest:
-        contents[path.parent / _INDEX] = (
+        contents[path.parent / _INDEX_NAME] = (
             f"model_checkpoint_path: {json.dumps(path.name, ensure_ascii=False)}\n".encode()
         )
     storage.write_all(contents)
-    if "/config.json" in files:  # or `load` would take the tf_keras model that was there before
+    if "/config.json" in files:  # `load` would prefer a SavedModel that was in this folder before.
         storage.remove(path / "saved_model.pb")
 
 
 def latest(folder: Location) -> str | None:
-    if storage.is_file(folder / _INDEX) and (name := _named_in(storage.read(folder / _INDEX))):
+    """Returns the path of the newest TensorFlow checkpoint, else of `last.ckpt`, else None."""
+    if storage.is_file(folder / _INDEX_NAME) and (
+        name := _parse_index(storage.read(folder / _INDEX_NAME))
+    ):
         return name if "://" in name else str(folder / name)
     return str(folder / LAST_CHECKPOINT) if storage.is_file(folder / LAST_CHECKPOINT) else None
 
 
-def _named_in(index: bytes) -> str | None:
+def _parse_index(index: bytes) -> str | None:
+    """Returns the path that an index file names. TensorFlow parses it from a local copy."""
     with tempfile.TemporaryDirectory(prefix="orca-") as folder:
-        Path(folder, _INDEX).write_bytes(index)
+        Path(folder, _INDEX_NAME).write_bytes(index)
         state = tf.train.get_checkpoint_state(folder)
     return state.model_checkpoint_path.removeprefix(folder + os.sep) if state else None
 

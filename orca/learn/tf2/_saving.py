@@ -1,4 +1,4 @@
-"""The half of the Keras estimator that saves and loads, in Keras's file formats and our own."""
+"""The methods of the Keras estimator that save and load, in Keras's formats and in orca's."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ Path = str | os.PathLike[str]
 
 
 class SavingEstimator(BaseEstimator):
+    """The base class of the Keras `Estimator`, which holds its methods for saving and loading."""
+
     def save(
         self,
         filepath: Path,
@@ -32,23 +34,24 @@ class SavingEstimator(BaseEstimator):
         signatures: Any = None,
         options: Any = None,
     ) -> None:
-        """Writes the whole model for `load` or plain Keras. A failure leaves the old one whole.
+        """Saves the whole model, for `load` or plain Keras. A failure leaves any old file intact.
 
-        A name ending in `.keras` or `.h5` gives that file. Any other gives a folder: a SavedModel
-        from tf_keras, which alone takes `signatures` and `options`, or an unzipped `.keras`.
+        A path that ends in `.keras` or `.h5` becomes one file in that format. Any other becomes a
+        folder: a SavedModel for tf_keras, or an unzipped `.keras` for Keras 3. Only a SavedModel
+        takes `signatures` and `options`.
         """
         path, snapshot = storage.resolve(filepath), self._trainer.snapshot_with_state()
         suffix = _files.model_suffix(path, save_format)
-        kept = snapshot if include_optimizer else checkpoints.weights_of(snapshot)
+        saved = snapshot if include_optimizer else checkpoints.weights_of(snapshot)
         files = keras_files.model_files(
-            self._runner(kept).model,
+            self._runner(saved).model,
             suffix,
             include_optimizer=arguments.flag("include_optimizer", include_optimizer),
             signatures=signatures,
             options=options,
         )
         _files.write(
-            path, keras_files.with_record(files, checkpoints.to_record(kept)), overwrite=overwrite
+            path, keras_files.with_record(files, checkpoints.to_record(saved)), overwrite=overwrite
         )
 
     def load(
@@ -60,11 +63,11 @@ class SavingEstimator(BaseEstimator):
         *,
         trusted: bool = False,
     ) -> None:
-        """Takes the model from a file, in place of any creator's. A failure changes nothing.
+        """Loads a whole model, which replaces any `model_creator`. A failure changes nothing.
 
         Args:
-            trusted: Allows a file that runs code of its own choice, such as a Lambda layer or a
-                SavedModel.
+            trusted: Allows a file that can run arbitrary code, such as a SavedModel or a model
+                with a Lambda layer.
         """
         path = storage.resolve(filepath)
         saved = keras_files.SavedModel(
@@ -78,10 +81,10 @@ class SavingEstimator(BaseEstimator):
         spec = self._trainer.spec
         model_spec = replace(spec.model_spec, saved=saved, registered=registered_objects())
         spec = spec.with_model_spec(model_spec)
-        recorded = self._recorded(saved.files, saved.source) or Snapshot(seed=self.seed)
-        recorded = recorded if compile else checkpoints.weights_of(recorded)
-        loaded = spec.factory.build_alone(recorded, predict_only=False).snapshot()
-        self._load(replace(loaded, metadata=recorded.metadata), saved.source, spec)
+        record = self._read_record(saved.files, saved.source) or Snapshot(seed=self.seed)
+        record = record if compile else checkpoints.weights_of(record)
+        loaded = spec.factory.build_alone(record, predict_only=False).snapshot()
+        self._load(replace(loaded, metadata=record.metadata), saved.source, spec)
 
     def save_weights(
         self,
@@ -90,9 +93,9 @@ class SavingEstimator(BaseEstimator):
         save_format: str | None = None,
         options: Any = None,
     ) -> None:
-        """Writes Keras's weights file, with the optimizer's state and the epoch.
+        """Saves the weights in Keras's format, together with the optimizer's state and the epoch.
 
-        From tf_keras, a name that does not end in `.h5` is a TensorFlow checkpoint's prefix.
+        For tf_keras, a path that does not end in `.h5` is the prefix of a TensorFlow checkpoint.
         """
         path, snapshot = storage.resolve(filepath), self._trainer.snapshot_with_state()
         is_h5 = _files.model_suffix(path, save_format) == ".h5"
@@ -110,13 +113,15 @@ class SavingEstimator(BaseEstimator):
         *,
         sample_input: Any = None,
     ) -> None:
-        """Reads what `save_weights` or plain Keras wrote. A failure changes nothing.
+        """Loads a file from `save_weights` or from plain Keras. A failure changes nothing.
 
-        With `by_name` or `skip_mismatch` it takes only weights, and training goes on as it was.
-        From a file of `save_checkpoint`'s it takes only the weights, and training starts anew.
+        With `by_name` or `skip_mismatch`, it loads only the weights, and the estimator keeps its
+        optimizer state and its epoch. From a file that `save_checkpoint` wrote, it loads only the
+        weights, and training starts again at the first epoch.
 
         Args:
-            sample_input: Builds a model that has no weights yet, for a file of plain Keras's.
+            sample_input: An input with which to build a model that has no weights yet. Only a
+                file from plain Keras needs it.
         """
         path = storage.resolve(filepath)
         files, source = _files.read(path, weights=True), path.redacted
@@ -126,9 +131,9 @@ class SavingEstimator(BaseEstimator):
             self._trainer.restore(Snapshot(seed=self.seed, state=weights, metadata=saved.metadata))
             return
         is_partial = by_name or skip_mismatch
-        recorded = None if is_partial else self._recorded(files, source)
-        base = recorded or self._trainer.snapshot_with_state()
-        if recorded is not None or self._trainer.load_conflict is not None:
+        record = None if is_partial else self._read_record(files, source)
+        base = record or self._trainer.snapshot_with_state()
+        if record is not None or self._trainer.load_conflict is not None:
             base = checkpoints.weights_of(base)
         runner = self._runner(base)
         if sample_input is not None and not runner.model.built:
@@ -138,28 +143,31 @@ class SavingEstimator(BaseEstimator):
                 runner.model, files, by_name=by_name, skip_mismatch=skip_mismatch, options=options
             )
         loaded = runner.snapshot()
-        if is_partial:  # Keras 3 has also read the optimizer's variables that fit
+        if is_partial:  # Keras 3 has also loaded the optimizer variables that fit. Undo that.
             self._trainer.restore(checkpoints.with_optimizers_of(base, loaded), partly_from=files)
             return
-        if recorded is not None:
-            # A rate that a creator scales by hvd.size() is another here than on the workers.
+        if record is not None:
+            # A learning rate that the creator scales by hvd.size() differs between the driver and
+            # the workers, so it cannot be compared.
             ignored = ("rates",) if self._trainer.spec.factory.uses_horovod else ()
-            loaded = checkpoints.merge_record(recorded, loaded, source, ignored)
+            loaded = checkpoints.merge_record(record, loaded, source, ignored)
         self._load(loaded, source)
 
     def save_checkpoint(self, checkpoint: Path) -> Path:
-        """Writes all that training continues from, for any model, and gives the path."""
+        """Saves everything needed to continue training any model, and returns the path."""
         self._trainer.save(checkpoint)
         return checkpoint
 
     def load_checkpoint(
         self, checkpoint: Path, *, sample_input: Any = None, trusted: bool = False
     ) -> None:
-        """Reads what `save_checkpoint` wrote into the creator's model. A failure changes nothing.
+        """Loads a file from `save_checkpoint` into the creator's model. A failure changes nothing.
 
         Args:
-            sample_input: Builds a model that has no weights yet, for a checkpoint of BigDL Orca's.
-            trusted: Allows such a checkpoint, which is a pickle. Only its weights are taken.
+            sample_input: An input with which to build a model that has no weights yet. Only a
+                checkpoint from BigDL Orca needs it.
+            trusted: Allows a checkpoint from BigDL Orca, which is a pickle and can run arbitrary
+                code. Only its weights are loaded.
         """
         source, trusted = storage.resolve(checkpoint).redacted, arguments.trust(trusted)
         content = storage.read(checkpoint)
@@ -174,37 +182,46 @@ class SavingEstimator(BaseEstimator):
 
     @staticmethod
     def latest_checkpoint(checkpoint_dir: Path) -> str | None:
-        """The newest prefix in the folder for `load_weights`, else its `last.ckpt`, else None."""
+        """Returns the path of the newest checkpoint in a folder, or None if it has none.
+
+        That is the newest prefix that `save_weights` wrote, or else the folder's `last.ckpt`.
+        """
         return _files.latest(storage.resolve(checkpoint_dir))
 
     def _load(self, snapshot: Snapshot, source: str, spec: EstimatorSpec | None = None) -> None:
-        """Restores the snapshot, and works out whether `fit` may train on with its optimizer."""
+        """Restores the snapshot, and records any reason why `fit` must not use its optimizer."""
         runner, state = self._trainer.restore(snapshot, spec), checkpoints.state_of(snapshot)
         if not any(optimizer.trains for optimizer in state.optimizers):
             return
-        # Of an optimizer's settings, a file replaces only the rate. `load` replaces the creator.
-        own = {} if spec else self._runner(Snapshot(seed=self.seed)).state.progress.origin
+        # The learning rate is the only optimizer setting that a file overrides, so only that is
+        # compared. After `load`, there is no creator to compare it with.
+        creator_origin = (
+            {} if spec else self._runner(Snapshot(seed=self.seed)).state.progress.origin
+        )
         self._trainer.load_conflict = loaded_settings.conflict(
             source,
             _rates(state.origin),
-            _rates(own),
+            _rates(creator_origin),
             has_ended_schedule=description.has_ended_schedule(runner),
             rate_factor=self._trainer.horovod_size(),
             warm_start="load_weights(path, skip_mismatch=True)",
         )
 
     def _runner(self, snapshot: Snapshot) -> TFRunner:
+        """Builds the model on the driver, in the state of the snapshot."""
         return cast(TFRunner, self._trainer.spec.factory.build_alone(snapshot, predict_only=False))
 
-    def _recorded(self, files: keras_files.Files, source: str) -> Snapshot | None:
+    def _read_record(self, files: keras_files.Files, source: str) -> Snapshot | None:
+        """Returns the training progress that orca added to Keras's files, if they have it."""
         with keras_files.reading(source):
-            record = keras_files.record_of(files)
-        if record is None:
+            content = keras_files.record_of(files)
+        if content is None:
             return None
-        return checkpoints.from_file(record, source, self.seed, trusted=False)
+        return checkpoints.from_file(content, source, self.seed, trusted=False)
 
 
 def _rates(origin: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns each optimizer's first learning rate, under the name that an error gives it."""
     return {
         "the learning rate" + (f" of optimizer {number}" if number else ""): rate or "a schedule"
         for number, rate in enumerate(origin.get("rates", ()))

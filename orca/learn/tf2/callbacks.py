@@ -1,4 +1,4 @@
-"""Callbacks for the Keras estimator that run on the driver. Keras's own are taken as they are."""
+"""orca's own callbacks for the Keras estimator. Keras's callbacks can be used as they are."""
 
 from typing import Any
 
@@ -9,24 +9,26 @@ __all__ = ["MLflowCallback"]
 
 
 class MLflowCallback(MLflowLogger):
-    """Logs a call of `fit` from the driver: its parameters, each epoch once, and the model.
+    """Logs the parameters, the metrics of each epoch and the model of a `fit` to MLflow.
 
-    It logs to the active run and leaves it open, or else starts a run and ends it. Afterwards
+    It runs on the driver, and logs each epoch once, even after a restart. If a run is active, it
+    logs to that run and leaves it open. Otherwise it starts a run and ends it. After the fit,
     `run_id` and `model_uri` are set. It needs the extra `mlflow`.
 
     Args:
-        experiment: The name of a new run's experiment, which is made if need be.
+        experiment: The name of the experiment for a new run. It is created if it does not exist.
         log_config: Adds the estimator's config to the parameters.
-        log_model: Logs the trained model when the call has succeeded: one of Keras 3 with
-            `mlflow.keras`, and one of tf_keras with `mlflow.tensorflow`.
-        model_args: For that flavour's `log_model`.
-        **run_kw: For `mlflow.start_run`, such as `run_name`, `tags`, `run_id` or `nested`.
+        log_model: Logs the trained model if the fit succeeds. A Keras 3 model is logged with
+            `mlflow.keras`, and a tf_keras model with `mlflow.tensorflow`.
+        model_args: Keyword arguments for that flavour's `log_model`.
+        **run_kw: Keyword arguments for `mlflow.start_run`, such as `run_name`, `tags`, `run_id` or
+            `nested`.
     """
 
     _flavors = ("mlflow.keras", "mlflow.tensorflow")
 
     def _log_model(self, estimator: Any, keywords: dict[str, Any]) -> Any:
-        import mlflow  # only now, since it is optional
+        import mlflow  # imported here because it is an optional dependency
 
         model = estimator.get_model()
         flavor = mlflow.tensorflow if is_keras_2(model) else mlflow.keras

@@ -173,7 +173,7 @@ class Estimator(SavingEstimator):
         """
         first = arguments.count("initial_epoch", initial_epoch, least=0)
         options = Options(
-            callbacks=_callbacks.anchored(callbacks),
+            callbacks=_callbacks.for_workers(callbacks),
             verbose=_verbosity(verbose),
             epochs=range(first, arguments.count("epochs", epochs, least=0)),
             steps=arguments.optional_count("steps_per_epoch", steps_per_epoch),
@@ -205,11 +205,13 @@ class Estimator(SavingEstimator):
             },
         )
         context = self._fit_context(request)
-        listeners = [MLflowListener(logger, context) for logger in _callbacks.loggers(callbacks)]
+        listeners = [
+            MLflowListener(logger, context) for logger in _callbacks.mlflow_callbacks(callbacks)
+        ]
         by_epoch = self._trainer.fit(request, listeners)
         history = [by_rank[0] for by_rank in by_epoch]
         if history:
-            _callbacks.remember_bests(callbacks, history[-1].pop(CHECKPOINT_BESTS, []))
+            _callbacks.set_checkpoint_bests(callbacks, history[-1].pop(CHECKPOINT_BESTS, []))
         results: dict[str, Any] = {}
         for logs in history:
             for name, value in logs.items():
@@ -247,7 +249,7 @@ class Estimator(SavingEstimator):
                 "give the data as (x, y, weights)."
             )
         options = Options(
-            callbacks=_callbacks.anchored(callbacks),
+            callbacks=_callbacks.for_workers(callbacks),
             verbose=_verbosity(verbose),
             steps=arguments.optional_count("num_steps", num_steps),
             data_config=data_config,
@@ -287,7 +289,7 @@ class Estimator(SavingEstimator):
         """
         if steps is not None:
             raise ArgumentError("predict takes no steps=: it covers every row. Limit the data.")
-        options = Options(callbacks=_callbacks.anchored(callbacks), verbose=_verbosity(verbose))
+        options = Options(callbacks=_callbacks.for_workers(callbacks), verbose=_verbosity(verbose))
         return self._predictor.predict(
             data,
             self._columns(data, feature_cols, None, None, transform, allow_nan),
