@@ -119,7 +119,8 @@ class StepFunctions:
     def run(self, kind: StepKind, data: Any, rows: int, wants_stop: bool) -> tuple[Logs, bool]:
         """Runs a train or test step. Returns its logs, and whether any worker wants to stop.
 
-        All ranks must call it together. A worker with no rows passes a filler as `data`.
+        All ranks must call it together. A worker with no rows passes a filler as `data`: a batch of
+        one row, whose gradients get the weight 0.
         """
         trace, vote = self._trace_for(kind, data), tf.constant(wants_stop, tf.float32)
         order, batch_size = self.batching.get(kind, (self.global_batch.order, rows))
@@ -249,7 +250,7 @@ class StepFunctions:
         return _Trace(spec, partial(self._step, kind), outputs)
 
     def _step(self, kind: StepKind, data: Any, *scalars: tf.Tensor) -> Any:
-        """The function that is traced. The model's own step may freeze layers; callbacks not."""
+        """Runs the step. It may freeze layers, as a GAN's does, which a callback may not."""
         self.changes.check()
         try:
             return self._call_model(kind, data, *scalars)

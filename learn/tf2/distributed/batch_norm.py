@@ -31,9 +31,8 @@ class SyncBatchNorm:
         self._batch, self._is_alone, keras = batch, batch.is_alone, keras_of(model)
         self._variable_types = tf.Variable, tf.Variable if is_keras_2(model) else keras.Variable
         # In tf_keras, several public classes share one base class.
-        self._layer_type = next(
-            c for c in keras.layers.BatchNormalization.__mro__ if "call" in vars(c)
-        )
+        bases = keras.layers.BatchNormalization.__mro__
+        self._layer_type = next(base for base in bases if "call" in vars(base))
         self._sum = DifferentiableSum(strategy)
         self._synchronised_ids: set[int] = set()  # the ids of the layers that have used all-reduce
         # The layers that this step has run inside a branch or a loop body, each with that graph.

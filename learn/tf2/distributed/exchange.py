@@ -32,9 +32,9 @@ class GradientExchange:
         self.is_alone = strategy.worker_info.size == 1
         # These are variables because a step that has its own tf.function cannot capture tensors
         # from our graph.
-        self.rows, self._own_vote, self._all_votes = (
-            tf.Variable(0.0, trainable=False) for _ in range(3)
-        )
+        self.rows = tf.Variable(0.0, trainable=False)
+        self._own_vote = tf.Variable(0.0, trainable=False)
+        self._all_votes = tf.Variable(0.0, trainable=False)
         self._call_numbers = itertools.count()
         self._carries_vote = self._is_in_backward = False
 
@@ -53,8 +53,8 @@ class GradientExchange:
                 return local_gradient(tape, target, sources, *args, **kwargs)
             with patch_attribute(self, "_is_in_backward", True):
                 gradients = local_gradient(tape, target, sources, *args, **kwargs)
-            shared = self.reduce_gradients(tf.nest.flatten(gradients), tf.nest.flatten(sources))
-            return tf.nest.pack_sequence_as(gradients, shared)
+            reduced = self.reduce_gradients(tf.nest.flatten(gradients), tf.nest.flatten(sources))
+            return tf.nest.pack_sequence_as(gradients, reduced)
 
         with patch_attribute(tf.GradientTape, "gradient", gradient):
             yield
@@ -80,6 +80,7 @@ class GradientExchange:
         return (1.0 if denominator is None else total) * self.rows / rows
 
     def _key(self, purpose: str) -> str:
+        """Returns the next collective's key, which is the same in every trace of the step."""
         return f"{self._name}.{next(self._call_numbers)}.{purpose}"
 
     def reduce_gradients(self, gradients: list[Any], sources: list[Any]) -> list[Any]:
@@ -94,9 +95,7 @@ class GradientExchange:
             if isinstance(source, self._variable_types) and gradients[index] is not None
         ]
         if tf.executing_eagerly():
-            self._check_same_gradients(
-                [(index, type(gradients[index]).__name__) for index in indices]
-            )
+            self._check_same_gradients([(i, type(gradients[i]).__name__) for i in indices])
         if not indices:
             return gradients
         sparse = [index for index in indices if isinstance(gradients[index], tf.IndexedSlices)]
@@ -105,9 +104,7 @@ class GradientExchange:
         shapes = [tf.TensorShape(source.shape) for source in sources]
         means, share = self._reduce_dense([gradients[i] for i in dense], [shapes[i] for i in dense])
         reduced = dict(zip(dense, means, strict=True))
-        reduced |= {
-            index: self._gather_sparse(gradients[index], shapes[index], share) for index in sparse
-        }
+        reduced |= {i: self._gather_sparse(gradients[i], shapes[i], share) for i in sparse}
         return [reduced.get(index, gradient) for index, gradient in enumerate(gradients)]
 
     def _reduce_dense(
@@ -118,6 +115,7 @@ class GradientExchange:
         rows, vote = tf.cast(self.rows, dtype), tf.cast(self._own_vote, dtype)
         sizes = [shape.num_elements() for shape in shapes]
         flat = [tf.reshape(tf.cast(g, dtype), [n]) for g, n in zip(gradients, sizes, strict=True)]
+        # The buffer holds the gradients times this worker's rows, then its rows, then its vote.
         # A filler's gradient may be NaN, which an ordinary product with 0 would keep.
         weighted = tf.math.multiply_no_nan(tf.concat([*flat, tf.ones(1, dtype)], 0), rows)
         summed = self._strategy.all_reduce(tf.concat([weighted, [vote]], 0), self._key("gradients"))
@@ -144,9 +142,8 @@ class GradientExchange:
         count = tf.where(self.rows > 0, tf.size(gradient.indices), 0)
         indices = tf.ensure_shape(gradient.indices[:count], [None])
         values = tf.ensure_shape(gradient.values[:count], [None, *shape[1:]])
-        values = self._strategy.all_gather(
-            values * tf.cast(share, values.dtype), self._key("values")
-        )
+        values *= tf.cast(share, values.dtype)
+        values = self._strategy.all_gather(values, self._key("values"))
         indices = self._strategy.all_gather(indices, self._key("indices"))
         sources = {_OWN_ROWS} if tf.executing_eagerly() else _data_sources(gradient.indices)
         if not sources:

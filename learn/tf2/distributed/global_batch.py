@@ -179,9 +179,8 @@ class GlobalBatch:
         for number, tensor in enumerate(own):
             whole[number].set_shape([None, *tensor.shape[1:]] if tensor.shape.rank else None)
             if tensor.dtype.is_floating:
-                whole[number] = _connect_gradient(
-                    whole[number], tensor, positions, self.own_rows / rows
-                )
+                share = self.own_rows / rows
+                whole[number] = _connect_gradient(whole[number], tensor, positions, share)
         return whole, positions, rows
 
     def _gather_arrays(
@@ -192,9 +191,8 @@ class GlobalBatch:
         counts: list[int] = []
 
         def gather(value: Any) -> list[Any]:
-            rows, values = zip(
-                *self._strategy.all_gather_objects((int(own_rows), value)), strict=True
-            )
+            by_rank = self._strategy.all_gather_objects((int(own_rows), value))
+            rows, values = zip(*by_rank, strict=True)
             counts.extend(rows)
             return list(values)
 

@@ -37,9 +37,8 @@ class MetricSet:
         """The metrics with a custom `update_state`. With one worker, none needs checking."""
         if self._strategy.worker_info.size == 1:
             return []
-        return [
-            m for m in _flatten_metrics(self._model.metrics) if overrides(type(m), "update_state")
-        ]
+        metrics = _flatten_metrics(self._model.metrics)
+        return [metric for metric in metrics if overrides(type(metric), "update_state")]
 
     @contextmanager
     def step_scope(self) -> Iterator[None]:
@@ -81,9 +80,9 @@ class MetricSet:
         if (index := int(self._non_additive_index.numpy())) >= 0:
             name = self.custom_metrics[index].name
             raise ArgumentError(
-                f"The metric {name!r} has a state that is not a sum over rows, "
-                "so the workers' states cannot be merged. Make update_state only add to its "
-                "variables, or use one worker."
+                f"The metric {name!r} has a state that is not a sum over rows, so the workers' "
+                "states cannot be merged. Make update_state only add to its variables, or use one "
+                "worker."
             )
 
     def merge_logs(self, last_logs: Mapping[str, Any], last_rows: int, rows: int) -> Logs:
@@ -94,41 +93,37 @@ class MetricSet:
         batch.
         """
         self.check()
-        results = self._model.get_metrics_result()
         last_values = {name: np.asarray(value) for name, value in last_logs.items()}
-        # A step may log a metric under any name, so they are matched by their values.
-        matches = {
-            n: [m for m in results if _is_same(v, results[m])] for n, v in last_values.items()
-        }
+        own_matches = self._match_metrics(last_values) if rows else None
         self.function_metrics.finish()
-        own = (
-            [v.numpy() for v in self.variables],
-            matches if rows else None,
-            last_values,
-            last_rows,
-        )
-        states, *gathered = zip(*self._strategy.all_gather_objects(own), strict=True)
-        results = (
-            self._merge_states(states) if len(states) > 1 else self._model.get_metrics_result()
-        )
+        own = ([v.numpy() for v in self.variables], own_matches, last_values, last_rows)
+        by_rank = self._strategy.all_gather_objects(own)
+        states, matches, all_last_values, sizes = zip(*by_rank, strict=True)
+        if len(states) > 1:
+            self._sum_states(states)
+        results = self._model.get_metrics_result()
 
-        all_matches, all_last_values, sizes = gathered
-        reported = [own_matches for own_matches in all_matches if own_matches is not None]
+        reported = [each for each in matches if each is not None]
         logs = {} if last_logs else dict(results)
         for name in last_logs:
-            metrics = [
-                m
-                for m in reported[0][name]
-                if all(m in own_matches[name] for own_matches in reported)
-            ]
+            metrics = [m for m in reported[0][name] if all(m in each[name] for each in reported)]
             if metrics:
                 logs[name] = results[name if name in metrics else metrics[0]]
             else:
-                weighted = (
-                    logged[name] * n for logged, n in zip(all_last_values, sizes, strict=True) if n
-                )
-                logs[name] = sum(weighted) / sum(sizes)
+                pairs = zip(all_last_values, sizes, strict=True)
+                logs[name] = sum(values[name] * size for values, size in pairs if size) / sum(sizes)
         return {name: _to_python(value) for name, value in logs.items()}
+
+    def _match_metrics(self, logs: Logs) -> dict[str, list[str]]:
+        """Returns, for each entry of a step's logs, the metrics that have the same value.
+
+        A custom step may log a metric under any name, so the names cannot be compared.
+        """
+        results = self._model.get_metrics_result()
+        return {
+            name: [metric for metric in results if _is_same(value, results[metric])]
+            for name, value in logs.items()
+        }
 
     def capture(self) -> dict[str, np.ndarray]:
         return {name: variable.numpy() for name, variable in self._variables_by_name().items()}
@@ -151,12 +146,11 @@ class MetricSet:
                 by_name[name] = variable
         return by_name
 
-    def _merge_states(self, states: tuple[list[np.ndarray], ...]) -> Logs:
-        """Sets the metrics to the sum of the workers' states, and returns their results."""
+    def _sum_states(self, states: tuple[list[np.ndarray], ...]) -> None:
+        """Sets the metrics to the sum of the workers' states."""
         self._model.reset_metrics()
         for variable, values in zip(self.variables, zip(*states, strict=True), strict=True):
             _assign_sum(variable, values)
-        return self._model.get_metrics_result()
 
     def _update_and_test(
         self,
