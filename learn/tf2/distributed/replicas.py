@@ -106,11 +106,7 @@ def check_weights(model: Any, strategy: Strategy, exempt: list[Any]) -> None:
     ]
     if not (differing := _find_differing(weights, strategy)):
         return
-    diverged = {
-        id(weight)
-        for weight, rank_zero_value in differing
-        if not _is_close(weight.numpy(), rank_zero_value)
-    }
+    diverged = {id(weight) for weight, value in differing if not _is_close(weight.numpy(), value)}
     own_names = [name for weight, name in named_weights if id(weight) in diverged]
     if names := [name for each in strategy.all_gather_objects(own_names) for name in each]:
         raise ArgumentError(

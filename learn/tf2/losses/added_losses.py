@@ -71,16 +71,14 @@ class _RowGraph:
             is_input = op.type == "Placeholder" and op not in constants
             if is_input or not self._batch_ops.isdisjoint(sources):
                 self._batch_ops.add(op)
-            if is_input or (
-                op.type not in _READS_SHAPE and not self._value_ops.isdisjoint(sources)
-            ):
+            reads_values = op.type not in _READS_SHAPE and not self._value_ops.isdisjoint(sources)
+            if is_input or reads_values:
                 self._value_ops.add(op)
             is_norm = any(scope.startswith(norms) for scope in op.name.split("/"))
             mixes = (self._reduces_rows(op) or self._pairs_rows(op)) and not is_norm
             # An integer, such as the longest row's length, does not count as combining rows.
-            if (mixes and op.outputs[0].dtype.is_floating) or not self._row_mixing_ops.isdisjoint(
-                sources
-            ):
+            mixes_floats = mixes and op.outputs[0].dtype.is_floating
+            if mixes_floats or not self._row_mixing_ops.isdisjoint(sources):
                 self._row_mixing_ops.add(op)
 
     def depends_on_batch(self, tensor: Any) -> bool:
@@ -108,14 +106,11 @@ class _RowGraph:
             return reductions.pop() if len(reductions) == 1 else None
         if op.type in ("Mul", *_DIVISIONS):
             first, second = op.inputs
-            if not self.depends_on_batch(second) or (
-                op.type == "Mul" and not self.depends_on_batch(first)
-            ):
-                return self.reduction_of(second if self.depends_on_batch(second) else first)
-            if op.type != "Mul" and (self.reduction_of(first), self.reduction_of(second)) == (
-                _SUM,
-                _COUNT,
-            ):
+            if not self.depends_on_batch(second):
+                return self.reduction_of(first)
+            if op.type == "Mul":
+                return None if self.depends_on_batch(first) else self.reduction_of(second)
+            if (self.reduction_of(first), self.reduction_of(second)) == (_SUM, _COUNT):
                 return _MEAN
         return None
 

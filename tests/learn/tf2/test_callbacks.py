@@ -10,13 +10,14 @@ import tensorflow as tf
 from learn.distributed.channel import File, Progress
 from learn.errors import ArgumentError
 from learn.tf2.options import Options
-from tests.learn.tf2.libraries import creator
+from tests.learn.tf2.libraries import creator, quick_on
 from tests.learn.tf2.models import assert_close, mlp, regression
 from tests.learn.tf2.workers import feed, local_runner
 
 X, Y = regression(15)
 
 
+@quick_on("keras")
 def test_files_go_to_the_driver_once(workers, keras, tmp_path):
     writers = (
         keras.callbacks.ModelCheckpoint(f"{tmp_path}/{{epoch}}/model.keras"),

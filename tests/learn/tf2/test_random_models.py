@@ -11,6 +11,8 @@ from learn.tf2.strategy import MultiWorkerStrategy
 from tests.learn.tf2.libraries import LIBRARIES, creator, only_on
 from tests.learn.tf2.workers import Workers, assert_identical, feed, local_runner
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 4
 # Each takes and gives (rows, WIDTH). A bias before BatchNorm would get a gradient of pure rounding.
 BLOCKS = {
@@ -120,8 +122,9 @@ def pair():
         yield started
 
 
-def cases(seeds, *marks):
-    return [pytest.param(seed, LIBRARIES[seed % 2], marks=marks) for seed in seeds]
+on_each_seed = pytest.mark.parametrize(
+    ("seed", "keras"), [(seed, LIBRARIES[seed % 2]) for seed in range(12)], indirect=["keras"]
+)
 
 
 def assert_as_plain_loop(case, keras, histories, weights):
@@ -135,11 +138,7 @@ def assert_as_plain_loop(case, keras, histories, weights):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, err_msg=shown)
 
 
-@pytest.mark.parametrize(
-    ("seed", "keras"),
-    [*cases([7, 10]), *cases(sorted(set(range(12)) - {7, 10}), pytest.mark.slow)],
-    indirect=["keras"],
-)
+@on_each_seed
 def test_one_and_three_workers_match_a_plain_loop(workers, seed, keras):
     case = RandomCase(seed)
     runner = local_runner(creator(case.make, keras))
@@ -150,7 +149,7 @@ def test_one_and_three_workers_match_a_plain_loop(workers, seed, keras):
     assert_as_plain_loop(case, keras, [history, results[0].value], weights)
 
 
-@pytest.mark.parametrize(("seed", "keras"), cases(range(12), pytest.mark.slow), indirect=["keras"])
+@on_each_seed
 def test_two_workers_match_a_plain_loop(pair, seed, keras):
     case = RandomCase(seed)
     results = pair.fit(creator(case.make, keras), case.feed(), epochs=2)
@@ -158,7 +157,6 @@ def test_two_workers_match_a_plain_loop(pair, seed, keras):
     assert_as_plain_loop(case, keras, [results[0].value], [results[0].weights])
 
 
-@pytest.mark.slow
 @only_on("keras")
 def test_two_workers_with_tensorflow_s_collectives_match_a_plain_loop(keras):
     case = RandomCase(10)

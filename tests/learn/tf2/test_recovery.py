@@ -31,7 +31,12 @@ def noisy(keras):
 
 
 @quick_on("keras")
-def test_a_resumed_fit_has_the_same_weights_and_csv_log(workers, keras):
+@pytest.mark.parametrize(
+    "places",  # each is the number of finished epochs, and of steps in the next one
+    [[(2, 4)], pytest.param([(0, 2), (4, 0)], marks=pytest.mark.slow)],
+    ids=["within a later epoch", "within the first epoch and after the last"],
+)
+def test_a_resumed_fit_has_the_same_weights_and_csv_log(workers, keras, places):
     def fit(resume_point):
         callbacks = (
             keras.callbacks.EarlyStopping(min_delta=9, patience=3, restore_best_weights=True),
@@ -52,7 +57,7 @@ def test_a_resumed_fit_has_the_same_weights_and_csv_log(workers, keras):
     assert len(whole.value) == 4
     assert len(set(whole.logged("learning_rate" if keras.__name__ == "keras" else "lr"))) == 2
     found = attempts(whole.sent, STATE_FORMAT)
-    for place in [(0, 2), (2, 4), (4, 0)]:
+    for place in places:
         resumed = fit(found[place])
         assert len(resumed.value) == 4 - place[0]
         assert_same(resumed, whole)
@@ -70,7 +75,7 @@ def test_one_worker_resumes_an_epoch_of_three(workers, keras):
     assert timeless(logs) == pytest.approx(timeless(whole.value[1]), rel=1e-5)
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_three_workers_finish_what_one_began_though_two_get_no_more_rows(workers, keras):
     model = creator(lambda keras: mlp(keras, metrics=["mae"]), keras)
     runner = local_runner(model)
@@ -100,7 +105,10 @@ def subclassed(keras):
 
 
 @quick_on("keras")
-@pytest.mark.parametrize(("data", "steps"), [(shuffled, None), (shuffled, 3), (DATA, 3)])
+@pytest.mark.parametrize(
+    ("data", "steps"),
+    [pytest.param(shuffled, None, marks=pytest.mark.slow), (shuffled, 3), (DATA, 3)],
+)
 def test_a_resumed_fit_reads_the_same_batches(keras, data, steps):
     def fit(resume_point):
         runner, options = (
@@ -114,7 +122,7 @@ def test_a_resumed_fit_reads_the_same_batches(keras, data, steps):
     assert_same(fit(attempts(whole.sent, STATE_FORMAT)[1, 2]), whole)
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_workers_with_shards_of_different_lengths_take_snapshots_together(workers, keras):
     def own_shard(config, batch_size):
         options = tf.data.Options()

@@ -28,6 +28,7 @@ def gradient_step(model, x, y):
     return predicted, errors
 
 
+@quick_on("tf_keras")
 def test_a_tracker_that_a_training_step_logs_under_another_name(workers, keras):
     def make(keras):
         class Net(keras.Sequential):
@@ -48,6 +49,7 @@ def test_a_tracker_that_a_training_step_logs_under_another_name(workers, keras):
     assert_close(results[0].logged("loss"), stock(make, keras)[1]["loss"])
 
 
+@pytest.mark.slow
 @only_on("keras")
 def test_a_step_that_logs_the_compiled_metrics_as_one(workers, keras):
     def make(keras):
@@ -72,7 +74,7 @@ def test_a_step_that_logs_the_compiled_metrics_as_one(workers, keras):
         assert_close(results[0].logged(name), history[name])
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_position_embeddings_and_a_summed_loss_inside_ones_own(workers, keras):
     def make(keras):
         class Net(keras.Model):
@@ -96,6 +98,7 @@ def test_position_embeddings_and_a_summed_loss_inside_ones_own(workers, keras):
     assert_close(results[0].weights, stock(make, keras)[0].get_weights())
 
 
+@pytest.mark.slow
 @only_on("keras")
 def test_metrics_with_their_state_in_a_plain_variable_or_in_python(workers, keras):
     def make(keras, in_python=False):

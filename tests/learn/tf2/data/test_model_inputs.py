@@ -118,6 +118,7 @@ def narrow_integers(keras):
     return model
 
 
+@quick_on("keras")
 @pytest.mark.parametrize(
     ("make", "features", "labels", "message"),
     [
@@ -190,6 +191,7 @@ def test_each_array_column_is_a_channel(keras, steps, transform):
         )
 
 
+@quick_on("tf_keras")
 @pytest.mark.parametrize(
     ("dtype", "value", "message"),
     [

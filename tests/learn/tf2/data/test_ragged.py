@@ -31,6 +31,7 @@ def features(make, keras, rows, **columns):
     )
 
 
+@quick_on("keras")
 def test_baskets_are_trained_on_evaluated_and_predicted_as_in_keras(workers, keras):
     data = feed(FRAME, 4, feature_cols=["basket"], label_cols=["spent"])
 
@@ -49,6 +50,7 @@ def test_baskets_are_trained_on_evaluated_and_predicted_as_in_keras(workers, ker
     assert_close(results[0].value, [np.mean((expected - SPENT) ** 2), expected])
 
 
+@quick_on("tf_keras")
 @pytest.mark.parametrize(
     ("shape", "rows"),
     [
@@ -113,7 +115,9 @@ def test_a_ragged_column_is_refused_for_a_dense_input_beside_a_ragged_one(keras)
 
 
 @only_on("tf_keras")
-@pytest.mark.parametrize("loss", ["mse", "sparse_categorical_crossentropy"])
+@pytest.mark.parametrize(
+    "loss", ["mse", pytest.param("sparse_categorical_crossentropy", marks=pytest.mark.slow)]
+)
 def test_a_loss_over_a_ragged_output_weighs_every_item_alike(workers, keras, loss):
     def make(keras):
         x = keras.Input((None,), dtype="int64", ragged=True)

@@ -162,9 +162,8 @@ def spectral_normalization():
     ("case", "keras"),
     [
         *cases_on_both(
-            quick=[
-                between_dense_layers,
-                images,
+            quick=[between_dense_layers, images],
+            slow=[
                 summed_loss_and_synchronized,
                 share_of_ignored_labels,
                 masked_steps,
@@ -174,10 +173,10 @@ def spectral_normalization():
                 run_eagerly,
                 loss_of_the_whole_batch,
                 inside_compute_loss,
-            ]
+            ],
         ),
         # tf_keras's SpectralNormalization cannot be built without TF_USE_LEGACY_KERAS.
-        (spectral_normalization, "keras"),
+        pytest.param(spectral_normalization, "keras", marks=pytest.mark.slow),
     ],
     indirect=["keras"],
 )
@@ -212,7 +211,7 @@ def test_a_global_batch_of_one_row_uses_the_moving_statistics(workers, case, ker
     assert_close(workers.fit(make, data)[0].weights, model.get_weights())
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_accumulated_parts_are_normalised_one_batch_at_a_time(workers, keras):
     make = between_dense_layers().make
     # One step, of parts with 7 rows and with 2.
@@ -226,7 +225,7 @@ def test_accumulated_parts_are_normalised_one_batch_at_a_time(workers, keras):
     assert_close(results[0].weights, model.get_weights())
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_the_statistics_include_the_padding_of_the_global_batch(workers, keras):
     def pad(batch):
         longest = max(map(len, batch["x"]))
@@ -261,7 +260,7 @@ def test_one_worker_skips_the_statistics_of_one_pixel(keras, jit_compile):
     assert_close(runner.model.get_weights()[2:], [X[:BATCH].mean(0) / 2, (1 + variance) / 2])
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_a_large_mean_does_not_swamp_the_variance(workers, keras):
     x = X + np.float32(3000)
     *_, mean, variance = workers.fit(creator(only_norm, keras), feed((x, X), ROWS))[0].weights
@@ -269,8 +268,8 @@ def test_a_large_mean_does_not_swamp_the_variance(workers, keras):
     np.testing.assert_allclose(variance, x.var(0, "f8"), rtol=1e-5)
 
 
-@quick_on("tf_keras")
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_keeps_the_statistics_in_float32(workers, keras, precision):
     def make(keras):
         layers = [keras.layers.BatchNormalization(momentum=0.0), keras.layers.Flatten()]
@@ -285,7 +284,7 @@ def test_mixed_precision_keeps_the_statistics_in_float32(workers, keras, precisi
 
 
 @quick_on("tf_keras")
-@pytest.mark.parametrize("synchronized", [False, True])
+@pytest.mark.parametrize("synchronized", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_without_the_option_only_synchronized_layers_use_all_rows(workers, keras, synchronized):
     given = spec(lambda k: only_norm(k, synchronized=synchronized), keras, sync_batch_norm=False)
     results = workers.fit(given, feed((X[:6], X[:6]), 6))
@@ -294,7 +293,7 @@ def test_without_the_option_only_synchronized_layers_use_all_rows(workers, keras
     assert_close(results[2].weights[2:], [rows.mean(0), rows.var(0)])
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_a_callback_can_run_the_model_on_one_rank(workers, keras):
     def fit(runner):
         seen = []
@@ -316,7 +315,7 @@ def test_a_callback_can_run_the_model_on_one_rank(workers, keras):
     assert_close(results[1].value[-1:], [model(X, training=True)])
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_the_layers_are_plain_after_a_fit(workers, keras):
     def described(runner):
         layer = runner.model.layers[1]
@@ -355,7 +354,7 @@ def test_a_layer_that_some_workers_might_skip_is_refused(workers, keras):
     assert_identical(workers.fit(local, feed((X, Y), BATCH)))
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_a_subclass_with_statistics_of_its_own_is_refused(workers, keras):
     def make(keras):
         class Own(keras.layers.BatchNormalization):
@@ -369,7 +368,7 @@ def test_a_subclass_with_statistics_of_its_own_is_refused(workers, keras):
         workers.fit(creator(make, keras), feed((X, Y), BATCH))
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_a_loop_round_the_whole_backward_pass_is_allowed(workers, keras):
     def make(keras):
         class Net(keras.Sequential):

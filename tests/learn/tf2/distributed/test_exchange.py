@@ -158,20 +158,17 @@ def legacy_optimizer():
     ("case", "keras"),
     [
         *cases_on_both(
-            quick=[
-                regularised_sum,
+            quick=[regularised_sum, masked_embedding, custom_step_that_clips, run_eagerly],
+            slow=[
                 row_weights,
                 class_weights,
                 ignored_class,
                 embedding_with_adam,
-                masked_embedding,
                 several_inputs_and_outputs,
                 subclassed_with_moving_average,
-                custom_step_that_clips,
-                run_eagerly,
-            ]
+            ],
         ),
-        (divided_by_weights, "keras"),
+        pytest.param(divided_by_weights, "keras", marks=pytest.mark.slow),
         pytest.param(legacy_optimizer, "tf_keras", marks=pytest.mark.slow),
     ],
     indirect=["keras"],

@@ -133,7 +133,7 @@ def with_codebook(keras, only_in_training=True, is_weight=True):
     return mlp(keras, middle=[Codebook()])
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_a_weight_that_a_layer_takes_from_its_rows_is_refused_after_one_step(workers, keras):
     def fit(runner):
         with pytest.raises(ArgumentError, match=r"codes.* came apart.*or use one worker"):
@@ -145,13 +145,14 @@ def test_a_weight_that_a_layer_takes_from_its_rows_is_refused_after_one_step(wor
         workers.evaluate(creator(lambda k: with_codebook(k, False), keras), feed((X, Y), 6))
 
 
+@pytest.mark.slow
 @only_on("keras")
 def test_a_variable_that_keras_does_not_count_as_a_weight_is_refused_too(workers, keras):
     with pytest.raises(ArgumentError, match=r"'codebook/codes' came apart"):
         workers.fit(creator(lambda k: with_codebook(k, is_weight=False), keras), feed((X, Y), 6))
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_generators_and_metrics_may_differ_and_a_filler_counts_steps_too(workers, keras):
     def make(keras):
         class Noisy(keras.layers.Layer):
@@ -179,7 +180,7 @@ def test_generators_and_metrics_may_differ_and_a_filler_counts_steps_too(workers
     assert [result.value for result in workers.run(creator(make, keras), fit)] == [4, 4, 4]
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_the_metrics_of_a_model_that_reads_a_dict_are_not_compared_as_weights(workers, keras):
     data = feed({"x": {"item": ITEMS, "label": LABELS}}, 3)
 

@@ -37,6 +37,12 @@ def adding(keras, functions, *before, **arguments):
     return mlp(keras, optimizer=sgd(keras), middle=[*before, Adding(**arguments)])
 
 
+@quick_on("keras")
+def test_a_masked_mean_is_that_of_the_global_batch(workers, keras):
+    check_case(workers, Case(lambda keras: adding(keras, [masked_mean])), keras)
+
+
+@pytest.mark.slow
 def test_values_that_are_no_means_are_those_of_the_global_batch(workers, keras):
     def make(keras):
         summed = keras.losses.MeanSquaredError(reduction="sum")
@@ -58,6 +64,7 @@ def test_values_that_are_no_means_are_those_of_the_global_batch(workers, keras):
     check_case(workers, Case(make), keras)
 
 
+@quick_on("tf_keras")
 @pytest.mark.parametrize(("function", "gathers"), [(tf.reduce_mean, False), (masked_mean, True)])
 def test_means_and_stock_regularisers_gather_nothing(keras, function, gathers):
     def make(keras):

@@ -233,11 +233,11 @@ def unreduced():
     ("case", "keras"),
     [
         *cases_on_both(
-            quick=[
+            quick=[own_compute_loss, weighted_rows_in_order],
+            slow=[
                 summed_function,
                 root_of_the_mean,
                 in_batch_negatives,
-                weighted_rows_in_order,
                 subclass_with_a_parameter_and_a_penalty,
                 subclass_with_its_own_dunder_call,
                 table_in_the_loss,
@@ -245,14 +245,14 @@ def unreduced():
                 saturated_sigmoid,
                 outputs_in_a_dict,
                 outputs_in_a_list,
-                own_compute_loss,
                 eagerly,
                 declared_sum,
-            ]
+            ],
         ),
-        (table_in_the_model_and_the_loss, "keras"),
-        (dice, "keras"),
-        *(pytest.param(c, "keras", marks=pytest.mark.slow) for c in (tversky, circle, unreduced)),
+        *(
+            pytest.param(c, "keras", marks=pytest.mark.slow)
+            for c in (table_in_the_model_and_the_loss, dice, tversky, circle, unreduced)
+        ),
     ],
     indirect=["keras"],
 )
@@ -260,7 +260,7 @@ def test_a_custom_loss_on_three_workers_matches_stock_keras(workers, case, keras
     check_case(workers, case(), keras)
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_a_dataset_s_rows_reach_the_loss_in_their_order(workers, keras):
     def dataset(config, batch_size):
         return tf.data.Dataset.from_tensor_slices((X, Y, WEIGHTS)).batch(batch_size)
@@ -294,10 +294,14 @@ def random_loss(keras, source):
     ("source", "keras"),
     [
         ("tf.random", "keras"),
-        ("keras.random", "keras"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("generator", "keras"), ("backend", "tf_keras"), ("eager", "tf_keras")]
+            for case in [
+                ("keras.random", "keras"),
+                ("generator", "keras"),
+                ("backend", "tf_keras"),
+                ("eager", "tf_keras"),
+            ]
         ),
     ],
     indirect=["keras"],
@@ -328,6 +332,7 @@ def test_a_transform_pads_the_global_batch_with_the_same_draws_everywhere(worker
     assert_close(results[0].weights, model.get_weights())
 
 
+@quick_on("tf_keras")
 @pytest.mark.parametrize("kind", ["table", pytest.param("dataset", marks=pytest.mark.slow)])
 def test_accumulated_parts_are_runs_of_the_global_batch(workers, keras, kind):
     x, y = regression(17)  # Steps of 12 and 5 rows have parts of 4, 4 and 4, and of 4 and 1.
@@ -357,7 +362,7 @@ def test_accumulated_parts_are_runs_of_the_global_batch(workers, keras, kind):
         assert_close([found["loss"], found["mae"]], [total / 17, errors / 17])
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_the_validation_loss_is_the_mean_over_global_batches_by_rows(workers, keras):
     make = creator(lambda keras: mlp(keras, rmse), keras)
     errors = np.split((local_runner(make).model(X).numpy() - Y) ** 2, [7, 14])
@@ -391,7 +396,7 @@ def fit_within(limit, data):
     return fit
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_large_outputs_are_refused_until_the_loss_declares_its_reduction(workers, keras):
     def make(keras, reduction=None):
         def loss(y, output):
@@ -407,7 +412,7 @@ def test_large_outputs_are_refused_until_the_loss_declares_its_reduction(workers
     assert_as_stock(workers.run(creator(case.make, keras), fit), case, keras)
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_a_recognised_loss_beside_another_gathers_nothing(workers, keras):
     def make(keras):
         x = keras.Input((3,))

@@ -27,6 +27,7 @@ def running(keras, combine):
     return Running()
 
 
+@quick_on("keras")
 def test_every_kind_of_metric_is_over_all_rows(workers, keras):
     def cubed(y_true, y_pred):  # one number for the batch
         return tf.reduce_mean(tf.abs(y_true - y_pred) ** 3)

@@ -30,6 +30,7 @@ def by_batches(function, outputs):
     return sum(len(rows) * np.mean(function(Y[rows], outputs[rows])) for rows in batches) / 41
 
 
+@quick_on("keras")
 @pytest.mark.parametrize("eagerly", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_validation_is_over_all_rows_and_training_over_global_batches(workers, keras, eagerly):
     make, data = creator(lambda keras: frozen(keras, run_eagerly=eagerly), keras), feed((X, Y), 4)
@@ -49,7 +50,7 @@ def test_validation_is_over_all_rows_and_training_over_global_batches(workers, k
             assert {name: logs[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_a_function_metric_in_a_custom_step_gets_all_rows(workers, keras):
     def make(keras):
         traced = tf.function
@@ -75,7 +76,7 @@ def test_a_function_metric_in_an_xla_model_gets_all_rows(keras):
     assert runner.evaluate(feed((X, Y), 4), Options())["rmse"] == pytest.approx(expected, rel=1e-5)
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_batches_of_unlike_lengths_are_joined_by_tokens_or_refused(workers, keras):
     def padding(tags, logits):
         return tf.reduce_mean(tf.cast(tags == -100, tf.float32))
@@ -106,7 +107,7 @@ def test_too_many_rows_are_refused_unless_the_function_is_declared_a_mean(keras,
     assert runner.evaluate(feed((X, Y), 4), Options())["mae"] == pytest.approx(expected, rel=1e-5)
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_one_worker_finishes_an_epoch_of_three_with_the_same_logs(workers, keras):
     make, data = creator(lambda k: mlp(k, rmse, metrics=[drift, in_order]), keras), feed((X, Y), 8)
     whole = workers.fit(make, data, data, resume_point=EVERY_STEP)[0]

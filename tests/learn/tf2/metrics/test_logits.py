@@ -70,13 +70,14 @@ def assert_binary(logs):
     assert logs == pytest.approx({name: expected[name] for name in logs}, rel=1e-4)
 
 
+@quick_on("keras")
 @pytest.mark.filterwarnings("ignore:.*does not represent logits")
 @pytest.mark.parametrize("form", ["stock", "function", "eager", "sigmoid"])
 def test_metrics_read_logits_as_the_loss_does(keras, form):
     assert_binary(evaluate(lambda keras: binary(keras, form), keras))
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_metrics_read_logits_on_several_workers(workers, keras):
     make = creator(lambda keras: binary(keras, "function"), keras)
     assert_binary(workers.evaluate(make, feed((LOGITS, Y), 8)))

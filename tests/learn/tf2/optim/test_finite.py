@@ -42,6 +42,7 @@ def steps_in(error):
     return [int(number) for number in re.findall(r"step (\d+)", str(error))]
 
 
+@quick_on("keras")
 def test_only_finite_snapshots_and_files_are_sent(keras, monkeypatch, tmp_path):
     monkeypatch.setattr(
         "learn.distributed.channel._PROGRESS_SECONDS", 0

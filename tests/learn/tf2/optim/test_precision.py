@@ -17,8 +17,8 @@ def with_sgd(keras):
     return mlp(keras, optimizer=sgd(keras))
 
 
-@quick_on("tf_keras")
-@pytest.mark.parametrize("precision", [pytest.param("bf16", marks=pytest.mark.slow), "fp16"])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_matches_stock_keras(workers, keras, precision):
     half = spec(with_sgd, keras, precision=precision)
     model = local_runner(half).model

@@ -64,6 +64,7 @@ def fit(keras, epochs, step, snapshot=None, resume_point=None):
     return runner
 
 
+@quick_on("tf_keras")
 def test_changed_attributes_take_effect_and_are_restored(keras):
     model = local_runner(creator(adjustable, keras)).model
     model.fit(X, Y, 4, shuffle=False, verbose=0)
@@ -86,7 +87,7 @@ def test_changed_attributes_take_effect_and_are_restored(keras):
     assert_close([for_predicting.state.steps.predict(tf.constant(X))], [model(X)])
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_a_change_within_an_epoch_takes_effect_at_the_same_step_after_a_restart(keras):
     whole = fit(keras, range(2), 1, resume_point=EVERY_STEP)
     resume_point = attempts(whole.state.channel.sent, STATE_FORMAT)[0, 2]
@@ -94,6 +95,7 @@ def test_a_change_within_an_epoch_takes_effect_at_the_same_step_after_a_restart(
     np.testing.assert_equal(resumed.model.get_weights(), whole.model.get_weights())
 
 
+@quick_on("keras")
 def test_what_needs_a_new_compile_is_refused_before_a_snapshot_has_it(keras):
     def schedule(model):
         model.optimizer.learning_rate = keras.optimizers.schedules.CosineDecay(0.1, 9)
@@ -109,6 +111,7 @@ def test_what_needs_a_new_compile_is_refused_before_a_snapshot_has_it(keras):
         assert [x.global_step for x in runner.state.channel.sent if isinstance(x, Snapshot)] == [1]
 
 
+@quick_on("tf_keras")
 def test_a_fit_without_such_callbacks_saves_no_attributes(keras):
     def make(keras):
         return mlp(keras, middle=[keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)])
