@@ -1,7 +1,7 @@
 """The entry points of a torch worker: build the models, then fit, evaluate or predict."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -99,10 +99,10 @@ class TorchRunner(RunnerView):
             reporting.add_profile(state, stats)
             return reporting.on_cpu(state, stats)
 
-    @contextmanager
-    def predicting(self, options: Options) -> Iterator[Callable[[Batch, int], Output]]:
-        with prediction.predicting(self._begin_call(options)) as predict:
-            yield predict
+    def predicting(
+        self, options: Options
+    ) -> AbstractContextManager[Callable[[Batch, int], Output]]:
+        return prediction.predicting(self._begin_call(options))
 
     def snapshot(self) -> Snapshot:
         return self.train_state.snapshot()

@@ -1,7 +1,8 @@
 """The `runner` argument of a callback's hooks. docs/callbacks.md describes its attributes."""
 
 import os
-from typing import Any, Generic, TypeVar
+from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -10,20 +11,13 @@ from learn.pytorch.data.loader import Loader
 from learn.pytorch.saving import checkpoint
 from learn.pytorch.state import TrainState
 
-T = TypeVar("T")
 
-
-class _StateField(Generic[T]):
-    """A descriptor that reads and writes the field of the same name in the `TrainState`."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, runner: Any, owner: type) -> T:
-        return self if runner is None else getattr(runner.train_state, self._name)  # type: ignore[return-value]
-
-    def __set__(self, runner: Any, value: T) -> None:
-        setattr(runner.train_state, self._name, value)
+def _state_field(name: str) -> Any:
+    """Returns a property that reads and writes this field of the runner's `TrainState`."""
+    return property(
+        attrgetter(f"train_state.{name}"),
+        lambda runner, value: setattr(runner.train_state, name, value),
+    )
 
 
 class RunnerView:
@@ -35,31 +29,31 @@ class RunnerView:
 
     train_state: TrainState
 
-    models = _StateField[list[Any]]()
-    optimizers = _StateField[list[Any]]()
-    schedulers = _StateField[list[Any]]()
-    criterion = _StateField[Any]()
-    scaler = _StateField[torch.amp.GradScaler]()
-    operator = _StateField[Any]()
-    config = _StateField[dict[str, Any]]()
-    device = _StateField[torch.device]()
-    rank = _StateField[int]()
-    size = _StateField[int]()
+    models: list[Any] = _state_field("models")
+    optimizers: list[Any] = _state_field("optimizers")
+    schedulers: list[Any] = _state_field("schedulers")
+    criterion: Any = _state_field("criterion")
+    scaler: torch.amp.GradScaler = _state_field("scaler")
+    operator: Any = _state_field("operator")
+    config: dict[str, Any] = _state_field("config")
+    device: torch.device = _state_field("device")
+    rank: int = _state_field("rank")
+    size: int = _state_field("size")
 
-    epochs = _StateField[int]()
-    num_epochs = _StateField[int]()
-    global_step = _StateField[int]()
-    epoch_stats = _StateField[dict[str, Any]]()
-    train_loader = _StateField[Loader | None]()
-    val_loader = _StateField[Loader | None]()
-    stop = _StateField[bool]()
+    epochs: int = _state_field("epochs")
+    num_epochs: int = _state_field("num_epochs")
+    global_step: int = _state_field("global_step")
+    epoch_stats: dict[str, Any] = _state_field("epoch_stats")
+    train_loader: Loader | None = _state_field("train_loader")
+    val_loader: Loader | None = _state_field("val_loader")
+    stop: bool = _state_field("stop")
 
-    batch = _StateField[Any]()
-    batch_idx = _StateField[int]()
-    output = _StateField[Any]()
-    target = _StateField[Any]()
-    loss = _StateField[Any]()
-    metrics_stats = _StateField[dict[str, Any]]()
+    batch: Any = _state_field("batch")
+    batch_idx: int = _state_field("batch_idx")
+    output: Any = _state_field("output")
+    target: Any = _state_field("target")
+    loss: Any = _state_field("loss")
+    metrics_stats: dict[str, Any] = _state_field("metrics_stats")
 
     @property
     def model(self) -> Any:

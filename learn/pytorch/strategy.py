@@ -102,18 +102,19 @@ class DistributedStrategy(ConnectedStrategy):
 
     def _join_group(self) -> None:
         self.checks_collectives = not self.worker_info.has_gpu
-        with _raising_peer_errors():
+        with raising_peer_errors(RuntimeError):
             join_group(self.worker_info)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if tensor.is_cuda:
-            with _raising_peer_errors():
+            with raising_peer_errors(RuntimeError):
                 dist.all_reduce(tensor)
         else:
             self._reducer.all_reduce(tensor.detach().numpy())
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        with _raising_peer_errors():  # It is sent as bytes, since Gloo lacks some dtypes.
+        # The tensor is sent as bytes, since Gloo lacks some dtypes.
+        with raising_peer_errors(RuntimeError):
             dist.broadcast(tensor.view(-1).view(torch.uint8), 0)
 
     def close(self) -> None:
@@ -142,8 +143,9 @@ def join_group(worker_info: WorkerInfo) -> None:
 
 
 @contextmanager
-def _raising_peer_errors() -> Iterator[None]:
+def raising_peer_errors(backend_error: type[Exception]) -> Iterator[None]:
+    """Turns the error that a backend raises for a failed collective into a PeerError."""
     try:
         yield
-    except RuntimeError as error:
+    except backend_error as error:
         raise PeerError(f"Another worker did not take part in a collective: {error}") from None

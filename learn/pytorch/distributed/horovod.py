@@ -12,8 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from learn.distributed import horovod
 from learn.distributed.worker_info import WorkerInfo
-from learn.errors import PeerError
-from learn.pytorch.strategy import ConnectedStrategy, Strategy
+from learn.pytorch.strategy import ConnectedStrategy, Strategy, raising_peer_errors
 
 
 class _HorovodCreatorSupport(Strategy):
@@ -50,14 +49,15 @@ class HorovodStrategy(_HorovodCreatorSupport, ConnectedStrategy):
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        with _raising_peer_errors(), _on_cpu(values) as staged:
+        with raising_peer_errors(hvd.HorovodInternalError), _on_cpu(values) as staged:
             # Horovod skips a round of negotiation for a name that it has seen with the same shape.
             hvd.allreduce_(staged, name=f"orca.sum.{values.numel()}", op=hvd.Sum)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         # The tensor is sent as bytes, since Horovod lacks some dtypes.
-        with _raising_peer_errors(), _on_cpu(tensor.view(-1).view(torch.uint8)) as staged:
-            hvd.broadcast(staged, 0, name="orca.broadcast")
+        as_bytes = tensor.view(-1).view(torch.uint8)
+        with raising_peer_errors(hvd.HorovodInternalError), _on_cpu(as_bytes) as staged:
+            hvd.broadcast_(staged, 0, name="orca.broadcast")
 
     def close(self) -> None:
         super().close()
@@ -98,11 +98,3 @@ def _on_cpu(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     yield staged
     if staged is not tensor:
         tensor.copy_(staged)
-
-
-@contextmanager
-def _raising_peer_errors() -> Iterator[None]:
-    try:
-        yield
-    except hvd.HorovodInternalError as error:
-        raise PeerError(f"Another worker did not take part in a collective: {error}") from None
