@@ -100,7 +100,7 @@ def loses_ray_while_idle(runtime, name, seconds):
             ray.get(owned)
         time.sleep(float(seconds))
         with pytest.raises(ContextError, match="has died"):
-            to_blocks(df)
+            RayContext.get()
         print("raised", flush=True)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -83,7 +83,10 @@ class OwnerPool:
                     self.cache.clear()  # The cached blocks may have died with it.
 
     def rows_stored(self) -> int:
-        """Returns how many rows the actors have stored in all, or 0 if one does not answer."""
+        """Returns how many rows the actors have stored in all, or 0 if one does not answer.
+
+        Progress bars call this from their own thread. It never starts an actor.
+        """
         counts = [owner.rows_stored.remote() for owner in list(self._owners.values())]
         try:
             return sum(ray.get(counts, timeout=_PROGRESS_TIMEOUT_SECONDS)) if counts else 0
@@ -95,13 +98,8 @@ class OwnerPool:
         self._owners = {}  # Ray ends an actor with its last handle, and Blocks hold handles too.
 
 
-@contextmanager
-def _open_pool() -> Iterator[OwnerPool]:
-    pool = OwnerPool()
-    try:
-        yield pool
-    finally:
-        pool.close()
+def _open_pool() -> closing[OwnerPool]:
+    return closing(OwnerPool())
 
 
 @dataclass(frozen=True)

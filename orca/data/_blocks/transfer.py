@@ -69,14 +69,6 @@ def to_blocks(store_rows: StoreRows, empty_schema: pa.Schema, context: RayContex
     )
 
 
-def row_counter(context: RayContext) -> Callable[[], int]:
-    """Returns a function whose result grows while rows are converted, for progress bars.
-
-    Any thread may call that function, and it never starts Ray or an actor.
-    """
-    return OwnerPool.of(context).rows_stored
-
-
 def check_session(df: DataFrame) -> None:
     """Raises ContextError unless the DataFrame belongs to a running, classic Spark session."""
     if type(df).__module__.startswith("pyspark.sql.connect"):

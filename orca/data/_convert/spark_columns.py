@@ -59,13 +59,6 @@ def with_positional_names(df: DataFrame) -> DataFrame:
     return df.toDF(*(f"_{index}" for index in range(len(df.columns))))
 
 
-def select(df: DataFrame, columns: Sequence[str]) -> DataFrame:
-    """Selects the columns with exactly these names, in this order. Each must exist."""
-    names = df.columns
-    positional_names = (f"_{names.index(name)}" for name in columns)
-    return with_positional_names(df).select(*positional_names).toDF(*columns)
-
-
 def vectors_to_arrays(df: DataFrame) -> DataFrame:
     """Replaces each column of Spark ML vectors with one of arrays of doubles."""
     from pyspark.ml.functions import vector_to_array  # pyspark.ml is slow to import.

@@ -92,7 +92,9 @@ def _reader(options: dict[str, Any]) -> DataFrameReader:
 def _shaped(df: DataFrame, shaping: Shaping) -> SparkXShards:
     kept, index = shaping.kept(df.columns), shaping.index(df.columns)
     dtypes = {name: kind for name, kind in shaping.dtypes(df.columns).items() if name in kept}
-    shards = SparkXShards(from_spark_df(spark_columns.select(df, kept))).compute()
+    shards = SparkXShards(
+        from_spark_df(spark_columns.select_with_safe_names(df, kept).toDF(*kept))
+    ).compute()
     if not (dtypes or index or shaping.squeeze):
         return shards
     return shards.transform_shard(partial(_arranged, shaping, dtypes, index)).compute()

@@ -6,7 +6,7 @@ import time
 
 from pyspark import SparkContext
 
-from orca.data._blocks import transfer
+from orca.data._blocks.owner_pool import OwnerPool
 from orca.learn._reporting.estimate import format_duration
 from orca.learn._reporting.screens import Status
 from ray_context.context import RayContext
@@ -18,7 +18,7 @@ class ConversionProgress:
     def __init__(self, role: str) -> None:
         self._context = RayContext.get()
         self._stage = f"converting the {role}"
-        self._count_stored_rows = transfer.row_counter(self._context)
+        self._count_stored_rows = OwnerPool.of(self._context).rows_stored
         self._rows_before = self._count_stored_rows()
         self._rows = 0
         self._start_time = time.monotonic()
