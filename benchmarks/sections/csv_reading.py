@@ -15,6 +15,8 @@ from benchmarks.apart import apart
 from benchmarks.figures import Figures, Measure
 from benchmarks.options import Options
 from benchmarks.turns import alternate
+from orca import OrcaContext
+from orca.data import SparkXShards
 from orca.data.pandas import read_csv
 
 PEER = "pandas"
@@ -47,8 +49,8 @@ def _compare(folders: list[Path], rounds: int) -> Figures:
     figures = Figures()
     with sessions.with_orca():
         for folder in folders:
-            read_csv(folder).uncache()  # starts the Python workers and warms the JVM
-            readers = {"orca": read_csv, PEER: _read_with_pandas}
+            read_csv(folder).uncache()  # This starts the Python workers and warms the JVM.
+            readers = {"orca": read_csv, PEER: _read_with_pandas, "pandas in Spark": _read_in_tasks}
             turns = {name: partial(_turn, name, read, folder) for name, read in readers.items()}
             figures.update(alternate(turns, rounds))
     return figures
@@ -56,6 +58,13 @@ def _compare(folders: list[Path], rounds: int) -> Figures:
 
 def _read_with_pandas(folder: Path) -> list[pd.DataFrame]:
     return [pd.read_csv(file) for file in sorted(folder.iterdir())]
+
+
+def _read_in_tasks(folder: Path) -> SparkXShards:
+    """Does the least that gives XShards: pandas reads each file in a task, and Spark caches it."""
+    files = sorted(folder.iterdir())
+    paths = OrcaContext.get_spark_context().parallelize(files, len(files))
+    return SparkXShards(paths.map(pd.read_csv))
 
 
 def _turn(name: str, read: Callable[[Path], Any], folder: Path) -> Figures:

@@ -160,7 +160,7 @@ def _move_whole(shards: ShardRDD, shards_per_partition: list[int]) -> RDD:
     """Returns the same shards, unsliced and in order, with so many in each partition."""
     starts = list(accumulate(shards.stats().shards_per_partition, initial=0))
     ends = list(accumulate(shards_per_partition))
-    numbered = shards.rdd.mapPartitionsWithIndex(lambda index, part: enumerate(part, starts[index]))
+    numbered: RDD = shards.rdd.mapPartitionsWithIndex(lambda n, part: enumerate(part, starts[n]))
     moved = numbered.repartitionAndSortWithinPartitions(len(ends), lambda n: bisect_right(ends, n))
     return moved.values()
 

@@ -1,16 +1,16 @@
 """Reads files into XShards of pandas frames. docs/readers.md describes every keyword.
 
-`file_path` is a file, a folder or a list of them, on any store of `orca.data.storage`. Rows keep
-the order of the files' names, and all shards have the same columns and dtypes.
+`file_path` is a file, a folder or a list of them, on any store that `orca.data.storage` reaches.
+Rows keep the order of the files' names, and all shards have the same columns and dtypes.
 """
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from orca.common import OrcaContext
-from orca.data.pandas import _csv_keywords, _job, _json, _parquet
-from orca.data.pandas._keywords import Keywords as _Keywords
+from orca.data.pandas import _job, _json, _keywords, _parquet, _spark_parsers
+from orca.data.pandas._csv import options as _csv_options
 
 if TYPE_CHECKING:
     from orca.data.shard import SparkXShards
@@ -19,21 +19,24 @@ __all__ = ["read_csv", "read_json", "read_parquet"]
 
 
 def read_csv(file_path: Any, **kwargs: Any) -> SparkXShards:
-    """Delimited text. It takes pandas' keywords and Spark's options, and refuses any others."""
-    return _job.run(_csv_keywords.plan(file_path, _keywords("read_csv", kwargs)))
+    """Reads delimited text. It takes pandas' keywords and Spark's options, and refuses others."""
+    request = _csv_options.make_request(file_path, _keywords.Keywords("read_csv", kwargs))
+    return _spark_parsers.read_csv(request) if request.spark_options else _job.read(request)
 
 
 def read_json(file_path: Any, **kwargs: Any) -> SparkXShards:
-    """An object on each line, an array of objects, or with `orient`, another of pandas' layouts."""
-    return _job.run(_json.plan(file_path, _keywords("read_json", kwargs)))
+    """Reads JSON lines, an array of objects, or with `orient`, another of pandas' layouts."""
+    request = _json.make_request(file_path, _keywords.Keywords("read_json", kwargs))
+    return _spark_parsers.read_json(request) if request.spark_options else _job.read(request)
 
 
 def read_parquet(
     file_path: Any, columns: list[str] | None = None, schema: Any = None, **options: Any
 ) -> SparkXShards:
-    """`schema` is Spark's: a StructType or a DDL string."""
-    return _job.run(_parquet.plan(file_path, columns, schema, _keywords("read_parquet", options)))
-
-
-def _keywords(reader: str, given: dict[str, Any]) -> _Keywords:
-    return _Keywords(reader, OrcaContext.pandas_read_backend, given)
+    """Reads Parquet files. `schema` is a Spark schema: a StructType or a DDL string."""
+    keywords = _keywords.Keywords("read_parquet", options)
+    request = _parquet.make_request(file_path, columns, schema, keywords)
+    if not request.spark_options:
+        with suppress(_parquet.HasSparkTypes):
+            return _job.read(request)
+    return _spark_parsers.read_parquet(request)

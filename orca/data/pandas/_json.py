@@ -1,29 +1,32 @@
-"""JSON files: lines of objects, an array of them, or one of pandas' layouts."""
+"""Reads JSON files: lines of objects, an array of objects, or one of pandas' layouts.
+
+Python's `json` module parses them. `pandas.read_json` would guess numbers and dates from text,
+round large integers that have nulls, and accept a repeated key.
+"""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from learn.errors import ArgumentError, DataError
-from orca.data.pandas._dtypes import EXACT, integers
-from orca.data.pandas._files import File
-from orca.data.pandas._format import Limit, Piece, gathered
+from orca.data._shards.frames.schema import MAX_EXACT_INTEGER
+from orca.data.pandas._columns import ColumnOptions, cast
+from orca.data.pandas._files import DataFile, Encoding
 from orca.data.pandas._keywords import Keywords
-from orca.data.pandas._opening import Decoding
-from orca.data.pandas._reading import Reading
-from orca.data.pandas._shaping import Shaping
+from orca.data.pandas._request import ChunkLimit, Format, ReadRequest
+from orca.data.pandas._schema import exact_integers
 
-_FILLED = re.compile(r"\S")
+_NON_SPACE = re.compile(r"\S")
 _ORIENTS = ("records", "columns", "index", "split", "values", "table")
-_SPARKS = (
+_SPARK_OPTIONS = (
     *("schema", "primitivesAsString", "prefersDecimal", "dropFieldIfAllNull", "samplingRatio"),
     *("dateFormat", "timestampFormat", "timestampNTZFormat", "inferTimestamp", "timeZone"),
     *("allowComments", "allowUnquotedFieldNames", "allowSingleQuotes", "allowNumericLeadingZeros"),
@@ -32,174 +35,176 @@ _SPARKS = (
 )
 
 
-def plan(paths: Any, keywords: Keywords) -> Reading:
-    lines, is_document = keywords.flag("lines"), keywords.flag("multiLine")
-    options, shaping = keywords.for_spark(_SPARKS), Shaping.of(keywords, "convert_dates")
-    keywords.some(("precise_float", "engine"))  # floats are always exact
+def make_request(paths: Any, keywords: Keywords) -> ReadRequest[JsonFormat]:
+    lines, is_multiline = keywords.flag("lines"), keywords.flag("multiLine")
+    spark_options = keywords.spark_options(_SPARK_OPTIONS)
+    options = ColumnOptions.of(keywords, "convert_dates")
+    keywords.pop_all(("precise_float", "engine"))  # Floats are always parsed exactly.
     keywords.choice("typ", ("frame",))
-    form = Json(
-        decoding=keywords.decoding(),
-        lines=False if lines is None and is_document else lines,
+    file_format = JsonFormat(
+        encoding=keywords.encoding(),
+        lines=False if lines is None and is_multiline else lines,
         orient=keywords.choice("orient", _ORIENTS),
         nrows=keywords.count("nrows"),
         skips_bad_lines=keywords.choice("on_bad_lines", ("error", "skip")) == "skip",
-        is_lenient=bool(options),
-        first_name=str if keywords.backend == "spark" else int,
+        position_type=str if keywords.backend == "spark" else int,
     )
-    if options and (shaping.dates or (form.orient not in (None, "records") and not lines)):
+    has_orient = file_format.orient not in (None, "records") and not lines
+    if spark_options and (options.dates or has_orient):
         raise ArgumentError(
-            f"With {', '.join(options)}, Spark's parser reads the files, and it has neither "
+            f"With {', '.join(spark_options)}, Spark's parser reads the files, and it has neither "
             "orient nor convert_dates. Pass one or the other."
         )
-    names = keywords.names()
-    return Reading(keywords.files(paths), form, shaping, options, names=names)
+    names = keywords.column_names()
+    return ReadRequest(keywords.files(paths), file_format, options, spark_options, names=names)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Json:
-    """A piece holds each row as the text of one object."""
-
-    is_text: ClassVar[bool] = False
-
-    decoding: Decoding
-    lines: bool | None  # None: as each file has it
+class JsonFormat(Format):
+    encoding: Encoding
+    lines: bool | None  # None lets each file's first two lines decide.
     orient: str | None
     nrows: int | None
     skips_bad_lines: bool
-    is_lenient: bool  # Spark's parser will judge the text
-    first_name: type  # of columns that have only positions
+    position_type: type  # The columns of orient="values" are named by their positions.
 
-    def cut(self, file: File, limit: Limit) -> Iterator[Piece]:
-        return gathered(file, islice(self._rows(file), self.nrows), limit)
+    def read(
+        self, file: DataFile, limit: ChunkLimit, dtypes: dict[Any, Any]
+    ) -> Iterator[pd.DataFrame]:
+        for rows in limit.batches(islice(self._sized_rows(file), self.nrows)):
+            columns = {}
+            for name in dict.fromkeys(chain.from_iterable(rows)):
+                values = [row.get(name) for row in rows]
+                if name in dtypes:
+                    columns[name] = cast(pd.Series(values, dtype=object, name=name), dtypes[name])
+                else:
+                    columns[name] = _infer_column(values)
+            yield pd.DataFrame(columns, index=pd.RangeIndex(len(rows)))
 
-    def parse(self, piece: Piece, unconverted: Collection[Any]) -> pd.DataFrame:
-        rows = json.loads(f"[{','.join(piece.content)}]")
-        columns = {
-            name: _column([row.get(name) for row in rows], name in unconverted)
-            for name in dict.fromkeys(chain.from_iterable(rows))
-        }
-        frame = pd.DataFrame(columns, index=pd.RangeIndex(len(rows)))
-        return frame.rename(columns=self.first_name) if self.orient == "values" else frame
+    def unparsed_rows(self, file: DataFile) -> Iterator[str]:
+        """Yields text for Spark's parser: each line of JSON lines, or else the whole document."""
+        return (text for _, text in islice(self._texts(file), self.nrows))
 
-    def _rows(self, file: File) -> Iterator[str]:
-        numbered = enumerate(self.decoding.lines(file), 1)
-        filled = ((number, line) for number, line in numbered if line.strip())
-        start = list(islice(filled, 2))
-        if not start:
-            return
-        if self._has_lines([line.strip() for _, line in start]):
-            yield from self._of_lines(chain(start, filled), file)
-            return
-        text = "".join(self.decoding.lines(file))
-        if self.is_lenient:
-            yield text
-            return
-        for value in _values(text, file):
-            yield from map(json.dumps, self._of_document(value, file))
+    def _texts(self, file: DataFile) -> Iterator[tuple[int | None, str]]:
+        """Yields each line of JSON lines with its number, or else None and the whole document."""
+        with self.encoding.open(file) as lines:
+            start = list(islice(filter(None, map(str.strip, lines)), 2))
+        with self.encoding.open(file) as lines:
+            if start and self._has_lines(start):
+                yield from ((lines.line_number, line) for line in lines if line.strip())
+            elif start:
+                yield None, "".join(lines)
 
     def _has_lines(self, start: list[str]) -> bool:
-        if start[0].startswith("["):  # an array is never a row, whatever `lines` says
+        if start[0].startswith("["):  # An array is never a row, whatever `lines` says.
             return False
         if self.lines is not None:
             return self.lines
         return len(start) == 2 and (start[0].endswith("}") or start[1].startswith("{"))
 
-    def _of_lines(self, lines: Iterator[tuple[int, str]], file: File) -> Iterator[str]:
-        for number, line in lines:
+    def _sized_rows(self, file: DataFile) -> Iterator[tuple[dict[Any, Any], float]]:
+        """Yields each row with its share of the file's characters."""
+        for line_number, text in self._texts(file):
+            if line_number is None:
+                values = _parse_values(text, file)
+                rows = [row for value in values for row in self._to_rows(value, file)]
+                yield from ((row, len(text) / len(rows)) for row in rows)
+                continue
             try:
-                if self.is_lenient or isinstance(_DECODER.decode(line), dict):
-                    yield line
-                    continue
-                fault = "it is not an object, {...}"
+                if not isinstance(row := _DECODER.decode(text), dict):
+                    raise ValueError("it is not an object, {...}")
+                yield row, len(text)
             except ValueError as error:
-                fault = _fault(error)
-            if not self.skips_bad_lines:
-                raise DataError(
-                    f"Line {number} of {file} is not a row of JSON: {fault}. Mend it, or pass "
-                    "on_bad_lines='skip' to drop such lines. If one value spans several lines, "
-                    "pass lines=False."
-                )
+                if not self.skips_bad_lines:
+                    raise DataError(
+                        f"Line {line_number} of {file} is not a row of JSON: {_describe(error)}. "
+                        "Mend it, or pass on_bad_lines='skip' to drop such lines. If one value "
+                        "spans several lines, pass lines=False."
+                    ) from None
 
-    def _of_document(self, value: Any, file: File) -> list[dict[Any, Any]]:
-        orient = self.orient
-        if isinstance(value, dict) and orient is None:
-            if value and (
-                all(isinstance(member, dict | list) for member in value.values())
-                or any(_is_rows(member) for member in value.values() if member)
-            ):
+    def _to_rows(self, value: Any, file: DataFile) -> list[dict[Any, Any]]:
+        if isinstance(value, dict) and value and self.orient is None:
+            members = value.values()
+            is_nested = all(isinstance(member, dict | list) for member in members)
+            if is_nested or any(_is_list_of_objects(member) for member in members if member):
                 raise DataError(
                     f"{file} holds one object, which may be a row or a whole table. For a row, "
                     "pass orient='records'. For {column: values}, pass orient='columns', or for "
                     "pandas' other layouts 'index', 'split' or 'table'."
                 )
-            return [value]
         try:
-            rows = _laid_out(value, orient)
+            rows = self._apply_orient(value)
         except (AttributeError, KeyError, TypeError, ValueError):
             rows = None
-        if not _is_rows(rows):
+        if not _is_list_of_objects(rows):
             raise DataError(
-                f"{file} does not hold rows as orient={orient or 'records'!r} has them. Save an "
-                "object for each row, or pass its orient: for an array of arrays, orient='values'."
+                f"{file} does not hold rows as orient={self.orient or 'records'!r} has them. Save "
+                "an object for each row, or pass its orient: for an array of arrays, "
+                "orient='values'."
             )
         return rows
 
+    def _apply_orient(self, value: Any) -> Any:
+        if self.orient == "values":
+            if not all(isinstance(row, list) for row in value):
+                raise TypeError
+            return [{self.position_type(n): cell for n, cell in enumerate(row)} for row in value]
+        if isinstance(value, list):
+            return value
+        if self.orient == "split":
+            rows = _zip_rows(value["columns"], value["data"])
+            return _add_labels(value.get("index", range(len(rows))), rows)
+        if self.orient == "table":
+            return value["data"]
+        if self.orient == "index":
+            return _add_labels(list(value), list(value.values()))
+        if self.orient == "columns":
+            if all(isinstance(column, list) for column in value.values()):
+                return _zip_rows(value, zip(*value.values(), strict=True))
+            labels = list(dict.fromkeys(label for column in value.values() for label in column))
+            rows = [{name: cells.get(label) for name, cells in value.items()} for label in labels]
+            return _add_labels(labels, rows)
+        return [value]
 
-def _laid_out(value: Any, orient: str | None) -> Any:
-    if orient == "values":
-        return [dict(enumerate(row)) if isinstance(row, list) else None for row in value]
-    if isinstance(value, list):
-        return value
-    if orient == "split":
-        rows = [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
-        return _labelled(value.get("index", range(len(rows))), rows)
-    if orient == "table":
-        return value["data"]
-    if orient == "index":
-        return _labelled(list(value), list(value.values()))
-    if orient == "columns":
-        if all(isinstance(column, list) for column in value.values()):
-            return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-        labels = dict.fromkeys(label for column in value.values() for label in column)
-        rows = [{name: column.get(label) for name, column in value.items()} for label in labels]
-        return _labelled(list(labels), rows)
-    return [value]
+
+def _zip_rows(names: Iterable[Any], rows: Iterable[Any]) -> list[dict[Any, Any]]:
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def _labelled(labels: Sequence[Any], rows: list[Any]) -> list[Any]:
-    """Labels other than 0, 1, ... are data, and become a column as with `reset_index`."""
-    if all(str(label) == str(place) for place, label in enumerate(labels)):
+def _add_labels(labels: Sequence[Any], rows: list[Any]) -> list[Any]:
+    """Makes the row labels a column as `reset_index` does, unless they are just 0, 1, 2..."""
+    if all(str(label) == str(position) for position, label in enumerate(labels)):
         return rows
     name = "level_0" if any("index" in row for row in rows) else "index"
     return [{name: label} | row for label, row in zip(labels, rows, strict=True)]
 
 
-def _is_rows(value: Any) -> bool:
+def _is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(row, dict) for row in value)
 
 
-def _values(text: str, file: File) -> Iterator[Any]:
-    """One, or several in a row, as jq writes them."""
+def _parse_values(text: str, file: DataFile) -> Iterator[Any]:
+    """Yields a document's one value, or several that follow each other as jq writes them."""
     end = 0
-    while start := _FILLED.search(text, end):
+    while start := _NON_SPACE.search(text, end):
         try:
             value, end = _DECODER.raw_decode(text, start.start())
         except ValueError as error:
             line = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
             raise DataError(
-                f"{file} is not valid JSON{line}: {_fault(error)}. Mend it. JSON has no comments, "
-                "single quotes or commas before a closing bracket."
+                f"{file} is not valid JSON{line}: {_describe(error)}. Mend it. JSON has no "
+                "comments, single quotes or commas before a closing bracket."
             ) from None
         yield value
 
 
-def _fault(error: ValueError) -> str:
+def _describe(error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"{error.msg} (column {error.colno})"
     return str(error)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
         keys = [key for key, _ in pairs]
@@ -207,18 +212,18 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
 
 
-def _column(values: list[Any], is_unconverted: bool) -> pd.Series:
-    kinds = set(map(type, values)) - {type(None)}
-    if not kinds:
+def _infer_column(values: list[Any]) -> pd.Series:
+    types = set(map(type, values)) - {type(None)}
+    if not types:
         return pd.Series(np.nan, index=range(len(values)))
-    is_large = int in kinds and any(type(v) is int and abs(v) > EXACT for v in values)
-    if is_large and kinds == {int} and None in values and not is_unconverted:
-        return integers(values)
-    is_mixed = len(kinds) > 1 and (is_large or kinds != {int, float})
+    is_large = int in types and any(type(v) is int and abs(v) > MAX_EXACT_INTEGER for v in values)
+    if is_large and types == {int} and None in values:
+        return exact_integers(values)
+    is_mixed = len(types) > 1 and (is_large or types != {int, float})
     try:
-        return pd.Series(values, dtype=object if is_unconverted or is_mixed else None)
-    except UnicodeEncodeError:  # half of an emoji, which Arrow's strings cannot hold
+        return pd.Series(values, dtype=object if is_mixed else None)
+    except UnicodeEncodeError:  # Arrow's strings cannot hold half of a surrogate pair.
         return pd.Series(values, dtype=object)

@@ -12,7 +12,7 @@ from pandas.testing import assert_frame_equal, assert_series_equal
 from learn.errors import ArgumentError, DataError
 from tests.orca.data.pandas.helpers import read_csv
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("mode")
 
 CLEAN = 'id,name,score\n1,Zoë,1.5\n2,"say ""hi""",\n3,"two\nlines",1200.25\n4,C:\\temp,7\n'
 HEADER, BODY = CLEAN.split("\n", 1)
@@ -56,7 +56,7 @@ AMBIGUOUS = {
     "note": (CLEAN.replace("2,", "# hm\n2,"), "Line 3 .*comment='#'", {"comment": "#"}),
     "long row": (CLEAN + "5,a,b,1\n", "Line 7 .*on_bad_lines='skip'", {"on_bad_lines": "skip"}),
     "long row, cut": (CLEAN[:-1] + ",x\n", "on_bad_lines='fit'", {"on_bad_lines": "fit"}),
-    "cp1252": (CLEAN.encode("cp1252"), "line 2.*encoding='cp1252'", {"encoding": "cp1252"}),
+    "cp1252": (CLEAN.encode("cp1252"), "1,Zo.*encoding='cp1252'", {"encoding": "cp1252"}),
     "no mark": (CLEAN.replace("ë", "\u0151").encode("utf-16-le"), "utf-16-le", None),
     "backslashes": (
         CLEAN.replace('""hi""', r"\"hi\"").replace("C:\\", "C:\\\\"),
@@ -176,6 +176,7 @@ def test_a_remedy_gives_what_pandas_does_with_it(save, content, first, message, 
         {"converters": {"name": str.upper}},
         {"delimiter": ",", "engine": "c", "low_memory": False, "encoding": None},
         {"dtype_backend": "numpy_nullable"},
+        {"dtype_backend": "pyarrow"},
     ],
     ids=lambda keywords: ",".join(keywords),
 )
@@ -281,8 +282,8 @@ def test_runs_of_spaces_separate(save):
     assert_frame_equal(read_csv(save(text), sep=r"\s+"), plain(text, sep=r"\s+"))
 
 
-def test_columns_with_no_header_are_numbered(save, backend):
-    names = ["0", "1", "2"] if backend == "spark" else [0, 1, 2]
+def test_columns_with_no_header_are_numbered(save, mode):
+    names = ["0", "1", "2"] if mode == "spark" else [0, 1, 2]
     assert_frame_equal(read_csv(save(BODY), header=None), plain(BODY, names=names))
 
 
@@ -299,10 +300,10 @@ def test_rows_of_gaps_can_be_kept(save):
     assert_frame_equal(read_csv(save(text), skip_blank_lines=False), plain(text))
 
 
-def test_a_bad_byte_deep_in_a_file_is_found_by_its_line(save):
-    path = save(b"a,b\n" + b"1,text\n" * 60_000 + b"2,caf\xe9\n")
-    with pytest.raises(DataError, match="0xe9 near line 60002"):
-        read_csv(path, rows=10**6)
+def test_a_bad_byte_deep_in_a_file_is_shown_with_its_row(save):
+    path = save(b"a,b\n" + b"1,text\n" * 600 + b"2,caf\xe9\n")
+    with pytest.raises(DataError, match=r"2,caf\\xe9.*encoding="):
+        read_csv(path)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,9 @@
-import subprocess
-import sys
-
 import pytest
 
 from learn.errors import ArgumentError, DataError
 from tests.orca.data.pandas.helpers import read_csv
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("mode")
 
 
 def test_a_folder_gives_its_data_files_by_name(save, tmp_path):
@@ -67,9 +64,3 @@ def test_key_value_folders_give_columns(save, tmp_path):
     save("x\n2\n", "year=2024/city=007/p.csv")
     found = read_csv(tmp_path).to_dict("list")
     assert found == {"x": [1, 2], "year": [2023, 2024], "city": ["a/b", "007"]}
-
-
-@pytest.mark.parametrize("backend", ["spark"], indirect=True)
-def test_importing_loads_neither_spark_nor_ray():
-    code = "import sys, orca.data.pandas; assert not {'pyspark', 'ray'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -8,7 +8,7 @@ from pandas.testing import assert_frame_equal
 from learn.errors import ArgumentError, DataError
 from tests.orca.data.pandas.helpers import read_json
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("mode")
 
 ROWS = [
     {"id": 1, "name": "Zoë", "score": 1, "tags": ["a"]},
@@ -101,11 +101,18 @@ def test_types_are_settled_over_all_rows(save):
 
 
 def test_a_large_integer_among_fractions_is_not_rounded(save):
-    path = save(json.dumps([{"a": 2**53 + 1}, {"a": 1}, {"a": 0.5}]))
+    save(json.dumps([{"a": 2**53 + 1}, {"a": 1}]), "data/a.json")
+    path = save(json.dumps([{"a": 0.5}]), "data/b.json").parent
     with pytest.raises(DataError, match=r"dtype=\{'a': str\}"):
         read_json(path)
     assert read_json(path, dtype={"a": str})["a"].tolist() == [str(2**53 + 1), "1", "0.5"]
     assert read_json(path, dtype={"a": float})["a"].dtype == float
+
+
+def test_all_shards_have_the_same_categories(save):
+    frame = read_json(save(LINES), dtype={"name": "category"})
+    assert list(frame["name"].cat.categories) == sorted(FRAME["name"])
+    assert list(frame["name"]) == list(FRAME["name"])
 
 
 def test_columns_are_chosen_and_converted(save):

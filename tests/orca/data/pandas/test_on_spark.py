@@ -4,7 +4,7 @@ from pandas.testing import assert_frame_equal
 
 from learn.errors import ArgumentError, DataError
 from orca.data import SparkXShards
-from orca.data.pandas import _job, read_csv, read_json, read_parquet
+from orca.data.pandas import read_csv, read_json, read_parquet
 from tests.orca.data.pandas.helpers import concat_shards
 from tests.orca.data.storage import places
 
@@ -22,25 +22,23 @@ def test_a_folder_is_read_in_order_with_one_set_of_types(backend, save, tmp_path
     save("", f"{folder}/_SUCCESS")
     shards = read_csv(tmp_path / folder)
     assert isinstance(shards, SparkXShards)
-    assert shards.num_partitions() == 2
+    assert len(shards.take(3)) == 2
     assert_frame_equal(concat_shards(shards.collect()), FRAME)
 
 
-@pytest.mark.slow
-def test_a_large_file_is_cut_between_rows(save, monkeypatch):
-    monkeypatch.setattr(_job, "_SMALLEST", 100)
-    frames = read_csv(save(TEXT)).collect()
-    assert len(frames) > 1
-    assert_frame_equal(concat_shards(frames), FRAME)
+def test_a_large_file_is_cut_between_rows(save):
+    frame = FRAME.assign(text=FRAME["text"] * 20_000)  # 8 MB
+    shards = read_csv(save(frame.to_csv(index=False, float_format="%g")))
+    assert shards.num_partitions() == len(shards.collect()) > 1
+    assert_frame_equal(concat_shards(shards.collect()), frame)
 
 
-@pytest.mark.slow
 def test_json(save):
     shards = read_json(save(FRAME.to_json(orient="records", lines=True)))
     assert_frame_equal(concat_shards(shards.collect()), FRAME)
 
 
-def test_an_executors_finding_is_a_short_error_and_leaves_nothing_cached(spark, save):
+def test_an_executors_error_is_short_and_leaves_nothing_cached(spark, save):
     cached = spark.sparkContext._jsc.getPersistentRDDs
     before = set(cached())
     with pytest.raises(DataError, match=r"^Line 82 of .* has 4 fields"):
@@ -50,23 +48,12 @@ def test_an_executors_finding_is_a_short_error_and_leaves_nothing_cached(spark, 
     assert set(cached()) <= before
 
 
-@pytest.mark.slow
-def test_parquet_files_with_other_columns(tmp_path):
-    FRAME[:20].to_parquet(tmp_path / "a")
-    FRAME[20:].drop(columns="x").to_parquet(tmp_path / "b")
-    with pytest.raises(DataError, match="mergeSchema=True"):
-        read_parquet(tmp_path)
-    frame = concat_shards(read_parquet(tmp_path, mergeSchema=True).collect())
-    assert_frame_equal(frame, FRAME.assign(x=[1.0] * 20 + [None] * 20))
-
-
 @pytest.mark.parametrize("backend", ["pandas"], indirect=True)
 def test_sparks_options_need_its_backend(save, backend):
     with pytest.raises(ArgumentError, match=r"dateFormat.*pandas_read_backend = 'spark'"):
         read_csv(save(TEXT), dateFormat="d/M/y")
 
 
-@pytest.mark.slow
 def test_sparks_own_options_reach_its_parsers(save):
     path = save('day;n;text\n02/01/2024;?;"a ""b"",\nc"\n03/01/2024;2;d\n')
     frame = concat_shards(
@@ -84,7 +71,6 @@ def test_sparks_own_options_reach_its_parsers(save):
     assert list(frame["a"]) == [1, 2]
 
 
-@pytest.mark.slow
 def test_parquet_with_a_schema_keeps_the_order_of_names(tmp_path):
     folder = tmp_path / "my data [1],*"
     for name, part in {"k=1/a b": FRAME[:2], "k=1/a+{b}": FRAME[2:5], "k=2/a": FRAME[5:]}.items():
@@ -96,7 +82,6 @@ def test_parquet_with_a_schema_keeps_the_order_of_names(tmp_path):
         read_parquet(folder, schema="idd long")
 
 
-@pytest.mark.slow
 def test_parquet_that_spark_wrote(spark, tmp_path):
     from pyspark.ml.linalg import Vectors
 
@@ -106,7 +91,6 @@ def test_parquet_that_spark_wrote(spark, tmp_path):
     assert list(frame["v"]) == [Vectors.dense(n, 1) for n in range(4)]
 
 
-@pytest.mark.slow
 def test_s3():
     with places.s3_server() as s3:
         s3.client.put_object(Bucket=places.BUCKET, Key="my data/a*.csv", Body=TEXT.encode())
@@ -120,7 +104,6 @@ def test_s3():
         )
 
 
-@pytest.mark.slow
 def test_a_file_system_of_hadoops(save, tmp_path):
     save(TEXT, "a [1].csv")
     assert_frame_equal(

@@ -7,6 +7,8 @@ from pandas.testing import assert_frame_equal
 from learn.errors import ArgumentError, DataError
 from tests.orca.data.pandas.helpers import read_parquet
 
+pytestmark = pytest.mark.usefixtures("mode")
+
 FRAME = pd.DataFrame(
     {
         "id": [1, 2, 3, 4, 5],
@@ -38,6 +40,16 @@ def test_a_named_index_is_a_column_and_another_is_dropped(tmp_path):
 def test_large_integers_with_gaps_stay_exact(tmp_path):
     pq.write_table(pa.table({"a": [2**53 + 1, None, 1, 2, None]}), tmp_path / "a")
     assert read_parquet(tmp_path)["a"].tolist() == [2**53 + 1, pd.NA, 1, 2, pd.NA]
+
+
+def test_files_with_other_columns_need_merge_schema(tmp_path):
+    FRAME[["id", "flag"]].to_parquet(tmp_path / "a")
+    FRAME[["id"]].to_parquet(tmp_path / "b")
+    for columns in (None, ["flag"]):
+        with pytest.raises(DataError, match="mergeSchema=True"):
+            read_parquet(tmp_path, columns)
+    assert list(read_parquet(tmp_path, ["id"])["id"]) == [1, 2, 3, 4, 5] * 2
+    assert read_parquet(tmp_path, ["flag"], mergeSchema=True)["flag"].count() == 4
 
 
 def test_other_files_are_named(save, tmp_path):

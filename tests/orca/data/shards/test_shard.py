@@ -15,7 +15,7 @@ X, Y = np.arange(20).reshape(10, 2), np.arange(10.0)
 
 def test_importing_loads_no_runtime():
     script = (
-        "import sys, orca.data.shard, orca.data.transformer\n"
+        "import sys, orca.data.pandas, orca.data.shard, orca.data.transformer\n"
         "print({'pyspark', 'ray', 'torch', 'tensorflow', 'PIL'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
