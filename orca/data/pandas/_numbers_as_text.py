@@ -11,7 +11,9 @@ import pandas as pd
 from learn.errors import DataError
 
 _NUMBER = r"\s*[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?\s*"
-_AMOUNT = re.compile(rf"\s*-?[$€£¥]{_NUMBER}|{_NUMBER}[%$€£¥]\s*")
+# An amount is a number with a currency or a percent sign, or a negative one as accounts and
+# typesetters write it: in brackets, with a minus after it, or with Unicode's minus sign.
+_AMOUNT = re.compile(rf"\s*(-?[$€£¥]|\u2212){_NUMBER}|{_NUMBER}[%$€£¥-]\s*|\s*\({_NUMBER}\)\s*")
 # A code has letters and digits, like the ticket number "PC 17599", but unlike "5k" or "5 km/h".
 _CODE = re.compile(
     rf"(?!{_NUMBER}[A-Za-z][A-Za-z ./]*$)(?=.*[A-Za-z])(?=.*[0-9])[A-Za-z0-9][A-Za-z0-9 ./_-]*"

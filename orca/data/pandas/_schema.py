@@ -99,7 +99,7 @@ class Schema:
             schema.names.append(name)
 
         has_steps = schema.dates or schema.requested_dtypes or schema.index or schema.squeeze
-        schema.needs_conversion = bool(has_steps) or not all(map(schema._matches, chunks))
+        schema.needs_conversion = bool(has_steps) or not all(map(schema.matches, chunks))
         return schema
 
     def convert(self, frame: pd.DataFrame) -> pd.DataFrame | pd.Series:
@@ -117,7 +117,7 @@ class Schema:
             frame[name] = parser.parse(frame[name])
         return finish(frame, self.requested_dtypes, self.index, self.squeeze)
 
-    def _matches(self, chunk: ChunkStats) -> bool:
+    def matches(self, chunk: ChunkStats) -> bool:
         # Categorical dtypes compare equal even if their categories are in another order.
         return list(chunk.columns) == list(self.dtypes) == self.names and all(
             column.dtype == dtype and not isinstance(dtype, pd.CategoricalDtype)

@@ -109,7 +109,8 @@ def _to_shards(df: DataFrame, options: ColumnOptions) -> SparkXShards:
 
     selected, index = options.select(df.columns), options.index(df.columns)
     dtypes = {name: dtype for name, dtype in options.dtypes(df.columns).items() if name in selected}
-    shards = SparkXShards(from_spark_df(spark_columns.select(df, selected))).compute()
+    df = spark_columns.select_with_safe_names(df, selected).toDF(*selected)
+    shards = SparkXShards(from_spark_df(df)).compute()
     if dtypes or index or options.squeeze:
         shards = shards.transform_shard(finish, dtypes, index, options.squeeze).compute()
     return shards

@@ -96,7 +96,7 @@ class Sample:
         likely = [sep for sep in widths if regularity[sep] >= 0.5] or in_first_row or [","]
         best = max(likely, key=lambda sep: (sep in in_first_row, regularity[sep]))
         may_be_one_column = self.has_header and not in_first_row and set(widths[","]) == {1}
-        if may_be_one_column and (is_header_given or self.with_sep(best)._holds_lists()):
+        if may_be_one_column and (is_header_given or self.with_sep(best).holds_lists()):
             return ","
         return best
 
@@ -181,7 +181,7 @@ class Sample:
                     "skipinitialspace=True, or quoting=3 if quotes are ordinary characters."
                 )
 
-    def _holds_lists(self) -> bool:
+    def holds_lists(self) -> bool:
         """Tells one column with cells such as "A|B" and "C" from a table under a title.
 
         Such a table would have even rows, or some numbers.

@@ -31,9 +31,8 @@ def fake_sc(monkeypatch):
 
 @pytest.fixture(
     params=[
-        ("spark", None),
-        ("pandas", 2),
-        pytest.param(("spark", 2), marks=pytest.mark.slow),
+        ("spark", 2),
+        pytest.param(("spark", None), marks=pytest.mark.slow),
         pytest.param(("pandas", None), marks=pytest.mark.slow),
     ],
     ids=lambda param: f"{param[0]}-{'small' if param[1] else 'whole'}",

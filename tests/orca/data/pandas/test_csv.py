@@ -18,7 +18,7 @@ CLEAN = 'id,name,score\n1,Zoë,1.5\n2,"say ""hi""",\n3,"two\nlines",1200.25\n4,C
 HEADER, BODY = CLEAN.split("\n", 1)
 
 
-def plain(text=CLEAN, **keywords):
+def by_pandas(text=CLEAN, **keywords):
     return pd.read_csv(io.StringIO(text), **keywords)
 
 
@@ -27,7 +27,7 @@ SAVED = {
     "byte-order mark": codecs.BOM_UTF8 + CLEAN.encode(),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-32": CLEAN.encode("utf-32"),
-    "CRLF": plain().to_csv(index=False, lineterminator="\r\n"),
+    "CRLF": by_pandas().to_csv(index=False, lineterminator="\r\n"),
     "CR": CLEAN.replace("\n", "\r").replace("two\r", "two\n"),
     "semicolons": CLEAN.replace(",", ";"),
     "tabs": CLEAN.replace(",", "\t"),
@@ -44,10 +44,10 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_gives_the_clean_files_frame(save, form):
-    assert_frame_equal(read_csv(save(SAVED[form])), plain())
+    assert_frame_equal(read_csv(save(SAVED[form])), by_pandas())
 
 
-# A file, what the error says, and the arguments that it recommends.
+# Each case has a file, what its error must say, and the arguments that the error recommends.
 AMBIGUOUS = {
     "title": ("Scores\n\n" + CLEAN, "skiprows=2", {"skiprows": 2}),
     "padded title": ("Scores,,\nAs of,May,\n,,\n" + CLEAN, "skiprows=3", {"skiprows": 3}),
@@ -90,7 +90,7 @@ def test_names_the_cause_and_an_argument_that_works(save, form):
     with pytest.raises(DataError, match=message):
         read_csv(save(content))
     if remedy:
-        assert_frame_equal(read_csv(save(content), **remedy), plain())
+        assert_frame_equal(read_csv(save(content), **remedy), by_pandas())
 
 
 BIG = 2**53 + 1
@@ -181,7 +181,7 @@ def test_a_remedy_gives_what_pandas_does_with_it(save, content, first, message, 
     ids=lambda keywords: ",".join(keywords),
 )
 def test_pandas_keywords_work_as_in_pandas(save, keywords):
-    assert_frame_equal(read_csv(save(CLEAN), **keywords), plain(**keywords))
+    assert_frame_equal(read_csv(save(CLEAN), **keywords), by_pandas(**keywords))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_pandas_keywords_work_as_in_pandas(save, keywords):
 )
 def test_types_are_those_of_one_read(save, column):
     text = "a,b\n" + "".join(f"{value},0\n" for value in column.split())
-    assert_frame_equal(read_csv(save(text)), plain(text))
+    assert_frame_equal(read_csv(save(text)), by_pandas(text))
 
 
 @pytest.mark.parametrize("values", [[BIG, None, 1, 2], [BIG, 1, None, None], [-BIG, 1, None, 2]])
@@ -221,10 +221,10 @@ def test_a_word_among_numbers_is_refused(save):
     assert read_csv(save("a\nkg\n1\n2\nTotal\n"), skiprows=[1], skipfooter=1)["a"].sum() == 3
 
 
-@pytest.mark.parametrize("slip", ["1.2.3", "12O", "5 kg"])
-def test_a_slip_among_numbers_is_not_taken_for_a_code(save, slip):
-    with pytest.raises(DataError, match=f"mostly numbers.*'{slip}'"):
-        read_csv(save(f"a,b\n1,0\n2,0\n{slip},0\n3,0\n"))
+@pytest.mark.parametrize("typo", ["1.2.3", "12O", "5 kg"])
+def test_a_typing_error_among_numbers_is_not_taken_for_a_code(save, typo):
+    with pytest.raises(DataError, match=f"mostly numbers.*'{typo}'"):
+        read_csv(save(f"a,b\n1,0\n2,0\n{typo},0\n3,0\n"))
 
 
 @pytest.mark.parametrize(
@@ -250,12 +250,19 @@ def test_amounts_are_refused(save):
     assert read_csv(path, converters={"a": lambda text: float(text[1:])})["a"].sum() == 3.5
 
 
-def test_dates_have_one_type_whatever_a_piece_holds(save):
+@pytest.mark.parametrize("negative", ["\u2212{}", "({})", "{}-"])
+def test_negative_numbers_that_pandas_takes_for_text_are_refused(save, negative):
+    cells = (negative.format(number) for number in (122.23, 122.5, 7))
+    with pytest.raises(DataError, match=r"mostly numbers.*122\.23.*converters="):
+        read_csv(save("a,b\n" + "".join(f"{cell},0\n" for cell in cells)))
+
+
+def test_dates_have_one_type_whatever_a_shard_holds(save):
     text = "a,b\n,1\n,2\n2024-01-01T01:00+01:00,3\n2024-01-02T01:00+01:00,4\n"
-    assert_frame_equal(read_csv(save(text), parse_dates=["a"]), plain(text, parse_dates=["a"]))
+    assert_frame_equal(read_csv(save(text), parse_dates=["a"]), by_pandas(text, parse_dates=["a"]))
 
 
-def test_every_piece_reads_dates_in_the_form_of_the_first(save):
+def test_every_shard_reads_dates_in_the_format_of_the_first(save):
     text = "a\n13/01/2024\n14/01/2024\n01/02/2024\n"
     assert list(read_csv(save(text), parse_dates=["a"])["a"].dt.month) == [1, 1, 2]
 
@@ -279,16 +286,17 @@ def test_sparks_spellings_work(save):
 
 def test_runs_of_spaces_separate(save):
     text = ' a   b\n 1 "x  y"\n22   z\n'
-    assert_frame_equal(read_csv(save(text), sep=r"\s+"), plain(text, sep=r"\s+"))
+    assert_frame_equal(read_csv(save(text), sep=r"\s+"), by_pandas(text, sep=r"\s+"))
 
 
+@pytest.mark.parametrize("mode", [("spark", None), ("pandas", None)], indirect=True)
 def test_columns_with_no_header_are_numbered(save, mode):
     names = ["0", "1", "2"] if mode == "spark" else [0, 1, 2]
-    assert_frame_equal(read_csv(save(BODY), header=None), plain(BODY, names=names))
+    assert_frame_equal(read_csv(save(BODY), header=None), by_pandas(BODY, names=names))
 
 
 def test_squeeze_gives_a_series(save):
-    assert_series_equal(read_csv(save(CLEAN), usecols=["id"], squeeze=True), plain()["id"])
+    assert_series_equal(read_csv(save(CLEAN), usecols=["id"], squeeze=True), by_pandas()["id"])
 
 
 def test_a_header_alone_gives_its_columns(save):
@@ -297,7 +305,7 @@ def test_a_header_alone_gives_its_columns(save):
 
 def test_rows_of_gaps_can_be_kept(save):
     text = "a,b\n1,2\n,\n3,4\n"
-    assert_frame_equal(read_csv(save(text), skip_blank_lines=False), plain(text))
+    assert_frame_equal(read_csv(save(text), skip_blank_lines=False), by_pandas(text))
 
 
 def test_a_bad_byte_deep_in_a_file_is_shown_with_its_row(save):
@@ -338,7 +346,7 @@ def test_whatever_pandas_writes_comes_back(save):
             .assign(z=1)
             .to_csv(index=False, lineterminator="\r\n")
         )
-        assert_frame_equal(read_csv(save(text), dtype=str), plain(text, dtype=str))
+        assert_frame_equal(read_csv(save(text), dtype=str), by_pandas(text, dtype=str))
 
     check()
 
@@ -358,7 +366,7 @@ def test_whatever_pandas_writes_comes_back(save):
     ],
 )
 def test_a_sound_file_that_resembles_a_faulty_one_is_read(save, text, keywords):
-    assert_frame_equal(read_csv(save(text), **keywords), plain(text, **keywords))
+    assert_frame_equal(read_csv(save(text), **keywords), by_pandas(text, **keywords))
 
 
 @pytest.mark.parametrize("kind", ["datetime64[ns]", "datetime64[s, UTC]", "timedelta64[ns]"])

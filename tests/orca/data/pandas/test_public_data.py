@@ -1,4 +1,4 @@
-"""Every file of the public data sets, against plain pandas."""
+"""Compares read_csv with plain pandas on every file of the public data sets."""
 
 from pathlib import Path
 
@@ -35,7 +35,9 @@ def test_a_table_is_what_pandas_reads(name):
     engine = "python" if name.endswith(".dat") else "c"
     expected = pd.read_csv(DATA / name, engine=engine, **keywords).rename(columns=str)
     found = concat_shards(read_csv(DATA / name, **keywords).collect()).rename(columns=str)
-    is_equal = len(found) == rows and found.equals(expected)  # a failure must print no messages
+    is_equal = len(found) == rows and found.equals(
+        expected
+    )  # A failure must not print the SMS texts.
     assert is_equal
 
 

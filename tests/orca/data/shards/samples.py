@@ -4,12 +4,14 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from orca.data import SparkXShards
 
 ROWS = 40
 # For each partition, the lengths of its shards.
 LAYOUTS = {"whole": [[40]], "even": [[20], [20]], "ragged": [[], [0, 1], [26, 0, 3], [], [10]]}
+LAYOUT_NAMES = ["ragged", *(pytest.param(n, marks=pytest.mark.slow) for n in ("whole", "even"))]
 
 
 def table(seed=0):

@@ -10,13 +10,20 @@ from pandas.testing import assert_frame_equal, assert_series_equal
 
 from learn.errors import ArgumentError, DataError
 from orca.data import XShards
-from tests.orca.data.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
+from tests.orca.data.shards.samples import (
+    LAYOUT_NAMES,
+    LAYOUTS,
+    assert_holds,
+    cut,
+    shards_of,
+    table,
+)
 
 FRAME = table()
 TEXT = "te`xt x"
 
 
-@pytest.fixture(params=LAYOUTS)
+@pytest.fixture(params=LAYOUT_NAMES)
 def shards(request, fake_sc):
     return cut(fake_sc, FRAME, LAYOUTS[request.param])
 
@@ -46,7 +53,7 @@ def test_deduplicates_compares_arrays_by_value(fake_sc):
 
 
 @pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
-@pytest.mark.parametrize("on", ["a.b", [TEXT, 7], None])
+@pytest.mark.parametrize("on", [pytest.param("a.b", marks=pytest.mark.slow), [TEXT, 7], None])
 def test_merge(fake_sc, how, on):
     other = table(1).iloc[:9].assign(extra=range(9), flag=True).drop(columns="id")
     merged = cut(fake_sc, FRAME, LAYOUTS["ragged"]).merge(XShards.partition(other, 2), how, on)

@@ -8,7 +8,14 @@ from numpy.testing import assert_equal
 
 from learn.errors import ArgumentError, DataError
 from orca.data import SparkXShards, XShards
-from tests.orca.data.shards.samples import LAYOUTS, assert_holds, cut, shards_of, table
+from tests.orca.data.shards.samples import (
+    LAYOUT_NAMES,
+    LAYOUTS,
+    assert_holds,
+    cut,
+    shards_of,
+    table,
+)
 
 X, Y = np.arange(20).reshape(10, 2), np.arange(10.0)
 
@@ -44,7 +51,7 @@ def test_partition_refuses(fake_sc, data, count, error, message):
         XShards.partition(data, count)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUT_NAMES)
 @pytest.mark.parametrize("parts", [1, 3, 45])
 def test_repartition_of_frames_is_even_and_in_order(fake_sc, layout, parts):
     found = cut(fake_sc, table(), LAYOUTS[layout]).repartition(parts)

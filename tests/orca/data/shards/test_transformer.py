@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from learn.errors import ArgumentError, DataError
 from orca.data import XShards
 from orca.data.transformer import MinMaxScaler, StandardScaler, StringIndexer
-from tests.orca.data.shards.samples import LAYOUTS, cut, shards_of
+from tests.orca.data.shards.samples import LAYOUT_NAMES, LAYOUTS, cut, shards_of
 
 RANDOM = np.random.default_rng(0)
 NUMBERS = pd.DataFrame({"a.b": 1e9 + RANDOM.normal(size=40), 3: range(40), "same": 0.1})
@@ -32,7 +32,7 @@ def test_string_indexer(fake_sc):
         strict.transform(test)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", LAYOUT_NAMES)
 def test_scalers_use_the_statistics_of_all_shards(fake_sc, layout):
     shards, values = cut(fake_sc, NUMBERS, LAYOUTS[layout]), NUMBERS.to_numpy()[:, :2]
     found = scaled(StandardScaler(True, True, list(NUMBERS), "out").fit_transform(shards))
