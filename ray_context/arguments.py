@@ -1,9 +1,9 @@
-"""Checks the values that users pass: counts, sizes and keyword names."""
+"""Checks the values that users pass: counts, durations, sizes and keyword names."""
 
 import difflib
 import re
 from collections.abc import Collection, Iterable
-from numbers import Integral
+from numbers import Integral, Real
 
 from ray_context.errors import ContextError
 
@@ -20,6 +20,12 @@ def positive_int(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise ContextError(f"{name} must be a whole number of at least 1, not {value!r}.")
     return int(value)
+
+
+def positive_seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e9:
+        raise ContextError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return float(value)
 
 
 def size_in_bytes(name: str, value: object) -> int:

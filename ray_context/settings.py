@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ray_context import modes
-from ray_context.arguments import positive_int, refuse_unknown, size_in_bytes
+from ray_context.arguments import positive_int, positive_seconds, refuse_unknown, size_in_bytes
 from ray_context.environment import libraries, versions
 from ray_context.errors import ContextError
 
@@ -187,9 +187,6 @@ def _pop_cluster_settings(remaining: dict[str, Any]) -> ClusterSettings:
         return ",".join(map(os.fspath, parts)) if value else None
 
     extra = "extra_executor_memory_for_ray"
-    seconds = remaining.pop("start_timeout", 300)
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e9:
-        raise ContextError(f"start_timeout must be a number of seconds above 0, not {seconds!r}.")
     return ClusterSettings(
         master=text("master"),
         container_image=text("container_image"),
@@ -203,7 +200,7 @@ def _pop_cluster_settings(remaining: dict[str, Any]) -> ClusterSettings:
         spark_yarn_archive=text("spark_yarn_archive"),
         jars=text("jars"),
         enable_numa_binding=bool(remaining.pop("enable_numa_binding", False)),
-        start_timeout=float(seconds),
+        start_timeout=positive_seconds("start_timeout", remaining.pop("start_timeout", 300)),
     )
 
 

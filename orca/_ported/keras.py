@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orca._ported.keywords import read_batch_size, renamed
+from orca._ported.keywords import accepts_old_keywords, read_batch_size
 from orca.learn.tf2.estimator import Estimator
 
 
@@ -37,7 +37,7 @@ class TensorFlow2Estimator(Estimator):
         )
         vars(self).update(vars(estimator))
 
-    @renamed(data_creator="data", validation_data_creator="validation_data")
+    @accepts_old_keywords(data_creator="data", validation_data_creator="validation_data")
     def fit(  # type: ignore[override]
         self,
         data: Any,
@@ -73,7 +73,7 @@ class TensorFlow2Estimator(Estimator):
         )
         return history | {f"train_{n}": v[-1] for n, v in history.items() if isinstance(v, list)}
 
-    @renamed(data_creator="data", steps="num_steps")
+    @accepts_old_keywords(data_creator="data", steps="num_steps")
     def evaluate(  # type: ignore[override]
         self, data: Any, batch_size: int | None = None, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from orca.learn import _arguments as arguments
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def renamed(**names: str) -> Callable[[F], F]:
+def accepts_old_keywords(**names: str) -> Callable[[F], F]:
     """Returns a decorator that lets a function take old keywords, given as `old="new"`."""
 
     def decorate(function: F) -> F:

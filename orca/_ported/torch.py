@@ -3,7 +3,7 @@
 from typing import Any
 
 from learn.pytorch.adapters.operator import TrainingOperator
-from orca._ported.keywords import read_batch_size, renamed
+from orca._ported.keywords import accepts_old_keywords, read_batch_size
 from orca.learn import _arguments as arguments
 from orca.learn.pytorch.estimator import Estimator
 
@@ -50,7 +50,7 @@ class PyTorchRayEstimator(Estimator):
         )
         vars(self).update(vars(estimator))
 
-    @renamed(data_creator="data")
+    @accepts_old_keywords(data_creator="data")
     def fit(  # type: ignore[override]
         self,
         data: Any = None,
@@ -79,7 +79,7 @@ class PyTorchRayEstimator(Estimator):
             **kwargs,
         )
 
-    @renamed(data_creator="data")
+    @accepts_old_keywords(data_creator="data")
     def evaluate(  # type: ignore[override]
         self,
         data: Any = None,

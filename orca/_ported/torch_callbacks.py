@@ -48,7 +48,7 @@ class MainCallback(callbacks.MainCallback, Callback):
     """The callback that does the work of a step. A call takes at most one, and it runs first."""
 
 
-def translated(user_callbacks: Any) -> list[Any]:
+def adapt_old_hooks(user_callbacks: Any) -> list[Any]:
     """Returns the user's callbacks as a list, plus an adapter for each one with older hooks.
 
     An object that has only older hooks needs no base class, and is replaced by its adapter.

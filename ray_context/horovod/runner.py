@@ -9,13 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
-from numbers import Real
 from typing import Any, Self
 
 import ray
 
 from ray_context import background
-from ray_context.arguments import positive_int
+from ray_context.arguments import positive_int, positive_seconds
 from ray_context.context import RayContext
 from ray_context.errors import ContextError, WorkerError, WorkerLostError
 from ray_context.horovod.group import arrange_rendezvous
@@ -66,8 +65,8 @@ class HorovodRayRunner:
             else _pickle_call("worker_cls", worker_cls, None, worker_param)
         )
         self._env_vars = {name: str(value) for name, value in (extra_env_vars or {}).items()}
-        self._start_timeout = _positive_seconds("start_timeout", start_timeout)
-        self._timeout = _positive_seconds("timeout", timeout)
+        self._start_timeout = positive_seconds("start_timeout", start_timeout)
+        self._timeout = positive_seconds("timeout", timeout)
         server_module()  # raises before anything starts if Horovod is missing
 
         self._context = ray_ctx
@@ -214,12 +213,6 @@ def _worker_shape(
         raise ContextError("Pass num_workers or workers_per_node, not both.")
     workers = None if num_workers is None else positive_int("num_workers", num_workers)
     return context.worker_shape(workers_per_node, workers, gpus=int(use_gpu))
-
-
-def _positive_seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e9:
-        raise ContextError(f"{name} must be a positive number of seconds, not {value!r}.")
-    return float(value)
 
 
 def _pickle_call(

@@ -176,7 +176,7 @@ def _get_cancellably(refs: list[Any], deadline: float) -> list[Any]:
                 raise
 
 
-def _assign_slots(nodes: list[tuple[str, str]], cores: int, gpus: int = 0) -> list[WorkerSlot]:
+def _assign_slots(nodes: list[tuple[str, str]], cores: int, gpus: int) -> list[WorkerSlot]:
     """Returns the slots of workers on these nodes, a sorted list with an (ip, node id) for each."""
     sizes = Counter(nodes)
     return [

@@ -9,7 +9,7 @@ from learn.pytorch.adapters.operator import TrainingOperator, creators_of, overr
 from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.spec import TorchSpec
 from learn.serialization import Serialized
-from orca._ported.torch_callbacks import translated
+from orca._ported.torch_callbacks import adapt_old_hooks
 from orca.learn.pytorch.callbacks.tqdm import TqdmCallback
 
 
@@ -53,7 +53,7 @@ def check_info(info: Any) -> dict[str, Any]:
 
 def callback_list(callbacks: Any) -> CallbackList:
     """Returns a call's callbacks as the loop takes them, with the older hooks translated."""
-    return CallbackList(translated(callbacks))
+    return CallbackList(adapt_old_hooks(callbacks))
 
 
 def shows_bar(spec: TorchSpec, callbacks: CallbackList) -> bool | None:

@@ -21,7 +21,7 @@ from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.spec import TorchSpec
 from learn.state.snapshot import Snapshot, StateHandle
 from orca._ported import left_out
-from orca._ported.keywords import renamed
+from orca._ported.keywords import accepts_old_keywords
 from orca._ported.paths import old_names
 from orca.data import storage
 from orca.data._convert.selection import ColumnArguments
@@ -336,7 +336,7 @@ class Estimator(BaseEstimator):
         """Loads what `get_state_dict` returned, or a module's own state dict. It always blocks."""
         self._load(checkpoint.from_state_dict(state_dict, "state_dict", self.seed), "state_dict")
 
-    @renamed(checkpoint="model_path")
+    @accepts_old_keywords(checkpoint="model_path")
     def save(self, model_path: Path, entire: bool = False) -> Path:
         """Writes one `torch.save` file and returns its path. A failure leaves the old file intact.
 
@@ -351,7 +351,7 @@ class Estimator(BaseEstimator):
             self._trainer.save(model_path)
         return model_path
 
-    @renamed(checkpoint="model_path")
+    @accepts_old_keywords(checkpoint="model_path")
     def load(self, model_path: Path, *, trusted: bool = False) -> None:
         """Reads what `save` wrote, or a module's own state dict. A failure changes nothing.
 
