@@ -11,6 +11,7 @@ from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Output, map_arrays, to_numpy
 
 DEFAULT_NAME = "prediction"
+_CLASH_REMEDY = "Drop or rename it, or name the predictions with output_cols=."
 
 
 def output_names(output_cols: Any) -> list[str] | None:
@@ -87,13 +88,12 @@ def empty_output(sample: Output | None, names: list[str] | None) -> Output:
     return map_arrays(lambda array: array[:0].copy(), sample)
 
 
-def check_no_name_clash(names: Sequence[str], existing: Sequence[Any]) -> None:
+def check_no_name_clash(
+    names: Sequence[str], existing: Sequence[Any], remedy: str = _CLASH_REMEDY
+) -> None:
     taken = {str(name).lower() for name in existing}  # Spark ignores case in column names.
     if clashes := [name for name in names if name.lower() in taken]:
-        raise ArgumentError(
-            f"The data has a column {clashes[0]!r} already. Drop or rename it, or name the "
-            "predictions with output_cols=."
-        )
+        raise ArgumentError(f"The data has a column {clashes[0]!r} already. {remedy}")
 
 
 def attach_predictions(data: Any, output: Output, names: list[str] | None) -> Any:

@@ -13,6 +13,7 @@ from pyspark.sql import DataFrame
 from learn.errors import ArgumentError
 from learn.prediction.outputs import Output, Ragged
 from learn.runner import Runner
+from orca._predict.output_columns import check_no_name_clash
 from orca._predict.scoring import ScoringSpec
 from orca.ml._params import StageParams
 
@@ -63,12 +64,10 @@ class PredictionColumns:
     def compute_for(self, dataset: DataFrame, outputs: Arrays) -> dict[str, np.ndarray]:
         """Computes the columns, and raises if the DataFrame already has one of their names."""
         columns = self.compute(outputs)
-        taken = {name.lower() for name in dataset.columns}  # Spark ignores case in column names.
-        if clashes := [name for name in columns if name.lower() in taken]:
-            raise ArgumentError(
-                f"The data has a column {clashes[0]!r} already. Drop it, or give the stage another "
-                "predictionCol, rawPredictionCol or probabilityCol."
-            )
+        remedy = (
+            "Drop it, or give the stage another predictionCol, rawPredictionCol or probabilityCol."
+        )
+        check_no_name_clash(list(columns), dataset.columns, remedy)
         return columns
 
     def compute(self, outputs: Arrays) -> dict[str, np.ndarray]:
