@@ -9,7 +9,7 @@ from learn.data.batches import Feed
 from learn.data.columns import Batch, InputSignature
 from learn.distributed.channel import Channel, LocalChannel
 from learn.distributed.worker_info import WorkerInfo
-from learn.prediction.outputs import Output as Output
+from learn.prediction.outputs import Output
 from learn.serialization import Serialized
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
@@ -53,7 +53,9 @@ class RunnerFactory:
     # The strategy class for a group of workers. It takes a WorkerInfo, and has a `title` that names
     # the backend. Estimators with the same class can use each other's idle workers.
     strategy: Any
-    lone_strategy: Callable[[WorkerInfo], Any]  # makes the strategy for a runner with no peers
+    single_process_strategy: Callable[
+        [WorkerInfo], Any
+    ]  # makes the strategy for a runner with no peers
     # Called on a worker before it is reused. True means that it cannot join another group.
     needs_new_process: Callable[[], bool] | None = None
     # Whether the workers need Horovod's rendezvous, and the creators may call `hvd.size()`.
@@ -76,16 +78,16 @@ class RunnerFactory:
             strategy.close()
             raise
 
-    def build_alone(
+    def build_single_process(
         self,
         snapshot: Snapshot,
         *,
-        predict_only: bool,
+        predict_only: bool = False,
         threads: int | None = None,
         has_gpu: bool = False,
     ) -> Runner:
         """Builds a runner that has no peers and no driver, in this process."""
-        strategy = self.lone_strategy(WorkerInfo(threads=threads, has_gpu=has_gpu))
+        strategy = self.single_process_strategy(WorkerInfo(threads=threads, has_gpu=has_gpu))
         return self.runner(
             self.spec.open(), strategy, LocalChannel(), snapshot, predict_only=predict_only
         )

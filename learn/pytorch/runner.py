@@ -12,6 +12,7 @@ from learn.data.batches import Feed
 from learn.data.columns import Batch, InputSignature
 from learn.data.plan import derive_seed
 from learn.distributed.channel import Channel, ProgressThrottle
+from learn.prediction.outputs import Output
 from learn.pytorch import loop, prediction, validation
 from learn.pytorch.adapters import compiled
 from learn.pytorch.adapters.operator import overridden_methods
@@ -32,7 +33,6 @@ from learn.pytorch.seeding import seeded
 from learn.pytorch.spec import TorchSpec
 from learn.pytorch.state import TrainState
 from learn.pytorch.strategy import Strategy
-from learn.runner import Output
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 

@@ -46,7 +46,7 @@ class ScoringSpec:
 
         An output whose length depends on the input's length is returned as a Ragged.
         """
-        runner = self.factory.build_alone(self.snapshot, predict_only=True)
+        runner = self.factory.build_single_process(self.snapshot, predict_only=True)
         selection, options = self.selection.open(), self.options.open()
         shapes = find_row_shapes(runner, row, selection, self.batch_size, options)
         [output] = replace(self, shapes=shapes).outputs(runner, iter([row]))
@@ -122,7 +122,7 @@ class _RunnerCache:
             worker_info, gpus = scorer.worker_info(scoring)
             with _visible_gpus(gpus):
                 scoring.factory.initialize()
-                runner = scoring.factory.build_alone(
+                runner = scoring.factory.build_single_process(
                     scoring.snapshot,
                     predict_only=True,
                     threads=worker_info.threads,

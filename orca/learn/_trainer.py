@@ -178,7 +178,7 @@ class Trainer:
         """
         if self.store.snapshot.state is None:
             factory = self.spec.factory
-            first = factory.build_alone(self.store.snapshot, predict_only=False).snapshot()
+            first = factory.build_single_process(self.store.snapshot).snapshot()
             # A learning rate of `rate * hvd.size()` is wrong here, and must not reach the workers.
             self.store.set(self.spec.framework.weights_of(first) if factory.uses_horovod else first)
         return self.store.snapshot
@@ -206,7 +206,7 @@ class Trainer:
             inputs = inputs or last_fit.inputs_in(self.store.snapshot.metadata)
             seed = snapshot.seed if spec.seed is None else spec.seed
             snapshot = replace(snapshot, seed=seed, metadata={**snapshot.metadata, **inputs})
-            runner = spec.factory.build_alone(snapshot, predict_only=False)
+            runner = spec.factory.build_single_process(snapshot)
             file_hash = partly_from and digest((self._start_hash(), partly_from))
 
             if spec is not self.spec:

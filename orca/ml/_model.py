@@ -92,7 +92,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         )
         # A creator in a module may have been edited since the save. Building the model once makes
         # a mismatch with the weights fail here instead of in a Spark task.
-        predictor.factory.build_alone(result.snapshot, predict_only=True)
+        predictor.factory.build_single_process(result.snapshot, predict_only=True)
         return cls(predictor, result)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:

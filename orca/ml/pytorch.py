@@ -148,7 +148,7 @@ class TorchEstimator(BaseStage[TorchModel]):
 
     def _output_type(self, estimator: Estimator) -> str:
         spec = trainer_of(estimator).spec
-        with seeded(estimator.seed), spec.factory.lone_strategy(WorkerInfo()).creating():
+        with seeded(estimator.seed), spec.factory.single_process_strategy(WorkerInfo()).creating():
             loss = spec.model_spec.build_loss()
         # SoftMarginLoss takes the labels -1 and 1, which are not Spark's classes 0 and 1.
         is_known = callable(loss) and not isinstance(loss, nn.SoftMarginLoss)

@@ -57,7 +57,9 @@ class KerasModel(BaseModel):
 
     def getModel(self) -> Any:
         """Returns a new, plain Keras model with the trained weights."""
-        runner = self._predictor.factory.build_alone(self._result.snapshot, predict_only=True)
+        runner = self._predictor.factory.build_single_process(
+            self._result.snapshot, predict_only=True
+        )
         return cast(TFRunner, runner).model
 
 

@@ -14,7 +14,8 @@ from learn.state.snapshot import FitPosition, Snapshot, StateHandle
 from orca.learn._recovery.identity import RunIdentity
 
 _FORMAT = ZipFormat(version=2, has_row_order=True, index_name="orca-checkpoint.json")
-# The fields that the index stores under their own names.
+# The index stores these fields under their own names. It calls a snapshot's position "bookmark",
+# and the position's worker states "notes".
 _SNAPSHOT_FIELDS = ("seed", "epoch", "global_step", "history", "metadata")
 _POSITION_FIELDS = ("first_epoch", "first_step", "step", "stopped", "finished", "fits_any_size")
 

@@ -93,7 +93,7 @@ class ModelDescription:
 
     def can_load(self, snapshot: Snapshot) -> bool:
         try:
-            self._factory.build_alone(snapshot, predict_only=False)
+            self._factory.build_single_process(snapshot)
         except CheckpointError:
             return False
         return True
@@ -121,7 +121,7 @@ class ModelDescription:
     def _build(self, seed: int) -> Runner | None:
         """Runs the creators, and records the optimizer's settings the first time."""
         try:
-            runner = self._factory.build_alone(Snapshot(seed=seed), predict_only=False)
+            runner = self._factory.build_single_process(Snapshot(seed=seed))
         except Exception:
             # A creator may need what only the workers have. If it is at fault, they report it.
             runner = None

@@ -32,7 +32,9 @@ def factory_of(spec: TorchSpec, backend: str, hook: Any) -> RunnerFactory:
         hook=_calls.serialize_hook(hook),
     )
     if arguments.choice("backend", backend, _BACKENDS) != "horovod":
-        return make_factory(strategy=strategy.DistributedStrategy, lone_strategy=strategy.Strategy)
+        return make_factory(
+            strategy=strategy.DistributedStrategy, single_process_strategy=strategy.Strategy
+        )
     require_horovod("torch")
     from learn.pytorch.distributed.horovod import (  # Horovod is optional
         HorovodStrategy,
@@ -40,13 +42,15 @@ def factory_of(spec: TorchSpec, backend: str, hook: Any) -> RunnerFactory:
     )
 
     return make_factory(
-        strategy=HorovodStrategy, lone_strategy=SingleProcessHorovodStrategy, uses_horovod=True
+        strategy=HorovodStrategy,
+        single_process_strategy=SingleProcessHorovodStrategy,
+        uses_horovod=True,
     )
 
 
 def module_of(factory: RunnerFactory, snapshot: Snapshot) -> nn.Module:
     """Returns the first model, in eval mode and not compiled, with the snapshot's weights."""
-    with seeded(snapshot.seed), factory.lone_strategy(WorkerInfo()).creating():
+    with seeded(snapshot.seed), factory.single_process_strategy(WorkerInfo()).creating():
         models = factory.spec.open().build_models()
     state_dicts.restore(snapshot, {}, models=models)
     return compiled.uncompile(models[0]).eval()

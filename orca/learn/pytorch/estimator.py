@@ -454,7 +454,7 @@ class Estimator(BaseEstimator):
         if runner.schedulers and description.lacks_scheduler(recorded):
             recorded = None
         if runner.schedulers and description.lacks_scheduler(own):
-            new: Any = trainer.spec.factory.build_alone(Snapshot(seed=0), predict_only=False)
+            new: Any = trainer.spec.factory.build_single_process(Snapshot(seed=0))
             own = description.settings_as_sized(new, runner)
         trainer.load_conflict = loaded_settings.conflict(
             source,

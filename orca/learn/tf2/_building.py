@@ -17,11 +17,13 @@ def factory_of(spec: KerasSpec, backend: str) -> RunnerFactory:
     left_out.refuse_backend(backend)
     make_factory = partial(RunnerFactory, runner=TFRunner, spec=spec.serialize())
     if arguments.choice("backend", backend, _BACKENDS) in ("ray", "spark"):
-        return make_factory(strategy=strategy.DistributedStrategy, lone_strategy=strategy.Strategy)
+        return make_factory(
+            strategy=strategy.DistributedStrategy, single_process_strategy=strategy.Strategy
+        )
     if backend == "tf2":
         return make_factory(
             strategy=strategy.MultiWorkerStrategy,
-            lone_strategy=strategy.Strategy,
+            single_process_strategy=strategy.Strategy,
             needs_new_process=strategy.is_cluster_broken,
         )
     require_horovod("tensorflow")
@@ -31,5 +33,7 @@ def factory_of(spec: KerasSpec, backend: str) -> RunnerFactory:
     )
 
     return make_factory(
-        strategy=HorovodStrategy, lone_strategy=SingleProcessHorovodStrategy, uses_horovod=True
+        strategy=HorovodStrategy,
+        single_process_strategy=SingleProcessHorovodStrategy,
+        uses_horovod=True,
     )

@@ -83,7 +83,7 @@ class SavingEstimator(BaseEstimator):
         spec = spec.with_model_spec(model_spec)
         record = self._read_record(saved.files, saved.source) or Snapshot(seed=self.seed)
         record = record if compile else checkpoints.weights_of(record)
-        loaded = spec.factory.build_alone(record, predict_only=False).snapshot()
+        loaded = spec.factory.build_single_process(record).snapshot()
         self._load(replace(loaded, metadata=record.metadata), saved.source, spec)
 
     def save_weights(
@@ -209,7 +209,7 @@ class SavingEstimator(BaseEstimator):
 
     def _runner(self, snapshot: Snapshot) -> TFRunner:
         """Builds the model on the driver, in the state of the snapshot."""
-        return cast(TFRunner, self._trainer.spec.factory.build_alone(snapshot, predict_only=False))
+        return cast(TFRunner, self._trainer.spec.factory.build_single_process(snapshot))
 
     def _read_record(self, files: keras_files.Files, source: str) -> Snapshot | None:
         """Returns the training progress that orca added to Keras's files, if they have it."""

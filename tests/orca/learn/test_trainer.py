@@ -144,6 +144,14 @@ def test_early_stopping_gives_a_run_the_same_identity_each_time(new_spec, build,
     assert identity("first", 1) == identity("second", 1) != identity("third", 2)
 
 
+def test_early_stopping_has_its_results_when_a_resumed_call_had_finished(new_spec, build):
+    spec, recorder = new_spec(), Recorder()
+    first, second = EarlyStopping("train_loss"), EarlyStopping("train_loss")
+    build(spec, listeners=[recorder]).fit(data, epochs=2, callbacks=[first])
+    build(spec, resume_point=recorder.points[-1]).fit(data, epochs=2, callbacks=[second])
+    assert (second.best, second.best_epoch) == (first.best, 2)
+
+
 def test_saving_and_loading_read_no_weights_to_hash_them(new_spec, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to_dense", lambda _: hashed.append(1))
     estimator, hashed = new_spec().build(), []

@@ -43,7 +43,7 @@ def test_the_variable_is_set_only_for_the_model(
             record()
             yield 1 / table
 
-    factory = SimpleNamespace(initialize=record, build_alone=record)
+    factory = SimpleNamespace(initialize=record, build_single_process=record)
     model = SimpleNamespace(factory=factory, snapshot=None, use_gpu=use_gpu, outputs=predict)
     scorer = scoring.Scorer(lambda: model, worker_info, script_folder=sys.path[0])
 

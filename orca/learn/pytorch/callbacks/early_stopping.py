@@ -78,20 +78,24 @@ class EarlyStopping(DriverCallback):
                 f"EarlyStopping monitors {self.monitor!r}, and the epoch has {list(stats)}. Name "
                 "one of those, or pass validation_data= to fit."
             )
-        self._waited += 1
-        if self._is_better(value := stats[self.monitor]):
-            self.best, self.best_epoch, self._waited = value, runner.epochs, 0
-            if self.restore_best_weights:
-                self._weights = [
-                    copy.deepcopy(compiled.state_dict(m)) for m in runner.train_state.bare_models
-                ]
-        elif self._waited >= self.patience:
-            runner.stop, self.stopped_epoch = True, runner.epochs
+        self._record_epoch(runner.epochs, stats[self.monitor])
+        if self.best_epoch == runner.epochs and self.restore_best_weights:
+            models = runner.train_state.bare_models
+            self._weights = [copy.deepcopy(compiled.state_dict(model)) for model in models]
+        elif self.stopped_epoch == runner.epochs:
+            runner.stop = True
         self._send_to_driver(runner, {name: getattr(self, name) for name in _RESULTS})
 
     def after_run(self, runner: RunnerView) -> None:
         for model, weights in zip(runner.train_state.bare_models, self._weights, strict=False):
             compiled.load_state_dict(model, weights)
+
+    def _record_epoch(self, epoch: int, value: float) -> None:
+        self._waited += 1
+        if self._is_better(value):
+            self.best, self.best_epoch, self._waited = value, epoch, 0
+        elif self._waited >= self.patience:
+            self.stopped_epoch = epoch
 
     def _is_better(self, value: float) -> bool:
         if self.best is None:
@@ -102,6 +106,10 @@ class EarlyStopping(DriverCallback):
     def _open_on_driver(self, fit: FitContext) -> Iterator[Receiver]:
         self._reset()
         yield vars(self).update
+        if self.best is None and (epochs := len(fit.store.epoch_results)):
+            # A resumed call that had finished runs no hook, so its history gives the results.
+            for stats in fit.store.snapshot.history[-epochs:]:
+                self._record_epoch(stats["epoch"], stats.get(self.monitor, math.nan))
 
 
 def _resolve_mode(monitor: str, mode: str) -> str:
