@@ -81,7 +81,7 @@ def test_a_block_that_cannot_run_here_calls_orca_rightly(block):
         ("est.save()", TypeError),
         ("est.store('a')", AttributeError),
         ("init_orca_context('yarn', hadoop_config='a')", TypeError),
-        ("init_orca_context(cluster_mode='mesos')", ContextError),
+        ("init_orca_context(cluster_mode='nonsense')", ContextError),
         ("from orca import init_context", ImportError),
     ],
 )
