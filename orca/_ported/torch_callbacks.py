@@ -11,8 +11,8 @@ from learn.pytorch.data import tensors
 if TYPE_CHECKING:
     from learn.pytorch.runner_view import RunnerView
 
-_FIT_HOOKS = ("set_model", "on_train_begin", "on_train_end", "on_epoch_begin", "on_epoch_end")
-_STEP_HOOKS = ("on_batch_begin", "on_batch_end")
+_OLD_FIT_HOOKS = ("set_model", "on_train_begin", "on_train_end", "on_epoch_begin", "on_epoch_end")
+_OLD_STEP_HOOKS = ("on_batch_begin", "on_batch_end")
 
 
 class Callback(callbacks.Callback):
@@ -55,9 +55,11 @@ def adapt_old_hooks(user_callbacks: Any) -> list[Any]:
     """
     originals, adapters = [], []
     for callback in () if user_callbacks is None else tensors.as_tuple(user_callbacks):
-        is_old = not isinstance(callback, type) and _overrides(callback, *_FIT_HOOKS, *_STEP_HOOKS)
+        is_old = not isinstance(callback, type) and _overrides(
+            callback, *_OLD_FIT_HOOKS, *_OLD_STEP_HOOKS
+        )
         if is_old:
-            adapter_class = _StepCaller if _overrides(callback, *_STEP_HOOKS) else _Caller
+            adapter_class = _StepCaller if _overrides(callback, *_OLD_STEP_HOOKS) else _Caller
             adapters.append(adapter_class(callback))
         if isinstance(callback, callbacks.Callback) or not is_old:
             originals.append(callback)

@@ -8,8 +8,18 @@ To add a mode:
    `spark.master`, and passes them to `ray_context.spark.session.start`.
 2. Add a line for it to `MODES`.
 
-Nothing else has to change: `ray_context.runtime.ray_on_spark` starts Ray in the executors of any
-Spark session. The mode finds `master=`, `jars=` and the like in `settings.cluster`.
+The mode finds `master=`, `jars=` and the like in `settings.cluster`, and
+`ray_context.runtime.ray_on_spark` starts Ray in the executors of any Spark session.
+
+A few decisions go by `spark.master` instead of the mode, because they also apply to sessions that
+orca joins. They treat an unknown cluster manager like Spark's standalone one, so check them if
+yours has containers or its own secrets:
+
+- `spark/executors.py` works out how many executors to wait for.
+- `spark/session.py` decides whether Spark can authenticate its connections by itself.
+- `runtime/memory.py` and `runtime/ray_on_spark.py` work out how much memory Ray may use.
+- `modes/submitted.py` completes the settings of a program that spark-submit has started. It limits
+  `spark.cores.max` only for a `spark:` master.
 """
 
 import importlib
