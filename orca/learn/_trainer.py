@@ -79,11 +79,13 @@ class Trainer:
         # The step of the last load, and a hash of its file if that gave only some of the weights.
         self._last_load: tuple[int, str | None] | None = None
 
-    def fit(self, request: FitRequest, callbacks: Sequence[FitListener]) -> list[Sequence[Any]]:
+    def fit(
+        self, request: FitRequest, callback_listeners: Sequence[FitListener]
+    ) -> list[Sequence[Any]]:
         """Trains, and returns the statistics of the call's epochs as `stats[epoch][rank]`.
 
         Args:
-            callbacks: The listeners of those of the user's callbacks that work on the driver.
+            callback_listeners: Those of the user's callbacks that work on the driver.
         """
         if arguments.flag("resume", request.resume) and self.runs is None:
             raise ArgumentError("resume=True needs checkpoints. Give the estimator a model_dir=.")
@@ -94,7 +96,7 @@ class Trainer:
                 raise ArgumentError(self.load_conflict)
             job = self._check_job(request, batch_size)
             display = self.display("fit", request.bar)
-            listeners = self._fit_listeners(display, callbacks)
+            listeners = self._fit_listeners(display, callback_listeners)
             listeners.on_data_checked(job.train, job.validation)
             if listeners.should_stop:
                 return []
@@ -251,13 +253,15 @@ class Trainer:
             given_seed=self.spec.seed,
         )
 
-    def _fit_listeners(self, display: Display, callbacks: Sequence[FitListener]) -> ListenerGroup:
+    def _fit_listeners(
+        self, display: Display, callback_listeners: Sequence[FitListener]
+    ) -> ListenerGroup:
         """Orders the listeners, which hear events and end in this order, and start in reverse."""
         return ListenerGroup(
             self.store,  # first, so that a snapshot is kept even if another listener fails on it
             display,
             FileWriter(),
-            *reversed(callbacks),
+            *reversed(callback_listeners),
             # After the callbacks, so that the model_dir's last.ckpt replaces a ModelCheckpoint's.
             *([CheckpointListener(self.runs, self.save)] if self.runs else []),
             *self._listeners,

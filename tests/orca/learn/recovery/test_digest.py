@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from learn import metrics
+from orca import train
 from orca.learn._recovery.digest import digest
 
 PROGRAM = """
@@ -109,6 +110,13 @@ def test_an_edit_of_orcas_own_source_changes_no_hash(tmp_path, monkeypatch):
     monkeypatch.setattr(metrics, "__file__", str(edited))
     assert digest([metrics.Accuracy(), lambda: metrics.MAE]) == before
     assert digest(metrics.MAE) != digest(metrics.MSE)
+
+
+def test_an_edit_of_an_orca_function_changes_no_hash_of_its_caller(tmp_path, monkeypatch):
+    before = digest(lambda: train.report({}))
+    (edited := tmp_path / "edited.py").write_text("# Another release.")
+    monkeypatch.setattr(sys.modules[train.report.__module__], "__file__", str(edited))
+    assert digest(lambda: train.report({})) == before
 
 
 def test_a_hash_is_the_same_in_every_release():
