@@ -159,15 +159,15 @@ def test_a_cached_dataframe_is_converted_once_until_it_is_unpersisted(spark, tmp
     assert store.drains_to(before)
 
 
-def test_a_lost_keeper_is_replaced(spark):
+def test_a_lost_block_owner_is_replaced(spark):
     df = spark.range(3).cache()
     lost = convert(df)
-    keeper = lost.owners[0]
-    ray.kill(keeper)
+    owner = lost.owners[0]
+    ray.kill(owner)
 
     def is_dead():
         try:
-            return not ray.get(keeper.ping.remote(), timeout=10)
+            return not ray.get(owner.ping.remote(), timeout=10)
         except ray.exceptions.RayActorError:
             return True
 

@@ -124,14 +124,14 @@ def test_the_token_guards_the_cluster_and_is_in_no_command_line(spark, hosts):
 
 def test_a_worker_keeps_its_own_rows_of_blocks_on_the_other_host(spark, hosts):
     blocks = to_blocks(spark.range(1000, numPartitions=4))
-    refs, rows, dealer = list(blocks.refs), blocks.block_rows, blocks.remote_blocks
+    refs, rows, remote_blocks = list(blocks.refs), blocks.block_rows, blocks.remote_blocks
     plan = BatchPlan(rows=1000, batch_size=10, shuffle=True, rank=1, workers=2)
     own = plan.own_rows(0, 1000)
 
     def read_in_two_windows():
-        pieces = BlockReader(refs, rows, ["id"], SimpleNamespace(fetch=ray.get), dealer)
-        read = [pieces.read(own[first::2], plan)["id"].to_pylist() for first in (0, 1)]
-        return read, len(pieces._kept)
+        reader = BlockReader(refs, rows, ["id"], SimpleNamespace(fetch=ray.get), remote_blocks)
+        read = [reader.read(own[first::2], plan)["id"].to_pylist() for first in (0, 1)]
+        return read, len(reader._local_copies)
 
     there = NodeAffinitySchedulingStrategy(live_nodes()[hosts[0].ip]["NodeID"], False)
     task = ray.remote(read_in_two_windows).options(scheduling_strategy=there)
