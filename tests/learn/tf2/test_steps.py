@@ -28,7 +28,7 @@ def gradient_step(model, x, y):
     return predicted, errors
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_a_tracker_that_a_training_step_logs_under_another_name(workers, keras):
     def make(keras):
         class Net(keras.Sequential):
@@ -173,7 +173,7 @@ def test_a_second_fit_and_other_batch_sizes_trace_nothing(keras):
     assert 0 < counts[0] == counts[1]
 
 
-@quick_on("keras")
+@pytest.mark.slow
 def test_one_worker_may_retrace_alone(workers, keras):
     def make(keras):
         layers = [keras.layers.Embedding(9, 1), keras.layers.GlobalAveragePooling1D()]

@@ -114,10 +114,9 @@ def test_a_ragged_column_is_refused_for_a_dense_input_beside_a_ragged_one(keras)
         runner.state.input_adapter.features(batch)
 
 
+@pytest.mark.slow
 @only_on("tf_keras")
-@pytest.mark.parametrize(
-    "loss", ["mse", pytest.param("sparse_categorical_crossentropy", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("loss", ["mse", "sparse_categorical_crossentropy"])
 def test_a_loss_over_a_ragged_output_weighs_every_item_alike(workers, keras, loss):
     def make(keras):
         x = keras.Input((None,), dtype="int64", ragged=True)

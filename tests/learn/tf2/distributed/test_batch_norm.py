@@ -2,7 +2,6 @@
 
 import os
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,6 @@ import pytest
 import tensorflow as tf
 
 from learn.errors import ArgumentError
-from learn.step_options import StepOptions
 from learn.tf2 import strategy
 from learn.tf2.adapters.library import keras_of, weights_of
 from learn.tf2.options import Options
@@ -162,8 +160,9 @@ def spectral_normalization():
     ("case", "keras"),
     [
         *cases_on_both(
-            quick=[between_dense_layers, images],
+            quick=[between_dense_layers],
             slow=[
+                images,
                 summed_loss_and_synchronized,
                 share_of_ignored_labels,
                 masked_steps,
@@ -193,7 +192,7 @@ def test_batch_norm_with_tensorflow_s_collectives_matches_stock_keras(keras):
 
 @pytest.mark.parametrize(
     ("case", "keras"),
-    cases_on_both(quick=[between_dense_layers], slow=[renormalised]),
+    cases_on_both(slow=[between_dense_layers, renormalised]),
     indirect=["keras"],
 )
 def test_a_global_batch_of_one_row_uses_the_moving_statistics(workers, case, keras):
@@ -347,10 +346,13 @@ def in_a_branch(keras):
 
 @quick_on("keras")
 def test_a_layer_that_some_workers_might_skip_is_refused(workers, keras):
-    given = spec(in_a_branch, keras)
     with pytest.raises(ArgumentError, match=r"'inner' runs inside tf.cond.*sync_batch_norm=False"):
-        workers.fit(given, feed((X, Y), BATCH))
-    local = replace(given, step_options=StepOptions(sync_batch_norm=False))
+        workers.fit(creator(in_a_branch, keras), feed((X, Y), BATCH))
+
+
+@pytest.mark.slow
+def test_without_the_option_some_workers_may_skip_a_layer(workers, keras):
+    local = spec(in_a_branch, keras, sync_batch_norm=False)
     assert_identical(workers.fit(local, feed((X, Y), BATCH)))
 
 

@@ -332,8 +332,8 @@ def test_a_transform_pads_the_global_batch_with_the_same_draws_everywhere(worker
     assert_close(results[0].weights, model.get_weights())
 
 
-@quick_on("tf_keras")
-@pytest.mark.parametrize("kind", ["table", pytest.param("dataset", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["table", "dataset"])
 def test_accumulated_parts_are_runs_of_the_global_batch(workers, keras, kind):
     x, y = regression(17)  # Steps of 12 and 5 rows have parts of 4, 4 and 4, and of 4 and 1.
 

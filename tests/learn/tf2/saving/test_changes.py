@@ -111,7 +111,7 @@ def test_what_needs_a_new_compile_is_refused_before_a_snapshot_has_it(keras):
         assert [x.global_step for x in runner.state.channel.sent if isinstance(x, Snapshot)] == [1]
 
 
-@quick_on("tf_keras")
+@pytest.mark.slow
 def test_a_fit_without_such_callbacks_saves_no_attributes(keras):
     def make(keras):
         return mlp(keras, middle=[keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)])
