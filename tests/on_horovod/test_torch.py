@@ -59,6 +59,25 @@ def test_neither_the_broadcasts_nor_a_look_on_the_driver_change_the_result(porte
     assert_close(ported.weights_of(estimator), one_process(linear(), ADAMW))
 
 
+def test_workers_start_from_rank_0s_weights_if_the_creator_is_not_seeded():
+    def unseeded(config):
+        model = nn.Linear(3, 1)
+        model.bias.data += np.random.default_rng().normal()
+        return model
+
+    class CompareBiases(Callback):
+        def before_run(self, runner):
+            import horovod.torch as hvd
+
+            first, second = hvd.allgather_object(runner.model.bias.item())
+            assert first == second
+
+    estimator = Estimator.from_torch(
+        model=unseeded, optimizer=ADAMW, loss=nn.MSELoss, backend="horovod", workers_per_node=2
+    )
+    estimator.fit((X, Y), callbacks=[CompareBiases()], **IN_ORDER)
+
+
 def test_horovods_recipe_for_clipping_sees_the_global_gradient(ported):
     class Clipping(MainCallback):
         def on_iter_backward(self, runner):
