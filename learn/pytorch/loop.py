@@ -235,6 +235,7 @@ def backward_and_step(state: TrainState) -> None:
 
 
 def _step_optimizers(state: TrainState) -> None:
+    """Steps each optimizer. With `clip_grad_norm`, a hook of `optim.clipping` runs in `step()`."""
     with_closure = [o for o in state.optimizers if closures.needs_closure(type(o).step)]
     if state.scaler.is_enabled():
         if with_closure:

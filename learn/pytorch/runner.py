@@ -24,7 +24,7 @@ from learn.pytorch.losses.wrapper import LossWrapper, as_stock_module
 from learn.pytorch.metrics import reporting
 from learn.pytorch.metrics.collection import load_stock
 from learn.pytorch.metrics.meters import Stats, Timers
-from learn.pytorch.optim import closures, precision
+from learn.pytorch.optim import clipping, closures, precision
 from learn.pytorch.optim.schedule import FitLength, Schedule
 from learn.pytorch.options import Options
 from learn.pytorch.runner_view import RunnerView
@@ -63,7 +63,8 @@ class TorchRunner(RunnerView):
             if spec.operator is not None:
                 state.operator = spec.operator(self)
                 state.operator.setup(state.config)
-            precision.apply(state.step_options, state.models, state.all_optimizers())
+            precision.register_autocast(state.models, state.step_options.precision)
+            clipping.register_clipping(state.all_optimizers(), state.step_options.clip_grad_norm)
             closures.make_losses_global(state.all_optimizers(), strategy, lambda: state.step_info)
         _initialize_weights(state, snapshot)
         _describe_inputs(state)

@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from learn.pytorch.losses.step_info import StepInfo
-from learn.pytorch.optim import precision
+from learn.pytorch.optim.clipping import clip_gradients
 from learn.pytorch.strategy import Strategy
 
 
@@ -67,7 +67,7 @@ def step_with_closure(
         with torch.enable_grad():
             loss = recompute_loss()
         if clip_grad_norm is not None:
-            precision.clip_gradients(clip_grad_norm, optimizer)
+            clip_gradients(clip_grad_norm, optimizer)
         return loss.detach()
 
     optimizer.step(closure)

@@ -1,6 +1,6 @@
-"""Adds mixed precision to models and gradient clipping to optimizers.
+"""Trains in mixed precision.
 
-Both are hooks, so they also apply when the user's own code calls the model or the optimizer.
+Autocast is a hook on the model, so it also applies when the user's own code calls the model.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,26 +14,19 @@ from torch.optim import Optimizer
 # This module is private, but libraries register their output classes with it, so it keeps them.
 from torch.utils._pytree import tree_map_only
 
-from learn.step_options import StepOptions
-
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def apply(
-    step_options: StepOptions, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]
-) -> None:
-    """Registers the hooks that `precision` and `clip_grad_norm` ask for."""
-    for model in models if step_options.precision in _HALF_DTYPES else ():
-        autocast = _Autocast(_HALF_DTYPES[step_options.precision])
+def register_autocast(models: Iterable[nn.Module], precision: str) -> None:
+    """Makes the models run under autocast, if the precision is "bf16" or "fp16"."""
+    for model in models if precision in _HALF_DTYPES else ():
+        autocast = _Autocast(_HALF_DTYPES[precision])
         if model._compiled_call_impl is not None:
             # After `model.compile()`, torch would trace the hooks and fail.
             model._compiled_call_impl = partial(autocast.call, model, model._compiled_call_impl)
             continue
         model.register_forward_pre_hook(autocast.enter)
         model.register_forward_hook(autocast.leave, always_call=True)
-    if step_options.clip_grad_norm is not None:
-        for optimizer in optimizers:
-            optimizer.register_step_pre_hook(partial(clip_gradients, step_options.clip_grad_norm))
 
 
 def step_with_scaler(scaler: torch.amp.GradScaler, optimizers: Iterable[Optimizer]) -> None:
@@ -42,15 +35,15 @@ def step_with_scaler(scaler: torch.amp.GradScaler, optimizers: Iterable[Optimize
     It skips an optimizer that has no gradients, such as that of a frozen backbone, because the
     scaler would raise.
     """
-    active = [o for o in optimizers if any(p.grad is not None for p in _parameters(o))]
+    active = [
+        optimizer
+        for optimizer in optimizers
+        if any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+    ]
     for optimizer in active:
         scaler.step(optimizer)
     if active:
         scaler.update()
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class _Autocast:
@@ -80,21 +73,3 @@ class _Autocast:
 
     def _to_float32(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.float() if tensor.dtype == self._dtype else tensor
-
-
-def clip_gradients(max_norm: float, optimizer: Optimizer, *_: Any) -> None:
-    """Does what `clip_grad_norm_` does, and also accepts sparse gradients."""
-    gradients = []
-    for parameter in _parameters(optimizer):
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()
-            gradients.append(parameter.grad.values())
-        elif parameter.grad is not None:
-            gradients.append(parameter.grad)
-    if gradients:
-        # A fused optimizer receives gradients that are still scaled, along with the scale.
-        loss_scale = getattr(optimizer, "grad_scale", None)
-        norm = nn.utils.get_total_norm(gradients) / (1 if loss_scale is None else loss_scale)
-        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for gradient in gradients:
-            gradient.mul_(scale)
