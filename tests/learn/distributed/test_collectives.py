@@ -16,7 +16,7 @@ from learn.distributed import reducer
 from learn.distributed.connections import Connections
 from learn.distributed.reducer import Reducer
 from learn.errors import PeerError
-from tests.learn.distributed.seats import worker_infos_on
+from tests.learn.distributed.worker_infos import worker_infos_on
 
 
 def on_each(workers, work):

@@ -15,7 +15,7 @@ from learn.pytorch.strategy import Strategy
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot, StateHandle
 from tests.learn.pytorch.workers import RecordingChannel, feed, regression
-from tests.learn.trails import EVERY_STEP
+from tests.learn.resume_points import EVERY_STEP
 
 X, Y = regression(12)
 EPOCHS, BATCH = 4, 4

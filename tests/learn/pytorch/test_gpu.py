@@ -20,7 +20,7 @@ from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 from orca.learn.metrics import MAE
 from tests.learn.pytorch.workers import RecordingChannel, feed, regression
-from tests.learn.trails import EVERY_STEP
+from tests.learn.resume_points import EVERY_STEP
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 

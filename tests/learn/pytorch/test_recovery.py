@@ -17,7 +17,7 @@ from learn.state.snapshot import Snapshot, StateHandle
 from orca.learn.pytorch._framework import STATE_FORMAT
 from tests.learn.pytorch.cases import parametrize_mostly_slow
 from tests.learn.pytorch.workers import regression
-from tests.learn.trails import EVERY_STEP, attempts, timeless
+from tests.learn.resume_points import EVERY_STEP, attempts, timeless
 
 DATA = regression(25)
 

@@ -21,7 +21,7 @@ from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from orca.data._convert.local import arrays_table
 from orca.data._convert.selection import ColumnArguments
-from tests.learn.distributed.seats import worker_infos_on
+from tests.learn.distributed.worker_infos import worker_infos_on
 
 SIZE = 3
 

@@ -9,10 +9,10 @@ from learn.errors import ArgumentError
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from orca.learn.tf2._framework import STATE_FORMAT
+from tests.learn.resume_points import EVERY_STEP, attempts, timeless
 from tests.learn.tf2.libraries import creator, only_on, quick_on
 from tests.learn.tf2.models import assert_close, mlp, regression
 from tests.learn.tf2.workers import Result, feed, local_runner
-from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 DATA = regression(25)
 ROWS = feed(DATA, 6, shuffle=True)

@@ -21,7 +21,7 @@ from learn.tf2.saving import checkpoint
 from learn.tf2.spec import KerasSpec
 from orca.data._convert import local
 from orca.data._convert.selection import ColumnArguments
-from tests.learn.distributed.seats import worker_infos_on
+from tests.learn.distributed.worker_infos import worker_infos_on
 from tests.learn.tf2.libraries import creator
 
 SIZE = 3

@@ -19,7 +19,7 @@ from orca.learn.pytorch._framework import STATE_FORMAT
 from orca.learn.pytorch.callbacks import Callback
 from tests.learn.pytorch.cases import parametrize_mostly_slow
 from tests.learn.pytorch.workers import record, regression
-from tests.learn.trails import EVERY_STEP, attempts, timeless
+from tests.learn.resume_points import EVERY_STEP, attempts, timeless
 
 X, Y = DATA = regression(11)  # in batches of 5, the last leaves two of three workers with no row
 ROWS = TensorDataset(torch.tensor(X), torch.tensor(Y))

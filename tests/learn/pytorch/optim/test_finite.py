@@ -25,7 +25,7 @@ from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 from tests.learn.pytorch.cases import parametrize_mostly_slow
 from tests.learn.pytorch.workers import RecordingChannel, feed, regression
-from tests.learn.trails import EVERY_STEP
+from tests.learn.resume_points import EVERY_STEP
 
 X, Y = regression(64)
 

@@ -33,7 +33,7 @@ from tests.learn.pytorch.single_worker import (
     through_file,
 )
 from tests.learn.pytorch.workers import feed, regression
-from tests.learn.trails import EVERY_STEP
+from tests.learn.resume_points import EVERY_STEP
 
 X, Y = regression(9)  # three steps of up to 4 rows
 COUNTS = {"steps_per_epoch": 3, "total_steps": 12}

@@ -12,7 +12,7 @@ from orca.learn.pytorch._framework import STATE_FORMAT
 from orca.learn.pytorch.callbacks import Callback, MainCallback
 from tests.learn.pytorch.cases import parametrize_mostly_slow
 from tests.learn.pytorch.workers import record, regression
-from tests.learn.trails import EVERY_STEP, attempts
+from tests.learn.resume_points import EVERY_STEP, attempts
 
 X, Y = regression(25)
 CLASSES = np.arange(25) % 3

@@ -30,7 +30,7 @@ from tests.learn.pytorch.single_worker import (
     through_checkpoint,
     through_file,
 )
-from tests.learn.trails import EVERY_STEP
+from tests.learn.resume_points import EVERY_STEP
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call", "ignore:Seems like")
 

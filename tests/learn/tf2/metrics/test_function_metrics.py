@@ -9,10 +9,10 @@ from learn import metric_memory
 from learn.errors import DataError
 from learn.tf2.options import Options
 from orca.learn.tf2._framework import STATE_FORMAT
+from tests.learn.resume_points import EVERY_STEP, attempts, timeless
 from tests.learn.tf2.libraries import creator, quick_on
 from tests.learn.tf2.models import SENTENCES, in_order, mlp, regression, rmse, sentences, tagger
 from tests.learn.tf2.workers import feed, local_runner
-from tests.learn.trails import EVERY_STEP, attempts, timeless
 
 X, Y = regression(41)
 

@@ -12,10 +12,10 @@ from learn.errors import NonFiniteError
 from learn.state.snapshot import Snapshot
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
+from tests.learn.resume_points import EVERY_STEP
 from tests.learn.tf2.libraries import creator, quick_on
 from tests.learn.tf2.models import assert_close, mlp, regression
 from tests.learn.tf2.workers import feed, local_runner
-from tests.learn.trails import EVERY_STEP
 
 X, Y = regression(64)
 ROWS = feed((X, Y), 4)

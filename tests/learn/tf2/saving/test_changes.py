@@ -9,10 +9,10 @@ from learn.state.snapshot import Snapshot
 from learn.tf2.options import Options
 from learn.tf2.saving import checkpoint
 from orca.learn.tf2._framework import STATE_FORMAT
+from tests.learn.resume_points import EVERY_STEP, attempts
 from tests.learn.tf2.libraries import creator, quick_on
 from tests.learn.tf2.models import assert_close, mlp, regression
 from tests.learn.tf2.workers import feed, local_runner
-from tests.learn.trails import EVERY_STEP, attempts
 
 X, Y = regression(12)
 ROWS = feed((X, Y), 4)
