@@ -4,8 +4,10 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import wait
-from typing import TypeVar
+from concurrent.futures import Future, wait
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from learn.errors import ArgumentError
 from ray_context import background
@@ -16,6 +18,12 @@ ProgressCounter = Callable[[], int]
 
 _VARIABLE = "ORCA_STORAGE_TIMEOUT"
 _DEFAULT_SECONDS = 60
+
+# Threads are reused, because py4j opens a connection to Spark's JVM for each one. A thread is
+# represented by the queue from which it takes its calls.
+_CallQueue = SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
+_IDLE_THREADS: list[_CallQueue] = []
+os.register_at_fork(after_in_child=_IDLE_THREADS.clear)
 
 
 def timeout_seconds() -> float:
@@ -37,7 +45,7 @@ def call_with_timeout(
     The function runs on a daemon thread, where it carries on after a timeout or Ctrl-C.
     """
     last_count = progress() if progress else 0
-    future = background.submit(function)
+    future = _submit(function)
     while not wait([future], seconds).done:
         if not progress or (count := progress()) <= last_count:
             raise TimeoutError(
@@ -64,3 +72,29 @@ def call_uninterrupted(function: Callable[[], None]) -> None:
     finally:
         may_start.set()
         wait([future])
+
+
+def _submit(function: Callable[[], _T]) -> Future[_T]:
+    """Calls the function on an idle daemon thread, or on a new one if all are busy or stuck."""
+    try:
+        calls = _IDLE_THREADS.pop()
+    except IndexError:
+        calls = SimpleQueue()
+        background.submit(partial(_serve, calls))
+    future: Future[_T] = Future()
+    calls.put((function, future))
+    return future
+
+
+def _serve(calls: _CallQueue) -> None:
+    while True:  # The call has its own frame, so that an idle thread keeps no result alive.
+        _run(calls, *calls.get())
+
+
+def _run(calls: _CallQueue, function: Callable[[], Any], future: Future[Any]) -> None:
+    try:
+        finish = partial(future.set_result, function())
+    except BaseException as error:
+        finish = partial(future.set_exception, error)
+    _IDLE_THREADS.append(calls)  # This comes first, so that the caller's next call finds it idle.
+    finish()

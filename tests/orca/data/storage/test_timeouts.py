@@ -51,6 +51,20 @@ def test_a_call_times_out_when_its_progress_stops():
     assert not counts
 
 
+def test_calls_reuse_a_thread_and_so_its_connection_to_the_jvm():
+    threads = [call_with_timeout(threading.current_thread, 30) for _ in range(20)]
+    assert len(set(threads)) < 5  # A call that timed out in an earlier test may end meanwhile.
+    assert all(thread.daemon for thread in threads)
+
+
+def test_a_stuck_call_does_not_hold_up_the_next():
+    released = threading.Event()
+    with pytest.raises(TimeoutError):
+        call_with_timeout(released.wait, 0.01)
+    assert call_with_timeout(lambda: 7, 30) == 7
+    released.set()
+
+
 def test_an_invalid_timeout_is_reported(monkeypatch):
     monkeypatch.setenv("ORCA_STORAGE_TIMEOUT", "never")
     with pytest.raises(ArgumentError, match="ORCA_STORAGE_TIMEOUT must be"):
