@@ -25,6 +25,14 @@ from ray_context.workers.group import START_SECONDS, WorkerGroup
 _SAME_STEPS_ADVICE = "Every worker must take the same steps, and stop early only together."
 
 
+class LoopWorkerManager(WorkerManager):
+    """Manages a loop's workers, which end with each attempt and so are never idle."""
+
+    def drop_lost(self) -> bool:
+        # Asking the pool would start Ray, even for a run whose workers can never fit.
+        return False
+
+
 def launch(
     manager: WorkerManager,
     shape: WorkerShape,

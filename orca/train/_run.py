@@ -18,12 +18,12 @@ from learn.own_loop.checkpoint import CheckpointData
 from learn.own_loop.session import LoopSpec, ReportMessage
 from learn.serialization import Serialized
 from orca.learn import _arguments as arguments
-from orca.learn._workers import WorkerManager, WorkerSettings
+from orca.learn._workers import WorkerSettings
 from orca.train._checkpoint import checkpoint_data
 from orca.train._checkpoint_writer import CheckpointWriter
 from orca.train._datasets import Datasets
 from orca.train._in_worker import Loop
-from orca.train._launch import launch
+from orca.train._launch import LoopWorkerManager, launch
 from orca.train._progress import LoopDisplay
 from orca.train._results import Report, Result
 from orca.train._run_state import RunState
@@ -91,7 +91,7 @@ def run(
         callbacks=_callback_list(callbacks),
         writer=writer,
     )
-    manager = WorkerManager(settings)
+    manager = LoopWorkerManager(settings)
 
     def attempt(shape: WorkerShape) -> list[Any]:
         display.on_restart()

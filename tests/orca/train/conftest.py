@@ -6,8 +6,8 @@ import pytest
 from learn.distributed.worker_info import WorkerInfo
 from learn.own_loop.session import Session
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from orca.learn._workers import WorkerManager
 from orca.train import _run
+from orca.train._launch import LoopWorkerManager
 from orca.train._loop_api import activate
 from tests.orca.train.fake_worker import FakeChannel, dataset_feed
 
@@ -23,12 +23,9 @@ def spark():
         stop_orca_context()
 
 
-class ManagerWithoutCluster(WorkerManager):
+class ManagerWithoutCluster(LoopWorkerManager):
     def shape(self):
         return SimpleNamespace(workers=self.settings.num_workers or 1)
-
-    def drop_lost(self):
-        return False
 
     def await_nodes(self, shape):
         pass
@@ -58,6 +55,6 @@ def launch_in_this_process(manager, shape, loop, spec, checkpoint, on_message):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Replaces the three parts of `run` that need Ray. The workers' loops run here, in turn."""
-    monkeypatch.setattr(_run, "WorkerManager", ManagerWithoutCluster)
+    monkeypatch.setattr(_run, "LoopWorkerManager", ManagerWithoutCluster)
     monkeypatch.setattr(_run, "Datasets", DatasetsOfIds)
     monkeypatch.setattr(_run, "launch", launch_in_this_process)
