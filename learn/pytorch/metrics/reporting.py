@@ -104,7 +104,7 @@ def add_profile(state: TrainState, stats: Stats) -> None:
 def add_to_history(state: TrainState, stats: Stats) -> None:
     """Appends the numbers among an epoch's statistics to the history that snapshots hold."""
     values = {
-        name: value.item() if torch.is_tensor(value) and not value.ndim else value
+        name: value.item() if torch.is_tensor(value) and value.numel() == 1 else value
         for name, value in stats.overall.items()
     }
     state.history += ({k: v for k, v in values.items() if isinstance(v, numbers.Real)},)

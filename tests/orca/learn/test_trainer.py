@@ -13,7 +13,7 @@ from orca.learn._estimator import trainer_of
 from orca.learn._recovery.checkpoint_file import unpack_identity
 from orca.learn._reporting.listener import FitListener
 from orca.learn.pytorch import Estimator
-from orca.learn.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from orca.learn.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from ray_context.errors import WorkerLostError
 from tests.orca.learn.local_workers import LocalWorkers
 
@@ -157,3 +157,18 @@ def test_saving_and_loading_read_no_weights_to_hash_them(new_spec, tmp_path, mon
     estimator, hashed = new_spec().build(), []
     estimator.load(estimator.save(tmp_path / "model.pt"))
     assert not hashed
+
+
+def test_listeners_hear_a_statistic_that_is_a_tensor_of_one_value(new_spec, build):
+    class AddsTensors(Callback):
+        def after_train_epoch(self, runner):
+            runner.epoch_stats.update(temperature=torch.tensor([0.5]), by_class=torch.ones(2))
+
+    class KeepsStats(FitListener):
+        def on_epoch_end(self, stats):
+            self.stats = stats
+
+    listener = KeepsStats()
+    build(new_spec(), listeners=[listener]).fit(data, callbacks=[AddsTensors()])
+    assert listener.stats["temperature"] == 0.5
+    assert "by_class" not in listener.stats
