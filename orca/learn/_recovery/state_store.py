@@ -105,6 +105,7 @@ class StateStore(FitListener):
         self._latest = None
 
     def on_start(self) -> None:
+        self._forget_fit()  # A second Ctrl-C may have kept the last fit from doing so.
         self.epoch_results = ()
 
     def on_snapshot(self, snapshot: Snapshot) -> None:

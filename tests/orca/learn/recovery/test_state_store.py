@@ -63,3 +63,10 @@ def test_the_last_point_of_a_successful_fit_is_finished(store, points):
     store.commit()
     store.on_end()
     assert [point.is_finished for point in points] == [False, True]
+
+
+def test_a_new_fit_does_not_continue_one_whose_cleanup_was_interrupted(store):
+    store.on_snapshot(snapshot(1))
+    store.on_start()
+    assert not store.has_resume_point
+    assert store.latest is store.snapshot
