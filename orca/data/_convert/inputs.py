@@ -164,7 +164,8 @@ def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
     The table is a Spark or pandas DataFrame, a Ray Dataset, or XShards of frames or of dicts of
     arrays. `fit` and `evaluate` take the result in its place, also after Spark has stopped.
     """
-    if isinstance(data, SparkXShards) or _is_ray_dataset(data):
+    is_distributed = isinstance(data, SparkXShards) or _is_ray_dataset(data)
+    if is_distributed:
         # These need the cluster even to tell their column names.
         OrcaContext.get_ray_context().cluster.wait_for_nodes()
     elif not (is_spark_frame(data) or isinstance(data, pd.DataFrame)):
@@ -174,7 +175,8 @@ def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
         )
     rows = _as_rows(data, ToBlocksColumns(feature_cols=columns), labelled=True)
     context = OrcaContext.get_ray_context()
-    context.cluster.wait_for_nodes()
+    if not is_distributed:
+        context.cluster.wait_for_nodes()
     return rows.to_blocks(context)
 
 
