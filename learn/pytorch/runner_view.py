@@ -13,10 +13,14 @@ from learn.pytorch.state import TrainState
 
 
 def _state_field(name: str) -> Any:
-    """Returns a property that reads and writes this field of the runner's `TrainState`."""
+    """Returns a property that reads and writes this field of the runner's `TrainState`.
+
+    Deleting it sets the field to None, so that `del runner.output` frees the tensor.
+    """
     return property(
         attrgetter(f"train_state.{name}"),
         lambda runner, value: setattr(runner.train_state, name, value),
+        lambda runner: setattr(runner.train_state, name, None),
     )
 
 
