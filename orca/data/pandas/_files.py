@@ -173,7 +173,7 @@ class LineReader:
                     f"Line {self.line_number} of {self.file} holds a zero byte. If the file is "
                     "text, pass its encoding, such as encoding='utf-16-le' or encoding='utf-16-be'."
                 )
-            yield line.removeprefix("\ufeff")  # Files that were joined have a mark at each seam.
+            yield line.lstrip("\ufeff")  # Files that were joined have a mark at each seam.
 
     def blocks_while(self, accept: Callable[[str], bool]) -> Iterator[str]:
         """Yields blocks of whole lines. The first that is rejected must be read line by line."""

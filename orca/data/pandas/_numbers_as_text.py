@@ -47,6 +47,7 @@ class TextStats(NamedTuple):
     first: str
     num_numbers: int
     num_words: int
+    has_only_integers: bool
     # The first few distinct numbers and words, the words with how often each occurs.
     numbers: list[str]
     words: dict[str, int]
@@ -54,16 +55,17 @@ class TextStats(NamedTuple):
     @staticmethod
     def of(values: pd.Series) -> TextStats:
         # Ordinary text has no number even in a sample, and then the sample stands for all of it.
+        # The first rows are tested too, because a word may recur at the sample's own interval.
         sample = values.iloc[:: len(values) // _SAMPLE_ROWS + 1]
-        counts = (values if sample.str.fullmatch(_NUMBER).any() else sample).value_counts(
-            sort=False
-        )
+        has_number = any(part.str.fullmatch(_NUMBER).any() for part in (sample, values.iloc[:100]))
+        counts = (values if has_number else sample).value_counts(sort=False)
         is_number = pd.Series(counts.index).str.fullmatch(_NUMBER).to_numpy(bool)
         numbers, words = counts[is_number], counts[~is_number]
         return TextStats(
             first=values.iloc[0][:200],
             num_numbers=int(numbers.sum()),
             num_words=len(values) - int(numbers.sum()),
+            has_only_integers=words.empty and not numbers.index.str.contains("[.eE]").any(),
             numbers=list(numbers.index[:_MAX_DISTINCT]),
             words={word[:40]: count for word, count in words.iloc[:_MAX_DISTINCT].items()},
         )
@@ -71,6 +73,8 @@ class TextStats(NamedTuple):
 
 def check_not_numbers(name: Any, chunks: list[TextStats]) -> None:
     """Raises a DataError that names the remedy if the column is probably meant to be numbers."""
+    if all(chunk.has_only_integers for chunk in chunks):
+        return  # Integers are text only if no integer dtype holds them all, and text is exact.
     numbers = [number for chunk in chunks for number in chunk.numbers]
     words: Counter[str] = Counter()
     for chunk in chunks:

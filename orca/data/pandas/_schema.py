@@ -93,7 +93,8 @@ class Schema:
                 check_not_numbers(name, [one.text for one in stats if one.text])
             if _infers_categories(wanted) and not isinstance(dtype, pd.CategoricalDtype):
                 schema.dtypes_to_reread[old_names[name]] = wanted  # Then all get the same ones.
-            if wanted is not None and wanted != dtype and name not in date_columns:
+            keeps_parsed_dates = name in date_columns and getattr(wanted, "kind", None) != "M"
+            if wanted is not None and wanted != dtype and not keeps_parsed_dates:
                 schema.requested_dtypes[name] = requested[name]
             schema.dtypes[old_names[name]] = dtype
             schema.names.append(name)

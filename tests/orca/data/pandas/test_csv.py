@@ -212,6 +212,27 @@ def test_large_integers_with_gaps_stay_exact(save, values):
     assert_series_equal(read_csv(save(text))["a"], pd.Series(pd.array(values, "Int64"), name="a"))
 
 
+@pytest.mark.parametrize("values", [[2**70, 1, 2, 3], [2**63, "", 1, 2], [2**63, 1, -1, 2]])
+def test_integers_beyond_int64_are_read_exactly(save, values):
+    frame = read_csv(save("a,b\n" + "".join(f"{value},0\n" for value in values)))
+    assert list(map(str, frame["a"].fillna(""))) == list(map(str, values))
+
+
+def test_fractions_with_another_decimal_point_are_refused(save):
+    with pytest.raises(DataError, match="check decimal"):
+        read_csv(save("a;b\n1;0\n2;0\n3.5;0\n"), decimal=",")
+
+
+def test_a_file_may_begin_with_two_byte_order_marks(save):
+    assert_frame_equal(read_csv(save("\ufeff\ufeff" + CLEAN)), by_pandas())
+
+
+def test_parsed_dates_take_a_requested_dtype_of_dates(save):
+    kind = "datetime64[s, UTC]"
+    frame = read_csv(save("a,b\n2024-01-02,1\n"), parse_dates=["a"], dtype={"a": kind})
+    assert frame["a"].dtype == kind
+
+
 def test_a_word_among_numbers_is_refused(save):
     path = save("a\n1\n2\n3\n#DIV/0!\n")
     with pytest.raises(DataError, match=r"na_values=\['#DIV/0!'\].*dtype=.'a': str"):

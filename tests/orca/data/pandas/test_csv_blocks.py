@@ -33,3 +33,8 @@ def test_a_block_may_end_within_a_quoted_field(save):
 def test_one_word_among_many_numbers_is_refused(save):
     with pytest.raises(DataError, match=r"mostly numbers.*'n\.d\.'"):
         read_csv(save("a,b\n" + "1,2\n" * 5001 + "n.d.,2\n" + "3,2\n" * 5000))
+
+
+def test_a_word_in_every_third_row_is_refused(save):
+    with pytest.raises(DataError, match=r"mostly numbers.*'\?'"):
+        read_csv(save("a,b\n" + "?,0\n1,0\n2,0\n" * 900))
