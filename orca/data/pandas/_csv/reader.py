@@ -30,7 +30,7 @@ from orca.data.pandas._schema import exact_integers, rounding_error
 
 _INTEGER = re.compile(r"\s*[+-]?\d+\s*")
 _NO_BREAK_THOUSANDS = re.compile(r"(?<=\d)[\xa0\u202f](?=\d{3})")  # as spreadsheets group digits
-_MAX_PATTERN_COLUMNS = 5000  # The pattern for a wider table would outgrow the regex engine.
+_MAX_PATTERN_COLUMNS = 1000  # For a wider table, the pattern is slower than the tokenizer.
 
 
 @dataclass(frozen=True, kw_only=True)
