@@ -204,7 +204,7 @@ def forward(state: TrainState) -> None:
     *features, state.target = state.batch
     state.output = call_model(state, features)
     if isinstance(criterion := state.criterion, LossWrapper):
-        state.loss = criterion.batch_loss(state.output, state.target, state.strategy)
+        state.loss = criterion.loss_of_batch(state.output, state.target, state.strategy)
     elif criterion is not None:
         state.loss = criterion(*tensors.as_tuple(state.output), *tensors.as_tuple(state.target))
 

@@ -190,7 +190,7 @@ def _create_state(
 
 def _initialize_weights(state: TrainState, snapshot: Snapshot) -> None:
     """Gives every worker the weights of the snapshot, or those of rank 0 if it has none."""
-    state.changes = ChangeTracker(state.models, state.optimizers, state.user_loss)
+    state.changes = ChangeTracker(state.models, state.optimizers, state.wrapped_loss)
     state.restore(snapshot)
     lazy_layers.seed_lazy_layers(state.models, state.seed)
     if snapshot.state is None:  # A creator may draw from a generator that is not seeded.

@@ -180,10 +180,10 @@ class TrainState:
         self.forward_updates = ForwardUpdates(self.strategy, is_synced)
 
     @property
-    def user_loss(self) -> Any:
+    def wrapped_loss(self) -> Any:
         """The user's own loss object, without its wrapper."""
         criterion = self.criterion
-        return criterion.user_loss if isinstance(criterion, LossWrapper) else criterion
+        return criterion.wrapped_loss if isinstance(criterion, LossWrapper) else criterion
 
     def all_optimizers(self) -> list[Optimizer]:
         """Returns the optimizers, including those that the operator keeps in its attributes."""

@@ -72,13 +72,13 @@ class LossWrapper:
     loss was reduced, which the gradient exchange needs.
     """
 
-    user_loss: Any
+    wrapped_loss: Any
 
     def __init__(self, loss: Callable[..., Any]) -> None:
         loss = as_stock_module(loss)
         forward = getattr(type(loss), "forward", None)
         vars(self).update(  # This bypasses `__setattr__`, which writes to the user's loss.
-            user_loss=loss,
+            wrapped_loss=loss,
             # A subclass with its own forward may do anything with its labels.
             _is_elementwise=any(forward is cls.forward for cls in _ELEMENTWISE),
             _is_by_class=any(forward is cls.forward for cls in _BY_CLASS),
@@ -89,38 +89,38 @@ class LossWrapper:
         )
 
     def __getattr__(self, name: str) -> Any:
-        if name == "user_loss":  # Unpickling looks up attributes before this one is set.
+        if name == "wrapped_loss":  # Unpickling looks up attributes before this one is set.
             raise AttributeError(name)
-        return getattr(self.user_loss, name)
+        return getattr(self.wrapped_loss, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
             vars(self)[name] = value
         else:
-            setattr(self.user_loss, name, value)
+            setattr(self.wrapped_loss, name, value)
 
     @property
     def scores(self) -> ScoreKind | None:
-        if isinstance(self.user_loss, _BY_CLASS):  # NLLLoss's log-probabilities count too.
+        if isinstance(self.wrapped_loss, _BY_CLASS):  # NLLLoss's log-probabilities count too.
             return "class logits"
-        if isinstance(self.user_loss, _ON_LOGITS):
+        if isinstance(self.wrapped_loss, _ON_LOGITS):
             return "logits"
-        if isinstance(self.user_loss, _ON_VALUES):
+        if isinstance(self.wrapped_loss, _ON_VALUES):
             return "values"
-        return "probabilities" if isinstance(self.user_loss, nn.BCELoss) else None
+        return "probabilities" if isinstance(self.wrapped_loss, nn.BCELoss) else None
 
     @property
     def ignored_label(self) -> int | None:
-        return getattr(self.user_loss, "ignore_index", None)
+        return getattr(self.wrapped_loss, "ignore_index", None)
 
     @property
     def takes_one_label(self) -> bool:
-        return takes_exactly(getattr(self.user_loss, "forward", self.user_loss), 2)
+        return takes_exactly(getattr(self.wrapped_loss, "forward", self.wrapped_loss), 2)
 
     @property
     def needs_global_batch(self) -> bool:
         """Whether the loss must see all rows, since it is not known to be a mean or a sum."""
-        loss = _uncompiled(self.user_loss)
+        loss = _uncompiled(self.wrapped_loss)
         reduction = getattr(loss, "reduction", None)
         # A subclass of a torch loss gets "mean" by default, whatever its own forward computes.
         is_scripted = hasattr(loss, "original_name")
@@ -130,7 +130,7 @@ class LossWrapper:
             self._is_stock or reduction == "sum" or (reduction == "mean" and not is_inherited)
         )
 
-    def batch_loss(self, output: Any, target: Any, strategy: Strategy) -> torch.Tensor:
+    def loss_of_batch(self, output: Any, target: Any, strategy: Strategy) -> torch.Tensor:
         """Returns the loss of a forward pass. It gathers the global batch if the loss needs it."""
         step_info: StepInfo = self.step_info
         if step_info.order is None or not self.needs_global_batch:
@@ -153,7 +153,7 @@ class LossWrapper:
         outputs, targets = tensors.as_tuple(output), tensors.as_tuple(target)
         if (counts := (len(outputs), len(targets))) not in self._unpacking:
             self._unpacking[counts] = _choose_unpacking(
-                getattr(self.user_loss, "forward", self.user_loss), *counts
+                getattr(self.wrapped_loss, "forward", self.wrapped_loss), *counts
             )
         unpacks_outputs, unpacks_labels = self._unpacking[counts]
         targets = targets if unpacks_labels else (target,)
@@ -162,15 +162,15 @@ class LossWrapper:
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         step_info: StepInfo = self.step_info
-        step_info.is_sum = getattr(self.user_loss, "reduction", None) == "sum"
+        step_info.is_sum = getattr(self.wrapped_loss, "reduction", None) == "sum"
         if kwargs or len(args) < 2:
-            return self._reduce(self.user_loss(*args, **kwargs), step_info)
+            return self._reduce(self.wrapped_loss(*args, **kwargs), step_info)
         if len(args) > 2 or not (self._is_elementwise or self._is_by_class):
             split = max(1, len(args) - step_info.label_count)
             return self._reduce(self._label_adapter(args[:split], args[split:])[0], step_info)
 
         output, target = args
-        name = type(self.user_loss).__name__
+        name = type(self.wrapped_loss).__name__
         if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
             raise DataError(
                 f"{name} takes one output tensor and one label tensor, and got a "
@@ -182,14 +182,14 @@ class LossWrapper:
         else:
             output, target = _prepare_class_loss(output, target, name)
         if step_info.weights is not None:
-            unreduced = copy.copy(self.user_loss)
+            unreduced = copy.copy(self.wrapped_loss)
             unreduced.reduction = "none"
             return self._reduce(unreduced(output, target), step_info)
-        if self.user_loss.reduction == "mean":
+        if self.wrapped_loss.reduction == "mean":
             step_info.denominator = self._denominator(target)
             if not step_info.denominator:  # All labels are ignored, and torch gives 0 / 0.
                 return output.flatten()[:0].sum()
-        return self._reduce(self.user_loss(output, target), step_info)
+        return self._reduce(self.wrapped_loss(output, target), step_info)
 
     def _denominator(self, target: torch.Tensor) -> float:
         """Returns the number by which a stock loss with `reduction="mean"` divides its sum."""
@@ -200,7 +200,7 @@ class LossWrapper:
         if self.ignored_label is None:
             return target.numel()
         counted = target[target != self.ignored_label]
-        weight = self.user_loss.weight
+        weight = self.wrapped_loss.weight
         return len(counted) if weight is None else weight[counted].sum().item()
 
     def _reduce(self, loss: Any, step_info: StepInfo) -> torch.Tensor:
@@ -219,7 +219,7 @@ class LossWrapper:
         by_row = loss.reshape(len(weights), -1)
         if step_info.is_sum:
             return (weights * by_row.sum(1)).sum()
-        adds_within_row = getattr(self.user_loss, "reduction", None) == "batchmean"
+        adds_within_row = getattr(self.wrapped_loss, "reduction", None) == "batchmean"
         return (weights * (by_row.sum(1) if adds_within_row else by_row.mean(1))).mean()
 
 

@@ -80,7 +80,7 @@ class StructureCheck:
         models = self._state.bare_models
         for number, model in enumerate(models):
             yield from model.named_modules(prefix=f"models[{number}]" if number else "model")
-        if isinstance(loss := self._state.user_loss, nn.Module):
+        if isinstance(loss := self._state.wrapped_loss, nn.Module):
             yield from loss.named_modules(prefix="criterion")
 
     def _find_layers(self) -> Iterator[tuple[str, Any]]:

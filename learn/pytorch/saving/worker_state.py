@@ -153,7 +153,7 @@ class WorkerState:
             tracker.restore(changes | from_before_run)
 
     def _modules(self) -> list[nn.Module]:
-        loss = self._state.user_loss
+        loss = self._state.wrapped_loss
         roots = [*self._state.bare_models, *([loss] if isinstance(loss, nn.Module) else [])]
         return [module for root in roots for module in root.modules()]
 
