@@ -154,13 +154,13 @@ def test_wrong_arguments_are_named_at_once(keras):
 
 @pytest.mark.slow
 @only_on("keras")
-def test_workers_whose_graphs_all_failed_are_replaced(keras):
+def test_workers_whose_tensorflow_collectives_have_failed_are_replaced(keras):
     def make(keras):
         model = keras.Sequential([keras.Input((), dtype="int64"), keras.layers.Embedding(4, 1)])
         model.compile("sgd", "mse")
         return model
 
-    trainee = estimator(make, keras)
+    trainee = estimator(make, keras, backend="tf2")
     before = actors(trainee)
     with pytest.raises(WorkerError, match=r"= 9 is not in \[0, 4\)"):
         trainee.fit((np.full(4, 9), np.ones(4)), verbose=0)
@@ -177,7 +177,8 @@ def test_a_stuck_worker_is_ended_at_the_timeout(keras, tmp_path):
 
     hanging = keras.callbacks.LambdaCallback(on_batch_end=hang)
     with pytest.raises(WorkerLostError, match="larger timeout="):
-        estimator(mlp, keras, timeout=10, max_failures=0).fit(
+        # The timeout must also cover the tracing of the first step.
+        estimator(mlp, keras, timeout=25, max_failures=0).fit(
             (X, Y), verbose=0, callbacks=[hanging]
         )
     assert (tmp_path / "fired").exists()
