@@ -24,8 +24,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = parameters_of(item)
         entry = parameters.get("kit")
+        # Any other number of workers than two is slow, because new workers take seconds to start.
         if isinstance(entry, Entry) and (
-            parameters.get("workers", 2) not in entry.quick_workers
+            parameters.get("workers", 2) != 2
             or any(part in item.nodeid for part in entry.slow_tests)
         ):
             item.add_marker(pytest.mark.slow)

@@ -71,9 +71,7 @@ class Entry:
     module: str
     factory: str
     arguments: tuple = ()
-    # Other worker counts than these are left to `make test-all`: each start takes seconds.
-    quick_workers: tuple = (2,)
-    # So are the tests whose ids hold one of these, which another kit runs on the same code.
+    # Tests whose ids hold one of these are marked slow, since another kit runs the same code.
     slow_tests: tuple = ()
     # For a backend that differs from another kit's in its workers alone. It takes only checks that
     # reach a worker, on this worker count where they have a choice.
@@ -104,16 +102,16 @@ def _losses_but(*kept):
     return tuple(loss for loss in losses if loss not in kept)
 
 
-# Each has new processes import the framework.
+# Each of these starts new processes, which have to import the framework.
 _SLOW_INPUTS = ("RayDataset", "bad_rows", "in_the_same_kind[torch-Dict")
 
 KITS = [
     pytest.param(
-        Entry("tests.conformance.torch_kit", "TorchKit", (), (2, 3), _SLOW_INPUTS), id="torch"
+        Entry("tests.conformance.torch_kit", "TorchKit", slow_tests=_SLOW_INPUTS), id="torch"
     ),
     _keras(
         "keras",
-        ("[10]", "[1]", "[4, 4, 4]", "[9, 8]", "no_row_count", "test_inputs", "worker_raises"),
+        ("test_rows", "test_columns", "test_predictions", "test_inputs", "worker_raises"),
         _losses_but("during_the_restart", "while_idle", "takes_all"),
     ),
     _keras(
