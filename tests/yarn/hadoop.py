@@ -12,6 +12,7 @@ import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -200,12 +201,21 @@ def yarn(folder, storage):
         yield Yarn(conf, web, settings, folder, storage, outage)
 
 
+# These lie below the ports that Linux hands out for port 0. One of those could go to another daemon
+# between the time when we choose it and the time when its own daemon listens on it.
+_UNUSED_PORTS = iter(range(21000, 32768))
+
+
 def free_addresses(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{held.getsockname()[1]}" for held in sockets]
+    return [f"127.0.0.1:{port}" for port in islice(filter(_is_free, _UNUSED_PORTS), count)]
+
+
+def _is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def write_conf(folder, settings):
