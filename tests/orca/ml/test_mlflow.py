@@ -1,7 +1,6 @@
 """Tests the MLflow callbacks against a real local store."""
 
 import importlib
-import time
 
 import mlflow
 import numpy as np
@@ -53,14 +52,9 @@ def assert_curve(store, run_id, name, epochs):
 
 def test_torch_logs_each_epoch_once_across_a_restart(spark, store, tmp_path):
     callback = MLflowCallback("own", run_name="first", tags={"a": "b"}, model_args=MODEL_ARGS)
-    # The worker dies after the callback has reported epoch 2, and before that epoch's snapshot.
+    # The worker dies at the end of epoch 2, before that epoch's snapshot.
     fault = Fault(tmp_path / "fault", times=(2,))
-
-    def slowly():
-        time.sleep(0.5)  # This lets the callback's message reach the driver.
-        fault()
-
-    torch_estimator().fit(epochs=3, callbacks=[callback, AfterEpoch(slowly)], **FULL_BATCH)
+    torch_estimator().fit(epochs=3, callbacks=[callback, AfterEpoch(fault)], **FULL_BATCH)
     fault.assert_fired()
     assert fault.count == 4
 
@@ -103,7 +97,8 @@ def test_a_failed_call_is_marked_and_is_resumed_in_its_run(spark, store, tmp_pat
     with pytest.raises(WorkerError, match="scripted"):
         torch_estimator(model_dir=tmp_path).fit(callbacks=[callback, AfterEpoch(fault)], **call)
     assert (store.get_run(callback.run_id).info.status, callback.model_uri) == ("FAILED", None)
-    assert_curve(store, callback.run_id, "train_loss", 2)
+    # The second epoch failed before its snapshot, so the estimator has not kept it either.
+    assert_curve(store, callback.run_id, "train_loss", 1)
 
     again = MLflowCallback(run_id=callback.run_id, log_model=False)
     torch_estimator(model_dir=tmp_path).fit(callbacks=[again, AfterEpoch(fault)], **call)
