@@ -59,7 +59,8 @@ except ModuleNotFoundError as error:
 """
     done = subprocess.run(
         [sys.executable, "-c", START + KERAS + missing],
-        env=without(tmp_path, "torch", "torchmetrics"),
+        # On some processors TensorFlow announces oneDNN, whatever its log level.
+        env=without(tmp_path, "torch", "torchmetrics") | {"TF_ENABLE_ONEDNN_OPTS": "0"},
         capture_output=True,
         text=True,
         timeout=200,
