@@ -40,11 +40,14 @@ class EstimatorPredictor:
         columns: ColumnArguments,
         *,
         batch_size: int,
+        output: Any,
         output_cols: Any,
         options: Any,
         bar: bool | None,
     ) -> Any:
         batch_size = arguments.count("batch_size", batch_size)
+        if output is not None:
+            arguments.choice("output", output, ("probability", "class"))
         options = Serialized.of(options)
         names = output_columns.output_names(output_cols)
         if isinstance(data, Blocks):
@@ -57,8 +60,8 @@ class EstimatorPredictor:
             return self._predict_distributed(table, options, batch_size, names)
         if inputs.is_spark_frame(data):
             return self._predict_in_spark(table, options, batch_size, names)
-        output = self._predict_on_workers(table, options, batch_size, bar)
-        return output_columns.attach_predictions(data, self._output_or_empty(output, names), names)
+        result = self._predict_on_workers(table, options, batch_size, bar)
+        return output_columns.attach_predictions(data, self._output_or_empty(result, names), names)
 
     def _predict_on_workers(
         self, table: inputs.TableInput, options: Serialized[Any], batch_size: int, bar: bool | None

@@ -292,6 +292,7 @@ class Estimator(BaseEstimator):
         profile: bool = False,
         callbacks: list[Callback] | None = None,
         *,
+        output: str | None = None,
         transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> Any:
@@ -303,6 +304,10 @@ class Estimator(BaseEstimator):
         Args:
             output_cols: A name for each of the model's outputs.
             profile: Has no effect, since predictions have no place for timings.
+            output: What the predictions hold. None is the model's own output, such as logits.
+                "probability" applies the sigmoid or softmax that the model's loss implies, and
+                "class" gives the most probable class. If a preprocessor numbered text labels,
+                "class" gives the text. Both are refused if the loss is not a classifier's.
         """
         spec = self._model_spec
         _calls.require(spec, "predict", "model")
@@ -313,6 +318,7 @@ class Estimator(BaseEstimator):
             self._columns(data, feature_cols, None, None, transform, allow_nan, False),
             # A collate function may sort its rows, which would then get each other's predictions.
             batch_size=batch_size if spec.config.get("collate_fn") is None else 1,
+            output=output,
             output_cols=output_cols,
             options=options,
             bar=_calls.shows_bar(spec, options.callbacks),

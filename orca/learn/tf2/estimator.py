@@ -274,6 +274,7 @@ class Estimator(SavingEstimator):
         min_partition_num: int | None = None,
         output_cols: list[str] | None = None,
         *,
+        output: str | None = None,
         transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> Any:
@@ -286,6 +287,10 @@ class Estimator(SavingEstimator):
             steps: Refused, since every row gets its prediction.
             data_config: Has no effect, and neither has `min_partition_num`.
             output_cols: A name for each of the model's outputs.
+            output: What the predictions hold. None is the model's own output, such as logits.
+                "probability" applies the sigmoid or softmax that the model's loss implies, and
+                "class" gives the most probable class. If a preprocessor numbered text labels,
+                "class" gives the text. Both are refused if the loss is not a classifier's.
         """
         if steps is not None:
             raise ArgumentError("predict takes no steps=: it covers every row. Limit the data.")
@@ -294,6 +299,7 @@ class Estimator(SavingEstimator):
             data,
             self._columns(data, feature_cols, None, None, transform, allow_nan),
             batch_size=batch_size,
+            output=output,
             output_cols=output_cols,
             options=options,
             bar=bool(options.verbose),
