@@ -8,7 +8,7 @@ INSTALLED := $(VENV)/.installed
 TIERS := horovod or hosts or yarn or s3a or install or pretrained or notebook or manual
 PYTEST := $(RUN) $(BIN)/python -m pytest
 
-.PHONY: install demo lint test test-smoke test-horovod test-hosts test-yarn test-install test-all
+.PHONY: install demo lint docs test test-smoke test-horovod test-hosts test-yarn test-install test-all
 .PHONY: test-slow test-pretrained test-notebooks test-manual test-s3a
 .PHONY: bench horovod hadoop s3a pretrained
 
@@ -29,11 +29,15 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Builds the manual as a site in site/. Any warning, such as a broken link, is an error.
+docs: install
+	$(BIN)/mkdocs build --strict
+
 test: install
 	@echo "Skipping the tests that need root (make test-hosts) or a download (make test-horovod,"
 	@echo "test-yarn, test-s3a, test-install, test-pretrained, test-notebooks, test-manual), and"
 	@echo "the slow ones. make test-all runs them all."
-	$(PYTEST) -m "not (slow or $(TIERS))"
+	$(PYTEST) --numprocesses=2 --dist=loadgroup -m "not (slow or $(TIERS))"
 
 test-slow: install
 	$(PYTEST) -m "slow and not ($(TIERS))"
@@ -80,7 +84,7 @@ test-notebooks: horovod pretrained
 test-manual: horovod pretrained
 	$(PYTEST) -m manual
 
-test-all: lint test test-horovod test-hosts test-yarn test-install test-pretrained
+test-all: lint docs test test-horovod test-hosts test-yarn test-install test-pretrained
 test-all: test-s3a test-notebooks test-manual test-slow
 
 bench: horovod
