@@ -7,7 +7,12 @@ from pathlib import Path
 
 from orca import init_orca_context
 from ray_context import settings
-from tests.manual.reference import is_ours
+
+PACKAGES = ("orca", "learn", "ray_context")
+
+
+def is_ours(value):
+    return str(getattr(value, "__module__", "")).partition(".")[0] in PACKAGES
 
 
 def bound_calls(code, names):

@@ -2,13 +2,15 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import zipfile
 from functools import cache
-from importlib.metadata import metadata
+from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 from orca import _cli
 from tests.manual.pages import ROOT
@@ -47,8 +49,10 @@ def check(words):
             targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
             assert {word for word in rest if "=" not in word} <= set(targets), words
         case ["pip", "install", requirement]:
-            extras = re.fullmatch(r"(?:\.|orca-estimator)\[(.+)\]", requirement)[1].split(",")
-            assert set(extras) <= set(metadata("orca-estimator").get_all("Provides-Extra"))
+            if extras := re.fullmatch(r"(?:\.|orca-estimator)\[(.+)\]", requirement):
+                assert set(extras[1].split(",")) <= _extras()
+            else:
+                assert distribution(requirement)
         case ["orca", *rest] | ["python", "-m", "orca", *rest]:
             _cli._parser().parse_args(rest)
         case ["python", "-m", module, *rest]:
@@ -66,12 +70,23 @@ def check(words):
         case ["$SPARK_HOME/bin/spark-class", main, *_]:
             with zipfile.ZipFile(next(SPARK_HOME.glob("jars/spark-core_*.jar"))) as jar:
                 assert f"{main.replace('.', '/')}.class" in jar.namelist()
+        case ["mlflow", group, command, *rest]:
+            from mlflow.cli import cli
+
+            cli.commands[group].commands[command].make_context(command, rest)
         case ["ray", command, *rest]:
             from ray.scripts.scripts import cli
 
             cli.commands[command].make_context(command, rest)
         case _:
             raise AssertionError(f"There is no check for {words}. Add one.")
+
+
+def _extras():
+    """Reads setup.py, since the metadata of an editable install may be older."""
+    with mock.patch("setuptools.setup") as setup:
+        runpy.run_path(str(ROOT / "setup.py"))
+    return set(setup.call_args.kwargs["extras_require"])
 
 
 def _check_options(words, text):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 _BLOCK = re.compile(
     r"(?:^ *<!-- not run: (?P<reason>[^\n]+?) -->\s*?\n)?"
@@ -23,7 +23,7 @@ class Block:
     reason: str | None  # why it is not run
 
     def __str__(self):
-        return f"{self.page.name}:{self.line}"
+        return f"{name(self.page)}:{self.line}"
 
     @property
     def placed(self):
@@ -54,4 +54,4 @@ def prose(page):
 
 
 def name(page):
-    return page.name
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")

@@ -1,7 +1,9 @@
-"""The Python blocks. docs/snippets.md has the rules, and the names that a page may assume."""
+"""Runs the Python blocks of the manual, as CONTRIBUTING.md describes."""
 
 import contextlib
 import re
+import sys
+from itertools import pairwise
 
 import pytest
 
@@ -12,29 +14,34 @@ from tests.manual.pages import PAGES, ROOT, all_blocks, blocks, name
 
 pytestmark = pytest.mark.manual
 
-[PRELUDE] = blocks(ROOT / "docs/snippets.md")
-SHARED_START = 'init_orca_context(cluster_mode="local", cores=2)'
+README = ROOT / "README.md"
+# A block of the reference that is not run may use these names without defining them.
+USUAL_NAMES = """
+import orca
+from orca import OrcaContext, init_orca_context
+from orca.learn.pytorch import Estimator
+est = Estimator.from_torch()
+"""
+
+
+def is_guide(page):
+    """Tells whether the page's blocks continue each other. In the reference, each stands alone."""
+    return page.parent.name == "how-to" or page.name in ("README.md", "tutorial.md")
 
 
 def runnable(page):
     return [block for block in blocks(page) if block.language == "python" and not block.reason]
 
 
-def starts(page):
-    return {call for b in runnable(page) for call in re.findall(r"init_orca_context\(.*\)", b.code)}
+def stops_the_context(page):
+    return any("stop_orca_context()" in block.code for block in runnable(page))
 
 
-def needs_its_own_context(page):
-    return bool(starts(page) - {SHARED_START})
-
-
-def turn(page):
-    """Orders the pages: the README starts the shared context, and pages that stop it run last."""
-    stops = any("stop_orca_context()" in block.code for block in runnable(page))
-    return not needs_its_own_context(page), stops
-
-
-RUNNABLE = sorted(filter(runnable, PAGES), key=turn)
+# The pages share the context that the first of them starts, so those that stop it run last.
+RUNNABLE = [
+    pytest.param(page, id=name(page), marks=[pytest.mark.smoke] if page == README else [])
+    for page in sorted(filter(runnable, PAGES), key=stops_the_context)
+]
 
 
 @pytest.fixture(scope="module")
@@ -45,28 +52,51 @@ def folder(tmp_path_factory):
         stop_orca_context()
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=name)
-def test_the_page_runs(page, folder, monkeypatch):
+def missing_lines(shown, printed):
+    """Returns the lines that a page shows and its code did not print, whatever their numbers."""
+
+    def lines(text):
+        text = re.sub(r"-?\d[\d,.]*(e[-+]\d+)?", "0", text)
+        return [re.sub(r"[\s-]+", " ", line).strip() for line in text.splitlines()]
+
+    return [line for line in lines(shown) if line not in ["", "...", *lines(printed)]]
+
+
+@pytest.mark.parametrize("page", RUNNABLE)
+def test_the_page_runs_and_prints_what_it_shows(page, folder, monkeypatch, capfd):
     monkeypatch.setattr(OrcaContext, "trust_saved_code", False)  # a page may set it
-    names = {"__name__": "__main__"}  # so that what it defines is pickled by value
-    with contextlib.ExitStack() as stack:
-        if needs_its_own_context(page):
-            stop_orca_context()
-            stack.callback(stop_orca_context)
-        for block in runnable(page) if starts(page) else [PRELUDE, *runnable(page)]:
-            exec(compile(block.placed, block.page, "exec"), names)
+    monkeypatch.setattr(sys, "argv", ["job.py"])
+    outputs = {
+        block: after.code for block, after in pairwise(blocks(page)) if after.language == "text"
+    }
+    names, transcript, missing = {}, [], []
+    for block in runnable(page):
+        if not (names and is_guide(page)):
+            names = {"__name__": "__main__"}  # so that what it defines is pickled by value
+        exec(compile(block.placed, block.page, "exec"), names)
+        printed = "".join(capfd.readouterr())
+        transcript.append(f"{block} printed:\n{printed}")
+        if is_guide(page):
+            missing += missing_lines(outputs.get(block, ""), printed)
+    print(*transcript, sep="\n")  # pytest shows it on a failure, and with -rP
+    assert not missing
 
 
-def assumed():
+def test_output_may_differ_only_in_its_numbers():
+    assert not missing_lines("loss:  0.25\n...\n|  7|Adelie|", "|-1,200.5|Adelie|\nloss: 1e-05\n")
+    assert missing_lines("loss: 0.25\n|7|Adelie|", "loss: 0.25\n|7|Gentoo|") == ["|0|Adelie|"]
+
+
+def usual_names():
     names = {}
-    bound_calls(PRELUDE.code, names)
+    bound_calls(USUAL_NAMES, names)
     return names
 
 
 @pytest.mark.parametrize("block", [b for b in all_blocks("python") if b.reason], ids=str)
 def test_a_block_that_cannot_run_here_calls_orca_rightly(block):
     compile(block.placed, block.page, "exec")
-    names = assumed()
+    names = {} if is_guide(block.page) else usual_names()
     for earlier in blocks(block.page):
         if earlier.language == "python" and earlier.line < block.line:
             bound_calls(earlier.placed, names)
@@ -87,4 +117,4 @@ def test_a_block_that_cannot_run_here_calls_orca_rightly(block):
 )
 def test_a_wrong_call_is_found(code, error):
     with pytest.raises(error):
-        bound_calls(code, assumed())
+        bound_calls(code, usual_names())
