@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from ray_context.environment import versions
+from ray_context.environment import extras, versions
 from ray_context.errors import ContextError
 from ray_context.settings import Console, parse_mode
 from ray_context.sizing import machine_cores
@@ -36,12 +36,30 @@ def init_orca_context(
     init_executor_gateway: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Starts or joins Spark and Ray. docs/context.md describes every argument.
+    """Starts Spark and Ray, or joins those that are already running.
 
-    With `runtime="spark"` it returns the SparkContext, and Ray starts when it is first needed. With
-    `runtime="ray"` it returns the RayContext, and Spark starts when you first ask for a session. A
-    second call returns the running context, or a new one if Spark's JVM has died. An unknown
-    keyword is an error.
+    A second call returns the running context, or a new one if Spark's JVM has died. It needs the
+    extra `spark`, unless your platform provides pyspark, and the extra `torch` or `tensorflow`.
+
+    Args:
+        cluster_mode: Where Spark runs: "local", "standalone", "yarn-client", "yarn-cluster",
+            "k8s-client", "k8s-cluster" or "spark-submit". By default it joins the running Spark
+            session, or else starts a local one.
+        runtime: With "spark", Spark starts now, and Ray starts beside it or in its executors when
+            it is first needed. With "ray", Ray starts now, and Spark starts on Ray when you first
+            ask for a session, which needs the extra `raydp`.
+        cores: The number of cores of each node. The default is all of the machine's cores with
+            `cluster_mode="local"`, and otherwise 2.
+        memory: The heap of the local Spark, or of each executor, such as "4g".
+        num_nodes: The number of executors to start, or of nodes to use in a running cluster. The
+            default is 1, or all that are running.
+        init_ray_on_spark: Starts Ray now, instead of when it is first needed.
+        init_executor_gateway: Has no effect. It is accepted because BigDL Orca's programs pass it.
+        **kwargs: Further settings of Spark, Ray and the cluster, such as `conf`,
+            `extra_python_lib` and `object_store_memory`. An unknown keyword is an error.
+
+    Returns:
+        The `SparkContext` with `runtime="spark"`, and the `RayContext` with `runtime="ray"`.
     """
     if parse_mode(cluster_mode, runtime) == "local" and cores in (None, "*"):
         cores = machine_cores()
@@ -70,6 +88,28 @@ def stop_orca_context() -> None:
         context.cluster.close()
 
 
+def get_context(*, initialize: bool = True) -> RayContext:
+    """Calls `RayContext.get`, for modules that must be importable without pyspark."""
+    return _context_module().RayContext.get(initialize)
+
+
+def has_context() -> bool:
+    """Returns whether `get_context` would find a context, or a Spark or Ray to make one for."""
+    if _active_context() or running_spark_context():
+        return True
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized() and extras.is_installed("pyspark")
+
+
+def running_spark_context() -> SparkContext | None:
+    """Returns the running SparkContext, if there is one, without importing pyspark."""
+    if sys.modules.get("pyspark") is None:
+        return None
+    from ray_context.spark import session
+
+    return session.live_context()
+
+
 def _summary_table() -> SummaryTable:
     if context := _active_context():
         from ray_context.overview import table_of
@@ -85,6 +125,7 @@ def _active_context() -> RayContext | None:
 
 def _context_module() -> ModuleType:
     """Imports `ray_context.context`, and with it Ray and Spark, which `import orca` must not."""
+    extras.require("Running on Spark and Ray", "pyspark", "ray")
     versions.require("ray")
     versions.require("pyspark")
     from ray_context import context
@@ -166,7 +207,7 @@ class OrcaContext(metaclass=_OrcaContextMeta):
     @staticmethod
     def get_spark_session() -> SparkSession:
         """Returns the SparkSession. With `runtime="ray"`, the first call starts Spark on Ray."""
-        return _context_module().RayContext.get(initialize=False).cluster.spark_session()
+        return get_context(initialize=False).cluster.spark_session()
 
     @staticmethod
     def get_spark_context() -> SparkContext:
@@ -183,4 +224,4 @@ class OrcaContext(metaclass=_OrcaContextMeta):
     @staticmethod
     def get_ray_context() -> RayContext:
         """Returns the active RayContext, and starts Ray if it is not running yet."""
-        return _context_module().RayContext.get()
+        return get_context()

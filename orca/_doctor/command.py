@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from orca._doctor import frameworks, hadoop, machine, python, runtimes
 from orca._doctor.findings import Finding, Status, format_finding
+from ray_context.environment import extras
 
 Check = Callable[[], Iterable[Finding]]
 
@@ -18,6 +19,7 @@ CHECKS: dict[str, Check] = {
     "raydp": runtimes.raydp,
     "torch": frameworks.torch,
     "TensorFlow": frameworks.tensorflow,
+    "ONNX": frameworks.onnx,
     "Horovod": frameworks.horovod,
     "Hadoop": hadoop.configuration,
     "Shared memory": machine.shared_memory,
@@ -38,6 +40,8 @@ def doctor(topics: Collection[str] = tuple(CHECKS)) -> int:
                 print(format_finding(topic, finding), flush=True)
     errors, warnings = counts[Status.ERROR], counts[Status.WARNING]
     verdict = "orca cannot start here" if errors else "orca can start here"
+    if not errors and not (extras.is_installed("pyspark") and extras.is_installed("ray")):
+        verdict = "orca can be used here to predict, but training needs both Spark and Ray"
     print(f"\n{errors} error(s) and {warnings} warning(s): {verdict}.")
     return 1 if errors else 0
 

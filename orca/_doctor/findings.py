@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from enum import Enum
 
+from ray_context.environment import extras
+
 # Java echoes these variables on stderr, and they often hold passwords.
 _JAVA_OPTIONS = ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _URL_CREDENTIALS = re.compile(r"(?<=://)\S*@")
@@ -21,6 +23,11 @@ class Status(Enum):
 class Finding:
     status: Status
     text: str  # what the check found, and what to do about any problem
+
+
+def not_installed(purpose: str, module: str) -> Finding:
+    """Returns the finding for an optional module that is not installed."""
+    return Finding(Status.ABSENT, f"{purpose} needs {module}. {extras.remedy(module)}")
 
 
 def format_finding(topic: str, finding: Finding) -> str:

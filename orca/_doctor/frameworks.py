@@ -1,13 +1,14 @@
-"""Checks torch, TensorFlow and Horovod from their metadata, since importing them is too slow."""
+"""Checks torch, TensorFlow, ONNX and Horovod from their metadata, since importing them is slow."""
 
 import os
 from collections.abc import Iterator
 from typing import get_args
 
-from orca._doctor.findings import Finding, Status
-from orca._doctor.python import DISTRIBUTION, check_requirement, requirements_of
+from orca._doctor.findings import Finding, Status, not_installed
+from orca._doctor.python import check_requirement, requirements_of
 from orca._horovod_install.installed import Framework, horovod_problem
 from orca._horovod_install.target import installed_frameworks, installed_version
+from ray_context.environment.extras import DISTRIBUTION
 
 _BUILD_HOROVOD = f"pip install '{DISTRIBUTION}[horovod]' && orca install-horovod"
 
@@ -22,16 +23,27 @@ def tensorflow() -> Iterator[Finding]:
     yield from _framework("tensorflow", companions)
 
 
+def onnx() -> Iterator[Finding]:
+    purposes = {
+        "onnxruntime": "Loading the export of a torch model",
+        "onnxscript": "Exporting a torch model",
+    }
+    for name, purpose in purposes.items():
+        version = installed_version(name)
+        yield Finding(Status.OK, f"{name} {version}") if version else not_installed(purpose, name)
+
+
 def horovod() -> Iterator[Finding]:
     version = installed_version("horovod")
     if version is None:
-        yield Finding(Status.ABSENT, f'For backend="horovod": {_BUILD_HOROVOD}')
+        yield Finding(Status.ABSENT, f'backend="horovod" needs Horovod. Run: {_BUILD_HOROVOD}')
         return
     present = [name for name in get_args(Framework) if name in installed_frameworks()]
     if not present:
         yield Finding(
             Status.WARNING,
-            f"{version} has no framework to serve. Install one, then run: {_BUILD_HOROVOD}",
+            f"{version} is installed, but neither torch nor TensorFlow is. Install one of them, "
+            f"then run: {_BUILD_HOROVOD}",
         )
     for name in present:
         if problem := horovod_problem(name):
@@ -48,7 +60,7 @@ def _framework(name: str, companions: dict[str, Status]) -> Iterator[Finding]:
     install = f"pip install '{DISTRIBUTION}[{name}]'"
     version = installed_frameworks().get(name)
     if version is None:
-        yield Finding(Status.ABSENT, f"For its estimator: {install}")
+        yield not_installed("Its estimator", name)
         return
     versions = {other: number for other in companions if (number := installed_version(other))}
     yield Finding(Status.OK, ", ".join([version, *map(" ".join, versions.items())]))

@@ -18,7 +18,7 @@ def configuration() -> Iterator[Finding]:
     if not folders:
         yield Finding(
             Status.ABSENT,
-            f"For YARN and HDFS: set HADOOP_CONF_DIR to the folder with {_CORE} and {_YARN}.",
+            f"To use YARN or HDFS, set HADOOP_CONF_DIR to the folder with {_CORE} and {_YARN}.",
         )
         return
     files: dict[str, Path] = {}
@@ -63,6 +63,6 @@ def _addresses(values: dict[str, str]) -> Iterator[Finding]:
         managers = ", ".join(values[key] for key in keys)
         yield Finding(Status.OK, f"YARN's ResourceManager is at {managers}")
     else:
-        yield Finding(Status.ABSENT, f"For YARN: set {_RESOURCE_MANAGER[1]} in {_YARN}.")
+        yield Finding(Status.ABSENT, f"To use YARN, set {_RESOURCE_MANAGER[1]} in {_YARN}.")
     if values.get("hadoop.security.authentication", "").lower() == "kerberos":
         yield Finding(Status.OK, "Kerberos is on: run `kinit` before starting Spark.")

@@ -11,9 +11,8 @@ from packaging.requirements import Requirement
 
 from orca._doctor.findings import Finding, Status
 from orca._horovod_install.target import installed_version
+from ray_context.environment.extras import DISTRIBUTION
 
-DISTRIBUTION = "orca-estimator"
-_CHECKED_BY_IMPORT = ("pyspark", "ray")
 _PRINT_VERSION = "import sys; print('%d.%d' % sys.version_info[:2])"
 _SECONDS = 30
 
@@ -37,8 +36,7 @@ def requirements() -> Iterator[Finding]:
         return
     yield Finding(Status.OK, version)
     for requirement in requirements_of():
-        if requirement.name not in _CHECKED_BY_IMPORT:
-            yield from check_requirement(requirement, installed_version(requirement.name))
+        yield from check_requirement(requirement, installed_version(requirement.name))
 
 
 def requirements_of(distribution: str = DISTRIBUTION, extra: str = "") -> list[Requirement]:

@@ -1,13 +1,17 @@
-"""Stages for Spark ML pipelines. See docs/spark-ml.md."""
+"""Stages for Spark ML pipelines, which train a torch or Keras model and predict with it."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
+
+from ray_context.environment import extras
 
 if TYPE_CHECKING:
     from orca.ml.pytorch import TorchEstimator, TorchModel
     from orca.ml.tf2 import KerasEstimator, KerasModel
 
 __all__ = ["KerasEstimator", "KerasModel", "TorchEstimator", "TorchModel"]
+
+extras.require("orca.ml", "pyspark")
 
 
 def __getattr__(name: str) -> Any:

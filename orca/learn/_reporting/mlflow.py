@@ -12,7 +12,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,6 +20,7 @@ from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitContext
 from orca.learn._reporting.listener import ContextListener
 from orca.learn._reporting.redaction import redacted
+from ray_context.environment import extras
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,10 +45,7 @@ class MLflowLogger:
         **run_kw: Any,
     ) -> None:
         super().__init__()
-        if not find_spec("mlflow"):
-            raise ArgumentError(
-                "MLflowCallback needs mlflow on the driver. Install orca-estimator[mlflow]."
-            )
+        extras.require("MLflowCallback", "mlflow")
         if not isinstance(experiment, str | None) or experiment == "":
             raise ArgumentError(f"experiment= takes an experiment's name, not {experiment!r}.")
         if experiment and "experiment_id" in run_kw:
