@@ -1,0 +1,82 @@
+"""Records the columns that a model was fitted on, so that it can be exported without any data."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from learn.data.columns import ColumnGroup, Selection
+from learn.data.table_stats import ColumnStats, TableStats
+from learn.prediction.outputs import RowShape
+
+# The key of `InputSchema.to_json()` in a snapshot's metadata.
+METADATA_KEY = "input_schema"
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSchema:
+    """The names, types and shapes of a fit's raw feature columns. It holds none of their values."""
+
+    columns: pa.Schema
+    shapes: Mapping[str, RowShape]  # for the columns of arrays and vectors
+    features: tuple[ColumnGroup, ...]
+    allow_nan: bool = False
+    # The shape of a row's label, if the loss got one label column unchanged.
+    label_shape: RowShape | None = None
+
+    @staticmethod
+    def of(selection: Selection, schema: pa.Schema, stats: TableStats) -> InputSchema:
+        """Describes the selected columns of rows that have this Arrow schema and statistics."""
+        names = dict.fromkeys(name for group in selection.features for name in group.names)
+        labels = [name for group in selection.labels for name in group.names]
+        has_plain_label = len(labels) == 1 and selection.transform is None
+        return InputSchema(
+            columns=pa.schema([(name, _plain_type(schema.field(name).type)) for name in names]),
+            shapes={name: shape for name in names if (shape := _shape(stats.columns[name]))},
+            features=selection.features,
+            allow_nan=selection.allow_nan,
+            label_shape=_shape(stats.columns[labels[0]]) if has_plain_label else None,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the form that saved files and exports store."""
+        return {
+            "columns": base64.b64encode(self.columns.serialize()).decode(),
+            "shapes": {name: list(shape) for name, shape in self.shapes.items()},
+            "features": [
+                asdict(group) | {"names": list(group.names), "keys": list(group.keys)}
+                for group in self.features
+            ],
+            "allow_nan": self.allow_nan,
+            "label_shape": None if self.label_shape is None else list(self.label_shape),
+        }
+
+    @staticmethod
+    def from_json(saved: Mapping[str, Any]) -> InputSchema:
+        return InputSchema(
+            columns=pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved["columns"]))),
+            shapes={name: tuple(shape) for name, shape in saved["shapes"].items()},
+            features=tuple(
+                ColumnGroup(tuple(g["names"]), g["form"], tuple(g["keys"]), g["key"])
+                for g in saved["features"]
+            ),
+            allow_nan=saved["allow_nan"],
+            label_shape=None if saved["label_shape"] is None else tuple(saved["label_shape"]),
+        )
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """Returns the type of the values of a column that may be dictionary-encoded."""
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _shape(stats: ColumnStats) -> RowShape:
+    """Returns the shape of a column's rows, with None for an axis whose length varies."""
+    shape: list[int | None] = []
+    while lengths := stats.lengths.get("[]" * len(shape)):
+        shape.append(lengths[0] if lengths[0] == lengths[1] else None)
+    return tuple(shape)
