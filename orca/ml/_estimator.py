@@ -16,12 +16,12 @@ from pyspark.sql import DataFrame, functions
 
 from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
+from learn.state.stored_code import PickledCode
 from orca._predict import spark
 from orca.data._convert import spark_columns
 from orca.data._convert.selection import check_column_name
 from orca.learn import _arguments as arguments
 from orca.learn._estimator import trainer_of
-from orca.ml._code import PickledCode
 from orca.ml._model import BaseModel, FitResult
 from orca.ml._params import StageParams, as_callable, as_dict, as_string, param, resolve_columns
 from orca.ml._persistence import StageContents, StageReader, StageWriter

@@ -1,4 +1,4 @@
-"""Saves and loads a stage's folder through Spark. docs/spark-ml.md describes the format."""
+"""Saves and loads a stage's folder through Spark. docs/reference/pipelines.md has the format."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from pyspark.sql import SparkSession
 
 from learn.errors import CheckpointError
 from learn.state.archive import FileFormat
+from learn.state.stored_code import PickledCode
 from orca.common import OrcaContext
-from orca.ml._code import PickledCode
 
 _FORMAT = FileFormat(version=1, remedy="Load another copy.")
 _CODE_FILE = "code.pkl"

@@ -11,12 +11,12 @@ from learn.errors import ArgumentError
 from learn.runner import RunnerFactory
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
+from learn.state.stored_code import PickledCode
 from orca._predict.scoring import ScoringSpec
 from orca.data._blocks import transfer
 from orca.data._convert import inputs
 from orca.data._convert.selection import ColumnArguments
 from orca.learn._recovery import last_fit
-from orca.ml._code import PickledCode
 from orca.ml._params import StageParams, resolve_columns
 
 

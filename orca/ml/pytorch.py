@@ -97,7 +97,7 @@ class TorchEstimator(BaseStage[TorchModel]):
         metrics: As for `Estimator.from_torch`. They reach the model's `history`.
         schedulerCreator: `f(optimizer, config)`.
         **params: `featuresCol`, `labelCol`, `weightCol`, `predictionCol`, `epochs`, `batchSize`,
-            `seed`, `config`, `workersPerNode` and the others in docs/spark-ml.md.
+            `seed`, `config`, `workersPerNode` and the others that `explainParams()` lists.
     """
 
     model = param("model", "a function of the config that makes a module, or a module", as_callable)

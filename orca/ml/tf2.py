@@ -74,7 +74,7 @@ class KerasEstimator(BaseStage[KerasModel]):
         compileArgsCreator: `f(config)`, which returns the arguments of `compile` if the model is
             not compiled.
         **params: `featuresCol`, `labelCol`, `weightCol`, `predictionCol`, `epochs`, `batchSize`,
-            `seed`, `config`, `workersPerNode` and the others in docs/spark-ml.md.
+            `seed`, `config`, `workersPerNode` and the others that `explainParams()` lists.
     """
 
     modelCreator = param("modelCreator", "a function of the config that makes a model", as_callable)

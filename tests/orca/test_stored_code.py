@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 from torch import nn
 
+from learn.state.stored_code import PYTHON, PickledCode
 from orca.errors import ArgumentError, CheckpointError
 from orca.learn.metrics import Accuracy
 from orca.learn.pytorch import TrainingOperator, callbacks, pytorch_metrics
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping
 from orca.ml import TorchEstimator
-from orca.ml._code import PYTHON, PickledCode
 
 
 def test_saved_metrics_and_callbacks_hold_no_private_class(tmp_path):
