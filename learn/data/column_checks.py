@@ -4,18 +4,48 @@ The driver checks a column's Arrow type and its statistics. A worker checks what
 returns, by the same rules and with the same messages.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from learn.data import arrow_types as types
+from learn.data.columns import Selection
 from learn.data.decode import Value, decode
+from learn.data.preprocessor import Preprocessor
 from learn.data.table_stats import ColumnStats, TableStats
 from learn.errors import DataError
 
 _CAST_ADVICE = "Cast it to a number, an array or a vector first, or convert it with transform=."
+_RETURN_ADVICE = "Have the function return an array of numbers for it."
+
+
+def check_types(
+    selection: Selection, columns: Iterable[tuple[str, pa.DataType, str]], *, takes_text: bool
+) -> None:
+    """Checks the columns' types, allowing for what the selection does to them before the model.
+
+    A fitted preprocessor checks its features as it encodes them, because it takes a column of any
+    type that holds only nulls.
+
+    Args:
+        columns: For each, the first three arguments of `check_type`.
+    """
+    preprocessor, checked = selection.preprocessor, set(selection.checked_names)
+    features = set(selection.feature_names)
+    if isinstance(preprocessor, Preprocessor):
+        numbered_labels = selection.label_names
+    else:
+        numbered_labels = [] if preprocessor is None else list(preprocessor.class_names)
+    for name, kind, type_name in columns:
+        if isinstance(preprocessor, Preprocessor) and name in features:
+            preprocessor.check_type(name, kind, type_name)
+        value_type = kind.value_type if pa.types.is_dictionary(kind) else kind
+        is_numbered = name in numbered_labels and value_type in (pa.string(), pa.large_string())
+        if name in checked and not is_numbered:
+            check_type(name, kind, type_name, takes_text=takes_text)
 
 
 def check_type(name: str, kind: pa.DataType, type_name: str, *, takes_text: bool) -> None:
@@ -48,38 +78,41 @@ def check_values(
         raise _nan_error(name, stats.nans)
 
 
-def validate_transform_output(
-    name: str, value: Any, rows: int, *, allow_nan: bool, takes_text: bool, takes_ragged: bool
-) -> Value:
-    """Checks a column that `transform=` returned, and returns it as an array or a dict of them."""
-    if isinstance(value, Mapping):
-        rules = {"allow_nan": allow_nan, "takes_text": takes_text, "takes_ragged": takes_ragged}
-        return {
-            key: validate_transform_output(f"{name}.{key}", each, rows, **rules)
-            for key, each in value.items()
-        }
-    array = _ragged_array(name, value, allow_nan) if takes_ragged else None
-    array = _rectangular_array(name, value) if array is None else array
-    if array.shape[:1] != (rows,):
-        raise DataError(
-            f"transform= returned the shape {array.shape} for column {name!r}, from a batch of "
-            f"{rows} rows. It must return every row, on the first axis."
-        )
-    if array.dtype.kind in "OSU":
-        if not takes_text:
-            raise _text_error(name, " after transform=")
-        return array.astype(object, copy=False)
-    if array.dtype.kind not in "biuf":
-        raise DataError(
-            f"Column {name!r} has the type {array.dtype} after transform=. {_CAST_ADVICE}"
-        )
-    must_be_finite = array.dtype.kind == "f" and not allow_nan
-    if must_be_finite and (nans := np.count_nonzero(~np.isfinite(array))):
-        raise _nan_error(name, int(nans))
-    return array
+@dataclass(frozen=True, kw_only=True)
+class OutputCheck:
+    """The rules for the columns that the user's function returns for one batch."""
+
+    argument: str  # that gave the function, such as "transform="
+    rows: int
+    allow_nan: bool
+    takes_text: bool
+    takes_ragged: bool
+
+    def validate(self, name: str, value: Any) -> Value:
+        """Checks a column, and returns it as an array or a dict of them."""
+        if isinstance(value, Mapping):
+            return {key: self.validate(f"{name}.{key}", each) for key, each in value.items()}
+        after = f"after {self.argument}"
+        array = _ragged_array(name, value, self.allow_nan, after) if self.takes_ragged else None
+        array = _rectangular_array(name, value, after) if array is None else array
+        if array.shape[:1] != (self.rows,):
+            raise DataError(
+                f"{self.argument} returned the shape {array.shape} for column {name!r}, from a "
+                f"batch of {self.rows} rows. It must return every row, on the first axis."
+            )
+        if array.dtype.kind in "OSU":
+            if not self.takes_text:
+                raise _text_error(name, f" {after}")
+            return array.astype(object, copy=False)
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"Column {name!r} has the type {array.dtype} {after}. {_RETURN_ADVICE}")
+        must_be_finite = array.dtype.kind == "f" and not self.allow_nan
+        if must_be_finite and (nans := np.count_nonzero(~np.isfinite(array))):
+            raise _nan_error(name, int(nans))
+        return array
 
 
-def _ragged_array(name: str, value: Any, allow_nan: bool) -> np.ndarray | None:
+def _ragged_array(name: str, value: Any, allow_nan: bool, after: str) -> np.ndarray | None:
     """Decodes rows that are lists of any lengths, as a list column is. Returns None for others."""
     if isinstance(value, np.ndarray) and value.dtype != object:
         return None
@@ -90,7 +123,9 @@ def _ragged_array(name: str, value: Any, allow_nan: bool) -> np.ndarray | None:
     try:
         column = pa.array(cells)
     except (pa.ArrowException, OverflowError) as error:
-        raise DataError(f"Column {name!r} has mixed values after transform=: {error}.") from None
+        raise DataError(
+            f"Column {name!r} has mixed values {after}: {error}. {_RETURN_ADVICE}"
+        ) from None
     stats = TableStats.of(pa.table({name: column}), digest=False).columns[name]
     check_values(name, stats, allow_nan=allow_nan, allow_ragged=True)
     return np.asarray(decode(column))
@@ -103,7 +138,7 @@ def _to_nested_lists(value: Any) -> Any:
     return [_to_nested_lists(member) for member in value] if is_sequence else value
 
 
-def _rectangular_array(name: str, value: Any) -> np.ndarray:
+def _rectangular_array(name: str, value: Any, after: str) -> np.ndarray:
     """Converts rows of equal length to an array, whose dtype is object only if it holds text."""
     if not isinstance(value, list | tuple) and (value := np.asarray(value)).dtype != object:
         return value
@@ -122,7 +157,7 @@ def _rectangular_array(name: str, value: Any) -> np.ndarray:
     numbers = np.array(array.tolist())
     if numbers.dtype.kind not in "biuf":
         found = " and ".join(sorted({type(leaf).__name__ for leaf in leaves}))
-        raise DataError(f"Column {name!r} holds {found} values after transform=. {_CAST_ADVICE}")
+        raise DataError(f"Column {name!r} holds {found} values {after}. {_RETURN_ADVICE}")
     return numbers
 
 

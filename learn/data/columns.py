@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from learn.data.decode import Value
-
-# The user's `transform=`: it maps a batch's arrays, by column name, to new ones.
-Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
+from learn.data.preprocessor import FittedPreprocessor, Preprocessor, Transform
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,8 @@ class Selection:
     features: tuple[ColumnGroup, ...]
     labels: tuple[ColumnGroup, ...] = ()
     weight: str | None = None
+    # It is not yet fitted only on the driver, until the first fit has converted its rows.
+    preprocessor: Preprocessor | FittedPreprocessor | None = None
     transform: Transform | None = None
     allow_nan: bool = False
     allow_ragged: bool = False  # whether rows may differ in length, for a collate function to pad
@@ -42,8 +42,44 @@ class Selection:
     @property
     def names(self) -> list[str]:
         """The names of all selected columns, each once."""
-        names = [name for group in self.features + self.labels for name in group.names]
-        return list(dict.fromkeys(names + ([] if self.weight is None else [self.weight])))
+        return list(dict.fromkeys(self.feature_names + self.target_names))
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [name for group in self.features for name in group.names]
+
+    @property
+    def label_names(self) -> list[str]:
+        return [name for group in self.labels for name in group.names]
+
+    @property
+    def target_names(self) -> list[str]:
+        """The names of the label columns and the weight column, each once."""
+        weight = [] if self.weight is None else [self.weight]
+        return list(dict.fromkeys(self.label_names + weight))
+
+    @property
+    def encodes_features(self) -> bool:
+        """Whether a preprocessor makes the model's inputs from the whole feature columns."""
+        preprocessor = self.preprocessor
+        return isinstance(preprocessor, Preprocessor) or bool(preprocessor and preprocessor.columns)
+
+    @property
+    def batch_functions(self) -> dict[str, Transform]:
+        """The functions that run on each batch in order, by the arguments that gave them."""
+        fitted = self.preprocessor if isinstance(self.preprocessor, FittedPreprocessor) else None
+        functions = {"preprocessor=": fitted and fitted.function, "transform=": self.transform}
+        return {name: function for name, function in functions.items() if function is not None}
+
+    @property
+    def checked_names(self) -> list[str]:
+        """The columns to check for nulls, NaN and lengths before they are decoded.
+
+        A preprocessor checks the features itself. What a function returns is checked in each batch.
+        """
+        if self.batch_functions:
+            return []
+        return self.target_names if self.encodes_features else self.names
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from learn.data import arrow_types as types
+
+
+class CompressedRows(Protocol):
+    """Rows that would take too much memory as one array, and are expanded a batch at a time."""
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Returns these rows as a new array."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,7 @@ class SparseRows:
 
 
 # A decoded column, and the rows that are gathered from one. A map column becomes a dict.
-Column = np.ndarray | SparseRows | dict[str, "Column"]
+Column = np.ndarray | CompressedRows | dict[str, "Column"]
 Value = np.ndarray | dict[str, "Value"]
 
 
@@ -40,7 +48,7 @@ def gather(column: Column, rows: np.ndarray) -> Value:
     """Returns a new, writable copy of these rows."""
     if isinstance(column, dict):
         return {key: gather(member, rows) for key, member in column.items()}
-    return column.take(rows) if isinstance(column, SparseRows) else column.take(rows, axis=0)
+    return column.take(rows, axis=0) if isinstance(column, np.ndarray) else column.take(rows)
 
 
 def decode(column: pa.Array | pa.ChunkedArray, floats: np.dtype | None = None) -> Column:
@@ -126,7 +134,7 @@ def _row_objects(column: Column, count: int) -> np.ndarray:
         members = {key: _row_objects(member, count) for key, member in column.items()}
         dicts = [{key: rows[i] for key, rows in members.items()} for i in range(count)]
         return _object_array(dicts)
-    dense = column.take(np.arange(count)) if isinstance(column, SparseRows) else column
+    dense = column if isinstance(column, np.ndarray) else column.take(np.arange(count))
     return dense.astype(object) if dense.ndim == 1 else _object_array(list(dense))
 
 

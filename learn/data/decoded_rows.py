@@ -1,6 +1,6 @@
 """Decodes Arrow tables to NumPy once, and gathers batches from them by the column rules.
 
-docs/columns.md describes those rules. They are the same for every framework.
+docs/reference/columns.md describes those rules. They are the same for every framework.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ import pyarrow as pa
 
 from learn.data import column_checks, whole_numbers
 from learn.data.arrow_types import element_type
-from learn.data.columns import Batch, ColumnGroup, InputSignature, Selection, Transform
-from learn.data.decode import Value, decode, gather
+from learn.data.columns import Batch, ColumnGroup, InputSignature, Selection
+from learn.data.decode import Column, Value, decode, gather
 from learn.data.prefetch import prefetch
+from learn.data.preprocessor import FittedPreprocessor, Transform
 from learn.errors import DataError
 
 # Small batches are gathered this many bytes at a time, and then sliced apart.
@@ -43,15 +44,22 @@ class DecodedRows:
         self._selection, self._signature = selection, input_signature
         self._floats = np.dtype(input_signature.floats)
         features, labels = selection.features, selection.labels
+        self._functions = selection.batch_functions
+        # The inputs that a preprocessor has made. They take the place of the feature columns.
+        self._encoded: dict[str, Column] = {}
+        if selection.encodes_features:
+            self._encoded, targets = self._preprocess(pa.concat_tables(tables))
+            tables, features = [targets], ()
         self._features = _as_one_group(features) if input_signature.one_input else features
         self._labels = _as_one_group(labels) if input_signature.one_label else labels
         weight = () if selection.weight is None else (ColumnGroup((selection.weight,)),)
         self._groups = self._features + self._labels + weight
+        self._inputs = tuple(ColumnGroup((name,)) for name in self._encoded) + self._features
 
         stacks: dict[ColumnGroup, _Stack] = {}
         chunks: dict[str, list[pa.Array]] = {}  # of the columns that are not stacked here
         decimals: list[str] = []
-        decimals_become = input_signature.floats if selection.transform is None else "float64"
+        decimals_become = "float64" if self._functions else input_signature.floats
         for number, table in enumerate(tables):
             if not number:
                 stacks = {
@@ -66,26 +74,29 @@ class DecodedRows:
                 stack.add(table)
             for name, column_chunks in chunks.items():
                 column_chunks += table[name].chunks or [table[name].combine_chunks()]
-        floats = self._floats if selection.transform is None else None
+        floats = None if self._functions else self._floats
         self._stacks = {group: stack.array for group, stack in stacks.items()}
         self._widths = {n: w for stack in stacks.values() for n, w in stack.widths.items()}
         # Popping frees each column's Arrow memory as soon as it is decoded.
         self._columns = {n: decode(pa.chunked_array(chunks.pop(n)), floats) for n in list(chunks)}
 
     def batch(self, positions: np.ndarray) -> Batch:
-        """Returns a new copy of the rows at these positions, after the user's transform."""
+        """Returns a new copy of the rows at these positions, after the user's functions."""
         values = {name: gather(column, positions) for name, column in self._columns.items()}
-        if self._selection.transform is not None:
-            values = self._apply_transform(self._selection.transform, values, len(positions))
-        arguments = [self._argument(group, values, positions) for group in self._groups]
-        split, end = len(self._features), len(self._features) + len(self._labels)
+        encoded = {name: gather(column, positions) for name, column in self._encoded.items()}
+        if self._functions:
+            values = self._apply_functions(encoded | values, len(positions))
+            encoded = {name: _cast(name, values[name], self._floats) for name in encoded}
+        arguments = [*encoded.values()]
+        arguments += [self._argument(group, values, positions) for group in self._groups]
+        split, end = len(self._inputs), len(self._inputs) + len(self._labels)
         weight = self._weight(arguments[end]) if len(arguments) > end else None
         widths = {n: _width(value) for n, value in values.items() if isinstance(value, np.ndarray)}
         return Batch(
             arguments[:split],
             arguments[split:end],
             weight,
-            self._features,
+            self._inputs,
             self._labels,
             self._widths | widths if widths else self._widths,
         )
@@ -97,7 +108,7 @@ class DecodedRows:
         gathered on the caller's thread, so that its random draws happen in the order of the steps.
         """
         count = 0
-        if self._selection.transform is None and len(positions) > 1:
+        if not self._functions and len(positions) > 1:
             row = self.batch(positions[0][:1])
             stride = -(-max(map(len, positions)) // _ALIGNED_ROWS) * _ALIGNED_ROWS
             count = _GATHER_BYTES // max(1, stride * sum(map(_nbytes, row.features + row.labels)))
@@ -116,6 +127,19 @@ class DecodedRows:
         for batches in prefetch(runs) if len(positions) > count else runs:
             yield from batches
 
+    def _preprocess(self, table: pa.Table) -> tuple[dict[str, Column], pa.Table]:
+        """Returns the model's inputs, and a table of the labels and the weights."""
+        selection, preprocessor = self._selection, self._selection.preprocessor
+        assert isinstance(preprocessor, FittedPreprocessor), "The preprocessor was not fitted."
+        allow_nan = selection.allow_nan or bool(self._functions)
+        inputs = preprocessor.encode_features(table, self._floats, allow_nan=allow_nan)
+        if self._functions and (shared := inputs.keys() & selection.target_names):
+            raise DataError(
+                f"{min(shared)!r} names both an input that the preprocessor makes and a label or "
+                "weight column, so transform= cannot tell them apart. Rename that column."
+            )
+        return inputs, preprocessor.encode_labels(table.select(selection.target_names))
+
     def _model_dtype(self, group: ColumnGroup) -> str:
         """Returns the float type in which the model will compute with the group's values."""
         narrowed_to = self._signature.narrowed_to if group in self._features else None
@@ -131,7 +155,7 @@ class DecodedRows:
         That is not possible with a transform, which needs separate columns, nor for a Spark
         vector, which may have to stay sparse.
         """
-        if self._selection.transform is not None:
+        if self._functions:
             return []
         vectors = {column.name for column in table.schema if pa.types.is_struct(column.type)}
         return [g for g in self._groups if g.form == "stacked" and vectors.isdisjoint(g.names)]
@@ -148,28 +172,37 @@ class DecodedRows:
 
     def _weight(self, value: Value) -> np.ndarray:
         if isinstance(value, dict) or value.size != len(value) or value.dtype == object:
-            raise DataError(f"weight_col {self._selection.weight!r} must hold one number a row.")
+            raise DataError(
+                f"The weight column {self._selection.weight!r} does not hold one number for each "
+                "row. Pass a numeric column as weight_col=."
+            )
         return value.reshape(-1).astype(self._floats)
 
-    def _apply_transform(
-        self, transform: Transform, values: dict[str, Value], rows: int
-    ) -> dict[str, Value]:
-        result = transform({name: _cast(name, value, None) for name, value in values.items()})
-        if not isinstance(result, Mapping) or set(result) != set(values):
-            got = sorted(result, key=str) if isinstance(result, Mapping) else type(result).__name__
-            raise DataError(
-                f"transform= must return a dict with the keys that it was given, {list(values)}, "
-                f"and returned {got}. To make several inputs of one column, return a dict for it."
-            )
-        rules = {
-            "allow_nan": self._selection.allow_nan,
-            "takes_text": self._signature.takes_text,
-            "takes_ragged": self._signature.takes_ragged,
-        }
-        return {
-            name: column_checks.validate_transform_output(name, value, rows, **rules)
-            for name, value in result.items()
-        }
+    def _apply_functions(self, values: dict[str, Value], rows: int) -> dict[str, Value]:
+        """Runs the user's functions on a batch, and checks what the last of them returns."""
+        result: Mapping[str, Any] = {n: _cast(n, value, None) for n, value in values.items()}
+        for argument, function in self._functions.items():
+            result = _call(argument, function, dict(result))
+        check = column_checks.OutputCheck(
+            argument=argument,
+            rows=rows,
+            allow_nan=self._selection.allow_nan,
+            takes_text=self._signature.takes_text,
+            takes_ragged=self._signature.takes_ragged,
+        )
+        return {name: check.validate(name, value) for name, value in result.items()}
+
+
+def _call(argument: str, function: Transform, values: dict[str, Any]) -> Mapping[str, Any]:
+    names = list(values)
+    result = function(values)
+    if not isinstance(result, Mapping) or set(result) != set(names):
+        got = sorted(result, key=str) if isinstance(result, Mapping) else type(result).__name__
+        raise DataError(
+            f"{argument} must return a dict with the keys that it was given, {names}, and "
+            f"returned {got}. To make several inputs of one column, return a dict for it."
+        )
+    return result
 
 
 def stacked(

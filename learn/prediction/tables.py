@@ -57,8 +57,8 @@ def check_table(
     table: pa.Table, selection: Selection, input_signature: InputSignature, stats: TableStats
 ) -> TableStats:
     """Adds the table to the `stats` of earlier tables, checks the sum, and returns it."""
-    if selection.transform is None:
-        stats += TableStats.of(table.select(selection.names), digest=False)
+    if names := selection.checked_names:
+        stats += TableStats.of(table.select(names), digest=False)
         allow_ragged = selection.allow_ragged or input_signature.takes_ragged
         for name, column in stats.columns.items():
             column_checks.check_values(

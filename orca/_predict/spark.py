@@ -52,7 +52,7 @@ class ProbeCache:
     def probe(self, df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | None:
         dtypes = [field.dataType for field in spark_columns.fields(df, names)]
         are_numbers = all(isinstance(dtype, sql.NumericType | sql.BooleanType) for dtype in dtypes)
-        if not are_numbers or scoring.selection.open().transform is not None:
+        if not are_numbers or scoring.selection.open().batch_functions:
             return probe(df, names, scoring)
         key = dtypes, scoring.factory, scoring.selection, scoring.options
         if key != self._key or self._sample is None:

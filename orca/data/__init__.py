@@ -1,5 +1,6 @@
 """Prepares input data. Spark and Ray are imported only when something here needs them."""
 
+from learn.preprocessing.tabular import TabularPreprocessor
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert.inputs import spark_df_to_ray_dataset, to_blocks
 from orca.data._shards.images import read_images
@@ -9,6 +10,7 @@ __all__ = [
     "Blocks",
     "SharedValue",
     "SparkXShards",
+    "TabularPreprocessor",
     "XShards",
     "read_images",
     "spark_df_to_ray_dataset",

@@ -54,7 +54,7 @@ def _loader(state: TrainState, source: BatchSource[Any] | None) -> Loader | None
 
 def _from_table(state: TrainState, feed: TableFeed, *, training: bool) -> BatchSource[Any]:
     config, worker_info, selection = state.config, state.strategy.worker_info, feed.selection.open()
-    may_pad = selection.transform is not None or config.get("collate_fn") is not None
+    may_pad = bool(selection.batch_functions) or config.get("collate_fn") is not None
     # Rows that affect each other must be padded together, so every worker reads the whole batch.
     whole_batches = may_pad and state.needs_global_batch(training=training)
     table = TableSource(

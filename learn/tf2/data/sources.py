@@ -90,8 +90,8 @@ class BlockSource:
         self._worker_info = state.strategy.worker_info
         # A transform may pad to the longest row that it sees. If the step combines rows, that
         # padding must not depend on the workers, so each of them transforms the global batch.
-        self._reads_global_batches = (
-            state.steps.combines_rows and feed.selection.open().transform is not None
+        self._reads_global_batches = state.steps.combines_rows and bool(
+            feed.selection.open().batch_functions
         )
         self._table = table = TableSource(
             feed,

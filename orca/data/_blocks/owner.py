@@ -25,7 +25,8 @@ from orca.data._blocks.stream import Batches, Endpoint, Receiver
 from ray_context import object_store
 from ray_context.errors import NodeLostError
 
-_RAYDP_TIMEOUT_SECONDS = 600.0
+# How long one piece of work on a few blocks may take.
+TASK_TIMEOUT_SECONDS = 600.0
 # Limits how many blocks are being assembled in memory at once. Executors that have no Ray node of
 # their own may send hundreds of streams to one actor.
 _ASSEMBLY_SLOTS = threading.Semaphore(16)
@@ -85,6 +86,9 @@ class BlockOwner:
         """Selects from a block for a worker on another node, so that less crosses the network."""
         return block.select(names).take(rows)
 
+    def apply(self, function: Callable[[pa.Table], Any], refs: list[Any]) -> Any:
+        return apply_to_blocks(function, refs)
+
     def store_object(
         self, names: Sequence[str], to_table: Callable[[Any], pa.Table], value: Any
     ) -> StoredPartition:
@@ -107,7 +111,7 @@ class BlockOwner:
                 f"{executor_name} was lost while Spark's rows were converted."
             ) from None
         ref: Any = executor.getRDDPartition.remote(*partition)
-        batches = pa.ipc.open_stream(ray.get(ref, timeout=_RAYDP_TIMEOUT_SECONDS))
+        batches = pa.ipc.open_stream(ray.get(ref, timeout=TASK_TIMEOUT_SECONDS))
         return self._store(names, batches, count(1))
 
     def _store(
@@ -133,6 +137,11 @@ class BlockOwner:
             return last
         self._last_schema = schema
         return schema
+
+
+def apply_to_blocks(function: Callable[[pa.Table], Any], refs: list[Any]) -> Any:
+    """Returns the function's result for one table of all the rows of these blocks."""
+    return function(pa.concat_tables(ray.get(refs, timeout=TASK_TIMEOUT_SECONDS)))
 
 
 def _put_next_table(

@@ -19,6 +19,7 @@ from learn.creators import count_arguments
 from learn.data import column_checks
 from learn.data.batches import CreatorFeed, Feed, TableFeed
 from learn.data.columns import Selection
+from learn.data.preprocessor import FittedPreprocessor
 from learn.data.table_stats import TableStats
 from learn.errors import ArgumentError, DataError
 from learn.serialization import Serialized
@@ -26,7 +27,7 @@ from orca.common import OrcaContext
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert import local, tf_datasets
 from orca.data._convert.rows import BlockRows, ColumnType, DistributedRows, Rows, column_types_of
-from orca.data._convert.selection import ColumnArguments, ToBlocksColumns
+from orca.data._convert.selection import ColumnArguments, ToBlocksColumns, with_preprocessor
 from orca.data.shard import SparkXShards
 from orca.data.tf.data import Dataset as TFDataset
 
@@ -68,9 +69,14 @@ class TableInput:
         self.rows = _as_rows(data, replace(columns, has_ragged_inputs=None), labelled=labelled)
         self.distributed = self.rows if isinstance(self.rows, DistributedRows) else None
         self.selection = self.rows.selection
-        if self.selection.transform is None:
+        if self.selection.checked_names or self.selection.encodes_features:
             self._check_types(self.rows.column_types())
         self.serialized_selection: Serialized[Selection] = Serialized.of(self.selection)
+
+    def use_preprocessor(self, fitted: FittedPreprocessor) -> None:
+        """Replaces a preprocessor that was not yet fitted. Feeds that exist keep the old one."""
+        self.selection = with_preprocessor(self.selection, fitted)
+        self.serialized_selection = Serialized.of(self.selection)
 
     def can_convert_while_workers_start(self) -> bool:
         """Returns whether the conversion is a Spark job that needs none of the workers' CPUs."""
@@ -95,7 +101,7 @@ class TableInput:
             raise DataError(f"The {role} is empty: it has no rows. Check its filters and joins.")
         if self.distributed is not None:
             self.check_types_of(blocks)
-        if self.selection.transform is None and blocks.num_rows:
+        if blocks.num_rows:
             self._check_values(blocks.stats)
         feed = TableFeed(
             refs=blocks.refs,
@@ -109,15 +115,13 @@ class TableInput:
 
     def check_types_of(self, table: pa.Table | Blocks) -> None:
         """Checks the column types of rows that have been read from this input."""
-        if self.selection.transform is None:
-            self._check_types(column_types_of(table, self.selection.names))
+        self._check_types(column_types_of(table, self.selection.names))
 
     def _check_types(self, columns: list[ColumnType]) -> None:
-        for name, arrow_type, type_name in columns:
-            column_checks.check_type(name, arrow_type, type_name, takes_text=self._takes_text)
+        column_checks.check_types(self.selection, columns, takes_text=self._takes_text)
 
     def _check_values(self, stats: TableStats) -> None:
-        names, allow_ragged = self.selection.names, self.selection.allow_ragged
+        names, allow_ragged = self.selection.checked_names, self.selection.allow_ragged
         lengths = (axis for name in names for axis in stats.columns[name].lengths.values())
         if self._has_ragged_inputs is not None and any(low < high for low, high in lengths):
             allow_ragged = self._has_ragged_inputs()
@@ -138,6 +142,11 @@ class CreatorInput:
             raise ArgumentError(
                 "weight_col= and transform= work on columns, which a data creator does not have. "
                 "Do that work inside its data set."
+            )
+        if columns.preprocessor is not None:
+            raise ArgumentError(
+                "The estimator's preprocessor works on columns, which a data creator does not "
+                "have. Pass a DataFrame, or use an estimator without preprocessor=."
             )
         count_arguments(function, "The data creator", "config", "batch_size")
         self._feed = CreatorFeed(
@@ -216,7 +225,7 @@ def _as_rows(data: Any, columns: ColumnArguments, *, labelled: bool) -> Rows:
         if isinstance(data, SparkXShards):
             return ShardRows(data, columns, labelled=labelled)
         prepare = partial(
-            tf_datasets.apply_functions, data.functions, replace(columns, transform=None), labelled
+            tf_datasets.apply_functions, data.functions, columns.for_executors(), labelled
         )
         return ShardRows(data.shards, columns, labelled=labelled, prepare=prepare)
     if _is_ray_dataset(data):

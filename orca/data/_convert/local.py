@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -164,13 +164,13 @@ def _to_arrow(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         if isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype):
             return to_basic_types(name, pa.array(values))
         if isinstance(values, list | tuple):
-            return pa.array([_convert_cell(cell) for cell in values])
+            return _objects_to_arrow(values)
         array = np.asarray(values)
         if not array.ndim:
             raise TypeError(f"a {type(values).__name__} has no rows")
         flat = array.reshape(-1)
         # Converting the Series itself would turn every NaN into a null.
-        column = pa.array([_convert_cell(cell) for cell in flat] if flat.dtype == object else flat)
+        column = _objects_to_arrow(flat) if flat.dtype == object else pa.array(flat)
         for axis in range(array.ndim - 1, 0, -1):
             offsets = np.arange(math.prod(array.shape[:axis]) + 1) * array.shape[axis]
             column = pa.LargeListArray.from_arrays(offsets, column)
@@ -192,6 +192,14 @@ def _with_variable_size_lists(arrow_type: pa.DataType) -> pa.DataType:
     return pa.large_list(_with_variable_size_lists(arrow_type.value_type))
 
 
+def _objects_to_arrow(objects: Iterable[Any]) -> pa.Array:
+    cells = [_convert_cell(cell) for cell in objects]
+    try:
+        return pa.array(cells)
+    except pa.ArrowException:  # pandas marks a missing text, boolean or date with NaN.
+        return pa.array(cells, from_pandas=True)
+
+
 def _convert_cell(cell: Any) -> Any:
     """Returns one value of an object column in a form that `pa.array` accepts."""
     if hasattr(cell, "toArray"):  # This is a Spark ML vector, from toPandas().
@@ -199,4 +207,4 @@ def _convert_cell(cell: Any) -> Any:
     if hasattr(cell, "__array__") and not isinstance(cell, np.generic):
         array = np.asarray(cell)
         return array if array.ndim == 1 else array.tolist()
-    return None if cell is pd.NA else cell
+    return None if cell is pd.NA or cell is pd.NaT else cell

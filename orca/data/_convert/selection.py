@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
-from learn.data.columns import ColumnGroup, Selection, Transform
+from learn.data.columns import ColumnGroup, Selection
+from learn.data.preprocessor import FittedPreprocessor, Preprocessor, Transform
 from learn.errors import ArgumentError
+from learn.preprocessing.function import as_preprocessor
 
 _MAX_NAMES_IN_MESSAGE = 20
 
@@ -27,6 +28,7 @@ class ColumnArguments:
     transform: Transform | None = None
     allow_nan: bool = False
 
+    preprocessor: Preprocessor | FittedPreprocessor | Transform | None = None  # the estimator's
     needs_labels: bool = False
     takes_text: bool = False
     takes_ragged: bool = False
@@ -57,7 +59,7 @@ class ColumnArguments:
         self, features: tuple[ColumnGroup, ...], labels: tuple[ColumnGroup, ...], weight: str | None
     ) -> Selection:
         """Returns a Selection of the given columns, with this call's other options."""
-        return Selection(
+        selection = Selection(
             features=features,
             labels=labels,
             weight=weight,
@@ -65,25 +67,45 @@ class ColumnArguments:
             allow_nan=self.allow_nan,
             allow_ragged=self.takes_ragged,
         )
+        return with_preprocessor(selection, self.preprocessor)
+
+    def for_executors(self) -> "ColumnArguments":
+        """Returns arguments that select the same columns, without what only the workers need."""
+        last = self._last("feature_cols")
+        return replace(self, transform=None, preprocessor=None, last_feature_cols=last)
 
     def treats_keys_as_columns(self, arrays: Mapping[Any, Any]) -> bool:
         """Returns whether the dict's keys are column names, rather than "x" and "y"."""
-        last = _flatten(self.last_feature_cols or [])
+        last = _flatten(self._last("feature_cols") or [])
         has_last_columns = last not in ([], ["x"]) and set(last) <= set(map(str, arrays))
         return self.feature_cols is not None or has_last_columns
+
+    def _last(self, argument: str) -> Any:
+        """Returns the last fit's value of the argument, if this call must agree with it."""
+        fitted = self.preprocessor if isinstance(self.preprocessor, FittedPreprocessor) else None
+        if argument == "feature_cols" and fitted and (names := list(fitted.columns)):
+            # A preprocessor finds its columns by name, so their order does not matter.
+            return names if self.feature_cols is None else None
+        return getattr(self, f"last_{argument}")
 
     def _resolve_argument(
         self, argument: str, available: Sequence[str], *, required: bool
     ) -> tuple[ColumnGroup, ...]:
         """Resolves `feature_cols` or `label_cols`, with the last fit's value as the default."""
-        value, last = getattr(self, argument), getattr(self, f"last_{argument}")
+        value, last = getattr(self, argument), self._last(argument)
         groups: tuple[ColumnGroup, ...] = ()
         if value is not None:
             groups = self._parse(argument, value, available)
             _check_order(argument, as_argument(groups), last)
         elif last is not None:
-            with suppress(ArgumentError):  # This data lacks the last fit's columns.
+            missing = [name for name in _flatten(last) if not matching_columns(name, available)]
+            if not missing:
                 groups = self._parse(argument, last, available)
+            elif required and self.preprocessor is not None:
+                raise ArgumentError(
+                    f"The data has no column {missing[0]!r}, on which the model was fitted. Its "
+                    f"columns are {_format_names(available)}. Add that column, or rename one."
+                )
         if required and not groups:
             hint = f" The last fit had {argument}={last}." if last else ""
             raise ArgumentError(
@@ -112,6 +134,29 @@ class ToBlocksColumns(ColumnArguments):
 
     def treats_keys_as_columns(self, arrays: Mapping[Any, Any]) -> bool:
         return True
+
+
+def with_preprocessor(selection: Selection, given: Any) -> Selection:
+    """Returns the selection with this preprocessor, after checking that it suits the columns."""
+    preprocessor = as_preprocessor(given)
+    selection = replace(selection, preprocessor=preprocessor)
+    if not selection.encodes_features:
+        return selection
+    names = selection.feature_names
+    if selection.features[0].key:
+        raise ArgumentError(
+            "The preprocessor decides the model's inputs, so feature_cols= cannot be a dict. Pass "
+            "a list of column names."
+        )
+    if isinstance(preprocessor, Preprocessor):
+        preprocessor.check_columns(names)
+    elif preprocessor is not None and (differing := preprocessor.columns.keys() ^ set(names)):
+        raise ArgumentError(
+            f"The preprocessor was fitted on the columns {_format_names([*preprocessor.columns])}, "
+            f"and this call's feature columns differ from them in {min(differing)!r}. Use the same "
+            "columns, which are the default of feature_cols=, or fit a new estimator."
+        )
+    return selection
 
 
 def as_argument(groups: tuple[ColumnGroup, ...]) -> Any:

@@ -18,7 +18,7 @@ from orca.data._blocks import schemas, stream, transfer
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert import shard_tasks
 from orca.data._convert.rows import DistributedRows
-from orca.data._convert.selection import ColumnArguments
+from orca.data._convert.selection import ColumnArguments, with_preprocessor
 from orca.data._shards.shard_rdd import ShardRDD, collect
 from orca.data.shard import SparkXShards
 from ray_context.context import RayContext
@@ -46,14 +46,15 @@ class ShardRows(DistributedRows):
             raise ArgumentError(
                 "Each of these shards is one example. Call stack_feature_labels() on them first."
             )
-        # The user's transform runs in the workers, so it need not be sent to the executors.
-        reader = shard_tasks.ShardReader(replace(columns, transform=None), labelled, prepare)
+        reader = shard_tasks.ShardReader(columns.for_executors(), labelled, prepare)
         first = self._shards.map_partitions(reader.first_row).take(1)
         if not first and labelled:
             raise DataError("The data is empty: its shards have no rows. Check their filters.")
         row, selection = first[0] if first else (None, Selection(features=()))
         self._first_row: pa.Table | None = row
         self.selection = replace(selection, transform=columns.transform)
+        if first:
+            self.selection = with_preprocessor(self.selection, columns.preprocessor)
         self._to_table = partial(reader.to_table, selection.names)
 
     def to_blocks(self, context: RayContext) -> Blocks:
