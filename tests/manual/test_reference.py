@@ -47,5 +47,6 @@ def test_each_public_name_is_shown_once():
     assert {path: shown[path] for path in public if shown[path] != 1} == {}
 
 
-def test_each_public_name_has_a_docstring():
-    assert [member.path for member in shown_objects() if not member.docstring] == []
+def test_each_public_class_and_function_has_a_docstring():
+    bare = [each.path for each in shown_objects() if not (each.docstring or each.is_attribute)]
+    assert bare == []

@@ -1,4 +1,4 @@
-"""Each message that the page quotes is one that the source has."""
+"""Each message that the troubleshooting page quotes is one that the source has."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ import pytest
 
 from tests.manual.pages import ROOT
 
-ROWS = re.findall(r"^\| (.+?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+QUOTES = re.findall(r"^> (.+)", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
 
 
 @cache
@@ -27,7 +27,11 @@ def messages():
     return found
 
 
-@pytest.mark.parametrize("cell", [cell for cell in ROWS if cell != "Message"])
-def test_the_message_is_in_the_source(cell):
-    pattern = re.compile(".+".join(map(re.escape, cell.strip("`").split("…"))))
+def test_the_page_quotes_messages():
+    assert QUOTES
+
+
+@pytest.mark.parametrize("quote", QUOTES)
+def test_the_message_is_in_the_source(quote):
+    pattern = re.compile(".+".join(map(re.escape, quote.split("…"))))
     assert any(map(pattern.search, messages()))
