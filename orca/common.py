@@ -14,6 +14,7 @@ from ray_context.errors import ContextError
 from ray_context.settings import Console, parse_mode
 from ray_context.sizing import machine_cores
 from ray_context.summary_table import SummaryTable
+from ray_context.tracebacks import short_tracebacks
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -26,6 +27,7 @@ __all__ = ["OrcaContext", "init_orca_context", "stop_orca_context"]
 _T = TypeVar("_T")
 
 
+@short_tracebacks
 def init_orca_context(
     cluster_mode: str | None = None,
     runtime: str = "spark",
@@ -197,6 +199,7 @@ class _OrcaContextMeta(type):
         printer.text(str(_summary_table()))
 
 
+@short_tracebacks
 class OrcaContext(metaclass=_OrcaContextMeta):
     """Gives access to the running Spark and Ray, and holds settings for the whole program.
 

@@ -373,7 +373,7 @@ class Cluster:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)  # points at the caller of init_orca_context
+    warnings.warn(message, stacklevel=6)  # points at the caller of init_orca_context
 
 
 @atexit.register

@@ -24,10 +24,17 @@ class NodeLostError(ContextError):
 
 
 class WorkerError(RuntimeError):
-    """A worker raised an exception.
+    """A worker raised an exception. The message has that exception, and the frames of your code.
 
-    `rank` is that worker's rank, and `__cause__` is the original exception if it could be pickled.
+    The attribute `__cause__` is the original exception, if it could be pickled.
+
+    Attributes:
+        rank: The rank of the worker, or None if the error is not that of one worker.
+        full_traceback: The worker's whole traceback as text, with the frames of orca and of other
+            libraries. With `ORCA_FULL_TRACEBACK=1` in the driver's environment, the message has it.
     """
+
+    full_traceback: str
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

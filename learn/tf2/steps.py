@@ -7,6 +7,7 @@ With `run_eagerly=True`, the same patches are applied in every step.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -326,8 +327,8 @@ def _adding_spec_to_errors(spec: BatchSpec) -> Iterator[None]:
         raise
     except Exception as error:
         shapes = tf.nest.map_structure(lambda each: f"{each.dtype.name}{each.shape}", spec)
-        error.add_note(
-            f"The model was given batches of {shapes}. Their number of rows varies: use "
-            "tf.shape(x)[0] for it, not x.shape[0].".replace("'", "")
-        )
+        note = f"The model was given batches of {shapes}.".replace("'", "")
+        if re.search(r"NoneType|None values|convert.*None", str(error)):
+            note += " Their number of rows varies, so use tf.shape(x)[0] in place of x.shape[0]."
+        error.add_note(note)
         raise

@@ -22,6 +22,7 @@ from learn.prediction.tables import predict_tables
 from learn.runner import Runner, RunnerFactory
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
+from ray_context.tracebacks import short_tracebacks
 from ray_context.workers import stale_modules
 
 
@@ -73,6 +74,7 @@ class Scorer:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     script_folder: str = field(default_factory=_script_folder)
 
+    @short_tracebacks
     def outputs(self, tables: Iterator[pa.Table]) -> Iterator[Output]:
         scoring, runner, gpus = _RUNNER_CACHE.get(self)
         with _visible_gpus(gpus):

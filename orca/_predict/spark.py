@@ -22,6 +22,7 @@ from orca._predict.spark_types import spark_type_of, to_arrow
 from orca.data._convert import spark_columns
 from ray_context.spark.probe import clear_zip_importers
 from ray_context.spark.session import retry_after_dead_workers
+from ray_context.tracebacks import short_tracebacks
 
 
 def broadcast_scorer(sc: SparkContext, scoring: ScoringSpec) -> Scorer:
@@ -123,6 +124,7 @@ class _ScoringJob:
     shapes: tuple[RowShape, ...]  # The row shapes that the new columns' types were made for.
 
 
+@short_tracebacks
 def _score_partition(
     job: _ScoringJob, batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:

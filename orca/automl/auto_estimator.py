@@ -27,6 +27,7 @@ from orca.learn._estimator import trainer_of
 from orca.learn._reporting.progress import Display
 from orca.learn._reporting.screens import Status
 from ray_context.summary_table import pluralize
+from ray_context.tracebacks import short_tracebacks
 
 if TYPE_CHECKING:
     from orca.automl._keras import KerasAdapter
@@ -39,6 +40,7 @@ _DEFAULT_BATCH_SIZE = 32
 Path = str | os.PathLike[str]
 
 
+@short_tracebacks
 class AutoEstimator:
     """Searches for the best config of a model. Make one with `from_torch` or `from_keras`."""
 

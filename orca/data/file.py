@@ -12,6 +12,7 @@ import numpy as np
 
 from learn.errors import ArgumentError, CheckpointError, DataError
 from orca.data import storage
+from ray_context.tracebacks import short_tracebacks
 
 __all__ = [
     "exists",
@@ -27,21 +28,25 @@ __all__ = [
 _Path = str | os.PathLike[str]
 
 
+@short_tracebacks
 def exists(path: _Path) -> bool:
     """Returns whether a file or folder exists. A store that cannot be reached raises an error."""
     return storage.entry(path) is not None
 
 
+@short_tracebacks
 def listdir(path: _Path) -> list[str]:
     """Returns the full paths of the files and folders directly inside a folder, sorted."""
     return [str(entry.location) for entry in storage.entries(path)]
 
 
+@short_tracebacks
 def makedirs(path: _Path) -> None:
     """Creates a folder and its parents, unless they exist."""
     storage.make_folder(path)
 
 
+@short_tracebacks
 def open_text(path: _Path) -> list[str]:
     """Returns the lines of a UTF-8 file, without their line ends."""
     try:
@@ -54,6 +59,7 @@ def open_text(path: _Path) -> list[str]:
     return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
 
 
+@short_tracebacks
 def load_numpy(path: _Path) -> Any:
     """Loads a `.npy` or `.npz` file as `numpy.load` does. Pickled objects are refused."""
     content = io.BytesIO(storage.read(path))
@@ -67,6 +73,7 @@ def load_numpy(path: _Path) -> Any:
         ) from None
 
 
+@short_tracebacks
 def put_local_file_to_remote(local_path: _Path, remote_path: _Path) -> None:
     """Uploads a file, or the content of a folder, and replaces files of the same name.
 
@@ -75,6 +82,7 @@ def put_local_file_to_remote(local_path: _Path, remote_path: _Path) -> None:
     _copy(_resolve_local("local_path", local_path), storage.resolve(remote_path), remote_path)
 
 
+@short_tracebacks
 def get_remote_file_to_local(remote_path: _Path, local_path: _Path) -> None:
     """Downloads a file, or the content of a folder, and replaces files of the same name.
 
@@ -83,6 +91,7 @@ def get_remote_file_to_local(remote_path: _Path, local_path: _Path) -> None:
     _copy(storage.resolve(remote_path), _resolve_local("local_path", local_path), local_path)
 
 
+@short_tracebacks
 def get_remote_dir_to_local(remote_dir: _Path, local_dir: _Path) -> None:
     """Downloads the content of `remote_dir`, at any depth, into `local_dir`."""
     _copy_folder(storage.resolve(remote_dir), _resolve_local("local_dir", local_dir))

@@ -20,6 +20,7 @@ from orca.data._shards.frames import grouping, merging, sampling, sorting, summa
 from orca.data._shards.frames.sharded_frame import ShardedFrame
 from orca.data._shards.shard_rdd import ShardKind, ShardRDD
 from orca.learn import _arguments as arguments
+from ray_context.tracebacks import short_tracebacks
 
 if TYPE_CHECKING:
     from pyspark import RDD
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = ["SharedValue", "SparkXShards", "XShards"]
 
 
+@short_tracebacks
 class XShards:
     """A distributed collection of shards. A shard is any Python object that can be pickled."""
 
@@ -60,6 +62,7 @@ class XShards:
         return SparkXShards(saving.load(sc, path, minPartitions, trusted=trusted))
 
 
+@short_tracebacks
 class SparkXShards(XShards):
     """XShards that are the elements of an RDD. Unless `transient`, they are cached and computed.
 

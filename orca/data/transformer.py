@@ -17,10 +17,12 @@ from orca.data._shards.features import to_matrix
 from orca.data._shards.frames.sharded_frame import ShardedFrame
 from orca.data._shards.shard_rdd import ShardRDD
 from orca.data.shard import SparkXShards
+from ray_context.tracebacks import short_tracebacks
 
 __all__ = ["MinMaxScaler", "StandardScaler", "StringIndexer"]
 
 
+@short_tracebacks
 class _Transformer(ABC):
     def __init__(self, inputCol: Any) -> None:
         self.inputCol = inputCol

@@ -18,11 +18,13 @@ from orca.learn._reporting.summary import summary_table
 from orca.learn._spec import EstimatorSpec
 from orca.learn._trainer import Trainer
 from ray_context.summary_table import SummaryTable
+from ray_context.tracebacks import short_tracebacks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@short_tracebacks
 class BaseEstimator:
     """The base of both estimators. Each adds its own signatures, and a `Trainer` does the work."""
 

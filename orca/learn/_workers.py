@@ -115,7 +115,7 @@ class WorkerManager:
         with self.lease(shape, kind=object()) as lease:
             try:
                 warn_if_short(lease.group, shape)
-                with unwrapping_own_errors(keep_traceback=True):
+                with unwrapping_own_errors():
                     yield lease.group
             finally:
                 lease.group.close()
@@ -170,19 +170,13 @@ class WorkerManager:
 
 
 @contextmanager
-def unwrapping_own_errors(*, keep_traceback: bool = False) -> Iterator[None]:
-    """Raises one of orca's own errors from a worker as itself, and not inside a WorkerError.
-
-    Args:
-        keep_traceback: Adds the worker's traceback as a note, since it shows the user's own line.
-    """
+def unwrapping_own_errors() -> Iterator[None]:
+    """Raises one of orca's own errors from a worker as itself, and not inside a WorkerError."""
     try:
         yield
     except WorkerError as error:
         if not isinstance(cause := error.__cause__, InputError | StoreFullError):
             raise
-        if keep_traceback:
-            cause.add_note(str(error))
         raise cause from None
 
 

@@ -27,6 +27,7 @@ from orca.ml._params import StageParams, as_callable, as_dict, as_string, param,
 from orca.ml._persistence import StageContents, StageReader, StageWriter
 from orca.ml._prediction_columns import PredictionColumns, are_class_scores, flatten_outputs
 from orca.ml._predictor import StagePredictor, check_data_frame
+from ray_context.tracebacks import short_tracebacks
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -103,6 +104,7 @@ class BaseStage(Estimator[M], StageParams, MLReadable[Any], MLWritable):
         """Returns Spark's reader. Loading needs `OrcaContext.trust_saved_code = True`."""
         return StageReader(cls._kind, lambda saved, path: cls().setParams(**saved.code.load(path)))
 
+    @short_tracebacks
     def _fit(self, dataset: DataFrame) -> M:
         if self._value(creator := next(iter(self._creator_keywords.values()))) is None:
             raise ArgumentError(f"{self._kind} needs {creator}=, which makes the model.")

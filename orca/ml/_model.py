@@ -20,6 +20,7 @@ from orca.ml._params import StageParams
 from orca.ml._persistence import StageContents, StageReader, StageWriter
 from orca.ml._prediction_columns import Arrays, PredictionColumns, StageScoringSpec
 from orca.ml._predictor import StagePredictor
+from ray_context.tracebacks import short_tracebacks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         predictor.factory.build_single_process(result.snapshot, predict_only=True)
         return cls(predictor, result)
 
+    @short_tracebacks
     def _transform(self, dataset: DataFrame) -> DataFrame:
         result = self._result
         features, scoring = self._predictor.scoring(self, dataset, result.snapshot)

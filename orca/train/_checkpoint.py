@@ -14,8 +14,10 @@ from learn.errors import ArgumentError, CheckpointError
 from learn.own_loop.checkpoint import CheckpointData, EncodedValue, pack, unpack
 from orca.data import storage
 from orca.learn import _arguments as arguments
+from ray_context.tracebacks import short_tracebacks
 
 
+@short_tracebacks
 class Checkpoint(Mapping[str, Any]):
     """An in-memory copy of a dict of values or of a folder. Read its values as those of a dict.
 

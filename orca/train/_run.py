@@ -29,6 +29,7 @@ from orca.train._results import Report, Result
 from orca.train._run_state import RunState
 from ray_context.errors import ContextError
 from ray_context.sizing import WorkerShape
+from ray_context.tracebacks import short_tracebacks
 
 # The package that each backend needs, and the command that installs it.
 _REQUIREMENTS = {
@@ -38,6 +39,7 @@ _REQUIREMENTS = {
 }
 
 
+@short_tracebacks
 def run(
     fn: Callable[..., Any],
     config: Mapping[str, Any] | None = None,

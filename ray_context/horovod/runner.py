@@ -21,6 +21,7 @@ from ray_context.horovod.group import arrange_rendezvous
 from ray_context.horovod.rendezvous import server_module
 from ray_context.horovod.result_refs import ResultRefs
 from ray_context.sizing import WorkerShape
+from ray_context.tracebacks import short_tracebacks
 from ray_context.workers.call import GRACE_SECONDS
 from ray_context.workers.group import RemoteWorker, WorkerGroup
 from ray_context.workers.worker import Worker
@@ -28,6 +29,7 @@ from ray_context.workers.worker import Worker
 _HOROVOD_MODULES = ("horovod.torch", "horovod.tensorflow")
 
 
+@short_tracebacks
 class HorovodRayRunner:
     """Starts ranked workers in which `hvd.init()` works, and holds their cores until `shutdown`.
 

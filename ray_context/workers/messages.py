@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 import re
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 
+from ray_context import tracebacks
 from ray_context.errors import WorkerError
 
-_FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .*\n(?!    )', re.MULTILINE)
 # Matches the errors that Horovod's and Gloo's collectives raise when another worker has gone.
 _PEER_LOST = re.compile(r"Horovod has been shut down|gloo/transport/")
 
@@ -45,8 +43,7 @@ class ReturnValue:
 class ErrorReport:
     """The exception of a function that has raised."""
 
-    summary: str
-    trace: str
+    text: tracebacks.ErrorText
     # The exception is pickled separately, so that the report arrives even if unpickling it fails.
     pickled: bytes | None
     caused_by_peer: bool  # it only follows from another worker's failure
@@ -56,24 +53,34 @@ class ErrorReport:
         pickled = None
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        return ErrorReport(
-            summary=summary,
-            trace="".join(traceback.format_exception(error)),
-            pickled=pickled,
-            caused_by_peer=bool(getattr(error, "caused_by_peer", _PEER_LOST.search(summary))),
-        )
+        text = tracebacks.describe(error)
+        caused_by_peer = getattr(error, "caused_by_peer", _PEER_LOST.search(text.summary))
+        return ErrorReport(text, pickled, bool(caused_by_peer))
+
+    @property
+    def summary(self) -> str:
+        return self.text.summary
+
+    def exception(self) -> BaseException | None:
+        """Returns a copy of the exception, or None if it cannot be pickled and unpickled."""
+        with contextlib.suppress(Exception):
+            error = cloudpickle.loads(self.pickled or b"")
+            # Python prints a cause above the error that quotes it, so the copy is kept short.
+            if not tracebacks.is_deliberate(error):
+                vars(error).pop("__notes__", None)
+                tracebacks.shorten_message(error)
+            self.text.attach_to(error)
+            return error
+        return None
 
     def to_error(self, rank: int) -> WorkerError:
-        trace = _FRAME_WITHOUT_SOURCE.sub(_with_source, self.trace)
-        error = WorkerError(f"The worker of rank {rank} raised {self.summary}\n\n{trace}", rank)
-        if self.pickled is not None:
-            with contextlib.suppress(Exception):
-                error.__cause__ = cloudpickle.loads(self.pickled)
+        cause, details = self.exception(), self.text.details()
+        # The estimators raise orca's own errors without the WorkerError, so those get the frames.
+        if details and cause is not None and tracebacks.is_deliberate(cause):
+            cause.add_note(f"It was raised in the worker of rank {rank}:\n{details}")
+            details = ""
+        message = f"The worker of rank {rank} raised {self.summary}\n{details}"
+        error = WorkerError(message.rstrip(), rank)
+        error.__cause__ = cause
+        self.text.attach_to(error)
         return error
-
-
-def _with_source(frame: re.Match[str]) -> str:
-    """Adds the source line to a traceback frame. Only the driver has the text of notebook cells."""
-    line = linecache.getline(frame[1], int(frame[2])).strip()
-    return f"{frame[0]}    {line}\n" if line else frame[0]

@@ -20,6 +20,7 @@ from orca.automl._objective import ERROR_KEY
 from orca.automl._search.results import TrialRecord, TrialResults
 from orca.automl._trials import checkpoints
 from orca.automl._trials.experiment import Experiment
+from ray_context.tracebacks import ErrorText
 from ray_context.workers.group import START_SECONDS
 from ray_context.workers.heartbeat import Heartbeat, address_of
 
@@ -72,10 +73,8 @@ class SearchMonitor(tune.Callback):
         if ERROR_KEY not in result:
             self._results.record_epoch(trial.trial_id, result)
             return
-        report, trace = cloudpickle.loads(self._experiment.store.get_error(trial.trial_id))
-        self._results.record_failure(
-            trial.trial_id, report.summary, trace, report.to_error(0).__cause__
-        )
+        report = cloudpickle.loads(self._experiment.store.get_error(trial.trial_id))
+        self._results.record_failure(trial.trial_id, report.text, report.exception())
 
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Any, **_: Any
@@ -98,7 +97,7 @@ class SearchMonitor(tune.Callback):
             f"Gave up after {trial.num_failures} failure(s), since max_failures is "
             f"{trial.max_failures}. {_last_line(trace)}"
         )
-        self._results.record_failure(trial.trial_id, summary, f"{summary}\n\n{trace}", None)
+        self._results.record_failure(trial.trial_id, ErrorText(summary, trace, trace), None)
         self._share_data()  # Later trials need any rows that were lost with this one.
         self._delete_checkpoints(trial)
 

@@ -15,6 +15,7 @@ from learn.state.snapshot import Snapshot
 from orca.automl._objective import Objective
 from orca.learn._reporting.redaction import redacted
 from ray_context.errors import WorkerError
+from ray_context.tracebacks import ErrorText
 
 # The fields of a TrialRecord that become columns of the table, after its status and score.
 _COLUMNS = ("best_epoch", "epochs", "restarts", "seconds", "error")
@@ -35,7 +36,7 @@ class TrialRecord:
     restarts: int = 0
     seconds: float = 0.0
     error: str | None = None
-    traceback: str = ""
+    frames: str = ""  # Where the error was raised.
     cause: BaseException | None = None
 
 
@@ -80,13 +81,14 @@ class TrialResults:
             record.score, record.best_epoch = score, int(result["epoch"])
             record.config = dict(result["config"])  # Population-based training changes it.
 
-    def record_failure(
-        self, trial_id: str, summary: str, traceback: str, cause: BaseException | None
-    ) -> None:
-        record = self.records[trial_id]
-        record.status, record.error = "failed", summary
-        record.traceback, record.cause = traceback, cause
-        _LOG.warning("Trial %s failed, with %s. %s", trial_id, redacted(record.config), summary)
+    def record_failure(self, trial_id: str, text: ErrorText, cause: BaseException | None) -> None:
+        """Records and logs a trial's error. The same frames are logged only once."""
+        record, frames = self.records[trial_id], text.details()
+        is_repeat = any(other.frames == frames for other in self.records.values())
+        record.status, record.error = "failed", text.summary
+        record.frames, record.cause = frames, cause
+        shown = text.summary if is_repeat else f"{text.summary}\n{frames}"
+        _LOG.warning("Trial %s with %s failed. %s", trial_id, redacted(record.config), shown)
 
     def log_completion(self, trial_id: str) -> None:
         if (record := self.records[trial_id]).status != "failed":
@@ -98,10 +100,11 @@ class TrialResults:
         """Raises if every trial has failed, or if no trial has a score."""
         records = list(self.records.values())
         if {record.status for record in records} == {"failed"}:
+            first = records[0]
             raise WorkerError(
                 f"All {len(records)} trial(s) failed, and results() has each one's error. The "
-                f"first, with {redacted(records[0].config)}, failed so:\n\n{records[0].traceback}"
-            ) from records[0].cause
+                f"first had the config {redacted(first.config)}.\n{first.error}\n{first.frames}"
+            ) from first.cause
         if self.best is None and self.is_interrupted:
             raise DataError("The search was interrupted before it had a score. Run a new one.")
         if self.best is None:

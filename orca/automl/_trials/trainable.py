@@ -155,8 +155,7 @@ class EstimatorTrainable(tune.Trainable):
         """Reports an error as the trial's last result, since Tune would retry a raised one."""
         is_wrapped = type(error) is WorkerError and error.__cause__ is not None
         report = ErrorReport.of((is_wrapped and error.__cause__) or error)
-        trace = str(error) if isinstance(error, WorkerError) else ErrorReport.of(error).trace
-        self._store.put_error(self.trial_id, cloudpickle.dumps((report, trace)))
+        self._store.put_error(self.trial_id, cloudpickle.dumps(report))
         return {objective.name: math.nan, ERROR_KEY: report.summary, "done": True}
 
     def _use_driver_paths(self) -> None:

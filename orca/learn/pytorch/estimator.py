@@ -37,6 +37,7 @@ from orca.learn.pytorch._building import factory_of, module_of
 from orca.learn.pytorch._framework import OPTIMIZER_SETTINGS, TorchFramework
 from orca.learn.pytorch.callbacks._on_driver import listeners_of
 from orca.learn.pytorch.callbacks.model_checkpoint import ModelCheckpoint
+from ray_context.tracebacks import short_tracebacks
 
 __all__ = ["Estimator"]
 __getattr__ = old_names(__name__)
@@ -46,6 +47,7 @@ _SCHEDULER_FREQUENCIES = ("batch", "epoch", "manual")
 Path = str | os.PathLike[str]
 
 
+@short_tracebacks
 class Estimator(BaseEstimator):
     """Trains a PyTorch model on Ray actors. Make one with `Estimator.from_torch`."""
 

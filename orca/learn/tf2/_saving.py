@@ -18,10 +18,12 @@ from orca.learn._estimator import BaseEstimator
 from orca.learn._recovery import loaded_settings
 from orca.learn._spec import EstimatorSpec
 from orca.learn.tf2 import _files
+from ray_context.tracebacks import short_tracebacks
 
 Path = str | os.PathLike[str]
 
 
+@short_tracebacks
 class SavingEstimator(BaseEstimator):
     """The base class of the Keras `Estimator`, which holds its methods for saving and loading."""
 

@@ -28,11 +28,13 @@ from orca.learn.tf2._building import factory_of
 from orca.learn.tf2._framework import KerasFramework
 from orca.learn.tf2._saving import Path, SavingEstimator
 from ray_context.arguments import refuse_unknown
+from ray_context.tracebacks import short_tracebacks
 
 __all__ = ["Estimator"]
 __getattr__ = old_names(__name__)
 
 
+@short_tracebacks
 class Estimator(SavingEstimator):
     """Trains a Keras model on Ray actors. Make one with `Estimator.from_keras`."""
 
