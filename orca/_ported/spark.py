@@ -1,5 +1,10 @@
 """The old ways to start Spark and Ray, and the old helpers that need no framework."""
 
+# ruff: noqa: E402
+from ray_context.environment import extras
+
+extras.require("Running on Spark and Ray", "pyspark", "ray")
+
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any

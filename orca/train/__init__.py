@@ -1,5 +1,10 @@
 """Runs a training loop of your own on the estimators' workers and data. See docs/own-loop.md."""
 
+# ruff: noqa: E402
+from ray_context.environment import extras
+
+extras.require("orca.train", "ray")
+
 from orca.train._checkpoint import Checkpoint
 from orca.train._dataset_shard import DatasetShard
 from orca.train._loop_api import (

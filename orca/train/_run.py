@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import inspect
 import os
 import secrets
@@ -27,16 +26,12 @@ from orca.train._launch import LoopWorkerManager, launch
 from orca.train._progress import LoopDisplay
 from orca.train._results import Report, Result
 from orca.train._run_state import RunState
+from ray_context.environment import extras
 from ray_context.errors import ContextError
 from ray_context.sizing import WorkerShape
 from ray_context.tracebacks import short_tracebacks
 
-# The package that each backend needs, and the command that installs it.
-_REQUIREMENTS = {
-    TORCH: ("torch", "pip install 'orca-estimator[torch]'"),
-    TF2: ("tensorflow", "pip install 'orca-estimator[tensorflow]'"),
-    HOROVOD: ("horovod", "orca install-horovod"),
-}
+_PACKAGES = {TORCH: "torch", TF2: "tensorflow"}
 
 
 @short_tracebacks
@@ -126,9 +121,13 @@ def _dispatch(state: RunState, display: LoopDisplay, rank: int, message: Any) ->
 
 
 def _check_backend(backend: Any) -> None:
-    package, remedy = _REQUIREMENTS[arguments.choice("backend", backend, BACKENDS)]
-    if importlib.util.find_spec(package) is None:
-        raise ContextError(f"backend={backend!r} needs {package}. Install it with: {remedy}")
+    if arguments.choice("backend", backend, BACKENDS) != HOROVOD:
+        extras.require(f"backend={backend!r}", _PACKAGES[backend])
+    elif not extras.is_installed("horovod"):
+        raise ContextError(
+            "backend='horovod' needs Horovod, which is not installed. "
+            f"{extras.remedy(extra='horovod')} Then run `orca install-horovod`."
+        )
 
 
 def _bind_config(fn: Any, config: Any) -> Loop:

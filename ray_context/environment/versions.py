@@ -13,14 +13,10 @@ from types import ModuleType
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from ray_context.environment import extras
 from ray_context.errors import ContextError
 
 _SUPPORTED = {"ray": ">=2.61,<3", "pyspark": ">=3.5,<5", "raydp": ">=1.6.5,<1.7"}
-_REQUIREMENTS = {
-    "ray": f"ray[default]{_SUPPORTED['ray']}",
-    "pyspark": f"pyspark{_SUPPORTED['pyspark']}",
-    "raydp": "orca-estimator[raydp]",
-}
 # The Java releases that Spark supports, from each version on. Spark 3.5's Arrow fails on Java 21.
 _JAVA_FOR_SPARK = {(3, 5): (8, 11, 17), (4, 0): (17, 21), (4, 2): (17, 21, 25)}
 _JAVA_SECONDS = 60
@@ -28,11 +24,12 @@ _JAVA_SECONDS = 60
 
 def require(package: str) -> ModuleType:
     """Imports ray, pyspark or raydp. Raises ContextError if it is missing or unsupported."""
-    remedy = f"Run: pip install '{_REQUIREMENTS[package]}'"
+    extras.require("This call", package)
+    remedy = extras.remedy(package)
     try:
         module = importlib.import_module(package)
     except ImportError as error:
-        raise ContextError(f"This needs {package}, which is missing ({error}). {remedy}") from error
+        raise ContextError(f"{package} cannot be imported: {error}. {remedy}") from error
     if Version(module.__version__).base_version not in SpecifierSet(_SUPPORTED[package]):
         raise ContextError(
             f"{package} {module.__version__} is not supported: the supported versions are "

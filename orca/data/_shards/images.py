@@ -16,6 +16,7 @@ from orca.data._shards import rows
 from orca.data._shards.shard_rdd import ShardKind, ShardRDD
 from orca.data._storage.task_access import TaskAccess
 from orca.data.shard import SparkXShards
+from ray_context.environment import extras
 
 _DEFAULT_TYPE = ".jpg"
 _USUAL_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -128,11 +129,7 @@ def _load_image(access: TaskAccess, file: storage.Location, mode: str | None = "
 
 
 def _import_pillow() -> Any:
-    try:
-        from PIL import Image
-    except ImportError:
-        raise ImportError(
-            "read_images needs Pillow, on the driver and in the executors. Install it with "
-            "pip install 'orca-estimator[images]'."
-        ) from None
+    extras.require("read_images", "PIL")
+    from PIL import Image
+
     return Image

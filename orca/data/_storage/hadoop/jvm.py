@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 from orca.data._storage.store import ERRNO_DAMAGED
 from orca.data._storage.timeouts import ProgressCounter, call_with_timeout, timeout_seconds
+from ray_context.environment import extras
 
 _T = TypeVar("_T")
 _START_SECONDS = 120
@@ -113,6 +114,8 @@ def standalone(extra_class_path: tuple[str, ...] = ()) -> Jvm:
 
 
 def _start(class_path: str) -> tuple[subprocess.Popen[bytes], Jvm]:
+    feature = "A Hadoop address, such as hdfs://, is reached through Java and Spark's jars, so it"
+    extras.require(feature, "py4j", extra="spark")
     from py4j.java_gateway import GatewayParameters, JavaGateway  # Most workers never need it.
 
     java_home, env = os.environ.get("JAVA_HOME"), dict(os.environ, CLASSPATH=class_path)
@@ -148,8 +151,8 @@ def _start(class_path: str) -> tuple[subprocess.Popen[bytes], Jvm]:
             stderr.seek(0)
             cause = stderr.read().decode(errors="replace").strip()[-500:] or error
             raise OSError(
-                f"this process has no Spark, and Hadoop's client did not start without it: {cause}"
-                ". Set JAVA_HOME and SPARK_HOME here, or do this on the driver while Spark runs"
+                "a Hadoop address needs Java and Spark's jars, and Hadoop's client did not start: "
+                f"{cause}. Install Java 17, and set JAVA_HOME and SPARK_HOME in this process"
             ) from None
 
 

@@ -39,7 +39,7 @@ def test_an_address_with_no_host_needs_the_configuration():
 def test_without_java_the_error_points_to_the_driver(tmp_path):
     with (
         hadoop_environment(tmp_path, JAVA_HOME=tmp_path),
-        pytest.raises(CheckpointError, match=r"has no Spark.*JAVA_HOME.*on the driver"),
+        pytest.raises(CheckpointError, match=r"needs Java and Spark.s jars.*JAVA_HOME"),
     ):
         storage.read("hdfs:///models/m.pt")
 
