@@ -46,6 +46,7 @@ _QUOTED_FRAME = re.compile(
     r'^( +)File "(.+)", line (\d+), in (\S+).*\n?(?:\1 +(?!File ")\S.*\n?)*', re.MULTILINE
 )
 _KERAS_LAYER = re.compile(r"Exception encountered when calling (.+)\.$", re.MULTILINE)
+_GRAPH_NODE = re.compile(r"^\s*\[\[\{\{node (\S+)\}\}\]\].*", re.MULTILINE)
 _TEXT_AROUND_FRAMES = re.compile(
     r"^.*(\(most recent call last\)|in user code|Graph execution error):$"
     r"|^ *(Call a|A)rguments received by .*(\n.*\S.*)*|\x1b\[\d+m",
@@ -253,8 +254,8 @@ def _quotes_frames(text: object) -> bool:
 
 def _without_frames(message: str, error: BaseException) -> str:
     """Returns a message without its quoted frames, and without the text that introduces them."""
-    layers = _KERAS_LAYER.findall(message)
-    for pattern in (_QUOTED_FRAME, _TEXT_AROUND_FRAMES, _KERAS_LAYER):
+    layers = _KERAS_LAYER.findall(message) or _GRAPH_NODE.findall(message)
+    for pattern in (_QUOTED_FRAME, _TEXT_AROUND_FRAMES, _KERAS_LAYER, _GRAPH_NODE):
         message = pattern.sub("", message)
     own_type = f"{type(error).__name__}:"
     lines = (line.strip().removeprefix(own_type).strip() for line in message.splitlines())

@@ -22,7 +22,7 @@ class Kernel:
     def __init__(self, manager, client):
         self._manager, self._client = manager, client
 
-    def run(self, code, *, stop_at=None):
+    def run(self, code, *, stop_at=None, fails=False):
         """Runs a cell, and presses stop once `stop_at` is true of the progress bar's text."""
         own, cell, pressed = self._client.execute(code, stop_on_error=False), Cell(), None
         deadline = time.monotonic() + _CELL_SECONDS
@@ -43,7 +43,7 @@ class Kernel:
             elif kind == "execute_result":
                 cell.result = content["data"]
             elif kind == "error":
-                assert pressed is not None, "\n".join(content["traceback"])
+                assert fails or pressed is not None, "\n".join(content["traceback"])
                 cell.error = content
             elif content.get("execution_state") == "idle":
                 cell.stopped_after = pressed and time.monotonic() - pressed

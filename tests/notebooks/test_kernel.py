@@ -150,3 +150,14 @@ def test_a_loop_of_ones_own_has_the_bar_too(kernel):
     assert cell.bars == 1
     assert cell.frames[-1].startswith("run: <b>=0.5, took ")
     assert "&lt;b&gt;=0.5" in cell.html
+
+
+def test_an_error_shows_the_cell_and_the_line_that_raised_it(kernel):
+    kernel.run("class Bad(Callback):\n    def after_train_iter(self, runner):\n        {}['age']")
+    cell = kernel.run("estimator.fit(rows, callbacks=[Bad()], **COLUMNS)", fails=True)
+    text = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(cell.error["traceback"]))
+    print(text)
+    assert re.search(r"Cell In\[\d+\], line 3, in after_train_iter\n    {}\['age'\]", text)
+    assert "File " not in text
+    assert len([line for line in text.splitlines() if line.strip("- ")]) <= 12
+    assert cell.streams == {"stdout": "", "stderr": ""}

@@ -267,3 +267,16 @@ def test_without_horovod_the_error_names_the_command(context, monkeypatch):
     monkeypatch.setitem(sys.modules, "horovod.runner.http.http_server", None)
     with pytest.raises(ContextError, match="`orca install-horovod`"):
         HorovodRayRunner(context)
+
+
+def test_an_error_shows_only_the_users_frames(context):
+    def script():
+        return {}["age"]
+
+    with HorovodRayRunner(context, num_workers=2) as runner, pytest.raises(WorkerError) as caught:
+        runner.run(script)
+    assert str(caught.value).splitlines()[1:3] == [
+        f'  File "{__file__}", line {script.__code__.co_firstlineno + 1}, in script',
+        '    return {}["age"]',
+    ]
+    assert [entry.path.name for entry in caught.traceback] == ["test_runner.py"]

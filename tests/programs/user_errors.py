@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from orca import OrcaContext, init_orca_context, train
-from orca.automl import AutoEstimator, hp
+from orca.automl import hp
+from orca.automl.auto_estimator import AutoEstimator
 from orca.data import XShards
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback

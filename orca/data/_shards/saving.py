@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from learn.errors import ArgumentError
 from learn.state.archive import FileFormat
 from orca.data import storage
-from orca.data._shards.shard_rdd import ShardKind, ShardRDD, reraise_input_errors
+from orca.data._shards.shard_rdd import ShardKind, ShardRDD
+from orca.data._shards.task_errors import reraise_task_errors
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -26,7 +27,7 @@ def save(shards: ShardRDD, path: Any, batch_size: int) -> None:
     address = storage.for_spark(folder)
     shards = shards.with_cache()
     header = {**FORMAT.header(), "holds": shards.kind().value}
-    with reraise_input_errors():
+    with reraise_task_errors():
         # The identity map makes Spark pickle them afresh, whichever serializer the RDD has.
         shards.rdd.map(lambda shard: shard).saveAsPickleFile(address, batch_size)
     storage.write(folder / _HEADER_FILE, json.dumps(header).encode())

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from learn import errors
 from orca.data._shards.stats import ShardStats
+from orca.data._shards.task_errors import reraise_task_errors
 from ray_context.errors import ContextError
 
 if TYPE_CHECKING:
     from pyspark import RDD
-
-_INPUT_ERROR = re.compile(r"^learn\.errors\.(\w+Error): (.*)$", re.MULTILINE)
 
 _BY_RDD_ID: weakref.WeakValueDictionary[int, ShardRDD] = weakref.WeakValueDictionary()
 # The garbage collector may run in the middle of a call to the JVM, so a finalizer only adds its RDD
@@ -118,7 +116,7 @@ class ShardRDD:
 
     def take(self, count: int) -> list[Any]:
         self._check_spark_is_running()
-        with reraise_input_errors():
+        with reraise_task_errors():
             return self.rdd.take(count)
 
     def cache(self) -> ShardRDD:
@@ -225,22 +223,9 @@ class ShardRDD:
 
 
 def collect(rdd: RDD) -> list[Any]:
-    """Collects any RDD under `reraise_input_errors`."""
-    with reraise_input_errors():
+    """Collects any RDD under `reraise_task_errors`."""
+    with reraise_task_errors():
         return rdd.collect()
-
-
-@contextmanager
-def reraise_input_errors() -> Iterator[None]:
-    """Raises an executor's DataError or ArgumentError on the driver, without Java's stack trace."""
-    from py4j.protocol import Py4JJavaError
-
-    try:
-        yield
-    except Py4JJavaError as error:
-        if match := _INPUT_ERROR.search(str(error)):
-            raise getattr(errors, match[1])(match[2]) from None
-        raise
 
 
 def _unpersist_unused_rdds() -> None:

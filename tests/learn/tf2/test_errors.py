@@ -62,7 +62,7 @@ def broken_loss(keras):
 
 
 def stock_layers(keras):
-    layers = keras.layers.Embedding(4, 1), keras.layers.Flatten(), keras.layers.Dense(1)
+    layers = keras.Input((2,)), keras.layers.Embedding(4, 1), keras.layers.GlobalAvgPool1D()
     return compiled(keras, *layers), "= 9 is not in [0, 4)", "embedding"
 
 
@@ -94,7 +94,6 @@ def test_the_error_is_short_and_has_the_users_line(case, keras):
     on_worker = caught.value.with_traceback(caught.value.__traceback__.tb_next)
     error = ErrorReport.of(on_worker).to_error(0)
     printed = "".join(traceback.format_exception(error))
-    print(printed)
     assert message in printed.splitlines()[0]
     assert line in str(error)
     assert len(printed.splitlines()) <= 15
