@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from learn.metric_names import Results, with_old_keys
+
 _PLAIN_TYPES = (
     *(collections.OrderedDict, collections.Counter, collections.defaultdict, collections.deque),
     *(list, dict, set, int, float, complex),
@@ -35,6 +37,7 @@ class Codec:
 
     def dumps_entries(self, entries: dict[Any, Any]) -> bytes:
         """Encodes a dict without those of its entries that are not plain."""
+        entries = with_old_keys(entries) if isinstance(entries, Results) else entries
         if (whole := self.dumps(entries)) is not None:
             return whole
         return self.dumps_entries({k: v for k, v in entries.items() if self.dumps((k, v))})
@@ -108,6 +111,8 @@ class _Pickler(pickle.Pickler):
             return unpack_scalar, (pack_array(value),)
         if (packed := self._codec.pack_tensor(value)) is not None:
             return unpack_tensor, (packed,)
+        if isinstance(value, Results):  # A callback may keep `runner.epoch_stats`.
+            return value.__reduce__()
         if type(value) in _PLAIN_TYPES or any(value is allowed for allowed in _ALLOWED_GLOBALS):
             return NotImplemented
         raise pickle.PicklingError("not plain")

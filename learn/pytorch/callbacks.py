@@ -1,13 +1,20 @@
 """The callbacks that extend the training loop. Each worker runs its own copy of a callback."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Self
 
+from learn import metric_names
 from learn.errors import ArgumentError
 from learn.pytorch import loop
 from learn.pytorch.data import tensors
 from learn.pytorch.runner_view import RunnerView
+
+# The hooks in which the user's code can add statistics of its own to an epoch.
+_HOOKS_WITH_STATS = (
+    *("after_iter", "after_train_iter"),
+    *("after_epoch", "after_val_epoch", "after_train_epoch"),
+)
 
 
 class Callback:
@@ -37,12 +44,15 @@ class Callback:
         """Runs after each batch of training, validation or prediction."""
 
     def before_train_epoch(self, runner: RunnerView) -> None:
+        """Runs before each training epoch. By default, it calls `before_epoch`."""
         self.before_epoch(runner)
 
     def before_val_epoch(self, runner: RunnerView) -> None:
+        """Runs before each pass of validation. By default, it calls `before_epoch`."""
         self.before_epoch(runner)
 
     def before_pred_epoch(self, runner: RunnerView) -> None:
+        """Runs before each pass of prediction. By default, it calls `before_epoch`."""
         self.before_epoch(runner)
 
     def after_train_epoch(self, runner: RunnerView) -> None:
@@ -50,18 +60,23 @@ class Callback:
         self.after_epoch(runner)
 
     def after_val_epoch(self, runner: RunnerView) -> None:
+        """Runs after each pass of validation. By default, it calls `after_epoch`."""
         self.after_epoch(runner)
 
     def after_pred_epoch(self, runner: RunnerView) -> None:
+        """Runs after each pass of prediction. By default, it calls `after_epoch`."""
         self.after_epoch(runner)
 
     def before_train_iter(self, runner: RunnerView) -> None:
+        """Runs before each batch of training. By default, it calls `before_iter`."""
         self.before_iter(runner)
 
     def before_val_iter(self, runner: RunnerView) -> None:
+        """Runs before each batch of validation. By default, it calls `before_iter`."""
         self.before_iter(runner)
 
     def before_pred_iter(self, runner: RunnerView) -> None:
+        """Runs before each batch of prediction. By default, it calls `before_iter`."""
         self.before_iter(runner)
 
     def after_train_iter(self, runner: RunnerView) -> None:
@@ -69,9 +84,11 @@ class Callback:
         self.after_iter(runner)
 
     def after_val_iter(self, runner: RunnerView) -> None:
+        """Runs after each batch of validation. By default, it calls `after_iter`."""
         self.after_iter(runner)
 
     def after_pred_iter(self, runner: RunnerView) -> None:
+        """Runs after each batch of prediction. By default, it calls `after_iter`."""
         self.after_iter(runner)
 
     def every_n_epoch(self, runner: RunnerView, n: int) -> bool:
@@ -116,6 +133,14 @@ class MainCallback(Callback):
         """Leaves a NumPy array in `runner.output`, or a tuple or dict of them."""
         state = runner.train_state
         state.output = tensors.map_tensors(tensors.to_numpy, loop.call_model(state, state.batch))
+
+
+class ReadsStats:
+    """A callback that looks up statistics of an epoch by names that the user has given it."""
+
+    def check_names(self, keys: Collection[str]) -> None:
+        """Raises if one of its names matches none of these keys."""
+        raise NotImplementedError
 
 
 class CallbackList:
@@ -163,6 +188,27 @@ class CallbackList:
             if hasattr(callback, hook)
         )
 
+    def check_names(
+        self, metrics: Collection[str], has_validation: bool, operator_overrides: Collection[str]
+    ) -> None:
+        """Raises before training if a callback needs a statistic that no epoch will have.
+
+        If the user's code can add statistics, the callback checks its names after the first epoch.
+        """
+        if operator_overrides or any(map(_may_add_stats, self._callbacks)):
+            return
+        keys = ["loss", "last_loss", "restarts", *metric_names.TIMES]
+        if has_validation:
+            keys += (f"val_{name.lower()}" for name in ("loss", "num_samples", *metrics))
+        for callback in self._callbacks:
+            if isinstance(callback, ReadsStats):
+                callback.check_names(keys)
+
     def has_custom_callback(self) -> bool:
         """Returns whether there is any callback besides a default `MainCallback`."""
         return any(type(callback) is not MainCallback for callback in self._callbacks)
+
+
+def _may_add_stats(callback: Callback) -> bool:
+    modules = (getattr(getattr(callback, hook), "__module__", "") for hook in _HOOKS_WITH_STATS)
+    return not all(str(module).startswith(("learn.", "orca.learn.")) for module in modules)

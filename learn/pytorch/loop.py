@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from learn import metric_names
 from learn.creators import create
 from learn.data.batches import BatchSource, Share
 from learn.data.plan import derive_seed
@@ -62,6 +63,7 @@ def train(state: TrainState, batches: BatchSource[Any], callbacks: Callbacks) ->
         _set_end_of_fit(state, batches)
         if not callbacks.overrides("on_lr_adjust"):
             state.schedule.check_plateau_mode()
+        callbacks.check_names(state.metrics, validation is not None, state.operator_overrides)
         if recovery.restore_if_finished():
             return []
         callbacks.call("before_run")
@@ -121,9 +123,10 @@ def _run_epoch(
     if not callbacks.overrides("on_lr_adjust"):
         state.schedule.step_on_plateau(stats.overall)
     reporting.add_profile(state, stats)
-    state.epoch_stats = stats.overall
+    state.epoch_stats = epoch_stats = metric_names.of_fit(stats.overall)
     with state.model_mode(training=True):
         callbacks.call("after_train_epoch")
+    stats = Stats(metric_names.as_reported(epoch_stats), stats.own)  # with what the hooks added
     reporting.add_to_history(state, stats)
     recovery.snapshot_epoch(stats)
     return stats
@@ -296,7 +299,8 @@ def _end_step(state: TrainState, epoch: EpochState) -> None:
     meter.count_step(step_info.rows)
     loss = loss.item() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else loss
     meter.add("train_loss", loss, step_info.loss_weight, step_info.is_sum)
-    state.metrics_stats = epoch.operator_stats | {"train_loss": loss, "num_samples": step_info.rows}
+    step_stats = epoch.operator_stats | {"train_loss": loss, "num_samples": step_info.rows}
+    state.metrics_stats = metric_names.of_fit(step_stats)
     state.callbacks.call("after_train_iter")
     reporting.add_step_stats(state, meter)
     assert state.finite_check is not None

@@ -1,4 +1,4 @@
-"""The `runner` argument of a callback's hooks. docs/callbacks.md describes its attributes."""
+"""The `runner` argument of a callback's hooks. See docs/reference/callbacks.md."""
 
 import os
 from operator import attrgetter

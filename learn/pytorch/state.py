@@ -1,6 +1,6 @@
 """The state of one worker, which the training loop and its helpers read and change."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -48,6 +48,10 @@ class Callbacks(Protocol):
 
     def overrides(self, *hooks: str) -> bool:
         """Returns whether any callback replaces the default of any of these hooks."""
+
+    def check_names(
+        self, metrics: Collection[str], has_validation: bool, operator_overrides: Collection[str]
+    ) -> None: ...
 
     def has_custom_callback(self) -> bool:
         """Returns whether there is any callback besides a default `MainCallback`."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from learn import metric_names
 from learn.creators import create
 from learn.data.batches import BatchSource, Share
 from learn.data.plan import derive_seed
@@ -58,11 +59,11 @@ def validate(state: TrainState, batches: BatchSource[Any], max_steps: int | None
                     results, own_results = _run_operator(state, current)
             if state.interrupted:
                 return Stats({}, {})
-            state.metrics_stats = results
+            state.metrics_stats = named = metric_names.of_torch_evaluation(results)
             state.callbacks.call("after_val_epoch")
     finally:
         state.current_validation = None
-    return Stats(results, current.meter.validation_stats() | own_results)
+    return Stats(metric_names.as_reported(named), current.meter.validation_stats() | own_results)
 
 
 def _batches(state: TrainState, current: ValidationState, shares: Iterator[Share[Any]]) -> Batches:

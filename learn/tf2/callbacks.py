@@ -15,7 +15,8 @@ from typing import Any
 
 from learn.distributed.channel import Channel, File
 from learn.errors import ArgumentError
-from learn.tf2.adapters.library import is_stock, keras_of, library_of
+from learn.tf2.adapters.library import is_a, is_stock, keras_of, library_of
+from learn.tf2.monitors import Monitor
 from learn.tf2.strategy import Strategy
 
 # The stock callbacks that write files, each with the attribute that holds its path.
@@ -31,11 +32,6 @@ _BATCH_HOOKS = tuple(
 # Within an epoch, log files are sent no more often than this, because the driver has to rewrite a
 # remote file to append to it.
 _LOG_INTERVAL_SECONDS = 10.0
-
-
-def is_a(callback: Any, *stock_names: str) -> bool:
-    """Returns whether the callback is an instance of one of these classes, in either Keras."""
-    return any(is_stock(kind) and kind.__name__ in stock_names for kind in type(callback).__mro__)
 
 
 def path_attribute(callback: Any) -> str | None:
@@ -66,6 +62,7 @@ class CallbackList:
         has_batch_hooks: Whether any callback here has a batch hook. If not, the loop skips those.
         may_stop_mid_epoch: Whether a callback on any worker could set `stop_training` after a
             step. The workers then have to vote after each step.
+        monitors: The names that the callbacks of all ranks read from the logs.
         by_name: The callbacks, under names that are the same on every worker.
     """
 
@@ -96,11 +93,20 @@ class CallbackList:
             if rank and is_stock(type(callback)) and hasattr(callback, "verbose"):
                 callback.verbose = 0
 
+        self.monitors: list[Monitor] = []
+        in_order = []
+        for index, callback in enumerate(callbacks):
+            is_local = any(callback is other for other in local)
+            if Monitor.applies_to(callback):
+                self.monitors.append(Monitor(callback, callbacks[:index]))
+                in_order += [self.monitors[-1].hook()] if is_local else []
+            in_order += [callback] if is_local else []
+
         # This callback comes last, so that it sees what the others add to the logs.
         recorder = keras.callbacks.LambdaCallback(on_epoch_end=self._record_logs)
         self._epoch_logs: dict[str, Any] = {}
         self.hooks = keras.callbacks.CallbackList(
-            [*local, recorder], add_history=True, model=model, **params
+            [*in_order, recorder], add_history=True, model=model, **params
         )
         self.by_name = {"History": self.hooks._history} | {
             f"{type(callback).__name__} {index}": callback

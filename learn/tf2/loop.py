@@ -5,14 +5,17 @@ method reads ahead on another thread, shows callbacks only this worker's logs, a
 the workers to agree on ending an epoch.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from learn.data.batches import BatchSource, Share
+from learn import metric_names
+from learn.data.batches import BatchSource
 from learn.seeding import seeded_python
 from learn.tf2 import validation
+from learn.tf2.adapters.library import overrides
 from learn.tf2.callbacks import CallbackList
 from learn.tf2.distributed import replicas
 from learn.tf2.metrics.collection import Logs
@@ -100,7 +103,7 @@ def _train_epoch(
     callbacks.hooks.on_epoch_begin(epoch)
     recovery.after_epoch_begin()
 
-    meter = _train_steps(state, batches.train, callbacks, recovery, epoch)
+    meter = _train_steps(state, batches, callbacks, recovery, epoch)
     recovery.finite_check.raise_if_any_failed()  # before validation and callbacks see the weights
     if state.interrupted:
         return None
@@ -116,7 +119,11 @@ def _train_epoch(
         )
         if state.interrupted:
             return None
-        logs |= {f"val_{name}": value for name, value in scores.items()}
+        validation_logs = {f"val_{name}": value for name, value in scores.items()}
+        _check_names(state, callbacks, logs, validation_logs)
+        logs |= validation_logs
+    elif batches.validation is None:
+        _check_names(state, callbacks, logs, ())
 
     state.epoch_logs = callbacks.on_epoch_end(epoch, logs)
     results = state.epoch_logs | statistics | {"restarts": recovery.restarts}
@@ -127,17 +134,23 @@ def _train_epoch(
 
 def _train_steps(
     state: TrainState,
-    source: BatchSource[Any],
+    batches: Batches,
     callbacks: CallbackList,
     recovery: Recovery,
     epoch: int,
 ) -> Meter:
     """Runs the training steps that are left in the epoch."""
+    source = batches.train
     meter, shares = recovery.open_epoch(source)
     if meter.steps and callbacks.may_stop_mid_epoch and state.model.stop_training:
         return meter  # A callback had ended this epoch just before the restart.
     for share in meter.time_waits(shares):
-        _train_step(state, share, callbacks, recovery, meter)
+        data = state.input_adapter.with_class_weights(share.batch, state.options.class_weight)
+        if not meter.steps:
+            state.prepare_steps("train", data, state.epoch_seed)
+            recovery.register_new_weights()
+            _check_names_before_training(state, batches, callbacks, data)
+        _train_step(state, data, share.rows, callbacks, recovery, meter)
         recovery.finite_check.after_step(_loss_in(meter.last_logs))
         report_progress(state, callbacks, meter, source.steps, epoch + 1)
         stops = state.interrupted or (callbacks.may_stop_mid_epoch and _agree_to_stop(state))
@@ -148,28 +161,55 @@ def _train_steps(
 
 
 def _train_step(
-    state: TrainState, share: Share[Any], callbacks: CallbackList, recovery: Recovery, meter: Meter
+    state: TrainState,
+    data: Any,
+    rows: int,
+    callbacks: CallbackList,
+    recovery: Recovery,
+    meter: Meter,
 ) -> None:
     """Trains on this worker's share of one global batch."""
     step = meter.steps
-    data = state.input_adapter.with_class_weights(share.batch, state.options.class_weight)
-    if step == 0:
-        state.prepare_steps("train", data, state.epoch_seed)
-        recovery.register_new_weights()
     if callbacks.has_batch_hooks:
         callbacks.hooks.on_train_batch_begin(step)
 
     # This runs the model's train_step: the forward and backward passes, the all-reduce of the
     # gradients, and the optimizer's step. The vote on stopping travels with the gradients.
     wants_stop = state.channel.stop_requested() or recovery.finite_check.has_failed
-    logs, any_wants_stop = state.steps.run("train", data, share.rows, wants_stop)
+    logs, any_wants_stop = state.steps.run("train", data, rows, wants_stop)
     state.progress.global_step += 1
     state.interrupted |= any_wants_stop
-    meter.add_step(share.rows, logs)
+    meter.add_step(rows, logs)
 
     if callbacks.has_batch_hooks:
         callbacks.hooks.on_train_batch_end(step, dict(meter.last_logs))
     state.check_replicas_after_first_step()
+
+
+def _check_names_before_training(
+    state: TrainState, batches: Batches, callbacks: CallbackList, data: Any
+) -> None:
+    """Checks the names against the traced step. Any that are still unknown wait for the epoch."""
+    if not (keys := state.steps.log_keys(data)):
+        return
+    if batches.validation is None:
+        _check_names(state, callbacks, keys, ())
+    elif not overrides(state.model, "train_step", "test_step"):
+        _check_names(state, callbacks, keys, [f"val_{key}" for key in keys])
+
+
+def _check_names(
+    state: TrainState,
+    callbacks: CallbackList,
+    train_keys: Collection[str],
+    validation_keys: Collection[str],
+) -> None:
+    """Raises if a callback's `monitor=` or a search's `metric=` matches none of the logs."""
+    for monitor in callbacks.monitors:
+        monitor.check(train_keys, validation_keys)
+    if state.options.search_metric is not None:
+        keys = [*train_keys, *validation_keys]
+        metric_names.require(state.options.search_metric, keys, "metric=")
 
 
 def _agree_to_stop(state: TrainState) -> bool:

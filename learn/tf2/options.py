@@ -17,6 +17,7 @@ class Options:
     validation_freq: int | Collection[int] = 1
     class_weight: Mapping[int, float] | None = None
     data_config: Any = None  # reaches a data creator as config["data_config"]
+    search_metric: str | None = None  # the name of a result that a search needs from each epoch
 
     def validates_after(self, epoch: int) -> bool:
         """Returns whether `validation_freq` asks for validation after this epoch, from 0."""

@@ -163,6 +163,11 @@ class StepFunctions:
         self._first_step = global_step
         self._trace_for(kind, data)
 
+    def log_keys(self, data: Any) -> list[str] | None:
+        """Returns the keys of the train step's logs, or None if it runs eagerly, with no trace."""
+        outputs = self._trace_for("train", data).outputs
+        return None if outputs is None else list(outputs[0])
+
     def drop_stale_traces(self) -> None:
         """Forgets all traces if a callback has changed a Python value that their graphs hold."""
         if self.changes.pop_needs_retrace():

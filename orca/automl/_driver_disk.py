@@ -80,7 +80,7 @@ class _Handler(fs.FileSystemHandler):
         return pa.PythonFile(_Upload(partial(self._call, "write", path, "ab")), "w")
 
     def delete_root_dir_contents(self) -> None:
-        raise PermissionError("The driver's root folder is not Tune's to empty.")
+        raise PermissionError("Tune is not allowed to empty the driver's root folder.")
 
 
 class _Upload(io.BytesIO):

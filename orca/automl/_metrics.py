@@ -48,9 +48,9 @@ def _accuracy(true: np.ndarray, predicted: np.ndarray, threshold: float | None =
         return np.mean(predicted.argmax(-1) == true.argmax(-1))
     if threshold is None and ((predicted < 0) | (predicted > 1)).any():
         raise DataError(
-            "accuracy would cut the model's outputs at 0.5, but some lie outside [0, 1], so they "
-            "may be logits. Compile the model with metrics=['accuracy'], or pass metric= a "
-            "function of (y_true, y_pred)."
+            "The metric 'accuracy' compares the model's outputs with 0.5, but some lie outside "
+            "[0, 1], so they may be logits. Compile the model with metrics=['accuracy'], or set "
+            "metric= to a function of (y_true, y_pred)."
         )
     return np.mean((predicted > (0.5 if threshold is None else threshold)) == true)
 
@@ -89,8 +89,8 @@ class MetricScorer:
             return _as_number(self.metric(true, predicted))
         if not are_arrays:
             raise DataError(
-                f"{self.metric} takes one output and one label. For a model with several, pass "
-                "metric= a function of (y_true, y_pred) that picks them."
+                f"The metric {self.metric!r} takes one output and one label, but this model has "
+                "several. Set metric= to a function of (y_true, y_pred) that picks them."
             )
         if self.metric == "accuracy" and from_logits:
             return float(_accuracy(true.astype(float), predicted.astype(float), threshold=0))
@@ -115,12 +115,12 @@ def _concatenate(parts: Sequence[Any]) -> Any:
 def _as_number(value: Any) -> float:
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise ArgumentError(f"metric= must return one number, and returned {value!r}.")
+        raise ArgumentError(f"The metric function must return one number, not {value!r}.")
     return float(array.item())
 
 
 def _shape_error(name: str, true: np.ndarray, predicted: np.ndarray) -> DataError:
     return DataError(
-        f"{name} cannot compare labels of the shape {true.shape} with outputs of the shape "
-        f"{predicted.shape}. Change the model's last layer, label_cols or the metric."
+        f"The metric {name!r} cannot compare labels of the shape {true.shape} with outputs of the "
+        f"shape {predicted.shape}. Change the model's last layer, label_cols or the metric."
     )

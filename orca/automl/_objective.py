@@ -7,47 +7,38 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from learn import metric_names, metrics
 from learn.creators import count_arguments, unwrap_partial
 from learn.errors import ArgumentError
 from orca.automl._metrics import FORMULAS, HIGHER_IS_BETTER, MetricScorer
 from orca.learn import _arguments as arguments
 
-# The name under which a trial's estimator computes the metric. Its statistics prefix it with val_.
-SCORE_METRIC = "orca_score"
-SCORE_KEY = f"val_{SCORE_METRIC}"
 # A failed trial's last result has a summary of the error under this key.
 ERROR_KEY = "error"
 
-_LOSS_KEY = "val_loss"
-# Keras reports a metric under its short or its long name, depending on its version and on how the
-# model was compiled.
-_KERAS_LONG_NAMES = {
-    "acc": "accuracy",
-    "ce": "crossentropy",
-    "kld": "kl_divergence",
-    "mae": "mean_absolute_error",
-    "mape": "mean_absolute_percentage_error",
-    "mse": "mean_squared_error",
-    "msle": "mean_squared_logarithmic_error",
+# The metrics of `orca.learn.metrics` that a search of torch models can name. They are used before
+# a formula of the same name, because they infer from the loss whether the outputs are logits.
+TORCH_METRICS = {
+    metric.__name__.lower(): metric
+    for metric in (
+        *(metrics.Accuracy, metrics.AUC, metrics.F1Score, metrics.Precision, metrics.Recall),
+        *(metrics.BinaryAccuracy, metrics.CategoricalAccuracy, metrics.SparseCategoricalAccuracy),
+        *(metrics.Top5Accuracy, metrics.BinaryCrossEntropy, metrics.CategoricalCrossEntropy),
+        *(metrics.SparseCategoricalCrossEntropy, metrics.KLDivergence, metrics.Poisson),
+    )
 }
-# Tune, an epoch's statistics or the table of results already use these keys. A metric function
-# with one of these names is reported as "score" instead.
-_RESERVED_KEYS = (
-    *("config", "date", "done", "hostname", "pid", "timestamp", "trial_id", "training_iteration"),
-    *("epoch", "epochs", "best_epoch", "restarts", "seconds", "status", "loss"),
-    *(_LOSS_KEY, ERROR_KEY),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
     """The validated `metric`, `metric_mode`, `metric_threshold` and `epochs` of a search."""
 
-    name: str
+    name: str  # The metric's name among the results of an epoch, such as "val_mae".
+    old_key: str  # The table of results also finds the metric's column by this key.
     mode: str  # Either "min" or "max".
     epochs: int
     threshold: float | None
-    scorer: MetricScorer | None  # It is None if the estimator already computes the metric.
+    scorer: MetricScorer | None  # It is None unless the metric is a formula or a function.
     # This is set when there is a scheduler, because Tune's schedulers never rank NaN as poor.
     stop_on_nan: bool = False
 
@@ -56,33 +47,28 @@ class Objective:
         metric: Any, mode: Any, threshold: Any, epochs: Any, *, has_compiled_metrics: bool
     ) -> Objective:
         """Validates the arguments. With `has_compiled_metrics`, any metric name may be valid."""
-        scorer, default_mode = None, None
-        if metric is None or metric in ("loss", _LOSS_KEY):
-            name, default_mode = _LOSS_KEY, "min"
-        elif isinstance(metric, str) and metric.lower() in FORMULAS:
-            name = metric.lower()
-            scorer, default_mode = MetricScorer(name), "max" if name in HIGHER_IS_BETTER else "min"
-        elif callable(metric):
-            if count_arguments(metric, "metric=", "y_true", "y_pred") < 2:
-                raise ArgumentError(f"metric= takes a function of (y_true, y_pred), not {metric}.")
-            name, scorer = getattr(unwrap_partial(metric), "__name__", ""), MetricScorer(metric)
-            name = name if name.isidentifier() and name not in _RESERVED_KEYS else "score"
-        elif has_compiled_metrics and isinstance(metric, str) and mode is not None:
-            name = metric.removeprefix("val_")
+        scorer: MetricScorer | None
+        if callable(metric):
+            old_key = _function_name(metric)
+            name, scorer, default_mode = f"val_{old_key.lower()}", MetricScorer(metric), None
         else:
-            hint = " For one that the model is compiled with, pass metric_mode= too."
-            try:
-                name = arguments.choice("metric", metric, FORMULAS)
-            except ArgumentError as error:
-                raise ArgumentError(f"{error}{hint if has_compiled_metrics else ''}") from None
-        mode = default_mode if mode is None else mode
-        if mode is None:
-            raise ArgumentError("A function as metric= needs metric_mode='min' or 'max'.")
+            metric = "loss" if metric is None else metric
+            name, old_key = _name_of(metric, has_compiled_metrics), metric.removeprefix("val_")
+            scorer, default_mode = None, metric_names.mode_of(name)
+            if name.startswith("val_") and (formula := name.removeprefix("val_")) in FORMULAS:
+                scorer = MetricScorer(formula)
+                default_mode = "max" if formula in HIGHER_IS_BETTER else "min"
+        if mode is None and default_mode is None:
+            raise ArgumentError(
+                f"orca cannot tell whether a lower or a higher {old_key!r} is better. Pass "
+                "metric_mode='min' or metric_mode='max'."
+            )
         if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
             raise ArgumentError(f"metric_threshold must be a number, not {threshold!r}.")
         return Objective(
             name=name,
-            mode=arguments.choice("metric_mode", mode, ("min", "max")),
+            old_key=old_key,
+            mode=arguments.choice("metric_mode", mode or default_mode, ("min", "max")),
             epochs=arguments.count("epochs", epochs),
             threshold=None if threshold is None else float(threshold),
             scorer=scorer,
@@ -90,11 +76,10 @@ class Objective:
 
     def to_tune_result(self, stats: dict[str, Any]) -> dict[str, Any]:
         """Returns an epoch's statistics with the score under `name`, and Tune's "done" flag."""
-        score = stats[self._score_key(stats)]
+        score = stats[metric_names.require(self.name, stats, "metric=")]
         is_done = self.completes_trial(score, stats["epoch"])
         is_done = is_done or (self.stop_on_nan and math.isnan(score))
-        result = {key: value for key, value in stats.items() if key != SCORE_KEY}
-        return result | {self.name: score, "done": is_done}
+        return dict(metric_names.of_fit(stats)) | {self.name: score, "done": is_done}
 
     def completes_trial(self, score: float, epochs: int) -> bool:
         """Returns whether a trial has run all its epochs or has reached the threshold."""
@@ -110,21 +95,26 @@ class Objective:
             return not math.isnan(score)
         return score < than if self.mode == "min" else score > than
 
-    def _score_key(self, stats: dict[str, Any]) -> str:
-        """Finds the metric in an epoch's statistics, preferring the exact spelling of its name."""
-        exact = f"val_{self.name.removeprefix('val_')}"
-        synonyms = [key for key in stats if _with_long_name(key) == _with_long_name(exact)]
-        for key in (SCORE_KEY, exact, *synonyms):
-            if key in stats:
-                return key
-        available = [key.removeprefix("val_") for key in stats if key.startswith("val_")]
+
+def _name_of(metric: Any, has_compiled_metrics: bool) -> str:
+    """Returns the name of a metric in any spelling. It means the validation data by default."""
+    if not isinstance(metric, str):
         raise ArgumentError(
-            f"The model is not compiled with the metric {self.name!r}. It has {available}, and "
-            f"these need no compiling: {list(FORMULAS)}."
+            f"metric= takes a name or a function of (y_true, y_pred), not {metric!r}."
         )
+    data, name = metric_names.split(metric)
+    if data == "train" and (has_compiled_metrics or name == "loss"):
+        return name
+    known = dict.fromkeys(["loss", *FORMULAS, *([] if has_compiled_metrics else TORCH_METRICS)])
+    if data != "train" and (found := metric_names.find(name, known)):
+        return f"val_{found}"
+    return f"val_{name if has_compiled_metrics else arguments.choice('metric', metric, known)}"
 
 
-def _with_long_name(key: str) -> str:
-    """Expands the key's last word, so that `val_output_acc` becomes `val_output_accuracy`."""
-    prefix, _, last = key.rpartition("_")
-    return f"{prefix}_{_KERAS_LONG_NAMES.get(last.lower(), last)}"
+def _function_name(function: Any) -> str:
+    """Returns the function's name, or "score" if it has none or an epoch already uses it."""
+    if count_arguments(function, "metric=", "y_true", "y_pred") < 2:
+        raise ArgumentError(f"metric= takes a function of (y_true, y_pred), not {function}.")
+    name = getattr(unwrap_partial(function), "__name__", "")
+    is_taken = name.lower() in ("loss", "val_loss", "num_samples")
+    return name if name.isidentifier() and not is_taken else "score"

@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from learn.errors import ArgumentError, DataError
-from learn.metrics import Accuracy
 from learn.pytorch.data import tensors
 from orca.automl._metrics import MetricScorer
-from orca.automl._objective import SCORE_METRIC
+from orca.automl._objective import TORCH_METRICS, Objective
 from orca.automl.pytorch_utils import LR_NAME
 from orca.learn import _arguments as arguments
 from orca.learn._estimator import trainer_of
@@ -30,7 +29,7 @@ class TorchAdapter:
     def __init__(self, model_creator: Any, optimizer: Any, loss: Any, **settings: Any) -> None:
         creators = {"model_creator": model_creator, "optimizer": optimizer, "loss": loss}
         if missing := [name for name, creator in creators.items() if creator is None]:
-            raise ArgumentError(f"AutoEstimator.from_torch needs {missing[0]}=, and got None.")
+            raise ArgumentError(f"AutoEstimator.from_torch needs {missing[0]}=, but got None.")
         if isinstance(optimizer, str):
             found = _find_subclass("optimizer", optimizer, torch.optim, torch.optim.Optimizer)
             optimizer = partial(_make_optimizer, found)
@@ -40,16 +39,23 @@ class TorchAdapter:
             Estimator.from_torch, model=model_creator, optimizer=optimizer, loss=loss, **settings
         )
 
-    def spec_with_metric(self, scorer: MetricScorer) -> EstimatorSpec:
-        """Returns the spec of an estimator that also computes the search's metric."""
-        # The stock Accuracy infers from the loss whether the outputs are logits.
-        metric = Accuracy() if scorer.metric == "accuracy" else _AllRowsMetric(scorer)
-        return trainer_of(self.make_estimator(metrics={SCORE_METRIC: metric})).spec
+    def spec_for(self, objective: Objective) -> EstimatorSpec:
+        """Returns the spec of an estimator that computes the search's metric."""
+        name, scorer = objective.name.removeprefix("val_"), objective.scorer
+        metrics: dict[str, Any] = {}
+        if name in TORCH_METRICS and not (scorer and callable(scorer.metric)):
+            metrics[name] = TORCH_METRICS[name]()
+        elif scorer:
+            metrics[name] = _AllRowsMetric(scorer)
+        return trainer_of(self.make_estimator(metrics=metrics)).spec
 
     def prepare_data(self, data: Any, validation_data: Any) -> tuple[Any, Any]:
         """Returns the training and validation data that the trials use."""
         if validation_data is None:
-            raise ArgumentError("A search of PyTorch models needs validation_data= to score them.")
+            raise ArgumentError(
+                "A search of PyTorch models scores its trials on validation data, and got none. "
+                "Pass validation_data= to fit."
+            )
         return _with_float_features(data), _with_float_features(validation_data)
 
 
@@ -74,8 +80,8 @@ def _with_float_features(data: Any) -> Any:
     if x.dtype.kind in "biu":
         if x.size and max(int(x.max()), -int(x.min())) > _MAX_EXACT_FLOAT32:
             raise DataError(
-                "In (x, y), x becomes float32, which cannot hold these integers. Give the arrays "
-                "as {'x': x, 'y': y}, which keeps their types."
+                "A search converts the x of (x, y) to float32, which cannot hold these integers "
+                "exactly. Pass the arrays as {'x': x, 'y': y}, which keeps their types."
             )
         x = x.astype(np.float32)
     return x[:, None] if x.ndim == 1 else x, data[1]

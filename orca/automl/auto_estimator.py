@@ -14,7 +14,7 @@ import pandas as pd
 
 from learn.data.columns import Transform
 from learn.errors import ArgumentError
-from orca.automl._objective import SCORE_KEY, Objective
+from orca.automl._objective import Objective
 from orca.automl._search.algorithms import make_scheduler, make_searcher
 from orca.automl._search.output_folders import OutputFolders
 from orca.automl._search.results import BestEpoch, TrialResults
@@ -165,8 +165,11 @@ class AutoEstimator:
         Args:
             epochs: The largest number of epochs that a trial trains.
             validation_data: It is scored after each epoch. Keras defaults to the training data.
-            metric: A name, or `f(y_true, y_pred)` of all rows. By default the validation loss.
-            metric_mode: "min" or "max". It is required if the metric is a function.
+            metric: What the search optimises: a name such as "mae" or "auc", or a function
+                `f(y_true, y_pred)` of all rows. It is measured on the validation data, so "auc",
+                "AUC" and "val_auc" mean the same. The default is the validation loss.
+            metric_mode: "min" if a lower value is better, or "max" if a higher one is. It is
+                required for a function, and for a name from which orca cannot tell.
             metric_threshold: A trial ends when its metric is this good.
             n_sampling: How many configs to draw, for each point of any grid.
             search_space: The config, with values from `orca.automl.hp`, and `batch_size`.
@@ -175,7 +178,10 @@ class AutoEstimator:
             max_concurrent_trials: By default, as many trials run at once as fit the cluster.
         """
         if self._results is not None:
-            raise ArgumentError("This AutoEstimator has searched already. Make a new one.")
+            raise ArgumentError(
+                "This AutoEstimator has searched already, and keeps those results. Create a new "
+                "AutoEstimator for another search."
+            )
         adapter, seed = self._adapter, self._spec.seed
         objective = Objective.of(
             metric,
@@ -208,7 +214,7 @@ class AutoEstimator:
         self._folders.check_writable()
 
         results = TrialResults(objective)
-        spec = adapter.spec_with_metric(objective.scorer) if objective.scorer else self._spec
+        spec = adapter.spec_for(objective)
         with Display("search", bar=None, log_level=logging.WARNING) as display:
             experiment = Experiment(
                 spec, self._initial, data, fit_arguments, self._resources, objective
@@ -230,20 +236,21 @@ class AutoEstimator:
 
     def get_best_estimator(self) -> Any:
         """Returns a new Estimator at the best epoch, to predict, save or train further."""
-        best, metric_key = self._best_epoch(), f"val_{self._require_results().objective.name}"
-        history = tuple(
-            {metric_key if key == SCORE_KEY else key: value for key, value in stats.items()}
-            for stats in best.snapshot.history
-        )
+        best = self._best_epoch()
         spec = self._spec.with_config(with_batch_size(best.config, _DEFAULT_BATCH_SIZE))
-        return spec.build(replace(best.snapshot, history=history, position=None))
+        return spec.build(replace(best.snapshot, position=None))
 
     def get_best_config(self) -> dict[str, Any]:
         """Returns the best trial's values of the search space."""
         return copy.deepcopy(self._best_epoch().config)
 
     def results(self) -> pd.DataFrame:
-        """Returns a row for each trial, the best first. docs/tuning.md lists the columns."""
+        """Returns a table with a row for each trial, the best first.
+
+        The columns are `trial_id`; `status`, which is "completed", "failed", or "stopped" by the
+        scheduler; the trial's best score, under the metric's name, such as `val_mae`; `best_epoch`,
+        `epochs`, `restarts`, `seconds` and `error`; and `config/<key>` for each config value.
+        """
         return self._require_results().table()
 
     def _require_results(self) -> TrialResults:

@@ -60,7 +60,10 @@ def qrandn(mean: float, std: float, q: float) -> Domain:
 def randint(lower: int, upper: int) -> Domain:
     """Samples an integer from `lower` up to, but not including, `upper`."""
     if lower == upper:
-        raise ArgumentError(f"hp.randint leaves out its upper bound, so it must exceed {lower}.")
+        raise ArgumentError(
+            f"hp.randint leaves out its upper bound, so this range is empty. Make upper greater "
+            f"than {lower}."
+        )
     return _bounded(tune.randint, lower, upper)
 
 
@@ -79,7 +82,9 @@ def choice_n(categories: Iterable[Any], min_items: int, max_items: int) -> Domai
     items = _as_list("choice_n", categories)
     min_items = arguments.count("min_items", min_items, least=0)
     if arguments.count("max_items", max_items, least=min_items) > len(items):
-        raise ArgumentError(f"max_items is {max_items}, and there are {len(items)} categories.")
+        raise ArgumentError(
+            f"max_items is {max_items}, but there are {len(items)} categories. Lower max_items."
+        )
     return tune.sample_from(partial(_sample_subset, items, min_items, max_items))
 
 
@@ -99,7 +104,7 @@ def _bounded(make: Callable[..., Domain], lower: float, upper: float, *rest: flo
     call = f"hp.{make.__name__}{(lower, upper, *rest)}"
     try:
         if not lower <= upper:
-            raise ValueError("The lower bound comes first.")
+            raise ValueError("The lower bound comes first, so swap the two bounds.")
         if rest and not rest[0] > 0:
             raise ValueError("q must be positive.")
         return make(lower, upper, *rest)

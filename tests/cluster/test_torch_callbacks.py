@@ -79,12 +79,12 @@ def test_checkpoints_by_step_hold_that_many_steps_and_each_call_gets_its_steps(t
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: ModelCheckpoint("m-{"), "no name such as"),
+        (lambda: ModelCheckpoint("m-{"), "cannot read the file name"),
         (lambda: ModelCheckpoint("m-{}"), "needs a name"),
         (lambda: ModelCheckpoint(interval=0), "interval must be"),
-        (lambda: ModelCheckpoint("{val_loss}"), "cannot fill in.*val_loss"),
+        (lambda: ModelCheckpoint("{val_loss}"), "file name is 'val_loss', which needs validation"),
         (lambda: EarlyStopping("val_score"), "should fall or rise"),
-        (lambda: EarlyStopping(), r"monitors 'val_loss', and the epoch has \['train_loss'"),
+        (lambda: EarlyStopping(), r"'val_loss', which needs validation data.*: 'loss'\."),
         (lambda: TensorBoardCallback(freq="step"), "freq must be one of"),
     ],
 )

@@ -143,7 +143,7 @@ def test_one_log_line_an_epoch_and_prints_with_their_rank(capsys, caplog):
     out, err = capsys.readouterr()
     assert (out, err.split()[:2]) == ("", ["epoch", "1/1:"])
     assert float(err.split()[2].replace(",", "")) == pytest.approx(speed, abs=0.5)
-    assert err.endswith(f" rows/s, train_loss={loss:.4g}\n")
+    assert err.endswith(f" rows/s, loss={loss:.4g}\n")
     make(log_to_driver=False, log_level=logging.WARNING).fit((X, Y), callbacks=[Talk()])
     assert capsys.readouterr() == ("", "")
 

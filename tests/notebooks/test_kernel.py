@@ -83,7 +83,7 @@ def test_one_bar_goes_from_conversion_to_the_last_epoch(kernel):
     # A step of 100 rows takes 0.05 s and a little more. One worker's rows would give half.
     speeds = numbers(r"epoch ./3: ([\d,]+) rows/s, \d\d:\d\d left, step \d+/20, loss=", cell.frames)
     assert 1000 < max(speeds) < 2100
-    assert re.fullmatch(r"epoch 3/3: \S+ rows/s, train_loss=\S+, took .+", cell.frames[-1])
+    assert re.fullmatch(r"epoch 3/3: \S+ rows/s, loss=\S+, took .+", cell.frames[-1])
 
 
 def test_a_quiet_estimator_shows_nothing(kernel):

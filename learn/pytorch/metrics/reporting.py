@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from learn import metric_names
 from learn.distributed.channel import Progress
 from learn.errors import DataError
 from learn.pytorch.data import devices
@@ -33,7 +34,7 @@ def send_progress(state: TrainState, current: PassState, loss_name: str, epoch: 
 
 def add_step_stats(state: TrainState, meter: Meter) -> None:
     """Adds the numbers that callbacks or the operator have put in `metrics_stats` to the meter."""
-    for name, value in state.metrics_stats.items():
+    for name, value in metric_names.as_reported(state.metrics_stats).items():
         if name not in ("train_loss", "num_samples"):
             meter.add(name, value, state.step_info.rows)
 

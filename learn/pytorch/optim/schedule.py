@@ -142,8 +142,9 @@ class Schedule:
         for scheduler in self._plateau_schedulers():
             if (loss := epoch_stats.get("val_loss", epoch_stats.get("train_loss"))) is None:
                 raise ArgumentError(
-                    "ReduceLROnPlateau is stepped on val_loss or train_loss, and the epoch has "
-                    "neither. Return one, or pass scheduler_step_freq='manual'."
+                    "ReduceLROnPlateau needs the epoch's validation or training loss, but the "
+                    "operator reports neither. Return 'train_loss' from it, or pass "
+                    "scheduler_step_freq='manual' and step the scheduler yourself."
                 )
             scheduler.step(loss)
 

@@ -33,6 +33,11 @@ def is_stock(code: Any) -> bool:
     return (getattr(code, "__module__", None) or "").partition(".")[0] in (KERAS_3, KERAS_2)
 
 
+def is_a(callback: Any, *stock_names: str) -> bool:
+    """Returns whether the callback is an instance of one of these classes, in either Keras."""
+    return any(is_stock(kind) and kind.__name__ in stock_names for kind in type(callback).__mro__)
+
+
 def is_stock_loss(loss: Any) -> bool:
     return isinstance(loss, str) or is_stock(loss)
 

@@ -62,7 +62,7 @@ class LogitsConverter:
         `gathered_pairs` is used to record both.
         """
         # After a final sigmoid or softmax the output is a probability, whatever from_logits says.
-        if activation and isinstance(output, tf.Tensor) and not _is_activated(output):
+        if activation and isinstance(output, tf.Tensor) and not is_activated(output):
             local_outputs = [
                 own for whole, own in gathered_pairs if _has_same_values(whole, output)
             ]
@@ -110,7 +110,7 @@ def _expects_probabilities(metric: Any) -> bool:
     return any(0 < threshold < 1 for threshold in thresholds)
 
 
-def _is_activated(output: tf.Tensor) -> bool:
+def is_activated(output: tf.Tensor) -> bool:
     """Returns whether the tensor comes from a sigmoid or a softmax."""
     if hasattr(output, "_keras_logits"):
         return True

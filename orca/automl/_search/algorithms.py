@@ -68,7 +68,10 @@ def make_scheduler(scheduler: Any, params: Any, objective: Objective) -> schedul
 
 def _check_scheduler(scheduler: schedulers.TrialScheduler, epochs: int) -> None:
     if scheduler.metric is not None:
-        raise ArgumentError("Make the scheduler anew without metric= and mode=: fit sets them.")
+        raise ArgumentError(
+            "The scheduler already has a metric, but fit sets that itself. Create the scheduler "
+            "without metric= and mode=."
+        )
     max_t = getattr(scheduler, "_max_t", None) or getattr(scheduler, "_max_t_attr", epochs)
     if max_t < epochs and getattr(scheduler, "_time_attr", None) == _EPOCHS_ATTR:
         raise ArgumentError(
@@ -102,7 +105,10 @@ def _lower(name: Any, default: str) -> Any:
 
 def _refuse_params(argument: str, params: Any) -> None:
     if params:
-        raise ArgumentError(f"{argument}_params goes with a name. This {argument} is made already.")
+        raise ArgumentError(
+            f"{argument}_params cannot be applied, because {argument}= is not a name. "
+            "Pass those settings to the object's constructor."
+        )
 
 
 def _instantiate(
@@ -135,8 +141,8 @@ def _instantiate(
         # Tune reports a missing library with an assertion whose message says to install it.
         if isinstance(error, ImportError | AttributeError) or "install" in str(error).lower():
             raise ArgumentError(
-                f"{argument}={name!r} needs a library that is missing, or of another version. Run "
-                f"`pip install {_PACKAGES.get(name, name)}` on the driver."
+                f"{argument}={name!r} needs a library that is missing or has the wrong version. "
+                f"Run `pip install {_PACKAGES.get(name, name)}` on the driver."
             ) from error
         raise ArgumentError(
             f"{argument}={name!r} refuses its {argument}_params: {error}"

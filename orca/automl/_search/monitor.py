@@ -16,6 +16,7 @@ import ray
 from ray import tune
 from ray.tune.experiment import Trial
 
+from learn.metric_names import MetricNameError
 from orca.automl._objective import ERROR_KEY
 from orca.automl._search.results import TrialRecord, TrialResults
 from orca.automl._trials import checkpoints
@@ -74,7 +75,11 @@ class SearchMonitor(tune.Callback):
             self._results.record_epoch(trial.trial_id, result)
             return
         report = cloudpickle.loads(self._experiment.store.get_error(trial.trial_id))
-        self._results.record_failure(trial.trial_id, report.text, report.exception())
+        cause = report.exception()
+        if isinstance(cause, MetricNameError) and self._results.best is None:
+            self._failure = cause  # The other trials would fail in the same way.
+        else:
+            self._results.record_failure(trial.trial_id, report.text, cause)
 
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Any, **_: Any
@@ -87,15 +92,18 @@ class SearchMonitor(tune.Callback):
 
     def on_trial_recover(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
         self._record_of(trial, trials).restarts += 1
-        _LOG.warning("Trial %s was lost, and goes on from its last epoch.", trial.trial_id)
+        _LOG.warning(
+            "The process of trial %s was lost. The trial continues from its last finished epoch.",
+            trial.trial_id,
+        )
         self._share_data()
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **_: Any) -> None:
         self._record_of(trial, trials)
         trace = Path(trial.error_file).read_text() if trial.error_file else ""
         summary = (
-            f"Gave up after {trial.num_failures} failure(s), since max_failures is "
-            f"{trial.max_failures}. {_last_line(trace)}"
+            f"Gave up after {trial.num_failures} failure(s), because max_failures is "
+            f"{trial.max_failures}. The last one was: {_last_line(trace)}"
         )
         self._results.record_failure(trial.trial_id, ErrorText(summary, trace, trace), None)
         self._share_data()  # Later trials need any rows that were lost with this one.

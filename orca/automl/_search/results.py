@@ -10,10 +10,12 @@ from typing import Any
 
 import pandas as pd
 
+from learn import metric_names
 from learn.errors import DataError
 from learn.state.snapshot import Snapshot
 from orca.automl._objective import Objective
 from orca.learn._reporting.redaction import redacted
+from orca.learn._reporting.results_frame import ResultsFrame
 from ray_context.errors import WorkerError
 from ray_context.tracebacks import ErrorText
 
@@ -94,7 +96,9 @@ class TrialResults:
         if (record := self.records[trial_id]).status != "failed":
             outcome = f"{self.objective.name}={record.score:.6g} after {record.epochs} epoch(s)"
             config = redacted(record.config)
-            _LOG.info("Trial %s %s: %s, with %s.", trial_id, record.status, outcome, config)
+            _LOG.info(
+                "Trial %s %s with %s. Its config is %s.", trial_id, record.status, outcome, config
+            )
 
     def raise_if_unsuccessful(self) -> None:
         """Raises if every trial has failed, or if no trial has a score."""
@@ -102,20 +106,26 @@ class TrialResults:
         if {record.status for record in records} == {"failed"}:
             first = records[0]
             raise WorkerError(
-                f"All {len(records)} trial(s) failed, and results() has each one's error. The "
+                f"All {len(records)} trial(s) failed. Call results() to see the error of each. The "
                 f"first had the config {redacted(first.config)}.\n{first.error}\n{first.frames}"
             ) from first.cause
         if self.best is None and self.is_interrupted:
-            raise DataError("The search was interrupted before it had a score. Run a new one.")
+            raise DataError(
+                "The search was interrupted before any trial had a score. Create a new "
+                "AutoEstimator and search again."
+            )
         if self.best is None:
             raise DataError(
-                f"No trial has a score: {self.objective.name} was NaN in every epoch. Try lower "
-                "learning rates, and check that the metric is defined for these labels."
+                f"No trial has a score, because {self.objective.name} was NaN in every epoch. Try "
+                "lower learning rates, and check that the metric is defined for these labels."
             )
 
     def table(self) -> pd.DataFrame:
         """Returns a row for each trial, sorted from the best score to the worst."""
-        metric = self.objective.name
+        # A Keras model may report the metric under another spelling than the user gave.
+        last_epochs = self.best.snapshot.history[-1:] if self.best else ()
+        names = [name for stats in last_epochs for name in metric_names.of_fit(stats)]
+        metric = metric_names.find(self.objective.name, names) or self.objective.name
         rows = [
             {"trial_id": trial_id, "status": record.status, metric: record.score}
             | {name: getattr(record, name) for name in _COLUMNS}
@@ -126,7 +136,9 @@ class TrialResults:
             return pd.DataFrame(columns=["trial_id", "status", metric, *_COLUMNS])
         table = pd.DataFrame(rows).astype({"best_epoch": "Int64"})
         ascending = self.objective.mode == "min"
-        return table.sort_values(metric, ascending=ascending, kind="stable", ignore_index=True)
+        table = table.sort_values(metric, ascending=ascending, kind="stable", ignore_index=True)
+        old_keys = self.objective.old_key, self.objective.name.removeprefix("val_")
+        return ResultsFrame.of(table, dict.fromkeys([self.objective.name, *old_keys], metric))
 
     def _is_new_best(self, score: float, number: int) -> bool:
         if self.best is not None and score == self.best.score:

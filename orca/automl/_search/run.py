@@ -84,7 +84,10 @@ class Search:
         except (ValueError, TypeError, NotImplementedError) as error:
             if results.records:
                 raise
-            raise ArgumentError(f"Tune cannot search this search_space so: {error}") from error
+            raise ArgumentError(
+                "Tune cannot search this search_space with this search_alg and scheduler. Change "
+                f"one of them. Tune's reason is: {error}"
+            ) from error
         finally:
             monitor.delete_all_checkpoints()
         if results.is_interrupted:

@@ -145,12 +145,17 @@ def _check_fit_arguments(
 ) -> dict[str, ConvertedData]:
     """Has `fit` check its arguments on the driver, and returns its data by argument name."""
     if arguments.get("resume"):
-        raise ArgumentError("A trial takes no resume=. Resume with tune.Tuner.restore.")
+        raise ArgumentError(
+            "as_trainable takes no resume=, because Tune keeps the checkpoints of its trials. "
+            "Resume the search with tune.Tuner.restore."
+        )
     dry_run = _DryRun()
     estimator = spec.build(snapshot, listeners=[dry_run])
     try:
         inspect.signature(estimator.fit).bind(data, **arguments)
     except TypeError as error:
-        raise ArgumentError(f"These are not arguments of the estimator's fit: {error}.") from None
+        raise ArgumentError(
+            f"as_trainable passes its arguments to fit, which cannot take them: {error}."
+        ) from None
     estimator.fit(data, **arguments)
     return dry_run.data

@@ -34,7 +34,7 @@ class TrialResources:
         totals = {name: float(n * workers) for name, n in (defaults or {"CPU": 1}).items()}
         totals |= _with_ray_names(resources)
         if not totals["CPU"]:
-            raise ArgumentError("resources_per_trial must give a trial some 'cpu', not 0.")
+            raise ArgumentError("resources_per_trial['cpu'] must be greater than 0.")
         for name in ("CPU", "GPU"):
             amount = totals.get(name, 0)
             if amount % workers and (workers > 1 or amount > 1):
@@ -65,7 +65,7 @@ class TrialResources:
         amounts = (f"{' + '.join(f'{n:g}' for n in row)} {name}" for name, row in totals.items())
         remedy = "Lower resources_per_trial or workers_per_trial, or start a larger context."
         if "GPU" in totals and not any(totals["GPU"]):
-            remedy = "Ray has no GPU: leave 'gpu' out of resources_per_trial."
+            remedy = "Ray has no GPU, so leave 'gpu' out of resources_per_trial."
         raise ResourceError(f"{self}, and Ray's nodes have {' and '.join(amounts)}. {remedy}")
 
     def free_and_check(self, context: RayContext) -> int:

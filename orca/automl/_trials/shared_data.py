@@ -29,7 +29,9 @@ class SharedTable(TableInput):
 
     def feed(self, batching: BatchOptions, role: str | None) -> tuple[TableFeed, Blocks]:
         if not is_intact(self._blocks):
-            raise RowsLostError(f"Some of the {role} went with a lost node.")
+            raise RowsLostError(
+                f"Some of the {role} was on a node that has been lost, and must be converted again."
+            )
         return batching.apply_to(self._feed, role), self._blocks
 
 

@@ -54,8 +54,8 @@ class TrialStore:
             return TrialStore(name, ray.get_actor(name))
         except ValueError:
             raise ContextError(
-                "The data of this trainable is gone. Call as_trainable in the running context, "
-                "and keep what it gives in a variable until the search has ended."
+                "This trainable's data has been freed. Call as_trainable in the running context, "
+                "and keep its result in a variable until the search has ended."
             ) from None
 
     def put_object(self, key: str, value: Any) -> None:

@@ -14,6 +14,7 @@ from pyarrow import fs
 from ray import tune
 from ray.tune.result import RESULT_DUPLICATE
 
+from learn import metric_names
 from learn.errors import NonFiniteError
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
@@ -102,7 +103,9 @@ class EstimatorTrainable(tune.Trainable):
             stats = self._fit.next_epoch(self._send_heartbeat)
             if stats is None:
                 return {RESULT_DUPLICATE: True}  # A function trainable reports this on returning.
-            return stats if objective is None else objective.to_tune_result(stats)
+            if objective is None:  # The user's Tuner may ask for a name or for an old key.
+                return metric_names.with_old_keys(stats)
+            return objective.to_tune_result(stats)
         except (TrialStuckError, RowsLostError):
             raise  # Tune restarts the trial from its checkpoint.
         except Exception as error:
@@ -113,7 +116,8 @@ class EstimatorTrainable(tune.Trainable):
                 raise
             # Tune ranks a failed trial by its last result. So report NaN now, and fail next time.
             self._divergence = error
-            return dict.fromkeys(latest.history[-1], math.nan) | {"epoch": latest.epoch + 1}
+            keys = metric_names.with_old_keys(latest.history[-1])
+            return dict.fromkeys(keys, math.nan) | {"epoch": latest.epoch + 1}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         if self._fit is None or (latest := self._fit.latest) is None:

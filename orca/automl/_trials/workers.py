@@ -38,8 +38,9 @@ class TrialWorkerManager(WorkerManager):
         are_equal = all(bundle == bundles[0] for bundle in bundles)
         if len(bundles) > 1 and (self._in_process or not are_equal):
             raise ArgumentError(
-                "A trial takes one bundle, or an empty one and then an equal one for each worker. "
-                "Pass as_trainable workers_per_trial= and resources_per_trial= instead."
+                "The trial's placement group has bundles that orca cannot divide among workers. "
+                "Leave out tune.with_resources, and pass workers_per_trial= and "
+                "resources_per_trial= to as_trainable."
             )
         cores, gpus = max(1, int(bundles[0].get("CPU", 0))), math.ceil(bundles[0].get("GPU", 0))
         self._shape = WorkerShape(1, len(bundles), cores, gpus)

@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from learn import metric_names
 from learn.distributed.channel import Progress
-from orca.learn._reporting.history import scores_among
 from orca.learn._reporting.screens import Status
 
 
@@ -66,7 +66,8 @@ class ProgressEstimate:
         self._last_training_report = replace(report, epoch=self._last_ended_epoch)
         if self._last_ended_epoch == report.epochs:
             self._seconds_left = None
-        self._scores = {name: stats[name] for name in scores_among(stats)}
+        named = metric_names.of_fit(stats)
+        self._scores = {name: named[name] for name in metric_names.scores_among(named)}
         self._last_epoch_steps = int(stats.get("batch_count", 0)) or None
         self._is_between_epochs = True
         if "rows_per_second" in stats:

@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from learn.metric_names import of_fit, scores_among
 from learn.state.snapshot import Snapshot
-from orca.learn._reporting.history import scores_among
 from orca.learn._reporting.redaction import redacted
 from orca.learn._spec import EstimatorSpec
 from ray_context.sizing import WorkerShape
@@ -31,7 +31,7 @@ def summary_table(
         "trained": f"{epochs}, {steps}",
     }
     if in_full:
-        last = snapshot.history[-1] if snapshot.history else {}
+        last = of_fit(snapshot.history[-1] if snapshot.history else {})
         count = None if snapshot.state is None else spec.framework.count_parameters(snapshot)
         rows |= {
             "last epoch": ", ".join(f"{name}={last[name]:.4g}" for name in scores_among(last)),

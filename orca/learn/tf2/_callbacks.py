@@ -6,6 +6,7 @@ from typing import Any
 
 from learn.errors import ArgumentError
 from learn.tf2 import callbacks
+from learn.tf2.adapters.library import is_a
 from orca.data import storage
 from orca.learn._output_folder import check_folder
 from orca.learn.tf2.callbacks import MLflowCallback
@@ -34,18 +35,16 @@ def set_checkpoint_bests(user_callbacks: Any, bests: list[Any]) -> None:
 
     A ModelCheckpoint that is passed to a later fit then keeps its best file, as it does in Keras.
     """
-    checkpoints = (c for c in _as_list(user_callbacks) if callbacks.is_a(c, "ModelCheckpoint"))
+    checkpoints = (c for c in _as_list(user_callbacks) if is_a(c, "ModelCheckpoint"))
     for checkpoint, best in zip(checkpoints, bests, strict=False):
         checkpoint.best = best
 
 
 def _prepare(callback: Any) -> Any:
     """Checks one callback. If it writes files, returns a copy whose path is absolute."""
-    if not callbacks.is_a(callback, "Callback"):
+    if not is_a(callback, "Callback"):
         raise ArgumentError(f"callbacks= takes a list of Keras callbacks, and has {callback!r}.")
-    if callbacks.is_a(callback, "BackupAndRestore") or getattr(
-        callback, "load_weights_on_restart", False
-    ):
+    if is_a(callback, "BackupAndRestore") or getattr(callback, "load_weights_on_restart", False):
         raise ArgumentError(
             f"This {type(callback).__name__} would restore each worker from its own disk. Give "
             "the estimator a model_dir=, and call fit with resume=True."
@@ -62,10 +61,10 @@ def _prepare(callback: Any) -> Any:
     folder = storage.resolve(prefix or ".")
     check_folder(folder)
     prefix = str(folder / "")
-    if callbacks.is_a(callback, "ModelCheckpoint"):  # Keras formats this path, so escape braces.
+    if is_a(callback, "ModelCheckpoint"):  # Keras formats this path, so escape braces.
         prefix = prefix.replace("{", "{{").replace("}", "}}")
     setattr(callback, attribute, prefix + rest)
-    if callbacks.is_a(callback, "CSVLogger") and callback.append:
+    if is_a(callback, "CSVLogger") and callback.append:
         callback.append_header = not ((log := storage.entry(folder / rest)) and log.size)
     return callback
 

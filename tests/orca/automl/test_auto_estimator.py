@@ -8,6 +8,7 @@ import pytest
 import ray
 import torch
 from pyspark.sql import functions as F
+from sklearn.metrics import roc_auc_score
 from torch.utils.data import DataLoader, TensorDataset
 
 from orca import OrcaContext
@@ -124,6 +125,16 @@ def test_distributed_trials_give_the_single_process_answer(backend, tmp_path):
     best = reference.weights([0.2] * 5)[np.argmax(expected)]
     assert weights_of(auto.get_best_model()) == pytest.approx(best, rel=1e-5)
     assert eventually(lambda: ray.available_resources().get("CPU") == 2)
+
+
+@slow
+def test_a_search_takes_a_stock_metric_by_any_spelling():
+    train, validation = ((x, (y > np.median(y)).astype("float32")) for x, y in (TRAIN, VALIDATION))
+    auto = search(loss="BCEWithLogitsLoss")
+    auto.fit(train, 1, validation, "AUC", search_space={"lr": 0.1, "batch_size": FULL_BATCH})
+    expected = roc_auc_score(validation[1], validation[0] @ weights_of(auto.get_best_model())[:2])
+    assert auto.results()["val_auc"].tolist() == pytest.approx([expected])
+    assert auto.get_best_estimator().history["val_auc"].tolist() == pytest.approx([expected])
 
 
 @slow

@@ -7,6 +7,7 @@ from sklearn.metrics import r2_score
 
 from orca.automl import hp
 from orca.automl.auto_estimator import AutoEstimator
+from orca.errors import ArgumentError
 from tests.orca.automl import reference
 from tests.orca.automl.reference import COLUMNS, FULL_BATCH, TRAIN, VALIDATION
 
@@ -71,6 +72,15 @@ def test_one_outputs_accuracy_is_found_under_its_short_name(spark):
     auto = AutoEstimator.from_keras(model_creator=two_outputs)
     auto.fit((x, (y, y)), metric="output_acc", metric_mode="max", search_space={"batch_size": 4})
     assert auto.results().output_acc.tolist() == [0.75]
+    assert "val_output_accuracy" in list(auto.results())
+
+
+@slow
+def test_a_metric_that_the_model_lacks_ends_the_search_at_its_first_trial(spark):
+    auto = AutoEstimator.from_keras(model_creator=line, resources_per_trial={"cpu": 2})
+    with pytest.raises(ArgumentError, match=r"'val_auc'.*'loss', 'mae', 'val_loss', 'val_mae'"):
+        auto.fit(TRAIN, metric="auc", n_sampling=9, search_space={"lr": 0.1})
+    assert len(auto.results()) < 9
 
 
 @slow

@@ -1,4 +1,4 @@
-"""The extension points of the training loop, and stock callbacks. See docs/callbacks.md."""
+"""The base classes of callbacks for the training loop, and the callbacks that come with orca."""
 
 from orca._ported.torch_callbacks import Callback, MainCallback
 from orca.learn.pytorch.callbacks.early_stopping import EarlyStopping

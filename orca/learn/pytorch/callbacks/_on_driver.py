@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
@@ -17,8 +17,11 @@ import torch
 
 from learn.distributed.channel import Notice
 from learn.errors import ArgumentError
+from learn.pytorch.adapters.operator import overridden_methods
+from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.runner_view import RunnerView
 from orca._ported.torch_callbacks import Callback
+from orca.data._convert.inputs import CreatorInput
 from orca.learn._fit_request import FitContext
 from orca.learn._reporting.listener import ContextListener, FitListener
 from orca.learn._reporting.mlflow import MLflowListener, MLflowLogger
@@ -52,8 +55,9 @@ class _NoticeListener(ContextListener):
             self.handler(notice.content)
 
 
-def listeners_of(callbacks: Iterable[Any], fit: FitContext) -> list[FitListener]:
+def listeners_of(callbacks: CallbackList, fit: FitContext) -> list[FitListener]:
     """Returns the listeners of a fit's callbacks. Call it before the callbacks are serialized."""
+    _check_names(callbacks, fit)
     listeners: list[FitListener] = []
     seen = Counter[str]()
     for callback in callbacks:
@@ -65,6 +69,15 @@ def listeners_of(callbacks: Iterable[Any], fit: FitContext) -> list[FitListener]
             seen[name] += 1
             listeners.append(_NoticeListener(callback, f"{name} {seen[name]}", fit))
     return listeners
+
+
+def _check_names(callbacks: CallbackList, fit: FitContext) -> None:
+    """Refuses a name such as `monitor=` before any rows are converted or workers are started."""
+    spec, request = fit.spec.model_spec, fit.request
+    # Only the workers can tell whether a data creator also returns validation data.
+    is_creator = callable(request.data) or isinstance(request.data, CreatorInput)
+    may_validate = request.validation_data is not None or is_creator
+    callbacks.check_names(spec.metrics, may_validate, overridden_methods(spec.operator))
 
 
 def scalars(stats: Mapping[str, Any]) -> dict[str, float]:

@@ -2,14 +2,15 @@
 
 import copy
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
+from learn import metric_names
 from learn.errors import ArgumentError
 from learn.pytorch.adapters import compiled
+from learn.pytorch.callbacks import ReadsStats
 from learn.pytorch.runner_view import RunnerView
 from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitContext
@@ -17,22 +18,20 @@ from orca.learn.pytorch.callbacks._on_driver import DriverCallback, Receiver, sc
 
 __all__ = ["EarlyStopping"]
 
-# The direction in which a metric improves, by the words in its name.
-_MODE_PATTERNS = {
-    "min": "loss|mse|mae|error|entropy|divergence|poisson",
-    "max": "acc|auc|auroc|f1|precision|recall",
-}
+_ARGUMENT = "EarlyStopping's monitor="
 # The attributes that rank 0 sends to the driver's object after each epoch.
 _RESULTS = ("best", "best_epoch", "stopped_epoch")
 
 
-class EarlyStopping(DriverCallback):
+class EarlyStopping(DriverCallback, ReadsStats):
     """Ends `fit` once `monitor` has not improved for `patience` epochs in a row.
 
     Afterwards `best`, `best_epoch` and `stopped_epoch` are set on the driver's object too.
 
     Args:
-        monitor: A key of an epoch's statistics.
+        monitor: The name of a result of an epoch, such as "val_loss", "val_auc" or "loss". Other
+            spellings, such as "AUC", work too. A name that matches nothing is refused.
+        patience: How many epochs in a row may pass without an improvement.
         min_delta: A smaller change than this does not count as an improvement.
         mode: "min" or "max". "auto" infers it from the name, and raises if that is unclear.
         restore_best_weights: Ends the call with the best epoch's weights, even if all epochs ran.
@@ -56,9 +55,8 @@ class EarlyStopping(DriverCallback):
             raise ArgumentError(f"min_delta must be a number of at least 0, not {min_delta!r}.")
         self.monitor, self.min_delta = str(monitor), min_delta
         self.patience = arguments.count("patience", patience, least=0)
-        self.mode = _resolve_mode(
-            self.monitor, arguments.choice("mode", mode, ("auto", *_MODE_PATTERNS))
-        )
+        mode = arguments.choice("mode", mode, ("auto", "min", "max"))
+        self.mode = _mode_of(self.monitor) if mode == "auto" else mode
         self.restore_best_weights = arguments.flag("restore_best_weights", restore_best_weights)
         self._reset()
 
@@ -69,16 +67,16 @@ class EarlyStopping(DriverCallback):
         self._waited = 0
         self._weights: list[dict[str, Any]] = []
 
+    def check_names(self, keys: Collection[str]) -> None:
+        metric_names.require(self.monitor, keys, _ARGUMENT)
+
     def before_run(self, runner: RunnerView) -> None:
         self._reset()
 
     def after_train_epoch(self, runner: RunnerView) -> None:
-        if self.monitor not in (stats := scalars(runner.epoch_stats)):
-            raise ArgumentError(
-                f"EarlyStopping monitors {self.monitor!r}, and the epoch has {list(stats)}. Name "
-                "one of those, or pass validation_data= to fit."
-            )
-        self._record_epoch(runner.epochs, stats[self.monitor])
+        stats = scalars(runner.epoch_stats)
+        key = metric_names.require(self.monitor, stats, _ARGUMENT)
+        self._record_epoch(runner.epochs, stats[key])
         if self.best_epoch == runner.epochs and self.restore_best_weights:
             models = runner.train_state.bare_models
             self._weights = [copy.deepcopy(compiled.state_dict(model)) for model in models]
@@ -109,11 +107,14 @@ class EarlyStopping(DriverCallback):
         if self.best is None and (epochs := len(fit.store.epoch_results)):
             # A resumed call that had finished runs no hook, so its history gives the results.
             for stats in fit.store.snapshot.history[-epochs:]:
-                self._record_epoch(stats["epoch"], stats.get(self.monitor, math.nan))
+                key = metric_names.find(self.monitor, stats)
+                self._record_epoch(stats["epoch"], math.nan if key is None else stats[key])
 
 
-def _resolve_mode(monitor: str, mode: str) -> str:
-    matches = [name for name, words in _MODE_PATTERNS.items() if re.search(words, monitor.lower())]
-    if mode == "auto" and len(matches) != 1:
-        raise ArgumentError(f"Say whether {monitor!r} should fall or rise: mode='min' or 'max'.")
-    return matches[0] if mode == "auto" else mode
+def _mode_of(monitor: str) -> str:
+    if (mode := metric_names.mode_of(monitor)) is None:
+        raise ArgumentError(
+            f"EarlyStopping cannot tell from the name whether {monitor!r} should fall or rise. "
+            "Pass mode='min' or mode='max'."
+        )
+    return mode

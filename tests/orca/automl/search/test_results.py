@@ -16,7 +16,7 @@ def results_of(*reports):
     for number, score in reports:
         config = {"net": {"width": number}}
         results.add_trial(str(number), number, config)
-        result = {"accuracy": score, "epoch": 1, "time_total_s": 1.0, "config": config}
+        result = {"val_accuracy": score, "epoch": 1, "time_total_s": 1.0, "config": config}
         results.record_epoch(str(number), result)
         results.record_checkpoint(str(number), result, lambda: Snapshot(seed=0))
     return results
@@ -35,5 +35,11 @@ def test_a_search_in_which_every_trial_diverges_has_found_nothing():
 
 def test_a_score_whose_weights_were_not_saved_does_not_count():
     results = results_of((0, 0.5))
-    results.record_epoch("0", {"accuracy": 0.9, "epoch": 2, "time_total_s": 2.0})
+    results.record_epoch("0", {"val_accuracy": 0.9, "epoch": 2, "time_total_s": 2.0})
     assert results.table().accuracy.tolist() == [results.best.score] == [0.5]
+
+
+def test_the_score_is_listed_under_its_name_and_found_by_its_old_key():
+    table = results_of((0, 0.5)).table()
+    assert list(table)[:3] == ["trial_id", "status", "val_accuracy"]
+    assert table.set_index("trial_id")["accuracy"].tolist() == [0.5]

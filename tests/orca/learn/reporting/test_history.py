@@ -1,5 +1,6 @@
 """An estimator's history, as a table and as plots."""
 
+import pickle
 import sys
 
 import matplotlib
@@ -30,11 +31,26 @@ def trained(context):
 def test_the_history_has_a_row_an_epoch_with_scores_first(trained):
     history = trained.history
     assert (history.index.name, history.index.tolist()) == ("epoch", [1, 2])
-    assert list(history)[:3] == ["train_loss", "val_loss", "val_$_{a$"]
+    assert list(history)[:3] == ["loss", "val_loss", "val_$_{a$"]
     assert history["num_samples"].dtype == "int64"
     np.testing.assert_equal(history["val_loss"].to_numpy(), [np.nan, 2.5])
-    history["train_loss"] = 0
-    assert trained.history["train_loss"].tolist() == [3, 2]
+    history["loss"] = 0
+    assert trained.history["loss"].tolist() == [3, 2]
+
+
+def test_the_history_finds_a_column_by_its_old_key(trained):
+    history = trained.history
+    assert "train_loss" in history
+    assert "train_loss" not in history.to_csv()
+    columns = [history["train_loss"], history.train_loss, history.get("train_loss")]
+    columns += [history.loc[:, "train_loss"], history[["train_loss", "val_loss"]]["train_loss"]]
+    assert [column.tolist() for column in columns] == [[3, 2]] * 5
+    assert history.iloc[-1]["train_loss"] == history.tail(1).train_loss.item() == 2
+    history.loc[2, "loss"] = 5
+    assert history.dropna(subset="val_loss").loc[2, "train_loss"] == 5
+    assert pickle.loads(pickle.dumps(history))["train_loss"].tolist() == [3, 5]
+    assert history.plot(y="train_loss").lines[0].get_ydata().tolist() == [3, 5]
+    assert [axes.get_title() for axes in trained.plot_history("validation_loss").axes] == ["loss"]
 
 
 def test_the_curves_pair_training_with_validation(trained):

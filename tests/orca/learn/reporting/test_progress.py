@@ -24,8 +24,8 @@ def train(display, epochs=2):
 
 
 LINES = [
-    "epoch 1/2: 2,000 rows/s, train_loss=1, val_loss=0.25, 00:10 left",
-    "epoch 2/2: 2,000 rows/s, train_loss=0.5, val_loss=0.25",
+    "epoch 1/2: 2,000 rows/s, loss=1, val_loss=0.25, 00:10 left",
+    "epoch 2/2: 2,000 rows/s, loss=0.5, val_loss=0.25",
 ]
 
 
