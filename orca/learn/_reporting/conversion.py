@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import time
+from typing import TYPE_CHECKING
 
-from pyspark import SparkContext
-
-from orca.data._blocks.owner_pool import OwnerPool
+from orca.common import get_context
 from orca.learn._reporting.estimate import format_duration
 from orca.learn._reporting.screens import Status
-from ray_context.context import RayContext
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
 
 
 class ConversionProgress:
     """Counts the rows that have reached the object store, and the Spark tasks that are done."""
 
     def __init__(self, role: str) -> None:
-        self._context = RayContext.get()
+        from orca.data._blocks.owner_pool import OwnerPool  # It needs pyspark, which is optional.
+
+        self._context = get_context()
         self._stage = f"converting the {role}"
         self._count_stored_rows = OwnerPool.of(self._context).rows_stored
         self._rows_before = self._count_stored_rows()

@@ -1,4 +1,4 @@
-"""Keras's own callbacks take a metric by any spelling, and refuse an unknown one before training."""
+"""Keras's callbacks take a metric by any spelling, and refuse an unknown one before training."""
 
 import numpy as np
 import pytest

@@ -10,13 +10,11 @@ import numbers
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from learn.distributed.channel import Notice
-from learn.errors import ArgumentError
 from learn.pytorch.adapters.operator import overridden_methods
 from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.runner_view import RunnerView
@@ -101,11 +99,3 @@ def once_per_step(write: Callable[[int, Any], None]) -> Receiver:
             write(step, values)
 
     return receive
-
-
-def require_package(callback: Any, package: str) -> None:
-    if not find_spec(package):
-        raise ArgumentError(
-            f"{type(callback).__name__} needs {package} on the driver. Install "
-            f"orca-estimator[{package}]."
-        )

@@ -17,6 +17,7 @@ from orca.learn._fit_request import FitContext
 from orca.learn._output_folder import check_folder
 from orca.learn.pytorch.callbacks import _on_driver
 from orca.learn.pytorch.callbacks._on_driver import DriverCallback, Receiver
+from ray_context.environment import extras
 
 __all__ = ["TensorBoardCallback"]
 
@@ -40,7 +41,7 @@ class TensorBoardCallback(DriverCallback):
         freq: str | int = "epoch",
         **writer_kw: Any,
     ) -> None:
-        _on_driver.require_package(self, "tensorboard")
+        extras.require(type(self).__name__, "tensorboard")
         if isinstance(freq, str):
             self._every = int(arguments.choice("freq", freq, ("epoch", "batch")) == "batch")
         else:

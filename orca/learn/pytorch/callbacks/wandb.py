@@ -14,6 +14,7 @@ from orca.learn._fit_request import FitContext
 from orca.learn._reporting.redaction import redacted
 from orca.learn.pytorch.callbacks import _on_driver
 from orca.learn.pytorch.callbacks._on_driver import DriverCallback, Receiver
+from ray_context.environment import extras
 
 __all__ = ["WandbLoggerCallback"]
 
@@ -33,7 +34,7 @@ class WandbLoggerCallback(DriverCallback):
     def __init__(
         self, project: str, log_config: bool = False, watch_model: bool = False, **init_kw: Any
     ) -> None:
-        _on_driver.require_package(self, "wandb")
+        extras.require(type(self).__name__, "wandb")
         self.project, self._init_kw = project, init_kw
         self.log_config = arguments.flag("log_config", log_config)
         self.watch_model = arguments.flag("watch_model", watch_model)
