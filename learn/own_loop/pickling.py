@@ -7,7 +7,7 @@ import io
 import sys
 from typing import Any
 
-import cloudpickle
+from learn.state import stored_code
 
 
 def dumps(value: Any) -> bytes:
@@ -22,7 +22,7 @@ def same(value: Any) -> Any:
     return value
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(stored_code.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if (torch := sys.modules.get("torch")) is not None:
             if isinstance(value, torch.nn.parallel.DistributedDataParallel):

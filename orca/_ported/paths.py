@@ -1,6 +1,7 @@
 """Makes the old import paths work, with an import hook that creates their modules on demand."""
 
 import importlib
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -34,6 +35,26 @@ NAMES: dict[str, dict[str, str]] = {
     "orca.learn.tf2": {"TensorFlow2Estimator": _KERAS},
     "orca.learn.tf2.estimator": {"TensorFlow2Estimator": _KERAS},
 }
+# The private modules by which the pickles of earlier releases name things that have since moved.
+# They exist only so that those files open. A name that has changed is given as "module:name".
+_LOOP_API = (
+    *("get_checkpoint", "get_dataset_shard", "get_device", "local_rank"),
+    *("prepare_model", "report", "world_rank", "world_size"),
+)
+STORED_MODULES: dict[str, dict[str, str]] = {
+    "learn.own_loop.contents": {
+        "Contents": "learn.own_loop.checkpoint:CheckpointData",
+        "Value": "learn.own_loop.checkpoint:EncodedValue",
+    },
+    "learn.pytorch.operator": {"TrainingOperator": "orca.learn.pytorch"},
+    "orca.data.blocks": {"Blocks": "orca.data"},
+    "orca.data.inputs": {"to_blocks": "orca.data"},
+    "orca.data.ray_datasets": {"spark_df_to_ray_dataset": "orca.data"},
+    "orca.train._inside": dict.fromkeys(_LOOP_API, "orca.train"),
+    "orca.train._record": dict.fromkeys(("Report", "Result"), "orca.train"),
+    "orca.train._shard": {"DatasetShard": "orca.train"},
+    "ray_context.horovod_runner": {"HorovodRayRunner": "orca.learn.horovod"},
+}
 # The old modules that raise LeftOutError, with the feature that each belongs to.
 LEFT_OUT = {
     "orca.automl.xgboost": "AutoXGBoost",
@@ -63,15 +84,16 @@ class _OldPathImporter(MetaPathFinder, Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        is_old = fullname in MODULES or fullname in LEFT_OUT
+        is_old = fullname in MODULES or fullname in STORED_MODULES or fullname in LEFT_OUT
         return ModuleSpec(fullname, self, is_package=True) if is_old else None
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in LEFT_OUT:
             importlib.import_module("orca._ported.left_out").refuse(LEFT_OUT[module.__name__])
-        names = MODULES[module.__name__]
+        names = (MODULES | STORED_MODULES)[module.__name__]
         values = {
-            name: getattr(importlib.import_module(path), name) for name, path in names.items()
+            name: pkgutil.resolve_name(path if ":" in path else f"{path}:{name}")
+            for name, path in names.items()
         }
         vars(module).update(values, __all__=list(values))
 

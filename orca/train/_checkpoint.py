@@ -7,11 +7,13 @@ import posixpath
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from learn.errors import ArgumentError, CheckpointError
 from learn.own_loop.checkpoint import CheckpointData, EncodedValue, pack, unpack
+from learn.own_loop.position import SavedPosition
 from orca.data import storage
 from orca.learn import _arguments as arguments
 from ray_context.tracebacks import short_tracebacks
@@ -86,6 +88,19 @@ class Checkpoint(Mapping[str, Any]):
 
     def __bool__(self) -> bool:
         return True  # A folder's checkpoint has no keys, and would otherwise be false.
+
+    # A stored creator may refer to a checkpoint, so its pickle must not name a private class.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return asdict(self._data)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if old := state.get("_contents"):  # An earlier release pickled this attribute.
+            self._data = CheckpointData(values=old.values, files=old.files)
+            return
+        values = {key: EncodedValue(**value) for key, value in state["values"].items()}
+        positions = {name: SavedPosition(**each) for name, each in state["positions"].items()}
+        self._data = CheckpointData(**state | {"values": values, "positions": positions})
 
     def __repr__(self) -> str:
         files = list(self._data.files)

@@ -21,15 +21,20 @@ _HEADER_FILE = "_orca.json"
 
 
 def save(shards: ShardRDD, path: Any, batch_size: int) -> None:
+    from pyspark.serializers import BatchedSerializer
+
+    from orca.data._shards.unpickling import StoredSerializer
+
     folder = storage.resolve(path)
     if storage.entry(folder) is not None:
         raise ArgumentError(f"{folder.redacted} exists already. Remove it, or give another path.")
     address = storage.for_spark(folder)
     shards = shards.with_cache()
     header = {**FORMAT.header(), "holds": shards.kind().value}
+    serializer = BatchedSerializer(StoredSerializer(), batch_size)
     with reraise_task_errors():
-        # The identity map makes Spark pickle them afresh, whichever serializer the RDD has.
-        shards.rdd.map(lambda shard: shard).saveAsPickleFile(address, batch_size)
+        # This is the body of saveAsPickleFile, which has no argument for another pickler.
+        shards.rdd._reserialize(serializer)._jrdd.saveAsObjectFile(address)
     storage.write(folder / _HEADER_FILE, json.dumps(header).encode())
 
 

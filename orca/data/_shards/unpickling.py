@@ -1,4 +1,4 @@
-"""Unpickles arrays, frames, images and plain values, and refuses any other class or function."""
+"""The serializers with which Spark writes saved shards, and reads those that are not trusted."""
 
 import io
 import pickle
@@ -12,6 +12,7 @@ from pandas.tseries.offsets import BaseOffset
 from pyspark.serializers import CPickleSerializer
 
 from learn.errors import CheckpointError
+from learn.state import stored_code
 
 _ALLOWED_NAMES = re.compile(
     r"""builtins\.(set|frozenset|slice|range|complex|bytearray)
@@ -29,6 +30,14 @@ _ALLOWED_NAMES = re.compile(
     re.VERBOSE,
 )
 _ALLOWED_PANDAS_BASES = (DataFrame, Series, Index, ExtensionArray, ExtensionDtype, BaseOffset)
+
+
+class StoredSerializer(CPickleSerializer):
+    """Spark's pickle serializer, with a pickler that names orca's classes by their public paths."""
+
+    def dumps(self, obj: Any) -> bytes:
+        stored_code.Pickler(buffer := io.BytesIO(), protocol=5).dump(obj)
+        return buffer.getvalue()
 
 
 class RestrictedSerializer(CPickleSerializer):

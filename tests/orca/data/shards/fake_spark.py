@@ -8,6 +8,7 @@ PySpark's own, on top of the few that are replaced here.
 import pickle
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 
 from pyspark import RDD, cloudpickle
 from pyspark.serializers import CPickleSerializer
@@ -99,7 +100,10 @@ class FakeRDD(RDD):
 
         return FakeRDD(self.ctx, self._parts, compute)
 
-    def saveAsPickleFile(self, address, batch_size):
+    def _reserialize(self, serializer):
+        return SimpleNamespace(_jrdd=self)
+
+    def saveAsObjectFile(self, address):
         _path(address).mkdir()
         (_path(address) / "part-00000").write_bytes(pickle.dumps(self.collect()))
 
