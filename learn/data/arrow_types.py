@@ -36,9 +36,12 @@ def element_type(kind: pa.DataType) -> pa.DataType:
 
 def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Returns the column as one array without dictionary encoding, copying only if it must."""
+    # It is decoded first, since the chunks' dictionaries together may overflow their index type.
+    if pa.types.is_dictionary(column.type):
+        column = pc.dictionary_decode(column)
     if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:

@@ -170,8 +170,8 @@ def ragged_error(name: str, shortest: int, longest: int) -> DataError:
 
 def _null_error(name: str, count: int) -> DataError:
     return DataError(
-        f"Column {name!r} has {count:,} null value(s). Drop or fill them first (dropna, fillna), "
-        "or replace them in transform=."
+        f"Column {name!r} has {count:,} null value(s). Drop or fill them first (dropna, fillna). "
+        "To have those of features filled, give the estimator preprocessor=TabularPreprocessor()."
     )
 
 
@@ -184,6 +184,7 @@ def _nan_error(name: str, count: int) -> DataError:
 
 def _text_error(name: str, detail: str) -> DataError:
     return DataError(
-        f"Column {name!r} holds text{detail}, where numbers are needed. Index or encode it first "
-        "(StringIndexer, HashingTF), or convert it with transform=."
+        f"Column {name!r} holds text{detail}, where numbers are needed. Give the estimator "
+        "preprocessor=TabularPreprocessor(), encode the column first (StringIndexer, HashingTF), "
+        "or convert it with transform=."
     )

@@ -88,6 +88,10 @@ class FittedPreprocessor:
         """The function that runs on each batch, before any `transform=`."""
         return None
 
+    def for_checks(self) -> FittedPreprocessor:
+        """Returns one that refuses the same rows, and is small enough to send with every block."""
+        return self
+
     def encode_features(
         self, table: pa.Table, floats: np.dtype, *, allow_nan: bool = False
     ) -> dict[str, Column]:

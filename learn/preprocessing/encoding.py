@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -116,6 +116,10 @@ class FittedTabularPreprocessor(FittedPreprocessor):
     def __repr__(self) -> str:
         encodings = {feature.name: feature.encoding for feature in self.features}
         return f"FittedTabularPreprocessor(columns={encodings}, config={self.config})"
+
+    def for_checks(self) -> FittedTabularPreprocessor:
+        features = [replace(feature, vocabulary=pa.nulls(0)) for feature in self.features]
+        return FittedTabularPreprocessor(features, self.ids, self._class_names, self._num_classes)
 
     def encode_features(
         self, table: pa.Table, floats: np.dtype, *, allow_nan: bool = False

@@ -31,8 +31,8 @@ class TabularPreprocessor(Preprocessor):
     float tensor, if there are columns for it, and then an int64 tensor for each of `ids`.
 
     A column of `feature_cols` that no argument names is treated by its type. Numbers, booleans,
-    dates and timestamps are numeric, text is one-hot encoded, and arrays and vectors go into the
-    float tensor as they are. Text labels are numbered in sorted order.
+    dates and timestamps are numeric, text and pandas categoricals are one-hot encoded, and arrays
+    and vectors go into the float tensor as they are. Text labels are numbered in sorted order.
 
     Args:
         numeric: Columns to standardise. Their nulls and NaNs are filled with the mean.
@@ -124,7 +124,10 @@ class TabularPreprocessor(Preprocessor):
                 "leave it out of feature_cols."
             )
         if given is None:
-            return "array" if kind == "array" else "one_hot" if kind in kinds.TEXTS else "numeric"
+            is_categorical = pa.types.is_dictionary(arrow_type) and kind in kinds.NUMBERS
+            if is_categorical or kind in kinds.TEXTS:
+                return "one_hot"
+            return "array" if kind == "array" else "numeric"
         if given == "numeric":
             allowed, words = kinds.NUMBERS + kinds.TIMES, "numbers, booleans, dates and timestamps"
         else:

@@ -76,7 +76,7 @@ def test_a_lost_executor_is_replaced_and_its_rows_are_made_again(spark, hosts, k
     assert_undisturbed(kit, estimator, stats, [0, 1])
     assert f"its node, {hosts[0].ip}," in caplog.text
     assert hosts[0].processes("--raylet_socket_name")
-    with pytest.raises(DataError, match="went with a lost node"):
+    with pytest.raises(DataError, match="on a node that has been lost"):
         kit.fit(estimator, blocks, **COLUMNS)
 
 

@@ -20,5 +20,5 @@ def check_blocks(count: int) -> None:
         raise DataError(
             f"The rows make more than {MAX_BLOCKS:,} blocks, the most that the driver and each "
             "worker keep track of. Each partition makes one for every 8 MiB, and at least one. "
-            "coalesce() small partitions, or call fit on a part of the rows at a time."
+            "Merge small partitions with coalesce(), or call fit on part of the rows at a time."
         )

@@ -108,7 +108,8 @@ class BlockOwner:
             executor = ray.get_actor(executor_name)
         except ValueError:
             raise NodeLostError(
-                f"{executor_name} was lost while Spark's rows were converted."
+                f"The Spark executor {executor_name} was lost while Spark's rows were converted. "
+                "Run the call again, and look at that executor's log if it happens again."
             ) from None
         ref: Any = executor.getRDDPartition.remote(*partition)
         batches = pa.ipc.open_stream(ray.get(ref, timeout=TASK_TIMEOUT_SECONDS))

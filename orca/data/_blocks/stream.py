@@ -76,7 +76,9 @@ def make_sender(endpoints: Sequence[Endpoint], executor_ids: Sequence[str | None
             with connection.makefile("rb") as answer:
                 receipt = answer.read(_RECEIPT_CHARS).decode()
         if len(receipt) != _RECEIPT_CHARS:
-            raise ConnectionError("Ray's object store did not take this partition.")
+            raise ConnectionError(
+                "Ray's object store did not take this partition. The driver's error says why."
+            )
         yield pa.RecordBatch.from_pydict({"receiver": [receiver], "receipt": [receipt]})
 
     return send

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import ray
 from pyspark import InheritableThread, SparkContext
-from pyspark.sql import DataFrame
 from ray.exceptions import RayError, RayTaskError
 
 from learn.data.table_stats import TableStats
@@ -67,18 +66,6 @@ def to_blocks(store_rows: StoreRows, empty_schema: pa.Schema, context: RayContex
         owners=tuple(dict(owners).values()),
         remote_blocks=BlockLocations(refs, owners) if len(nodes) > 1 else None,
     )
-
-
-def check_session(df: DataFrame) -> None:
-    """Raises ContextError unless the DataFrame belongs to a running, classic Spark session."""
-    if type(df).__module__.startswith("pyspark.sql.connect"):
-        raise ContextError(session.SPARK_CONNECT_ERROR)
-    if not session.is_running(df.sparkSession):
-        raise ContextError(
-            "This DataFrame's Spark session has stopped. Make it again in the running session."
-        )
-    # If the JVM has died, this call raises an error with the cause. df.schema would hide it.
-    _ = df.sparkSession.version
 
 
 def store_through_sockets(
@@ -160,9 +147,13 @@ def _explain_failure(error: Exception) -> RuntimeError:
     if isinstance(cause, ResourceError | NodeLostError | InputError):
         return cause
     if isinstance(cause, object_store.LOSS_ERRORS):
-        return NodeLostError("A node or an executor was lost while Spark's rows were converted.")
+        return NodeLostError(
+            "A node or an executor was lost while Spark's rows were converted. Run the call again, "
+            "and look at the cluster's logs if it happens again."
+        )
     return ContextError(
-        f"The rows did not reach Ray's object store: {type(cause).__name__}: {cause}"
+        f"The rows did not reach Ray's object store: {type(cause).__name__}: {cause}. Check "
+        "that Ray's nodes are running, and run the call again."
     )
 
 

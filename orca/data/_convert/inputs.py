@@ -25,7 +25,7 @@ from learn.errors import ArgumentError, DataError
 from learn.serialization import Serialized
 from orca.common import OrcaContext
 from orca.data._blocks.blocks import Blocks
-from orca.data._convert import local, tf_datasets
+from orca.data._convert import local, preprocessing, tf_datasets
 from orca.data._convert.rows import BlockRows, ColumnType, DistributedRows, Rows, column_types_of
 from orca.data._convert.selection import ColumnArguments, ToBlocksColumns, with_preprocessor
 from orca.data.shard import SparkXShards
@@ -33,6 +33,8 @@ from orca.data.tf.data import Dataset as TFDataset
 
 if TYPE_CHECKING:
     from ray.data import Dataset as RayDataset
+
+_LARGE_SELECTION_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class BatchOptions:
         """Returns the feed with these options. `role` names the data in the error message."""
         if self.drop_last and (num_rows := sum(feed.block_rows)) < self.size:
             raise DataError(
-                f"drop_last leaves no batch: the {role} has {num_rows} rows and batch_size "
+                f"drop_last leaves no batch, because the {role} has {num_rows} rows and batch_size "
                 f"is {self.size}. Lower batch_size, or turn drop_last off."
             )
         shuffle = self.shuffle is not False
@@ -78,6 +80,13 @@ class TableInput:
         self.selection = with_preprocessor(self.selection, fitted)
         self.serialized_selection = Serialized.of(self.selection)
 
+    def selection_for_workers(self) -> Serialized[Selection]:
+        """Returns the selection as a feed holds it."""
+        is_large = len(self.serialized_selection.content) > _LARGE_SELECTION_BYTES
+        if is_large and self.selection.encodes_features:
+            return preprocessing.StoredSelection.put(self.selection)
+        return self.serialized_selection
+
     def can_convert_while_workers_start(self) -> bool:
         """Returns whether the conversion is a Spark job that needs none of the workers' CPUs."""
         from ray_context.runtime import spark_on_ray
@@ -103,11 +112,14 @@ class TableInput:
             self.check_types_of(blocks)
         if blocks.num_rows:
             self._check_values(blocks.stats)
+        is_fitted = isinstance(self.selection.preprocessor, FittedPreprocessor)
+        if role is not None and is_fitted and self.selection.encodes_features:
+            preprocessing.check_rows(self.selection, blocks)
         feed = TableFeed(
             refs=blocks.refs,
             block_rows=blocks.block_rows,
             row_bytes=blocks.stats.row_bytes(self.selection.names) if blocks.num_rows else 1,
-            selection=self.serialized_selection,
+            selection=self.selection_for_workers(),
             batch_size=batching.size,
             remote_blocks=blocks.remote_blocks,
         )
@@ -170,8 +182,12 @@ def as_input(data: Any, columns: ColumnArguments) -> TableInput | CreatorInput:
 def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
     """Copies a table's columns (by default all) into Ray's object store, once.
 
-    The table is a Spark or pandas DataFrame, a Ray Dataset, or XShards of frames or of dicts of
-    arrays. `fit` and `evaluate` take the result in its place, also after Spark has stopped.
+    `fit` and `evaluate` take the result in place of the table, also after Spark has stopped.
+
+    Args:
+        data: A Spark or pandas DataFrame, a Ray Dataset, or XShards of pandas DataFrames or of
+            dicts of arrays.
+        columns: The names of the columns to copy.
     """
     is_distributed = isinstance(data, SparkXShards) or _is_ray_dataset(data)
     if is_distributed:
@@ -194,6 +210,9 @@ def spark_df_to_ray_dataset(df: Any) -> RayDataset:
 
     The DataFrame is evaluated once, and its rows keep their order. Spark ML vectors become arrays
     of doubles.
+
+    Args:
+        df: The Spark DataFrame to convert.
     """
     if not is_spark_frame(df):
         raise ArgumentError(f"spark_df_to_ray_dataset takes a Spark DataFrame, not {type(df)}.")

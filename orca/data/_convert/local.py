@@ -82,7 +82,8 @@ def arrays_table(
     for argument in ("feature_cols", "label_cols", "weight_col"):
         if getattr(columns, argument) is not None and not isinstance(data, Mapping):
             raise ArgumentError(
-                f"{argument}= is for data with columns. Give arrays as {_ARRAY_FORMS}."
+                f"{argument}= is for data with columns, and this data is arrays. Leave it out, and "
+                f"give the arrays as {_ARRAY_FORMS}."
             )
 
     x, y, weights = _unpack(data, columns, labelled)
@@ -90,7 +91,7 @@ def arrays_table(
     features, labels = _add_columns(arrays, "x", x), _add_columns(arrays, "y", y)
     if not features or (columns.needs_labels and not labels):
         raise ArgumentError(
-            f"Give arrays as {_ARRAY_FORMS}: {'y' if features else 'x'} is missing."
+            f"In the data, {'y' if features else 'x'} is missing. Give arrays as {_ARRAY_FORMS}."
         )
     selection = columns.select(features, labels, None if weights is None else "weight")
     return _table_of_arrays(arrays), selection
@@ -121,13 +122,16 @@ def _unpack(data: Any, columns: ColumnArguments, labelled: bool) -> tuple[Any, A
             return data, None, None
         if columns.weight_col is not None and columns.weight_col not in data:
             raise ArgumentError(
-                f"weight_col= names {columns.weight_col!r}, not one of {list(data)}."
+                f"weight_col= names {columns.weight_col!r}, which is not a key of the data. Use "
+                f"one of {list(data)}."
             )
         return data.get("x"), data.get("y") if labelled else None, data.get(columns.weight_col)
     if not labelled or not isinstance(data, list | tuple):
         return data, None, None
     if len(data) not in (2, 3):
-        raise ArgumentError(f"Give arrays as {_ARRAY_FORMS}, not as {len(data)} items.")
+        raise ArgumentError(
+            f"The data is a sequence of {len(data)} items. Give arrays as {_ARRAY_FORMS}."
+        )
     return data[0], data[1], data[2] if len(data) == 3 else None
 
 
@@ -154,7 +158,9 @@ def _table_of_arrays(arrays: dict[str, Any]) -> pa.Table:
     columns = {name: _to_arrow(name, array) for name, array in arrays.items()}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
-        raise DataError(f"The arrays must have the same number of rows, and have {lengths}.")
+        raise DataError(
+            f"The arrays have different lengths: {lengths}. Give each the same number of rows."
+        )
     return pa.table(columns)
 
 

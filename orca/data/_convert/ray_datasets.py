@@ -147,7 +147,8 @@ def _wait_for_free_cpu() -> None:
         if time.monotonic() > deadline:
             raise ResourceError(
                 f"A Ray Dataset needs a CPU, and after {_CPU_TIMEOUT_SECONDS:g} s none of Ray's "
-                f"{ray.cluster_resources().get('CPU', 0):g} is free. End what holds them."
+                f"{ray.cluster_resources().get('CPU', 0):g} is free. Stop the Ray tasks or "
+                "actors that hold them, or start the context with more cores."
             )
         RayContext.get().cluster.pool.drop_idle()
         time.sleep(0.1)
@@ -160,7 +161,10 @@ def _to_table(names: list[str], block: pa.Table | pd.DataFrame) -> pa.Table:
     is_frame = isinstance(block, pd.DataFrame)
     available = list(map(str, block.columns)) if is_frame else block.schema.names
     if missing := [name for name in names if name not in available]:
-        raise DataError(f"Some of the Ray Dataset's blocks have no column {missing[0]!r}. Add it.")
+        raise DataError(
+            f"Some of the Ray Dataset's blocks have no column {missing[0]!r}. Give every block the "
+            "same columns."
+        )
     if is_frame:
         return local.frame_table(block, names)
     return pa.table({name: local.to_basic_types(name, block[name]) for name in names})

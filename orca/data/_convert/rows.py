@@ -68,11 +68,14 @@ class BlockRows(Rows):
 
     def to_blocks(self, context: RayContext) -> Blocks:
         if self.blocks.connection is not context.cluster.connection:
-            raise DataError("These Blocks went with the Ray that held them. Call to_blocks again.")
+            raise DataError(
+                "These Blocks were lost when the context that made them stopped. Call to_blocks "
+                "again."
+            )
         if not is_intact(self.blocks):
             raise DataError(
-                "Some of these Blocks went with a lost node. Call to_blocks again, or pass the "
-                "DataFrame itself, whose rows can be made anew."
+                "Some of these Blocks were on a node that has been lost. Call to_blocks again, or "
+                "pass the DataFrame itself, which orca can convert again after such a loss."
             )
         return self.blocks
 

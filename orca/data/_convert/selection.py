@@ -94,6 +94,7 @@ class ColumnArguments:
         """Resolves `feature_cols` or `label_cols`, with the last fit's value as the default."""
         value, last = getattr(self, argument), self._last(argument)
         groups: tuple[ColumnGroup, ...] = ()
+        hint = ""
         if value is not None:
             groups = self._parse(argument, value, available)
             _check_order(argument, as_argument(groups), last)
@@ -106,10 +107,12 @@ class ColumnArguments:
                     f"The data has no column {missing[0]!r}, on which the model was fitted. Its "
                     f"columns are {_format_names(available)}. Add that column, or rename one."
                 )
+            else:
+                hint = f" The last fit had {argument}={last}, but this data has no {missing[0]!r}."
         if required and not groups:
-            hint = f" The last fit had {argument}={last}." if last else ""
             raise ArgumentError(
-                f"Pass {argument}=, from the columns {_format_names(available)}.{hint}"
+                f"This call does not say which columns to read. Pass {argument}=, from the columns "
+                f"{_format_names(available)}.{hint}"
             )
         return groups
 
@@ -129,7 +132,7 @@ class ToBlocksColumns(ColumnArguments):
         value = available if self.feature_cols is None else self.feature_cols
         names = [check_column_name("columns", name, available) for name in _as_list(value)]
         if not names:
-            raise ArgumentError("to_blocks needs at least one column.")
+            raise ArgumentError("to_blocks needs at least one column. Name some in columns=.")
         return self.select(tuple(ColumnGroup((name,)) for name in names), (), None)
 
     def treats_keys_as_columns(self, arrays: Mapping[Any, Any]) -> bool:
@@ -207,7 +210,10 @@ def matching_columns(name: str, available: Sequence[str]) -> list[str]:
 def _parse_list(argument: str, value: Any, available: Sequence[str]) -> tuple[ColumnGroup, ...]:
     """Returns a group for each item, which is a name or a list of names to stack in one array."""
     if isinstance(value, set | frozenset | Mapping):
-        raise ArgumentError(f"{argument}= takes a list, whose order is the model's, not {value!r}.")
+        raise ArgumentError(
+            f"{argument}= takes a list, not {value!r}. List the columns in the order in which the "
+            "model takes them."
+        )
     groups = []
     for item in _as_list(value):
         names = tuple(check_column_name(argument, name, available) for name in _as_list(item))

@@ -11,6 +11,20 @@ from pyspark.sql.types import StructField
 
 from learn.errors import DataError
 from orca.data._convert.selection import CaseInsensitiveNames, matching_columns
+from ray_context.errors import ContextError
+from ray_context.spark import session
+
+
+def check_session(df: DataFrame) -> None:
+    """Raises ContextError unless the DataFrame belongs to a running, classic Spark session."""
+    if type(df).__module__.startswith("pyspark.sql.connect"):
+        raise ContextError(session.SPARK_CONNECT_ERROR)
+    if not session.is_running(df.sparkSession):
+        raise ContextError(
+            "This DataFrame's Spark session has stopped. Make it again in the running session."
+        )
+    # If the JVM has died, this call raises an error with the cause. df.schema would hide it.
+    _ = df.sparkSession.version
 
 
 def column_names(df: DataFrame) -> list[str]:

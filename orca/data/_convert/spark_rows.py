@@ -25,7 +25,7 @@ class SparkRows(Rows):
     converts_on_spark = True
 
     def __init__(self, df: DataFrame, columns: ColumnArguments) -> None:
-        transfer.check_session(df)
+        spark_columns.check_session(df)
         self._df = df
         self.selection = columns.resolve(spark_columns.column_names(df))
         limits.check_columns(len(self.selection.names))
@@ -39,7 +39,7 @@ class SparkRows(Rows):
 
     def to_blocks(self, context: RayContext) -> Blocks:
         """Evaluates the DataFrame once, and stores the selected columns in its row order."""
-        transfer.check_session(self._df)
+        spark_columns.check_session(self._df)
         names = self.selection.names
         convert = partial(transfer.to_blocks, self._store_rows, self._arrow_schema(), context)
         # Spark serves DataFrames that differ only in their column names from one cache, so the

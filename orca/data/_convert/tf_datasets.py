@@ -28,7 +28,10 @@ def apply_functions(
         arrays = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches)
     except (tf.errors.InvalidArgumentError, ValueError) as error:
         cause = " ".join(str(error).split())
-        raise DataError(f"The Dataset's elements cannot be made into batches: {cause}") from None
+        raise DataError(
+            f"The Dataset's elements cannot be made into batches: {cause} Have its map functions "
+            "return the same structure and shapes for every element."
+        ) from None
     if isinstance(arrays, Mapping):
         has_columns = (
             columns.treats_keys_as_columns(arrays) or columns.label_cols or columns.weight_col

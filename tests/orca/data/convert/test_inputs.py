@@ -72,7 +72,7 @@ def test_every_kind_of_pandas_column_is_converted():
         (FRAME, {"feature_cols": ["age"], "weight_col": "agee"}, "weight_col=.*Did you mean 'age'"),
         (FRAME, {}, r"Pass feature_cols=, from the columns \['age', 'Salary', 'name', '7'\]"),
         (FRAME, {"feature_cols": "age", "needs_labels": True}, "Pass label_cols="),
-        (FRAME, {"feature_cols": {"age"}}, "takes a list, whose order"),
+        (FRAME, {"feature_cols": {"age"}}, "takes a list, not"),
         (FRAME, {"feature_cols": [[]]}, "holds an empty list"),
         (FRAME, {"feature_cols": [[["age"]]]}, "takes column names"),
         (FRAME[["age", "age"]], {"feature_cols": "age"}, "2 columns called 'age'"),
