@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -21,20 +20,19 @@ from learn.errors import CheckpointError
 from learn.preprocessing.encoding import Feature, FittedTabularPreprocessor
 from learn.preprocessing.function import FunctionPreprocessor
 from learn.preprocessing.moments import Statistics
-from learn.serialization import Serialized
 from learn.state.archive import Archive, ZipFormat
+from learn.state.stored_code import PickledCode
 
 _FORMAT = ZipFormat(
     version=1, index_name="preprocessor.json", remedy="Restore it from a copy, or save it again."
 )
 _FUNCTION = "function.pickle"
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def to_bytes(preprocessor: FittedPreprocessor) -> bytes:
     if isinstance(preprocessor, FunctionPreprocessor):
-        code = Serialized.of(preprocessor.function).content
-        return _FORMAT.pack({"type": "function", "python": _PYTHON}, {_FUNCTION: code})
+        code = PickledCode.of(preprocessor.function)
+        return _FORMAT.pack({"type": "function", "python": code.python}, {_FUNCTION: code.content})
     index, arrays = _describe(preprocessor)
     return _FORMAT.pack(index, {name: _to_stream(array) for name, array in arrays.items()})
 
@@ -44,24 +42,13 @@ def from_bytes(content: bytes, path: str, *, trusted: bool = False) -> FittedPre
     with _FORMAT.open(content, path) as archive:
         if archive.index["type"] == "tabular":
             return _read_tabular(archive)
-        code, python = archive.read(_FUNCTION), archive.index["python"]
+        code = PickledCode(archive.read(_FUNCTION), archive.index["python"])
     if not trusted:
         raise CheckpointError(
             f"The preprocessor in {path} is a Python function, so loading it runs code from that "
             "file. Pass trusted=True if you trust whoever wrote it."
         )
-    if python != _PYTHON:
-        raise CheckpointError(
-            f"The preprocessor in {path} is a function that Python {python} saved, which Python "
-            f"{_PYTHON} cannot run. Load it with Python {python}."
-        )
-    try:
-        return FunctionPreprocessor(Serialized[Any](code).open())
-    except Exception as error:
-        raise CheckpointError(
-            f"The preprocessor function in {path} cannot be loaded: {error.__cause__ or error}. "
-            "Make the modules that it uses importable here."
-        ) from error
+    return FunctionPreprocessor(code.load(f"The preprocessor function in {path}"))
 
 
 def digest(preprocessor: FittedPreprocessor) -> str:

@@ -9,7 +9,6 @@ from learn.prediction.outputs import Output
 from learn.serialization import Serialized
 from orca._predict import output_columns, spark
 from orca._predict.scoring import ScoringSpec
-from orca.data._blocks import transfer
 from orca.data._blocks.blocks import Blocks
 from orca.data._convert import inputs, spark_columns
 from orca.data._convert.selection import ColumnArguments
@@ -89,7 +88,7 @@ class EstimatorPredictor:
         names: list[str] | None,
     ) -> Any:
         frame, used = table.data, table.selection.names
-        transfer.check_session(frame)
+        spark_columns.check_session(frame)
         # Raises for a column that cannot pass through Arrow, also if the model does not use it.
         spark_columns.arrow_types(frame.schema)
         scoring = self._scoring_spec(table, options, batch_size)

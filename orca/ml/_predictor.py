@@ -13,8 +13,7 @@ from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.state.stored_code import PickledCode
 from orca._predict.scoring import ScoringSpec
-from orca.data._blocks import transfer
-from orca.data._convert import inputs
+from orca.data._convert import inputs, spark_columns
 from orca.data._convert.selection import ColumnArguments
 from orca.learn._recovery import last_fit
 from orca.ml._params import StageParams, resolve_columns
@@ -76,4 +75,4 @@ def check_data_frame(dataset: Any) -> None:
     """Raises unless the data is a DataFrame of a live, classic Spark session."""
     if not inputs.is_spark_frame(dataset):
         raise ArgumentError(f"A stage takes a Spark DataFrame, not a {type(dataset).__name__}.")
-    transfer.check_session(dataset)
+    spark_columns.check_session(dataset)

@@ -66,5 +66,5 @@ def test_a_function_is_loaded_only_if_it_is_trusted_and_from_this_python():
         saving.from_bytes(content, "file")
     assert saving.from_bytes(content, "file", trusted=True).function({"x": 1}) == {"x": 2}
     other_python = rewritten(content, b'"python": "3.', b'"python": "2.')
-    with pytest.raises(CheckpointError, match="Load it with Python 2"):
+    with pytest.raises(CheckpointError, match="Load it with 2"):
         saving.from_bytes(other_python, "file", trusted=True)
