@@ -74,6 +74,8 @@ def check(words):
             from mlflow.cli import cli
 
             cli.commands[group].commands[command].make_context(command, rest)
+        case ["curl", address, *_]:
+            assert address.startswith("http://127.0.0.1:")
         case ["ray", command, *rest]:
             from ray.scripts.scripts import cli
 
