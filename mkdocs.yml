@@ -82,7 +82,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
-      toc_depth: 3
+      toc_depth: 4
       # These are the anchors that GitHub makes, so a link works in both places.
       slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } }
 
