@@ -31,7 +31,7 @@ lint: install
 
 # Builds the manual as a site in site/. Any warning, such as a broken link, is an error.
 docs: install
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 test: install
 	@echo "Skipping the tests that need root (make test-hosts) or a download (make test-horovod,"

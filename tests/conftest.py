@@ -8,6 +8,7 @@ from hypothesis import settings
 BRIEF_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 os.environ.setdefault("SPARK_SUBMIT_OPTS", BRIEF_JVM)
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # A shell starts background jobs with SIGINT ignored, but the tests of Ctrl-C need its handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
