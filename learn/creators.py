@@ -52,7 +52,8 @@ def count_arguments(creator: Callable[..., Any], role: str, *offered: str) -> in
     if len(required) > len(offered) or any(p.kind not in _POSITIONAL for p in required):
         raise ArgumentError(
             f"{role} is called with ({', '.join(offered)}), but requires "
-            f"({', '.join(p.name for p in required)}). Bind the rest with functools.partial."
+            f"({', '.join(p.name for p in required)}). Give the other arguments default values, "
+            "or bind them with functools.partial."
         )
     if not isinstance(unwrap_partial(creator), type):
         takes_any = any(p.kind is p.VAR_POSITIONAL for p in parameters)

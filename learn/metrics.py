@@ -75,7 +75,7 @@ class AveragedMetric(ScoreMetric):
 
     def __init__(self, *, average: str | None = None, from_logits: bool | None = None) -> None:
         if average not in (None, "micro", "macro", "weighted"):
-            raise ArgumentError(f"average is 'micro', 'macro' or 'weighted', not {average!r}.")
+            raise ArgumentError(f"average must be 'micro', 'macro' or 'weighted', not {average!r}.")
         super().__init__(from_logits=from_logits)
         self.average = average
 

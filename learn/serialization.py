@@ -76,7 +76,7 @@ def _explain_failure(value: Any, error: Exception) -> str:
     if _is_driver_only(value):
         return (
             f"Code that runs on the workers refers to {culprit}{route}, which exists only on the "
-            "driver. Compute what it needs beforehand, and pass plain values in config=."
+            "driver. Compute what the code needs on the driver, and pass plain values in config=."
         )
     return (
         f"Code that runs on the workers refers to {culprit}{route}, which cannot be pickled: "

@@ -159,7 +159,10 @@ class CallbackList:
                 )
         mains = [callback for callback in given if isinstance(callback, MainCallback)]
         if len(mains) > 1:
-            raise ArgumentError("callbacks= takes at most one MainCallback. Combine them.")
+            raise ArgumentError(
+                "callbacks= takes at most one MainCallback, but got several. Combine them in one "
+                "class."
+            )
         self.main = mains[0] if mains else MainCallback()
         self._callbacks = [self.main, *(each for each in given if each is not self.main)]
 

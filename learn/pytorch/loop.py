@@ -189,7 +189,10 @@ def train_step(state: TrainState, epoch: EpochState) -> None:
     with state.timers("fwd"):
         state.callbacks.call_main("on_train_forward")  # By default, this is `forward`.
     if state.loss is None and not state.callbacks.overrides("on_iter_backward"):
-        raise ArgumentError("The forward hook must leave the loss in runner.loss.")
+        raise ArgumentError(
+            "The MainCallback's forward hook computed no loss. Assign the loss to runner.loss "
+            "there."
+        )
     if not state.batch_idx:  # The hooks of the first step may have added parameters.
         _register_gradient_hooks(state, epoch)
     with state.timers("bwd"):
@@ -200,9 +203,9 @@ def forward(state: TrainState) -> None:
     """Sets `state.output`, `state.target` and `state.loss` from `state.batch`."""
     if not isinstance(state.batch, list | tuple) or len(state.batch) < 2:
         raise ArgumentError(
-            f"A batch must be (*features, target), and this one holds only "
-            f"{tensors.describe(state.batch)} in a {type(state.batch).__name__}. For other "
-            "forms, override MainCallback.on_iter_forward, or an operator's hooks."
+            "A batch must be (*features, target), but this one holds only "
+            f"{tensors.describe(state.batch)} in a {type(state.batch).__name__}. For other forms, "
+            "override MainCallback.on_iter_forward, or an operator's hooks."
         )
     *features, state.target = state.batch
     state.output = call_model(state, features)
@@ -215,8 +218,8 @@ def forward(state: TrainState) -> None:
 def call_model(state: TrainState, features: list[Any]) -> Any:
     if len(state.models) > 1:
         raise ArgumentError(
-            "With several models, pass a MainCallback or a training_operator_cls that says how "
-            "to use them."
+            "The creator returned several models, and orca cannot tell how to call them. Pass a "
+            "MainCallback or a training_operator_cls that says how to use them."
         )
     if len(features) == 1 and not state.input_signature.one_input:
         features = list(tensors.as_tuple(features[0]))

@@ -133,7 +133,10 @@ def _combine_workers(state: TrainState, current: ValidationState) -> dict[str, A
     meter = Meter.merged(list(meters))
     if not meter.rows:
         cause = "validate took" if state.operator_replaces("validate") else "the data creator gave"
-        raise DataError(f"The data to evaluate is empty: {cause} no batch.")
+        raise DataError(
+            f"The data to evaluate is empty: {cause} no batch. Check that the data has rows, and "
+            "that they are not all dropped or skipped."
+        )
     scores = current.metrics.compute(list(metric_states))
     if state.operator_replaces("validate", "validate_batch"):  # These may never update a metric.
         scores = {k: v for k, v in scores.items() if any(s[k] is not None for s in metric_states)}

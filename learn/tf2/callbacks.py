@@ -79,8 +79,10 @@ class CallbackList:
         for callback in callbacks:
             if library_of(callback) is not keras:
                 raise ArgumentError(
-                    f"The callback {type(callback).__name__} is from the other Keras than the "
-                    f"model. Take it from {keras.__name__}.callbacks."
+                    f"The callback {type(callback).__name__} and the model come from different "
+                    f"versions of Keras. Take the callback from {keras.__name__}.callbacks. If the "
+                    "program was written for Keras 2, set TF_USE_LEGACY_KERAS=1 and take both "
+                    "from tensorflow.keras."
                 )
         on_all_ranks = [callback for callback in callbacks if not is_a(callback, *_RANK_ZERO_ONLY)]
         local = on_all_ranks if rank else list(callbacks)

@@ -186,9 +186,9 @@ class Recovery:
         """Takes the last snapshot, and warns if a restart has changed the model's random draws."""
         if self._state.resume_point.latest and self._state.steps.has_random_ops:
             warnings.warn(
-                "The model draws from tf.random, whose state no snapshot can hold, so its draws "
-                "after resuming were new ones, and not those of an undisturbed run. Keras 3's "
-                "keras.random with a SeedGenerator does resume.",
+                "The model draws from tf.random, whose state no snapshot can hold, so after the "
+                "restart it got other random numbers than an uninterrupted run would. For "
+                "repeatable results, use Keras 3's keras.random with a SeedGenerator.",
                 stacklevel=1,
             )
         self._snapshotter.publish_final(interrupted=self._state.interrupted)
@@ -198,7 +198,8 @@ class Recovery:
         if self._state.model.optimizer is not self._optimizer:
             raise ArgumentError(
                 "A callback compiled the model again, and workers that are rebuilt from the "
-                "creator would lose that. To train in stages, save_weights, and load_weights "
-                "into an estimator whose creator compiles for the next stage."
+                "creator would lose that. To train in stages, call save_weights, and then "
+                "load_weights on a new estimator whose creator compiles the model for the next "
+                "stage."
             )
         self._state.steps.changes.check()

@@ -28,7 +28,10 @@ class BatchIterator(Iterator[Any]):
 
     def __len__(self) -> int:
         if self._length is None:
-            raise TypeError("The data creator's iterable has no length that all workers share.")
+            raise TypeError(
+                "len() is not available, because the data creator's iterable has no length that "
+                "all workers share. Count the batches in your loop, or return a map-style Dataset."
+            )
         return self._length
 
     def finish(self) -> None:

@@ -207,10 +207,14 @@ def overridden_methods(cls: type[TrainingOperator] | None) -> frozenset[str]:
 
 
 def _current_epoch(state: TrainState) -> EpochState:
-    assert state.current_epoch is not None, "Only fit may call train_epoch and train_batch."
+    assert state.current_epoch is not None, (
+        "train_epoch and train_batch work only during training. Call the estimator's fit."
+    )
     return state.current_epoch
 
 
 def _current_validation(state: TrainState) -> ValidationState:
-    assert state.current_validation is not None, "Only validation may call this method."
+    assert state.current_validation is not None, (
+        "This method works only during validation. Call the estimator's evaluate."
+    )
     return state.current_validation

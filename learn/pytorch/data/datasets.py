@@ -55,7 +55,7 @@ class DatasetSource:
         if len(set(sizes)) > 1:
             raise DataError(
                 f"The data creator returned data sets of different sizes on the workers: {sizes}. "
-                "Return the whole data set on each, since it is split for you."
+                "Return the whole data set on every worker, because orca splits it among them."
             )
         is_random = type(sampler) is data.RandomSampler and not sampler.replacement
         is_stock = type(sampler) is data.SequentialSampler or is_random

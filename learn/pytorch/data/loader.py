@@ -31,7 +31,10 @@ class Loader:
 
     def __len__(self) -> int:
         if self.source.steps is None:
-            raise TypeError("The data creator's iterable has no length that all workers share.")
+            raise TypeError(
+                "len() is not available, because the data creator's iterable has no length that "
+                "all workers share. Count the batches in your loop, or return a map-style Dataset."
+            )
         return self.source.steps
 
     @property

@@ -109,8 +109,8 @@ class _TableDataset(data.Dataset[Any]):
         numbers = np.array([int(index) for index in indices])
         if len(outside := numbers[(numbers < 0) | (numbers >= len(self))]):
             raise DataError(
-                f"The sampler in config asks for row {outside[0]}, and the data has {len(self)}. "
-                "It must give numbers from 0, over all the rows."
+                f"The sampler in config asks for row {outside[0]}, but the data has {len(self)} "
+                "rows. Make it give row numbers that count from 0 over the whole data."
             )
         return self._table.take(numbers)
 

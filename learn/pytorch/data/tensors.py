@@ -121,8 +121,9 @@ def to_output(output: Any, rows: int) -> Output:
     def squeeze(leaf: Any) -> np.ndarray:
         if not isinstance(leaf, torch.Tensor | np.ndarray):
             raise DataError(
-                f"The model's output holds a {type(leaf).__name__}. predict takes tensors, alone "
-                "or in tuples and dicts; pick what you need in MainCallback.on_pred_forward."
+                f"The model's output holds a {type(leaf).__name__}. predict can return only "
+                "tensors, alone or in tuples and dicts. Pick the tensors that you need in "
+                "MainCallback.on_pred_forward."
             )
         array = to_numpy(leaf)
         if rows == 1:  # The model's own squeeze() may have removed the batch axis too.

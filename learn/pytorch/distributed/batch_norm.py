@@ -74,7 +74,7 @@ class BatchNormSync:
         """
         if self._had_one_value and not self._enabled:
             raise ArgumentError(
-                "No worker gets more than one row a step, so BatchNorm cannot learn statistics "
+                "No worker gets more than one row in a step, so BatchNorm cannot learn statistics "
                 "from them. Leave sync_batch_norm on, or use a batch_size of at least twice the "
                 "number of workers."
             )

@@ -37,8 +37,8 @@ def vote(
     *counts, workers_in_backward = votes.tolist()
     if 0 < workers_in_backward < strategy.worker_info.size:
         raise InputError(
-            "The workers are out of step: they did not all call backward() equally often. "
-            "Whether a MainCallback or an operator calls it must not depend on the worker's rows."
+            "The workers are out of step: they did not all call backward() equally often. Make "
+            "your MainCallback or operator call it on every worker, whatever rows that worker has."
         )
     return [count > 0 for count in counts]
 

@@ -68,8 +68,8 @@ def sync_parameters(parameters: Sequence[torch.Tensor], strategy: Strategy) -> N
         raise ArgumentError(
             "The workers' weights drifted apart in this epoch. Something changes them from a "
             "worker's own rows or random numbers, such as a layer that writes to its weights in "
-            "forward, or a callback. Make that change alike on every worker, such as to all rows "
-            "of a table after each step, or use one worker."
+            "forward, or a callback. Make the same change on every worker, for example to the "
+            "whole embedding table after each step, or use one worker."
         )
 
 

@@ -32,7 +32,9 @@ def gather_batch(nest: tuple[Any, ...], rows: int, order: RowOrder, strategy: St
     others = [leaf for leaf in leaves if not isinstance(leaf, _TYPES_WITH_ROWS)]
     for other in others:
         if not (other is None or isinstance(other, str | Number)):
-            raise global_batch_error(f"a {type(other).__name__} cannot be joined as tensors are")
+            raise global_batch_error(
+                f"it is given a {type(other).__name__}, which cannot be concatenated like a tensor"
+            )
     arrays = [_to_array(leaves[position]) for position in positions]
     layout, worker_info = (
         repr(others) + ("" if is_flat else _dict_keys(structure)),

@@ -36,7 +36,7 @@ def reshape_like_output(output: torch.Tensor, target: torch.Tensor, reader: str)
         raise DataError(
             f"{reader} compares each output with one label, but the output has the shape "
             f"{tuple(output.shape)} and the labels {tuple(target.shape)}. Change the model's last "
-            "layer or label_cols; for class numbers, use nn.CrossEntropyLoss."
+            "layer or label_cols. For class numbers, use nn.CrossEntropyLoss."
         )
     return target.reshape(output.shape)
 
@@ -45,7 +45,10 @@ def as_class_numbers(target: torch.Tensor, reader: str) -> torch.Tensor:
     """Casts labels to int64 and raises if one is a fraction. Spark ML keeps classes as doubles."""
     if target.is_floating_point() and not torch.equal(target, target.round()):
         example = target[target != target.round()][0].item()
-        raise DataError(f"{reader} needs class numbers as labels, and one of them is {example}.")
+        raise DataError(
+            f"{reader} needs class numbers as labels, but one of them is {example}. Convert the "
+            "labels to whole numbers that count from 0."
+        )
     return target.long()
 
 

@@ -173,7 +173,7 @@ class LossWrapper:
         name = type(self.wrapped_loss).__name__
         if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
             raise DataError(
-                f"{name} takes one output tensor and one label tensor, and got a "
+                f"{name} takes one output tensor and one label tensor, but got a "
                 f"{type(output).__name__} and a {type(target).__name__}. Write a loss function "
                 "that picks what it needs."
             )
@@ -212,7 +212,7 @@ class LossWrapper:
             return loss.mean() if loss.ndim else loss
         if loss.shape[:1] != weights.shape and len(weights) > 1:
             raise ArgumentError(
-                "weight_col needs a loss for each row, and this loss gave the shape "
+                "weight_col needs a loss for each row, but this loss gave the shape "
                 f"{tuple(loss.shape)} for {len(weights)} rows. Use a stock loss, or return the "
                 "rows' losses unreduced (reduction='none')."
             )
@@ -260,6 +260,7 @@ def _prepare_class_loss(
         raise DataError(
             f"{name} needs a score for each of at least two classes and a class number for each "
             f"row, but the output has the shape {tuple(output.shape)} and the labels "
-            f"{tuple(target.shape)}. For one score a row, use nn.BCEWithLogitsLoss."
+            f"{tuple(target.shape)}. If the model gives one score for each row, use "
+            "nn.BCEWithLogitsLoss."
         )
     return output, labels.as_class_numbers(target.reshape(wanted), name)

@@ -52,7 +52,10 @@ def by_name(given: Any) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for name, metric in pairs:
         if isinstance(metric, type):
-            raise ArgumentError(f"metrics= takes objects: write {metric.__name__}().")
+            raise ArgumentError(
+                f"metrics= takes objects, but got a class. Write {metric.__name__}() with the "
+                "parentheses."
+            )
         if not (isinstance(metric, metrics.Metric) or callable(metric)):
             raise ArgumentError(
                 f"{metric!r} is not a metric. Use one from orca.learn.metrics, a torchmetrics "
@@ -200,9 +203,10 @@ class _StockAdapter(_Adapter):
         if self._is_ambiguous(output, target):
             kind = type(self._metric).__name__
             raise DataError(
-                f"{name} needs to know whether the model's outputs are logits: values lie outside "
-                f"[0, 1], and the loss does not tell. Use {kind}(from_logits=True) for logits, "
-                f"which are cut at 0, or {kind}(from_logits=False) to cut at 0.5."
+                f"{name} needs to know whether the model's outputs are logits, because some lie "
+                "outside [0, 1] and the loss does not show which they are. Use "
+                f"{kind}(from_logits=True) for logits, whose threshold is 0, or "
+                f"{kind}(from_logits=False) for a threshold of 0.5."
             )
         if arguments[0].numel():
             self.state = make() if self.state is None else self.state

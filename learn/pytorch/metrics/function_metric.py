@@ -46,16 +46,16 @@ def compute(name: str, function: Callable[..., Any], rows: JoinedRows) -> torch.
         if not rows.has_gaps:
             raise
         raise DataError(
-            f"The metric {name!r} fails on all rows at once: {error!r}. Outputs and labels that "
-            "have no entry for each row on their first axis reach it as None. Give them one, or "
-            "use a torchmetrics.Metric, which gets each batch."
+            f"The metric {name!r} fails on all rows at once: {error!r}. It gets None in place of "
+            "any output or label whose first axis is not the rows. Put the rows on the first "
+            "axis, or use a torchmetrics.Metric, which gets each batch."
         ) from error
     try:
         return _as_float64(value)
     except (TypeError, ValueError, RuntimeError):
         raise ArgumentError(
-            f"The metric {name!r} must return a number or an array of them, and returned a "
-            f"{type(value).__name__}. Write a function for each value."
+            f"The metric {name!r} must return a number or an array of them, but returned a "
+            f"{type(value).__name__}. Write a separate function for each value."
         ) from None
 
 

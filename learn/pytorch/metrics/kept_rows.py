@@ -30,7 +30,9 @@ class RowList(list[Any]):
 
     def __eq__(self, other: object) -> bool:
         """Raises, since a list would return one bool where the caller expects one for each row."""
-        raise TypeError("Lists of rows cannot be compared element by element.")
+        raise TypeError(
+            "Lists of rows cannot be compared element by element. Loop over the rows instead."
+        )
 
     __ne__ = __eq__
 

@@ -55,7 +55,7 @@ def as_dict(method: str, result: Any) -> dict[str, Any]:
     """Returns the result of an operator's method as a dict, and raises if it is no mapping."""
     if not isinstance(result, Mapping | None):
         raise ArgumentError(
-            f"The operator's {method} must return a dict of statistics, and returned a "
+            f"The operator's {method} must return a dict of statistics, but returned a "
             f"{type(result).__name__}."
         )
     return dict(result or {})

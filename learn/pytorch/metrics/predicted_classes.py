@@ -36,8 +36,8 @@ class PredictedClasses(Metric):
         if (pairs > 1).any():
             if (pairs < 0).any():
                 raise DataError(
-                    f"{self._name} takes class numbers from 0 up, and one is {pairs.min()}. "
-                    "Number the classes from 0, or leave those rows out."
+                    f"{self._name} takes class numbers from 0 up, but one is {pairs.min()}. Number "
+                    "the classes from 0, or leave those rows out."
                 )
             # The classes are numbered anew, so that the counts need no room for unused numbers.
             classes, pairs = pairs.unique(return_inverse=True)

@@ -65,7 +65,10 @@ def gather_epoch_stats(
     meter = Meter.merged(list(meters))
     if not meter.rows:
         cause = "train_epoch trained on" if epoch.has_custom_loop else "the data creator gave"
-        raise DataError(f"The training data is empty: {cause} no batch.")
+        raise DataError(
+            f"The training data is empty: {cause} no batch. Check that the data has rows, and that "
+            "they are not all dropped or skipped."
+        )
     parts = state.step_options.accumulate_steps
     # The total also covers the steps before a restart, which `max_rows` does not.
     has_few_rows = meter.rows <= meter.steps * state.size * parts

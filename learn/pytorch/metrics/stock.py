@@ -119,7 +119,7 @@ def _one_score_each(
     target = _zero_based_classes(metric, target).clamp(min=0)
     if (target > 1).any():
         raise DataError(
-            f"{metric.get_name()} got one score for each label, so labels must be 0 or 1, and one "
+            f"{metric.get_name()} got one score for each label, so labels must be 0 or 1, but one "
             f"is {target.max()}. For more classes, the model must give a score for each."
         )
     predicted = (scores > (0.0 if meaning.logits else 0.5)).long()
@@ -234,6 +234,6 @@ def _check_probabilities(metric: metrics.StockMetric, probabilities: torch.Tenso
     # torchmetrics would take such a batch as logits, and the next one perhaps not.
     if ((probabilities < 0) | (probabilities > 1)).any():
         raise DataError(
-            f"{metric.get_name()} needs probabilities, and the model's outputs lie outside [0, 1]. "
+            f"{metric.get_name()} needs probabilities, but the model's outputs lie outside [0, 1]. "
             f"If they are logits, use {type(metric).__name__}(from_logits=True)."
         )

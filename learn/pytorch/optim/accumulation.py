@@ -36,7 +36,10 @@ def forward_and_backward(state: TrainState, exchange: GradientExchange) -> None:
                 with state.timers("fwd"):
                     state.callbacks.call_main("on_train_forward")
                 if state.loss is None:
-                    raise ArgumentError("The forward hook must leave the loss in runner.loss.")
+                    raise ArgumentError(
+                        "The MainCallback's forward hook computed no loss. Assign the loss to "
+                        "runner.loss there."
+                    )
                 # The whole denominator is known only after the last part. An estimate of it keeps
                 # half precision in its range, and the gradients are corrected below.
                 estimate = 1.0 if part.is_sum else part.gradient_weight * len(parts)
@@ -82,8 +85,9 @@ def _slice_batch(batch: Any, row_slice: slice, rows: int) -> Any:
     for leaf in tensors.leaves(batch):
         if leaf.ndim and len(leaf) != rows:
             raise ArgumentError(
-                f"accumulate_steps cuts a batch along its first axis, but this one of {rows} rows "
-                f"holds a tensor of the shape {tuple(leaf.shape)}. Put the rows first."
+                f"accumulate_steps splits a batch along its first axis, but this one of {rows} "
+                f"rows holds a tensor of the shape {tuple(leaf.shape)}. Put the rows on the first "
+                "axis of every tensor."
             )
     return tensors.slice_rows(batch, row_slice, rows)
 

@@ -247,7 +247,7 @@ class Schedule:
         return ArgumentError(
             f"The schedule ends before this fit does: {type(scheduler).__name__} is sized for "
             f"{self._length(scheduler, unit)} {noun} and has {max(0, steps_left)} left, and the "
-            f"fit needs {needed or 'more'}. {remedy} To train these weights on under a new "
+            f"fit needs {needed or 'more'}. {remedy} To continue training these weights with a new "
             "schedule, save them and call load_weights."
         )
 
@@ -255,8 +255,9 @@ class Schedule:
         last_position = self._last_positions.get(id(scheduler))
         if last_position is not None and _position(scheduler) == last_position + 1:
             raise ArgumentError(
-                f"{type(scheduler).__name__} is stepped after each step for you, and a callback or "
-                "the operator steps it too. Remove that call, or pass scheduler_step_freq='manual'."
+                f"{type(scheduler).__name__} would be stepped twice, because orca steps it after "
+                "each batch, and so does a callback or the operator. Remove that call, or pass "
+                "scheduler_step_freq='manual'."
             )
 
 

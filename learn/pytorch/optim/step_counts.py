@@ -52,8 +52,9 @@ class ConfigWithCounts(dict[str, Any]):
             return self._read_counts.get(key, self._config.get(key))
         if self._is_closed:
             raise ArgumentError(
-                f"A scheduler read config[{key!r}] during training, and its creator did not. Read "
-                f"it in the creator, as in {key} = config[{key!r}], and use that variable."
+                f"A scheduler read config[{key!r}] during training, but orca fills that in only "
+                f"while the scheduler's creator runs. Read it in the creator, as in {key} = "
+                f"config[{key!r}], and use that variable."
             )
         raise UncountableError(
             f"scheduler_creator= reads config[{key!r}], but the steps cannot be counted, because "

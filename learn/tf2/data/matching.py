@@ -79,9 +79,9 @@ def match_columns(
         has_order = not (has_keys or (isinstance(targets, _Unordered) and len(targets) > 1))
         if len(names) != len(targets) or not has_order:
             raise DataError(
-                f"The model has the {side} {list(targets)}, and was given {names}. Give one for "
-                f"each, under its name: {argument}={{{next(iter(targets))!r}: column, ...}}. A "
-                "list in place of a column stacks its columns."
+                f"The model has the {side} {list(targets)}, but was given {names}. Give a column "
+                f"for each of them by name, as in {argument}={{{next(iter(targets))!r}: column, "
+                "...}. A list in place of a column stacks its columns."
             )
         names = list(targets)
     return {name: source for name, (_, source) in zip(names, pairs, strict=True)}

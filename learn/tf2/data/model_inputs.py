@@ -79,10 +79,13 @@ class InputAdapter:
         x = self.features(batch)
         if not batch.labels:
             if batch.weight is not None:
-                raise ArgumentError("weight_col needs label_cols: Keras weights only their losses.")
+                raise ArgumentError(
+                    "weight_col has no effect without labels, because Keras weights only the "
+                    "losses of labels. Pass label_cols= too."
+                )
             if self._has_stock_steps and _has_stock_loss(self._model):
                 raise ArgumentError(
-                    "The model's loss needs labels, and the data has none. Pass label_cols=, or "
+                    "The model's loss needs labels, but the data has none. Pass label_cols=, or "
                     "give the data as (x, y) or {'x': x, 'y': y}."
                 )
             return matching.without_labels(x)
@@ -103,7 +106,8 @@ class InputAdapter:
         labels = [np.asarray(label) for label in tf.nest.flatten(y) if label is not None]
         if len(labels) != 1:
             raise ArgumentError(
-                "class_weight needs a model with one output and one label. Use weight_col."
+                "class_weight needs a model with one output and one label. Put each row's weight "
+                "in a column, and pass weight_col= instead."
             )
         [classes] = labels
         outputs = self._output_specs(x)
@@ -177,8 +181,9 @@ class InputAdapter:
         if label.dtype == object:
             if is_checked:
                 raise DataError(
-                    f"The label {source.quoted_names} holds text, where the loss needs numbers. "
-                    "Index it first (StringIndexer), or convert it with transform=."
+                    f"The label {source.quoted_names} holds text, but the loss needs numbers. Give "
+                    "the estimator preprocessor=TabularPreprocessor(), which numbers text labels, "
+                    "or convert it with transform=."
                 )
             return tf.convert_to_tensor(label)
         name = loss_name(loss)
@@ -226,16 +231,17 @@ def _input_tensor(
     if array is None:
         actual = "a map's" if isinstance(value, dict) else _format_shape(ragged.shape_of(value))
         raise DataError(
-            f"The model's input {name!r} takes the shape {_format_shape(declared.shape)}, and was "
+            f"The model's input {name!r} takes the shape {_format_shape(declared.shape)}, but was "
             f"given {actual} from {source.quoted_names}. Change the columns or the input's shape."
         )
     dtype = _dtype(declared)
     if (array.dtype == object) != (dtype == tf.string):
         actual = "text" if array.dtype == object else "numbers"
         raise DataError(
-            f"The model's input {name!r} takes {dtype.name}, and was given {actual} from "
-            f"{source.quoted_names}. Text needs an input with dtype='string' and a lookup or text "
-            "layer, or transform=."
+            f"The model's input {name!r} takes {dtype.name}, but was given {actual} from "
+            f"{source.quoted_names}. For text, give the estimator "
+            "preprocessor=TabularPreprocessor(), use an input with dtype='string' and a lookup "
+            "layer, or convert it with transform=."
         )
     if dtype.is_integer and array.dtype.kind == "i":
         limits = np.iinfo(dtype.as_numpy_dtype)

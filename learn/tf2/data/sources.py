@@ -68,8 +68,8 @@ def _create_dataset(state: TrainState, feed: CreatorFeed, steps: int | None) -> 
         )
     if steps is None and dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ArgumentError(
-            "The data creator's Dataset never ends. Drop its repeat(), or pass steps_per_epoch=, "
-            "validation_steps= or num_steps=."
+            "The data creator's Dataset never ends. Remove its repeat(), or pass "
+            "steps_per_epoch=, validation_steps= or num_steps=."
         )
     if feed.shuffle:
         raise ArgumentError(
@@ -208,10 +208,10 @@ class DatasetSource:
             batch = next(batches, None)
             if len(set(self._strategy.all_gather_objects(_fingerprint(batch)))) > 1:
                 raise DataError(
-                    "The data creator gave different batches on different workers. Each must "
-                    "make the same Dataset, which is then split for you. To give each worker its "
-                    "own rows, use config['rank'] and config['size'], and set the data set's "
-                    "options.experimental_distribute.auto_shard_policy to OFF."
+                    "The data creator gave different batches on different workers. Make it return "
+                    "the same Dataset on every worker, which orca then splits among them. To give "
+                    "each worker its own rows, use config['rank'] and config['size'], and set the "
+                    "data set's options.experimental_distribute.auto_shard_policy to OFF."
                 )
             if batch is None:
                 return

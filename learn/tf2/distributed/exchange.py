@@ -159,8 +159,8 @@ class GradientExchange:
         if any(other != pattern for other in self._strategy.all_gather_objects(pattern)):
             raise ArgumentError(
                 "With run_eagerly=True, the model used different weights on different workers in "
-                "one step, so they cannot be kept in step. Branch with tf.cond or tf.where, or "
-                "train on one worker."
+                "one step, so their gradients cannot be combined. Branch with tf.cond or "
+                "tf.where, or train on one worker."
             )
 
 

@@ -112,8 +112,8 @@ def _plain_optimizer(*, optimizer: Any, **options: Any) -> Any:
 
 def _refuse_local_variable(_: Any) -> None:
     raise ArgumentError(
-        "An estimator cannot honour local_layers or register_local_var: all the workers train one "
-        "model. HorovodRayRunner runs your own loop with any option."
+        "An estimator cannot honour local_layers or register_local_var, because all its workers "
+        "train one model. Leave that out, or run your own loop with HorovodRayRunner."
     )
 
 
@@ -140,7 +140,7 @@ def _is_redundant(callback: Any) -> bool:
     if callback.root_rank != 0 or callback._local_vars:
         option = "local_variables" if callback._local_vars else f"root_rank={callback.root_rank}"
         raise ArgumentError(
-            f"An estimator cannot honour {name}({option}): every worker starts from all of rank "
-            "0's variables. Leave the callback out."
+            f"An estimator cannot honour {name}({option}), because every worker starts from all of "
+            "rank 0's variables. Leave the callback out."
         )
     return True

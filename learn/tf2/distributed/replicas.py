@@ -110,10 +110,10 @@ def check_weights(model: Any, strategy: Strategy, exempt: list[Any]) -> None:
     own_names = [name for weight, name in named_weights if id(weight) in diverged]
     if names := [name for each in strategy.all_gather_objects(own_names) for name in each]:
         raise ArgumentError(
-            f"The weight {names[0]!r} came apart between the workers. A layer or a train_step "
-            "must not change a weight from its own rows, except by gradients from "
-            "tf.GradientTape, and a callback must do the same on every worker. Change that, or "
-            "use one worker."
+            f"The weight {names[0]!r} differs between the workers, so they no longer train one "
+            "model. A layer or a train_step must not change a weight from its own rows, except by "
+            "gradients from tf.GradientTape, and a callback must do the same on every worker. "
+            "Change that, or use one worker."
         )
 
 
@@ -134,7 +134,7 @@ def _find_differing(variables: list[Any], strategy: Strategy) -> list[tuple[Any,
     digests = strategy.all_gather_objects([zlib.crc32(v.numpy().tobytes()) for v in variables])
     if len({len(own) for own in digests}) > 1:
         raise ArgumentError(
-            "The workers' models have different numbers of variables. The model creator must "
+            "The workers' models have different numbers of variables. Make the model creator "
             "build the same model every time."
         )
     differing = [v for v, *each in zip(variables, *digests, strict=True) if len(set(each)) > 1]

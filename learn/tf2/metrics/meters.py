@@ -98,7 +98,10 @@ def merge_results(state: TrainState, meter: Meter, data_name: str) -> tuple[Logs
     counts = (meter.rows, time.perf_counter() - meter.began, meter.waited)
     rows, seconds, waits = zip(*state.strategy.all_gather_objects(counts), strict=True)
     if not sum(rows):
-        raise DataError(f"The {data_name} is empty: the data creator gave no batch.")
+        raise DataError(
+            f"The {data_name} is empty: the data creator gave no batch. Check that the data has "
+            "rows, and that they are not all dropped or skipped."
+        )
     statistics = {
         "num_samples": sum(rows),
         "batch_count": meter.steps,

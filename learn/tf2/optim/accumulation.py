@@ -41,7 +41,8 @@ class GradientAccumulator(GradientExchange):
         if self._has_denominator:
             raise ArgumentError(
                 "accumulate_steps needs a loss that is a mean over rows, and this one is summed, "
-                "masked or divided by its weights. Change it, or raise batch_size instead."
+                "masked or divided by its weights. Use a plain mean, or raise batch_size in place "
+                "of accumulate_steps."
             )
 
     def any_wants_stop(self) -> tf.Tensor:

@@ -35,6 +35,7 @@ def configure_optimizers(step_options: StepOptions, model: Any) -> None:
         optimizer = getattr(outer, "inner_optimizer", outer)  # It sees the unscaled gradients.
         if optimizer.clipnorm is not None or optimizer.clipvalue is not None:
             raise ArgumentError(
-                "The optimizer has clipnorm or clipvalue. Leave out that, or clip_grad_norm."
+                "The optimizer has clipnorm or clipvalue, which Keras cannot combine with "
+                "clip_grad_norm=. Leave one of them out."
             )
         optimizer.global_clipnorm = step_options.clip_grad_norm

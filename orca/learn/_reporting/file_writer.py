@@ -28,7 +28,7 @@ class FileWriter(FitListener):
     def on_file(self, file: File) -> None:
         self._queue.append(file)
         if len(self._queue) == 1 and (error := self._write_queue()):
-            _LOG.warning("A callback's file was not written, and is tried again. %s", error)
+            _LOG.warning("A callback's file was not written, and orca will try again. %s", error)
         elif self._queued_bytes() > _MAX_QUEUED_BYTES:
             self._flush()
 

@@ -43,7 +43,7 @@ def set_checkpoint_bests(user_callbacks: Any, bests: list[Any]) -> None:
 def _prepare(callback: Any) -> Any:
     """Checks one callback. If it writes files, returns a copy whose path is absolute."""
     if not is_a(callback, "Callback"):
-        raise ArgumentError(f"callbacks= takes a list of Keras callbacks, and has {callback!r}.")
+        raise ArgumentError(f"callbacks= takes a list of Keras callbacks, not {callback!r}.")
     if is_a(callback, "BackupAndRestore") or getattr(callback, "load_weights_on_restart", False):
         raise ArgumentError(
             f"This {type(callback).__name__} would restore each worker from its own disk. Give "
@@ -57,7 +57,10 @@ def _prepare(callback: Any) -> Any:
     try:
         prefix, rest = callbacks.split_path(callback, os.fspath(path).rstrip("/") or "/")
     except ValueError as error:
-        raise ArgumentError(f"Keras cannot format {path}: {error}. Double the brace.") from None
+        raise ArgumentError(
+            f"Keras cannot format {path}: {error}. Double any brace that belongs to the path, as "
+            "in {{ or }}."
+        ) from None
     folder = storage.resolve(prefix or ".")
     check_folder(folder)
     prefix = str(folder / "")

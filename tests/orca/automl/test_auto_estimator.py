@@ -69,7 +69,7 @@ def test_mistakes_are_refused_before_any_trial(frames):
     auto = search()
     with pytest.raises(ArgumentError, match="Call fit first"):
         auto.get_best_model()
-    with pytest.raises(ArgumentError, match="needs validation_data"):
+    with pytest.raises(ArgumentError, match="Pass validation_data="):
         auto.fit(TRAIN)
     with pytest.raises(ArgumentError, match="'c', which is not a column"):
         auto.fit(frames[0], 1, frames[1], feature_cols=["c"], label_cols=["y"])

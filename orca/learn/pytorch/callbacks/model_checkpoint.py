@@ -67,8 +67,9 @@ class ModelCheckpoint(DriverCallback, ReadsStats):
         path = storage.resolve(dirname) / LAST_CHECKPOINT
         if not storage.is_file(path):
             raise CheckpointError(
-                f"{path.parent.redacted} holds no {LAST_CHECKPOINT}. fit writes one there as it "
-                "ends, when that is its model_dir= or a ModelCheckpoint's folder."
+                f"{path.parent.redacted} holds no {LAST_CHECKPOINT}, which fit writes when it "
+                "ends. Pass the model_dir=, or the ModelCheckpoint's folder, of a fit that has "
+                "finished."
             )
         return str(path)
 
@@ -110,8 +111,8 @@ class ModelCheckpoint(DriverCallback, ReadsStats):
         is_new_model = not (fit.request.resume or first.epoch or first.global_step)
         if is_new_model and self._folder_has_checkpoints():
             raise ArgumentError(
-                f"{self._folder.redacted} holds checkpoints, which this new model's would replace. "
-                "Give another folder, or load one of them first to train on from it."
+                f"{self._folder.redacted} holds checkpoints, which this new model would overwrite. "
+                "Give another folder, or load one of them first to continue its training."
             )
         check_folder(self._folder)
         yield lambda _: None

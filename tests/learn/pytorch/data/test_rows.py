@@ -67,7 +67,7 @@ def test_a_random_sampler_draws_alike_on_any_number_of_workers(processes):
 
 
 def test_a_sampler_that_leaves_the_data_is_refused(processes):
-    with pytest.raises(DataError, match="asks for row 11, and the data has 11"):
+    with pytest.raises(DataError, match="asks for row 11, but the data has 11"):
         processes.fit(spec(None, config={"sampler": [0, 11]}), DATA, 5, workers=1)
 
 

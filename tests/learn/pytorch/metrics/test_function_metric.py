@@ -115,7 +115,7 @@ def test_an_output_with_no_rows_is_left_out_and_explained():
 
     rows = torch.arange(9.0)
     assert score(lambda p, t: p[0].sum(), rows, rows, share=with_total) == 36
-    with pytest.raises(DataError, match="reach it as None"):
+    with pytest.raises(DataError, match="gets None in place of"):
         score(lambda p, t: p[1] + 1, rows, rows, share=with_total)
 
 

@@ -246,7 +246,7 @@ def test_a_scheduler_that_a_callback_steps_too_is_refused():
         def after_train_iter(self, runner):
             runner.scheduler.step()
 
-    with pytest.raises(ArgumentError, match="steps it too"):
+    with pytest.raises(ArgumentError, match="stepped twice"):
         fit(build(spec_of(cyclic)), Steps())
     assert_is_plain(fit(build(spec_of(cyclic, scheduler_step="manual")), Steps()), cyclic, "batch")
 

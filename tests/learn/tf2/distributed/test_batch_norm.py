@@ -366,7 +366,7 @@ def test_a_subclass_with_statistics_of_its_own_is_refused(workers, keras):
 
         return mlp(keras, middle=[Own()])
 
-    with pytest.raises(ArgumentError, match=r"moving_mean.* came apart"):
+    with pytest.raises(ArgumentError, match=r"moving_mean.* differs between the workers"):
         workers.fit(creator(make, keras), feed((X, Y), BATCH))
 
 

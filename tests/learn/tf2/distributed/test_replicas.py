@@ -75,7 +75,7 @@ def test_weights_that_come_apart_are_named(workers, keras):
         model.compile("sgd", "mse")
         return model
 
-    with pytest.raises(ArgumentError, match=r"head/bias.* came apart"):
+    with pytest.raises(ArgumentError, match=r"head/bias.* differs between the workers"):
         workers.fit(creator(make, keras), feed((X, Y), 6))
 
 
@@ -136,19 +136,21 @@ def with_codebook(keras, only_in_training=True, is_weight=True):
 @pytest.mark.slow
 def test_a_weight_that_a_layer_takes_from_its_rows_is_refused_after_one_step(workers, keras):
     def fit(runner):
-        with pytest.raises(ArgumentError, match=r"codes.* came apart.*or use one worker"):
+        with pytest.raises(
+            ArgumentError, match=r"codes.* differs between the workers.*or use one worker"
+        ):
             runner.fit(feed((X, Y), 2), None, Options())
         return runner.state.progress.global_step
 
     assert [result.value for result in workers.run(creator(with_codebook, keras), fit)] == [1, 1, 1]
-    with pytest.raises(ArgumentError, match=r"codes.* came apart"):
+    with pytest.raises(ArgumentError, match=r"codes.* differs between the workers"):
         workers.evaluate(creator(lambda k: with_codebook(k, False), keras), feed((X, Y), 6))
 
 
 @pytest.mark.slow
 @only_on("keras")
 def test_a_variable_that_keras_does_not_count_as_a_weight_is_refused_too(workers, keras):
-    with pytest.raises(ArgumentError, match=r"'codebook/codes' came apart"):
+    with pytest.raises(ArgumentError, match=r"'codebook/codes' differs between the workers"):
         workers.fit(creator(lambda k: with_codebook(k, is_weight=False), keras), feed((X, Y), 6))
 
 

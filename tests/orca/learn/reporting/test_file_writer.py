@@ -14,7 +14,7 @@ def test_files_that_cannot_be_written_wait_in_order_and_hold_up_no_other(tmp_pat
         writer.on_file(File(str(folder / "best"), line))
         writer.on_file(File(str(folder / "log"), line, append=True))
     writer.on_file(File(str(tmp_path / "free"), b"3"))
-    assert "was not written, and is tried again" in caplog.text
+    assert "was not written, and orca will try again" in caplog.text
     with pytest.raises(CheckpointError, match="best"):
         writer.on_end()
     assert (tmp_path / "free").read_bytes() == b"3"
