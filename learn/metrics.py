@@ -18,7 +18,7 @@ class Metric:
     """The base of all metrics. For one of your own, subclass it and define `get_pytorch_metric`."""
 
     def get_name(self) -> str:
-        """Returns the metric's key in the results."""
+        """Returns the metric's name. The results list it in lower case."""
         return type(self).__name__
 
     def get_pytorch_metric(self) -> Any:
@@ -34,7 +34,11 @@ class StockMetric(Metric):
 
 
 class ScoreMetric(StockMetric):
-    """A metric of class scores. With `from_logits=None`, the loss tells whether they are logits."""
+    """A metric of class scores.
+
+    Args:
+        from_logits: Whether the model's outputs are logits. By default, the loss decides.
+    """
 
     def __init__(self, *, from_logits: bool | None = None) -> None:
         self.from_logits = from_logits
@@ -43,7 +47,12 @@ class ScoreMetric(StockMetric):
 class Accuracy(ScoreMetric):
     """The share of correct predictions.
 
-    With a score for each class, the highest is the prediction. Otherwise scores are cut at 0.5.
+    With a score for each class, the highest is the prediction. With a single score, the
+    prediction is 1 if its probability is above 0.5.
+
+    Args:
+        zero_based_label: Whether the class numbers count from 0. With False, they count from 1.
+        from_logits: Whether the model's outputs are logits. By default, the loss decides.
     """
 
     def __init__(self, zero_based_label: bool = True, *, from_logits: bool | None = None) -> None:
@@ -52,7 +61,7 @@ class Accuracy(ScoreMetric):
 
 
 class BinaryAccuracy(ScoreMetric):
-    """The share of scores that match their labels when they are cut at a probability of 0.5."""
+    """The share of correct predictions, where a probability above 0.5 predicts the label 1."""
 
 
 class CategoricalAccuracy(ScoreMetric):
@@ -70,7 +79,10 @@ class Top5Accuracy(ScoreMetric):
 class AveragedMetric(ScoreMetric):
     """A metric that is averaged over the classes.
 
-    `average=None` gives the positive class's score for two classes, and means "micro" for more.
+    Args:
+        average: "micro", "macro" or "weighted", as in scikit-learn. The default gives the positive
+            class's score for two classes, and means "micro" for more.
+        from_logits: Whether the model's outputs are logits. By default, the loss decides.
     """
 
     def __init__(self, *, average: str | None = None, from_logits: bool | None = None) -> None:
@@ -93,9 +105,14 @@ class F1Score(AveragedMetric):
 
 
 class AUC(ScoreMetric):
-    """The area under the ROC curve: exact, or from `threshold_num` thresholds in fixed memory.
+    """The area under the ROC curve.
 
-    With more than two classes, or several labels a row, it is the mean over those that occur.
+    With more than two classes, or several labels in a row, it is the mean over those that occur.
+
+    Args:
+        threshold_num: Approximates the area with this many thresholds, in a fixed amount of
+            memory. By default, the area is exact.
+        from_logits: Whether the model's outputs are logits. By default, the loss decides.
     """
 
     def __init__(

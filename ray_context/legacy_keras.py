@@ -18,6 +18,7 @@ _HINT = (
     f"{_VARIABLE}=1 in its environment before TensorFlow is imported, and take Keras from "
     "`tensorflow.keras` in place of `keras`."
 )
+_RATE_HINT = " Also write `learning_rate=` in place of `lr=`, which Keras 2 now ignores."
 
 # Each pattern is searched in "<type>: <message> (in <the function that raised it>)".
 _ERRORS = (
@@ -48,25 +49,27 @@ def chosen_variables() -> dict[str, str]:
 def add_hint(error: BaseException) -> None:
     """Adds the advice as a note, if Keras 3 raises such an error for a program of Keras 2."""
     with suppress(Exception):  # The user's exception may refuse a note, or its __str__ may raise.
-        if _needs_hint(error):
-            error.add_note(_HINT)
+        if hint := _hint_for(error):
+            error.add_note(hint)
 
 
-def _needs_hint(error: BaseException) -> bool:
+def _hint_for(error: BaseException) -> str | None:
     if "keras" not in sys.modules and "tensorflow" not in sys.modules:
-        return False
+        return None
     if _VARIABLE in "".join(traceback.format_exception_only(error)):
-        return False
+        return None
     functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
     text = f"{type(error).__name__}: {error} (in {''.join(functions[-1:])})"
-    return any(re.search(pattern, text, re.DOTALL) for pattern in _ERRORS)
+    if not any(re.search(pattern, text, re.DOTALL) for pattern in _ERRORS):
+        return None
+    return _HINT + (_RATE_HINT if "'lr':" in text else "")
 
 
 def _print_hint(error: BaseException | None) -> None:
     """Prints the advice below an error that was raised outside any call of orca."""
     with suppress(Exception):
-        if error is not None and _needs_hint(error):
-            print(_HINT, file=sys.stderr)
+        if error is not None and (hint := _hint_for(error)):
+            print(hint, file=sys.stderr)
 
 
 # Python keeps an uncaught exception in sys.last_value. Reading it at exit leaves sys.excepthook to

@@ -144,7 +144,7 @@ def test_wrong_arguments_are_named_at_once(keras):
         "steps_per_epoch must": lambda: trainee.fit((X, Y), steps_per_epoch=0),
         "list of Keras callbacks": lambda: trainee.fit((X, Y), callbacks=[print]),
         "BackupAndRestore would": lambda: trainee.fit((X, Y), callbacks=[backup]),
-        "pass weight_col=": lambda: trainee.evaluate((X, Y), sample_weight=Y),
+        "Use weight_col": lambda: trainee.evaluate((X, Y), sample_weight=Y),
         "no steps=": lambda: trainee.predict(X, steps=1),
     }
     for message, call in calls.items():

@@ -33,6 +33,7 @@ class PytorchMetric:
     """The accumulator that `Metric.get_pytorch_metric` returns. Subclass it for your own metric."""
 
     def __call__(self, preds: Any, targets: Any) -> None:
+        """Adds a batch of the model's outputs, `preds`, and of their labels, `targets`."""
         raise NotImplementedError
 
     def compute(self) -> Any:
