@@ -40,10 +40,11 @@ class Counts:
         parts = [part for part in parts if len(part.values)] or parts[:1]
         if len(parts) == 1:
             return parts[0]
-        table = pa.concat_tables(pa.table({"value": p.values, "n": p.counts}) for p in parts)
-        # With threads, each of them would build a hash table of its own.
-        sums = table.group_by("value", use_threads=False).aggregate([("n", "sum")])
-        return Counts(types.contiguous(sums["value"]), types.contiguous(sums["n_sum"]))
+        # Arrow's group_by takes several times as long as this for text.
+        encoded = pa.concat_arrays([part.values for part in parts]).dictionary_encode()
+        counts = np.concatenate([types.to_numpy(part.counts) for part in parts])
+        sums = np.bincount(types.to_numpy(encoded.indices), counts)
+        return Counts(encoded.dictionary, pa.array(sums.astype(np.int64)))
 
     def vocabulary(self, min_count: int = 1, max_size: int | None = None) -> pa.Array:
         """Returns the most frequent values, sorted. Of equally frequent ones, the first stay."""
