@@ -18,14 +18,21 @@ from ray_context.runtime import liveness, spark_on_ray
 from ray_context.settings import Settings
 from ray_context.sizing import WorkerShape
 from ray_context.spark import session as spark
+from ray_context.tracebacks import short_tracebacks
 
 
+@short_tracebacks
 class RayContext:
-    """Manages Ray and Spark for one driver. A new one becomes the active one, but starts nothing.
+    """Manages Ray and Spark for one driver. `init_orca_context` makes one for you.
 
-    With `runtime="spark"`, Ray starts beside a local Spark, or inside the executors of a Spark
-    cluster. With `runtime="ray"`, Spark starts on Ray. The other arguments are those of
-    `init_orca_context`, and `sc`, a running SparkContext.
+    A new context becomes the active one, but starts nothing until you call `init`.
+
+    Args:
+        runtime: With "spark", Ray starts beside a local Spark, or inside the executors of a Spark
+            cluster. With "ray", Spark starts on Ray.
+        cores: The number of cores of each node.
+        num_nodes: The number of nodes to use.
+        **kwargs: The other settings of `init_orca_context`, and `sc`, the running SparkContext.
     """
 
     def __init__(
@@ -53,7 +60,11 @@ class RayContext:
 
     @classmethod
     def get(cls, initialize: bool = True) -> RayContext:
-        """Returns the active context, or a new one for the Spark or Ray that you have started."""
+        """Returns the active context, or a new one for the Spark or Ray that you have started.
+
+        Args:
+            initialize: Whether to start Ray if it is not running yet.
+        """
         with LOCK:
             context = active_context()
             if context is None:
@@ -71,7 +82,8 @@ class RayContext:
     def init(self, driver_cores: int = 0) -> dict[str, Any]:
         """Starts or joins Ray, unless that has been done, and returns Ray's addresses.
 
-        `driver_cores` has no effect, because on a cluster the workers run only in the executors.
+        Args:
+            driver_cores: Has no effect, because on a cluster the workers run only in the executors.
         """
         with LOCK:
             self.cluster.start_ray()
@@ -97,7 +109,15 @@ class RayContext:
     ) -> WorkerShape:
         """Divides the context's cores among workers, and returns their number and size.
 
-        `gpus` is the number for each worker. Raises ResourceError if the workers can never fit.
+        Args:
+            workers_per_node: The number of workers on each node.
+            num_workers: The number of workers on all nodes together, in place of
+                `workers_per_node`.
+            min_workers: The smallest number of workers that will do.
+            gpus: The number of GPUs of each worker.
+
+        Raises:
+            ResourceError: The workers can never fit.
         """
         return self.cluster.worker_shape(workers_per_node, num_workers, min_workers, gpus)
 
@@ -130,7 +150,7 @@ class RayContext:
 
     @property
     def redis_address(self) -> str:
-        """Orca's name for the address that `ray.init` takes."""
+        """The address that `ray.init` takes, under the name that BigDL Orca gave it."""
         return self.address_info["address"]
 
     @property

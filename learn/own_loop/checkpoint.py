@@ -1,4 +1,4 @@
-"""The content of a checkpoint of `orca.train`, and its file. docs/own-loop.md has the format."""
+"""The content of a checkpoint of `orca.train`, and its file. See docs/reference/own-loop.md."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ not every pass is training: a loop may also validate, compute statistics or look
 
 After a restart, the batches that the checkpoint's pass had not read must go to the pass that
 continues the training, and to no other. Where the calls leave that unclear, the tracker raises
-rather than let rows be trained on twice. docs/own-loop.md lists the cases.
+rather than let rows be trained on twice. docs/reference/own-loop.md lists the cases.
 """
 
 from __future__ import annotations

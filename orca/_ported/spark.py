@@ -5,6 +5,7 @@ from ray_context.environment import extras
 
 extras.require("Running on Spark and Ray", "pyspark", "ray")
 
+import copy
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -69,7 +70,7 @@ def process_stats(worker_stats: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
     Counts of rows are added up, and other numbers are averaged with those counts as weights.
     """
-    result = dict(worker_stats[0])
+    result: Any = copy.copy(worker_stats[0])
     for name, first in worker_stats[0].items():
         values = [stats[name] for stats in worker_stats if name in stats]
         count = "val_num_samples" if name.startswith("val_") else "num_samples"

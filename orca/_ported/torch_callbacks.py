@@ -18,7 +18,7 @@ _OLD_STEP_HOOKS = ("on_batch_begin", "on_batch_end")
 class Callback(callbacks.Callback):
     """The base class of callbacks. Override any of its hooks.
 
-    docs/callbacks.md gives the order of the hooks, and docs/porting.md describes the older ones.
+    It also calls the hooks under the older names that BigDL Orca and Analytics Zoo gave them.
     """
 
     def set_model(self, model: Any) -> None:

@@ -1,7 +1,8 @@
-"""Reads and copies files on any store. docs/storage.md says which paths are accepted.
+"""Reads and copies files on any store.
 
-These functions run in the process that calls them. So inside a creator, a local path refers to
-that worker's machine.
+A path is a local one, or an address such as `hdfs://host/path` or `s3://bucket/key`. These
+functions run in the process that calls them. So inside a creator, a local path refers to that
+worker's machine.
 """
 
 import io

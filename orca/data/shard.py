@@ -1,7 +1,4 @@
-"""XShards hold data in pieces, called shards, that Python functions transform in Spark's executors.
-
-docs/xshards.md describes every method.
-"""
+"""XShards hold data in pieces, called shards, which Python functions transform on Spark."""
 
 from __future__ import annotations
 
@@ -35,9 +32,12 @@ class XShards:
 
     @staticmethod
     def partition(data: Any, num_shards: int | None = None) -> SparkXShards:
-        """Splits an array or a frame, or tuples, lists and dicts of them, evenly on axis 0.
+        """Splits data on the driver into even shards, along its first axis.
 
-        By default there is one shard for each core.
+        Args:
+            data: A NumPy array or a pandas DataFrame, or tuples, lists and dicts of them.
+            num_shards: The number of shards, which must not exceed that of the rows. By default,
+                there is one for each core.
         """
         rows.require_rows(data)
         if num_shards is not None:
@@ -53,7 +53,9 @@ class XShards:
         """Loads the shards that `save_pickle` wrote, in their order.
 
         Args:
-            trusted: Allows other objects than arrays, frames, images and plain values. Loading
+            path: The folder that `save_pickle` made.
+            minPartitions: The smallest number of partitions that Spark should make.
+            trusted: Allows objects other than arrays, frames, images and plain values. Loading
                 those runs code from the files.
         """
         if minPartitions is not None:
@@ -64,10 +66,16 @@ class XShards:
 
 @short_tracebacks
 class SparkXShards(XShards):
-    """XShards that are the elements of an RDD. Unless `transient`, they are cached and computed.
+    """XShards whose shards are the elements of an RDD.
 
-    The methods for pandas shards give what pandas gives on the concatenated frame, wherever the
-    shards begin and end. `class_name` is accepted for compatibility with BigDL Orca, and ignored.
+    By default they are computed at once, and cached for as long as this object is in use. The
+    methods for pandas shards give what pandas would give on the concatenated frame, wherever the
+    shards begin and end.
+
+    Args:
+        rdd: An RDD that has one element for each shard.
+        transient: If True, the shards are not cached, and are computed again for each use.
+        class_name: Has no effect. It is accepted because BigDL Orca's programs pass it.
     """
 
     def __init__(
@@ -85,7 +93,12 @@ class SparkXShards(XShards):
 
     @classmethod
     def lazy(cls, rdd: RDD, class_name: Any = None) -> Self:
-        """Wraps an RDD without caching or computing it. XShards made from these are lazy too."""
+        """Wraps an RDD without caching or computing it. XShards made from these are lazy too.
+
+        Args:
+            rdd: An RDD that has one element for each shard.
+            class_name: Has no effect.
+        """
         return cls(ShardRDD.of(rdd).copy(is_lazy=True))
 
     @property
@@ -96,7 +109,13 @@ class SparkXShards(XShards):
     # Methods for shards of any type.
 
     def transform_shard(self, func: Callable[..., Any], *args: Any) -> Self:
-        """Applies `func(shard, *args)` to each shard. It gets a copy, which it may change."""
+        """Returns XShards of `func(shard, *args)` for each shard.
+
+        Args:
+            func: A function that runs in Spark's executors. It gets a copy of the shard, which it
+                may change.
+            *args: Further arguments of `func`. Wrap a large one in a `SharedValue`.
+        """
         if not callable(func):
             raise ArgumentError(f"transform_shard takes a function of a shard, not {func!r}.")
         return self._wrap(self._shards.map(lambda shard: func(shard, *args)))
@@ -117,7 +136,10 @@ class SparkXShards(XShards):
         return self.transform_shard(get_item)
 
     def split(self) -> list[Self]:
-        """Splits tuple or list shards into one XShards for each position. Others give `[self]`."""
+        """Splits shards that are tuples or lists, and returns one XShards for each position.
+
+        For any other shards, it returns `[self]`.
+        """
         shards = self._shards.with_cache()
         stats = shards.stats()
         if not stats.sequence_lengths:
@@ -131,21 +153,33 @@ class SparkXShards(XShards):
         return [self._wrap(shards.map(itemgetter(position))) for position in range(length)]
 
     def zip(self, other: SparkXShards) -> Self:
-        """Pairs the shards so that their rows line up, or after `partition_by`, by partition."""
+        """Returns XShards of pairs, each with one of these shards and the matching one of `other`.
+
+        Args:
+            other: XShards with as many rows, which are then cut where these are cut, or with as
+                many shards. If both sides come from `partition_by`, they are paired by partition.
+        """
         if not isinstance(other, SparkXShards):
             raise ArgumentError(f"zip takes SparkXShards, not a {type(other).__name__}.")
         return self._wrap(partitioning.zip_shards(self._shards, ShardRDD.of(other.rdd)))
 
     def repartition(self, num_partitions: int) -> Self:
-        """Puts one even shard in each partition, with the rows or the lists' items in order.
+        """Redistributes the rows evenly and in their order, into one shard for each partition.
 
-        Other shards, such as single examples, move whole.
+        Shards that are lists are joined and cut by their items. Other shards that do not consist of
+        rows, such as single images, are moved whole.
+
+        Args:
+            num_partitions: The number of partitions to make.
         """
         num_partitions = _check_count("num_partitions", num_partitions)
         return self._wrap(partitioning.repartition(self._shards, num_partitions))
 
     def stack_feature_labels(self) -> Self:
-        """Stacks the (feature, label) shards of each partition into a float32 {"x", "y"} dict."""
+        """Stacks shards that are `(feature, label)` pairs into batches for an estimator.
+
+        Each partition gives one dict `{"x": x, "y": y}` of float32 arrays.
+        """
         stack = partial(features.stack_examples, OrcaContext._shard_size)
         return self._wrap(self._shards.map_partitions(stack))
 
@@ -176,7 +210,13 @@ class SparkXShards(XShards):
         return partitioning.length(self._shards)
 
     def save_pickle(self, path: Any, batchSize: int = 10) -> Self:
-        """Writes the shards to a new folder, which `XShards.load_pickle` reads."""
+        """Writes the shards to a new folder, which `XShards.load_pickle` reads.
+
+        Args:
+            path: The folder, which must not exist yet. Spark's executors write it, so on a cluster
+                it must be on a shared store.
+            batchSize: The number of shards that are pickled together.
+        """
         saving.save(self._shards, path, _check_count("batchSize", batchSize))
         return self
 
@@ -213,19 +253,36 @@ class SparkXShards(XShards):
         return {"columns": empty.columns, "dtypes": empty.dtypes}
 
     def select(self, cols: Any) -> Self:
-        """Keeps these columns. The shards stay frames even if `cols` is a single name."""
+        """Keeps only some columns.
+
+        Args:
+            cols: A name or a list of names. The shards stay DataFrames in either case.
+        """
         frames = self._frames("select")
         names = frames.column_names(cols, "cols")
         return self._wrap(frames.map(lambda frame: frame[names]))
 
     def partition_by(self, cols: Any, num_partitions: int | None = None) -> Self:
-        """Puts all the rows that have one key into one shard, in their order."""
+        """Moves all the rows that have the same key into one shard, in their order.
+
+        Args:
+            cols: The name of the key column, or a list of names.
+            num_partitions: The number of shards to make, some of which may be empty. By default,
+                the number of partitions stays as it is.
+        """
         if num_partitions is not None:
             num_partitions = _check_count("num_partitions", num_partitions)
         return self._wrap(grouping.partition_by(self._frames("partition_by"), cols, num_partitions))
 
     def merge(self, right: Self, how: str = "inner", on: Any = None) -> Self:
-        """Joins as `pandas.merge` does: on the common columns by default, and null keys match."""
+        """Joins two XShards as `pandas.merge` does, so null keys match each other.
+
+        Args:
+            right: The other XShards.
+            how: "inner", "left", "right", "outer" or "cross".
+            on: The name of the key column, or a list of names. The default is all the columns that
+                both sides have.
+        """
         if not isinstance(right, SparkXShards):
             raise ArgumentError(
                 f"merge takes SparkXShards, not a {type(right).__name__}. For a pandas DataFrame, "
@@ -239,13 +296,27 @@ class SparkXShards(XShards):
         return self._wrap(grouping.deduplicate(self._frames("deduplicates")))
 
     def sort_values(self, col_names: Any = None, ascending: Any = True) -> Self:
-        """Sorts the rows stably across all shards, by every column unless some are named."""
+        """Sorts the rows across all shards. The sort is stable, and nulls come last.
+
+        Args:
+            col_names: The column to sort by, or a list of them. The default is all columns.
+            ascending: True, False, or a list with one of them for each column.
+        """
         return self._wrap(sorting.sort_values(self._frames("sort_values"), col_names, ascending))
 
     def group_by(self, columns: Any = (), agg: Any = "count", join: bool = False) -> Self:
-        """Aggregates each group into one row, or with `join` adds its results to each of its rows.
+        """Groups the rows by key, and aggregates each group.
 
-        `agg` is a function's name, a list of them, or a dict of either by column.
+        The results have names such as `count`, `sum(pay)` and `avg(pay)`.
+
+        Args:
+            columns: The name of the key column, or a list of names. By default, all rows form one
+                group.
+            agg: The name of a function, a list of such names, or a dict of either by column. The
+                functions are `count`, `sum`, `min`, `max`, `avg`, `median`, `stddev`, `variance`,
+                `prod`, `first`, `last`, `count_distinct`, `collect_list` and `collect_set`.
+            join: If True, every row is kept, and gets the results of its group as new columns.
+                Otherwise there is one row for each group.
         """
         return self._wrap(grouping.group_by(self._frames("group_by"), columns, agg, join))
 
@@ -263,7 +334,15 @@ class SparkXShards(XShards):
         random_state: Any = None,
         axis: Any = 0,
     ) -> Self:
-        """Draws `round(frac * rows)` rows from all shards. `weights` is the name of a column."""
+        """Draws `round(frac * rows)` rows at random from all shards, and returns them as XShards.
+
+        Args:
+            frac: The share of the rows to draw. It may be above 1 only with `replace`.
+            replace: Whether a row may be drawn more than once.
+            weights: The name of a column that says how likely each row is to be drawn.
+            random_state: A seed, which repeats the draw on the same shards.
+            axis: 0 to draw rows, or 1 to draw columns.
+        """
         frames = self._frames("sample")
         return self._wrap(sampling.sample(frames, frac, replace, weights, random_state, axis))
 
@@ -275,24 +354,45 @@ class SparkXShards(XShards):
         random_state: Any = None,
         axis: Any = 0,
     ) -> pd.DataFrame:
-        """Draws rows as `sample` does, and returns them as one frame on the driver."""
+        """Draws rows as `sample` does, and returns them as one pandas DataFrame on the driver.
+
+        Args:
+            frac: The share of the rows to draw. It may be above 1 only with `replace`.
+            replace: Whether a row may be drawn more than once.
+            weights: The name of a column that says how likely each row is to be drawn.
+            random_state: A seed, which repeats the draw on the same shards.
+            axis: 0 to draw rows, or 1 to draw columns.
+        """
         return self.sample(frac, replace, weights, random_state, axis).concat_to_pdf()
 
     def concat_to_pdf(self, axis: Any = 0) -> pd.DataFrame:
-        """Returns all the shards as one frame on the driver."""
+        """Returns all the shards as one pandas DataFrame on the driver.
+
+        Args:
+            axis: 0 to put the shards below each other, or 1 to put them side by side.
+        """
         return summaries.concat(self._shards, axis)
 
     def get_null_sum(self) -> pd.DataFrame:
-        """Counts each column's nulls. "total" has the count, and "col" and the index the name."""
+        """Counts the nulls of each column.
+
+        Returns:
+            A DataFrame that is indexed by column name, with the name in `col` and the count in
+            `total`.
+        """
         counts = summaries.null_counts(self._frames("get_null_sum"))
         return pd.DataFrame({"col": counts.index, "total": counts})
 
     def describe(self, cols: Any = None) -> pd.DataFrame:
-        """Returns what pandas' `describe` would, with exact quartiles."""
+        """Returns what pandas' `describe` would return, with exact quartiles.
+
+        Args:
+            cols: The column to describe, or a list of them. By default, pandas' own choice applies.
+        """
         return summaries.describe(self._frames("describe"), cols)
 
     def max_values(self, col_name: Any) -> Any:
-        """Returns the greatest value of a column, ignoring nulls."""
+        """Returns the greatest value of the column `col_name`, ignoring nulls."""
         return summaries.maximum(self._frames("max_values"), col_name)
 
     def unique(self) -> Any:
@@ -300,7 +400,13 @@ class SparkXShards(XShards):
         return summaries.unique(self._shards)
 
     def assembleFeatureLabelCols(self, featureCols: Any, labelCols: Any = None) -> Self:
-        """Turns each frame into {"x": (rows, k), "y": (rows, m)}. The labels are optional."""
+        """Turns each frame into a dict `{"x": x, "y": y}` of matrices, for an estimator.
+
+        Args:
+            featureCols: The columns of `x`. A column of arrays takes one place for each of its
+                values.
+            labelCols: The columns of `y`. Without them, the dicts have only `x`.
+        """
         frames = self._frames("assembleFeatureLabelCols")
         return self._wrap(features.assemble(frames, featureCols, labelCols))
 
@@ -338,7 +444,11 @@ class SparkXShards(XShards):
 
 
 class SharedValue:
-    """Broadcasts `data` to each executor once. Functions on shards read it as `.value`."""
+    """Sends a large value to each executor only once. Functions on shards read it as `.value`.
+
+    Args:
+        data: Any object that can be pickled.
+    """
 
     def __init__(self, data: Any) -> None:
         self._broadcast = OrcaContext.get_spark_context().broadcast(data)

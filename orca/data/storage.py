@@ -1,7 +1,7 @@
 """Reads, writes, lists and removes files, in the same way on every kind of store.
 
 Every function takes a path as a str, a Path or a Location, and raises a store's failure as a
-CheckpointError. docs/storage.md says which store serves which scheme.
+CheckpointError. docs/reference/storage.md says which store serves which scheme.
 """
 
 import errno

@@ -34,7 +34,7 @@ class _Transformer(ABC):
         return self
 
     def fit_transform(self, shard: SparkXShards) -> SparkXShards:
-        """Fits on these shards, replacing any earlier fit, and transforms them."""
+        """Fits on the XShards `shard`, replacing any earlier fit, and returns them transformed."""
         frames, names = self._check_input(shard)
         if not frames.num_rows:
             raise DataError(f"{frames.method} cannot fit on no rows. Check how they were made.")
@@ -42,7 +42,7 @@ class _Transformer(ABC):
         return SparkXShards(self._transform(frames, names))
 
     def transform(self, shard: SparkXShards) -> SparkXShards:
-        """Transforms shards with what `fit_transform` has learnt."""
+        """Returns the XShards `shard`, transformed with what `fit_transform` has learnt."""
         if self._fitted is None:
             raise ArgumentError(
                 f"This {type(self).__name__} is not fitted. Call fit_transform on the training "
@@ -69,8 +69,12 @@ class _Transformer(ABC):
 class StringIndexer(_Transformer):
     """Replaces each label by its rank in frequency, from 1. Ties are ranked alphabetically.
 
-    Labels match by their text. A null or an unseen label becomes 0, or with
-    `handleInvalid="error"` is refused.
+    Labels are compared as text, so `1` is the same label as `"1"`.
+
+    Args:
+        inputCol: The name of a column, or a list of names. Each is replaced by its numbers.
+        handleInvalid: With "keep", a null or a label that was not seen in fitting becomes 0. With
+            "error", it is a `DataError`.
     """
 
     def __init__(self, inputCol: Any, *, handleInvalid: str = "keep") -> None:
@@ -186,7 +190,16 @@ class _Scaler(_Transformer):
 
 
 class MinMaxScaler(_Scaler):
-    """Maps each feature's range to [min, max], and a constant feature to the middle."""
+    """Scales each feature to a range. A constant feature goes to the middle of that range.
+
+    Nulls are left out of the fit, and become NaN.
+
+    Args:
+        min: The value that a feature's smallest value becomes.
+        max: The value that a feature's largest value becomes.
+        inputCol: The name of a column, or a list of names. Each holds numbers, or arrays of them.
+        outputCol: The name of the new column, which has one array of scaled values for each row.
+    """
 
     def __init__(
         self, min: float = 0.0, max: float = 1.0, inputCol: Any = None, outputCol: Any = None
@@ -204,7 +217,15 @@ class MinMaxScaler(_Scaler):
 
 
 class StandardScaler(_Scaler):
-    """Subtracts the mean if `withMean`, and divides by the sample's deviation if `withStd`."""
+    """Standardises each feature. Nulls are left out of the fit, and become NaN.
+
+    Args:
+        withMean: Whether to subtract the mean.
+        withStd: Whether to divide by the sample's standard deviation. A constant feature then
+            becomes 0.
+        inputCol: The name of a column, or a list of names. Each holds numbers, or arrays of them.
+        outputCol: The name of the new column, which has one array of scaled values for each row.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""Runs a training loop of your own on the estimators' workers and data. See docs/own-loop.md."""
+"""Runs a training loop of your own on the estimators' workers and data.
+
+Call `run` on the driver. The other functions work inside the loop that you give to it.
+"""
 
 # ruff: noqa: E402
 from ray_context.environment import extras

@@ -21,9 +21,11 @@ from ray_context.tracebacks import short_tracebacks
 
 @short_tracebacks
 class Checkpoint(Mapping[str, Any]):
-    """An in-memory copy of a dict of values or of a folder. Read its values as those of a dict.
+    """An in-memory copy of a dict of values, or of a folder.
 
-    Each lookup returns a new copy of the value, with torch's tensors on the CPU.
+    Read the values of a dict as `checkpoint["key"]`. Each lookup returns a new copy, with torch's
+    tensors on the CPU. Read a folder with `as_directory` or `to_directory`. To make a checkpoint,
+    use `from_dict`, `from_directory` or `load`.
     """
 
     # Checkpoints compare by identity, because Mapping's __eq__ would compare tensors.
@@ -36,7 +38,11 @@ class Checkpoint(Mapping[str, Any]):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Checkpoint:
-        """Copies the values now, so that later steps do not change them. Keys must be text."""
+        """Makes a checkpoint from a copy of the values, so that later steps do not change it.
+
+        Args:
+            values: Tensors, arrays or anything else that can be pickled. The keys must be text.
+        """
         return cls(_copy_dict(values))
 
     @classmethod
@@ -46,11 +52,17 @@ class Checkpoint(Mapping[str, Any]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, trusted: bool = False) -> Checkpoint:
-        """Reads a file that `save` wrote. A file with pickled objects needs `trusted=True`."""
+        """Reads a file that `save` or `run(checkpoint_path=...)` wrote.
+
+        Args:
+            path: The file, on any store.
+            trusted: Allows values other than tensors, arrays and plain Python values. Loading those
+                runs code from the file.
+        """
         return cls(_load(path, trusted))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the checkpoint as one file on any store. A failed write leaves the old file."""
+        """Writes the checkpoint to the file `path` on any store. A failed write keeps the old file."""
         storage.write(path, pack(self._data))
 
     def to_dict(self) -> dict[str, Any]:

@@ -50,26 +50,47 @@ class DatasetShard:
         return self._reader.rows
 
     def steps(self, batch_size: int, *, drop_last: bool = False) -> int:
-        """Returns the number of batches in an epoch, which is the same on every worker."""
+        """Returns the number of batches in an epoch, which is the same on every worker.
+
+        Args:
+            batch_size: The number of rows in each of this worker's batches.
+            drop_last: Whether a last step that has too few rows is left out.
+        """
         size = arguments.count("batch_size", batch_size)
         return self._reader.steps(size, arguments.flag("drop_last", drop_last))
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass read this epoch. Later passes count on from there."""
+        """Chooses the epoch that the next pass reads. Later passes count on from there.
+
+        Call it before each training pass and before no other, so that a restarted loop can tell
+        them apart.
+
+        Args:
+            epoch: The number of the epoch, counted from 0. It decides the order of the rows.
+        """
         self._epoch = None
         self._reader.position.set_epoch(arguments.count("epoch", epoch, least=0))
 
     def stats(self) -> dict[str, float]:
-        """Returns the seconds spent waiting for batches and the data's rate, over all passes."""
+        """Returns how long the loop has waited for batches, over all passes so far.
+
+        Returns:
+            A dict with `wait_median`, `wait_p95`, `wait_max` and `wait_total` in seconds, and with
+            `mib_per_second`, `batches` and `rows`.
+        """
         return self._reader.stats.summary()
 
     def iter_epochs(
         self, epochs: int | None = None, *, start: int | None = None
     ) -> Iterator[DatasetShard]:
-        """Yields a shard for each epoch below `epochs`, or without end. Each reads only its epoch.
+        """Yields a shard for each epoch. Each reads only its own epoch, which its `epoch` gives.
 
-        The epochs begin at `start`, which is 0 by default. After a restart, the call that was open
-        when the checkpoint was reported begins at the first epoch that it had not finished.
+        After a restart, the call that was open when the checkpoint was reported begins at the first
+        epoch that it had not finished.
+
+        Args:
+            epochs: The number of the epoch at which to stop. By default, the epochs never end.
+            start: The number of the first epoch. The default is 0, or after a restart, as above.
         """
         stop = arguments.optional_count("epochs", epochs, least=0)
         first = arguments.optional_count("start", start, least=0)
@@ -88,12 +109,23 @@ class DatasetShard:
         prefetch: int = _PREFETCH,
         first_step: int | None = None,
     ) -> Iterator[Any]:
-        """Yields one epoch as dicts of NumPy arrays by column name. `batch_size` is per worker.
+        """Yields the batches of one epoch, as dicts of NumPy arrays by column name.
 
-        `transform` maps each dict to what the loop gets. It runs on another thread, `prefetch`
-        batches at a time, or on the loop's thread if `prefetch` is 0. `first_step` skips so many
-        batches. By default a restarted loop skips those that it had read when its checkpoint was
-        reported.
+        Text, rows of varying length and nulls come in object arrays, except that a null float is
+        NaN.
+
+        Args:
+            batch_size: The number of rows in each of this worker's batches.
+            columns: The columns to read. By default, all are read.
+            transform: A function that turns each dict into what the loop gets.
+            floats: The type of float columns: "float16", "float32" or "float64". By default, they
+                keep their precision.
+            shuffle: Whether each epoch has the rows in a new random order.
+            drop_last: Whether to leave out a last step that has too few rows.
+            prefetch: How many batches another thread prepares at a time, ahead of the loop. With 0,
+                the loop's own thread prepares them.
+            first_step: The number of batches to skip. By default, a restarted loop skips those that
+                it had read when its checkpoint was reported.
         """
         layout = self._dict_layout(columns, floats)
         options = self._read_options(layout, transform, batch_size, shuffle, drop_last, prefetch)
@@ -115,11 +147,31 @@ class DatasetShard:
         first_step: int | None = None,
         device: Any = None,
     ) -> Loader:
-        """Returns a loader that stands in for a DataLoader.
+        """Returns a loader that can take the place of a `DataLoader`. Each pass is one epoch.
 
-        It yields `(x, y)` with `feature_cols`, and otherwise dicts of tensors. They are on
-        `device`, which is this worker's by default. Text comes as a list. `first_step` applies to
-        the first pass only.
+        It yields `(x, y)` if `feature_cols` is given, and otherwise dicts of tensors by column
+        name, in which text is a list. The loader has a length and `set_epoch`, and its `skip(n)`
+        sets `first_step` for the next pass.
+
+        Args:
+            batch_size: The number of rows in each of this worker's batches.
+            feature_cols: The columns of `x`. A flat list is stacked into one tensor, and a nested
+                list gives a tuple of tensors.
+            label_cols: The columns of `y`, by the same rule.
+            columns: The columns of each dict, if there are no `feature_cols`. By default, all are
+                read.
+            transform: A function of each batch's dict of arrays. With `feature_cols` it must return
+                such a dict, as for an estimator. Otherwise it returns what the loop gets.
+            floats: The type of float tensors: "float16", "float32" or "float64".
+            allow_nan: Whether a null or a NaN is passed on as NaN. By default it is a `DataError`,
+                unless there is a `transform`.
+            shuffle: Whether each epoch has the rows in a new random order.
+            drop_last: Whether to leave out a last step that has too few rows.
+            prefetch: How many batches another thread prepares at a time, ahead of the loop. With 0,
+                the loop's own thread prepares them.
+            first_step: The number of batches to skip in the first pass. By default, a restarted
+                loop skips those that it had read when its checkpoint was reported.
+            device: The device of the tensors. The default is this worker's.
         """
         column_arguments = _column_arguments(feature_cols, label_cols, transform, allow_nan)
         layout, transform = self._tensor_layout(column_arguments, columns, floats)
@@ -151,10 +203,31 @@ class DatasetShard:
     ) -> Any:
         """Returns a `tf.data.Dataset` of the same batches as `to_torch` yields.
 
-        With a `strategy` it is a distributed data set, as Keras's `fit` needs. It then repeats
-        without end, so pass `steps_per_epoch`, unless the shard comes from `iter_epochs`. The
-        shapes are taken from the first row. Pass `output_signature` if they vary, as when
-        `transform` pads each batch to a length of its own.
+        Args:
+            batch_size: The number of rows in each of this worker's batches.
+            feature_cols: The columns of `x`. A flat list is stacked into one tensor, and a nested
+                list gives a tuple of tensors.
+            label_cols: The columns of `y`, by the same rule.
+            columns: The columns of each dict, if there are no `feature_cols`. By default, all are
+                read.
+            transform: A function of each batch's dict of arrays. With `feature_cols` it must return
+                such a dict, as for an estimator. Otherwise it returns what the loop gets.
+            floats: The type of float tensors: "float16", "float32" or "float64".
+            allow_nan: Whether a null or a NaN is passed on as NaN. By default it is a `DataError`,
+                unless there is a `transform`.
+            shuffle: Whether each epoch has the rows in a new random order.
+            drop_last: Whether to leave out a last step that has too few rows.
+            prefetch: How many batches another thread prepares at a time, ahead of the loop. With 0,
+                the loop's own thread prepares them.
+            first_step: The number of batches to skip in the first pass. By default, a restarted
+                loop skips those that it had read when its checkpoint was reported.
+            strategy: The `MultiWorkerMirroredStrategy`, which Keras's `fit` needs on several
+                workers. The result is then a distributed data set. It repeats without end unless
+                the shard comes from `iter_epochs`, so pass
+                `steps_per_epoch=shard.steps(batch_size)` to `fit`.
+            output_signature: The `tf.TensorSpec`s of a batch. By default, the shapes are taken from
+                the first row. Pass it if they vary, as when `transform` pads each batch to a length
+                of its own.
         """
         column_arguments = _column_arguments(feature_cols, label_cols, transform, allow_nan)
         layout, transform = self._tensor_layout(column_arguments, columns, floats)

@@ -62,18 +62,26 @@ def get_device() -> Any:
 
 
 def prepare_model(model: Any, **ddp_options: Any) -> Any:
-    """Returns the model to train, on this worker's device and with rank 0's weights.
+    """Returns the model to train, on this worker's device and with the weights of rank 0.
 
-    Every worker must call it. On torch.distributed the result is a DistributedDataParallel, made
-    with `ddp_options`. On Horovod it is the model itself, whose optimizer the loop must wrap. On
-    "tf2" it checks that the model was made in a strategy's scope.
+    Every worker must call it. With "torch_distributed" the result is a `DistributedDataParallel`.
+    With "horovod" it is the model itself, and the loop must wrap the optimizer. With "tf2" it only
+    checks that the model was made in a strategy's scope.
+
+    Args:
+        model: A torch module or a Keras model.
+        **ddp_options: Further arguments of `DistributedDataParallel`. Other backends take none.
     """
     session = _session("prepare_model")
     return backends.prepare_model(session.backend, session.worker_info, model, ddp_options)
 
 
 def get_dataset_shard(name: str = "train") -> DatasetShard:
-    """Returns this worker's part of `datasets[name]`, or all of it if it is in `replicate`."""
+    """Returns this worker's part of a data set, or all of it if it is listed in `replicate`.
+
+    Args:
+        name: The data set's key in the `datasets` argument of `run`.
+    """
     session = _session("get_dataset_shard")
     if not session.readers:
         raise ArgumentError(f"There is no data set. Pass datasets={{{name!r}: df}} to run.")
@@ -85,10 +93,16 @@ def report(
     metrics: Mapping[str, Any],
     checkpoint: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> None:
-    """Sends metrics to the driver. It waits for no other worker, so any may leave it out.
+    """Sends metrics, and optionally a checkpoint, to the driver.
 
-    Rank 0's metrics make the history, and only its checkpoint is kept: a dict, a Checkpoint, or the
-    path of a folder or a file. It is copied before the call returns.
+    It does not wait for the other workers, so each may call it at its own pace, or never.
+
+    Args:
+        metrics: Numbers, text, arrays or tensors, by name. They are not averaged over the workers.
+            Those of rank 0 become the result's `history`.
+        checkpoint: A dict with text keys, a `Checkpoint`, or the path of a folder or a file. It is
+            copied before the call returns, and must fit in the driver's memory. Only the checkpoint
+            of rank 0 is kept.
     """
     make_checkpoint = partial(checkpoint_data, "checkpoint", checkpoint, file_is_checkpoint=False)
     _session("report").report(metrics, None if checkpoint is None else make_checkpoint)

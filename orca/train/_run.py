@@ -58,8 +58,45 @@ def run(
     """Runs `fn(config)` on every worker, with the backend's process group ready.
 
     After a worker is lost, all workers start `fn` again, and `get_checkpoint()` gives them the last
-    checkpoint that was reported. An exception that `fn` raises is never retried. docs/own-loop.md
-    describes every argument.
+    checkpoint that was reported. An exception that `fn` raises is never retried.
+
+    Args:
+        fn: The training loop. Each worker calls it in a new process. If there is no `config`, it
+            may take no argument.
+        config: The dict that `fn` gets.
+        datasets: The data sets by name, such as `{"train": df}`. Each is a `Blocks`, or anything
+            that `orca.data.to_blocks` takes. All columns are converted, so select only those that
+            you need.
+        backend: The library that connects the workers: "torch_distributed", "tf2" or "horovod".
+        workers_per_node: The number of workers on each node, which share its cores evenly.
+        num_workers: The number of workers on all nodes together, in place of `workers_per_node`.
+        min_workers: The smallest number of workers to go on with if the cluster has no room for all
+            of them, as after a lost node. By default, all are needed.
+        use_gpu: Whether each worker gets a GPU.
+        replicate: The names of the data sets that every worker gets whole. The others are divided
+            among the workers.
+        seed: Decides the order of the rows. The default is the checkpoint's seed, or else a random
+            one. It does not seed your model.
+        callbacks: Functions that the driver calls with a `Report` whenever a worker calls `report`.
+            An exception in one of them ends the run.
+        resume_from_checkpoint: A `Checkpoint`, or the path of a saved one, continues the run that
+            made it. That run must have had the same rows, `config` and `seed`. A dict or the path
+            of a folder starts a new run from that state.
+        checkpoint_path: A file on any store, which the driver replaces with each checkpoint that is
+            reported.
+        max_failures: How many times the loop is started again after a lost worker.
+        timeout: If no worker takes a batch, reports or prints a line for this many seconds, all of
+            them count as lost.
+        progress_bar: Whether to show the progress of rank 0.
+        log_to_driver: Whether the driver prints what the workers print.
+
+    Returns:
+        What each worker's loop returned, with the reported metrics and the last checkpoint.
+
+    Raises:
+        WorkerError: The loop raised an exception on a worker.
+        WorkerLostError: Workers were lost more than `max_failures` times.
+        ResultError: The loop has returned, but its checkpoint is not saved or is not this run's.
     """
     settings = WorkerSettings(
         workers_per_node=workers_per_node,

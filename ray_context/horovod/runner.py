@@ -35,7 +35,8 @@ class HorovodRayRunner:
 
     Args:
         ray_ctx: The context that `OrcaContext.get_ray_context()` returns.
-        worker_cls: A class, of which each worker creates one `worker_cls(**worker_param)`.
+        worker_cls: A class, of which each worker creates one object, for `execute` to work on.
+        worker_param: The keyword arguments with which `worker_cls` is called.
         workers_per_node: The number of workers on each node, which share its cores evenly.
         num_workers: The number of workers on all nodes together, in place of `workers_per_node`.
         use_gpu: Whether to take a GPU from Ray for each worker.
@@ -86,12 +87,12 @@ class HorovodRayRunner:
 
     @property
     def num_nodes(self) -> int:
-        """Orca's name for `num_workers`."""
+        """The same as `num_workers`, under the name that BigDL Orca gave it."""
         return self._shape.workers
 
     @property
     def cores_per_node(self) -> int:
-        """Orca's name for the number of cores of each worker."""
+        """The number of cores of each worker, under the name that BigDL Orca gave it."""
         return self._shape.cores
 
     @property
@@ -105,7 +106,15 @@ class HorovodRayRunner:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Calls `func(*args, **kwargs)` on every worker, and returns the results in rank order."""
+        """Calls `func(*args, **kwargs)` on every worker, and returns the results in rank order.
+
+        If a worker raises an exception or dies, the call raises a `WorkerError`. It is not retried.
+
+        Args:
+            func: The function to call. It runs on a thread other than the main one.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+        """
         return self._call(self._last_remote_call, _run, _pickle_call("func", func, args, kwargs))
 
     def run_remote(
@@ -114,7 +123,16 @@ class HorovodRayRunner:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[ray.ObjectRef]:
-        """Starts `run` and returns an ObjectRef for each rank. All are ready when the call ends."""
+        """Starts `run` without waiting for it. Calls run in the order in which they were made.
+
+        Args:
+            func: The function to call. It runs on a thread other than the main one.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+
+        Returns:
+            An `ObjectRef` for each rank, for `ray.get`. All become ready when the call ends.
+        """
         pickled_call = _pickle_call("func", func, args, kwargs)
         self._check_open()
         results = ResultRefs(self.num_workers, self._context.cluster.worker_env)

@@ -17,12 +17,14 @@ from orca.data._shards.shard_rdd import ShardKind, ShardRDD
 from orca.data._storage.task_access import TaskAccess
 from orca.data.shard import SparkXShards
 from ray_context.environment import extras
+from ray_context.tracebacks import short_tracebacks
 
 _DEFAULT_TYPE = ".jpg"
 _USUAL_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _MAX_FILES_PER_PARTITION = 1000  # because stack_feature_labels holds a partition in memory
 
 
+@short_tracebacks
 def read_images(
     file_path: Any,
     label_func: Callable[[str], Any] | None = None,
@@ -31,11 +33,19 @@ def read_images(
     target_type: str = ".png",
     backend: str = "pillow",
 ) -> SparkXShards:
-    """Reads each image file as one shard, in the order of their paths. Images are Pillow's, in RGB.
+    """Reads each image file as one shard, in the order of their paths.
 
-    With `label_func` a shard is `(image, label_func(path))`. With `target_path` it is
-    `(image, target)`, where the target is the file of the same name in that folder. With neither it
-    is the image alone.
+    The images are Pillow's, in RGB. It needs the extra `images`, also in the executors.
+
+    Args:
+        file_path: A file, or a folder that is searched at any depth, on any store.
+        label_func: A function of an image's path. With it, a shard is `(image, label_func(path))`.
+        target_path: A folder that has a target image, such as a mask, under the name of each image.
+            With it, a shard is `(image, target)`.
+        image_type: The end of the images' names. If it is left at its default and there is no
+            `target_path`, all the usual formats are read.
+        target_type: The end of the targets' names.
+        backend: Has no effect. It is accepted because BigDL Orca's programs pass it.
     """
     if backend not in ("pillow", "spark"):
         raise ArgumentError(f'backend must be "pillow" or "spark", not {backend!r}.')

@@ -26,9 +26,11 @@ class Dataset:
 
     @staticmethod
     def from_tensor_slices(xshards: SparkXShards) -> Dataset:
-        """Makes a Dataset from shards of arrays, or of tuples or dicts of arrays.
+        """Makes a Dataset that has one element for each row.
 
-        A pandas DataFrame counts as a dict of its columns.
+        Args:
+            xshards: Shards that are arrays, or tuples or dicts of arrays. A pandas DataFrame counts
+                as a dict of its columns.
         """
         if not isinstance(xshards, SparkXShards):
             raise ArgumentError(
