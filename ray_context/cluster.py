@@ -93,12 +93,21 @@ class Cluster:
                 # Wait for the executors now, so that a failure ends the new Spark application.
                 self._executor_layout()
             if (settings.nodes or 1) > 1 and spark.is_local(self.spark_session().sparkContext):
-                _warn(f"num_nodes={settings.nodes} has no effect: the running Spark is local.")
+                _warn(
+                    f"num_nodes={settings.nodes} has no effect: the running Spark is local. Leave "
+                    "it out, or start Spark on a cluster."
+                )
             return
         if not (is_joining or settings.cores or settings.node_cores):
-            _warn(f'Using {DEFAULT_CORES} cores. Pass cores=, or cluster_mode="local" for all.')
+            _warn(
+                f"Using {DEFAULT_CORES} cores. Pass cores= to choose another number, or "
+                'cluster_mode="local" to use all of this machine\'s cores.'
+            )
         if (settings.nodes or 1) > 1 and not self._joins_ray:
-            _warn(f"num_nodes={settings.nodes} has no effect: a local Ray has one node.")
+            _warn(
+                f"num_nodes={settings.nodes} has no effect: a local Ray has one node. Leave it "
+                "out, or pass the address= of a Ray cluster."
+            )
         if is_on_ray:
             self.start_ray()
         else:
@@ -343,7 +352,8 @@ class Cluster:
             )
         if requested != self.settings:  # in sizes or in logging, on which no result depends
             _warn(
-                "The running context keeps its settings. Call stop_orca_context() to change them."
+                "A context is already running with other settings, and it keeps its settings. "
+                "Call stop_orca_context() to change them."
             )
 
     def _unmet_arguments(self, new: Settings) -> list[str]:

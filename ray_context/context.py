@@ -46,7 +46,10 @@ class RayContext:
         versions.require("pyspark")
         sc = kwargs.pop("sc", None)
         if sc is not None and sc is not spark.live_context():
-            raise ContextError("sc is not the running SparkContext. Start Spark, or leave sc out.")
+            raise ContextError(
+                "sc is not the running SparkContext, and may have been stopped. Pass the running "
+                "one, or leave sc out."
+            )
         self.runtime = runtime
         self.redis_password: str | None = kwargs.get("redis_password")
         self.cluster = Cluster(Settings.parse(runtime, cores, num_nodes, kwargs), context=self)

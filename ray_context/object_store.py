@@ -31,7 +31,10 @@ def get(ref: Any) -> Any:
     except STORE_FULL_ERRORS:
         raise store_full_error() from None
     except LOSS_ERRORS as error:
-        raise NodeLostError(f"Rows were lost with their node ({type(error).__name__}).") from None
+        raise NodeLostError(
+            "Rows were lost with their node, which has died or cannot be reached "
+            f"({type(error).__name__})."
+        ) from None
 
 
 def store_full_error(ip: str | None = None) -> StoreFullError:

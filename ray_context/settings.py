@@ -170,8 +170,8 @@ def _check_keywords(keywords: Mapping[str, Any], runtime: str) -> None:
     }
     if runtime == "spark" and (misplaced := keywords.keys() & ray_keywords - {*_KEYWORDS}):
         raise ContextError(
-            f'{min(misplaced)}= goes to ray.init, which needs runtime="ray". Pass that too, or '
-            "give a flag of `ray start` in extra_params=."
+            f'{min(misplaced)}= goes to ray.init, which needs runtime="ray". Pass runtime="ray" '
+            "too, or give a flag of `ray start` in extra_params=."
         )
     refuse_unknown("The context", keywords, {*_KEYWORDS, *ray_keywords}, ContextError)
     if "init_ray_on_spark" in keywords:  # init_orca_context never passes it on

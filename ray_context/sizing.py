@@ -93,15 +93,16 @@ def with_gpus(shape: WorkerShape, gpus: int, nodes: Sequence[Mapping[str, float]
     if not any(node_gpus):
         raise ResourceError(
             "use_gpu=True needs a GPU, and Ray has none. On a cluster, give Spark's executors "
-            "theirs with conf={'spark.executor.resource.gpu.amount': ...} and a discovery script, "
-            "or start Ray's nodes with --num-gpus. To train on CPUs, leave use_gpu out."
+            "GPUs with conf={'spark.executor.resource.gpu.amount': ...} and a discovery "
+            "script, or start Ray's nodes with --num-gpus. To train on CPUs, leave use_gpu out."
         )
     capacity = sum(min(n.get("GPU", 0) // gpus, n.get("CPU", 0) // shape.cores) for n in nodes)
     if capacity < shape.required_workers:
         raise ResourceError(
             f"{shape.required_workers} worker(s) need {gpus} GPU(s) and {shape.cores} core(s) "
             f"each, and Ray's nodes have {' + '.join(map(str, node_gpus))} GPU(s). Set "
-            "workers_per_node to the GPUs of one node, or num_workers to those of all."
+            "workers_per_node to the number of GPUs on one node, or num_workers to the number on "
+            "all nodes."
         )
     return replace(shape, gpus=gpus)
 

@@ -14,8 +14,8 @@ MAX_BYTES = 256 << 20
 
 _ADVICE = (
     'If the loss is a mean or a sum over rows, give it the attribute reduction = "mean" or "sum" '
-    "(in the class body, if it subclasses a stock loss). Each worker then computes it on its own "
-    "rows."
+    "(in the class body, if it subclasses a built-in loss). Each worker then computes it on its "
+    "own rows."
 )
 
 
@@ -49,8 +49,8 @@ class GlobalRows(NamedTuple):
 def global_batch_error(cause: str) -> ArgumentError:
     """Returns the error for a loss whose outputs and labels cannot be joined."""
     return ArgumentError(
-        f"The loss is not a stock one, so it is computed on the whole global batch, but {cause}. "
-        + _ADVICE
+        "The loss is not one of the framework's built-in losses, so it is computed on the whole "
+        f"global batch, but {cause}. " + _ADVICE
     )
 
 

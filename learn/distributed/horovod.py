@@ -35,9 +35,9 @@ def join(hvd: ModuleType, worker_info: WorkerInfo) -> None:
     # Without its environment variables, Horovod silently makes each process rank 0 of 1.
     if (hvd.rank(), hvd.size()) != (worker_info.rank, worker_info.size):
         raise RuntimeError(
-            f"Horovod made this worker rank {hvd.rank()} of {hvd.size()}, not "
-            f"{worker_info.rank} of {worker_info.size}. Code in a worker must leave the HOROVOD_* "
-            "rank variables alone."
+            f"Horovod made this worker rank {hvd.rank()} of {hvd.size()}, not {worker_info.rank} "
+            f"of {worker_info.size}. Code in a worker must not change the HOROVOD_* environment "
+            "variables that give its rank."
         )
 
 
@@ -71,7 +71,7 @@ def check_options(hvd: ModuleType, wrapper: str, options: Mapping[str, Any]) -> 
             if name == "op":  # Its value is a bare number, so the message looks up its name.
                 value = next((f"hvd.{op}" for op in _OPS if getattr(hvd, op) == value), value)
             raise ArgumentError(
-                f"An estimator cannot honour hvd.{wrapper}({name}="
-                f"{getattr(value, '__name__', value)}). {_REMEDIES[name]} HorovodRayRunner runs "
-                "your own loop with any option."
+                "An estimator cannot honour "
+                f"hvd.{wrapper}({name}={getattr(value, '__name__', value)}). {_REMEDIES[name]} To "
+                "use that option, run your own loop with HorovodRayRunner."
             )

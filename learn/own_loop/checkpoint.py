@@ -49,7 +49,10 @@ class EncodedValue:
         try:
             return (_TensorCodec() if self.is_plain else cloudpickle).loads(self.content)
         except Exception as error:
-            raise CheckpointError(f"The checkpoint's {key!r} cannot be read: {error}") from error
+            raise CheckpointError(
+                f"The checkpoint's {key!r} cannot be read: {error}. Check that the classes and "
+                "the library versions that it was saved with are available here."
+            ) from error
 
 
 @dataclass(frozen=True, kw_only=True)

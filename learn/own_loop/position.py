@@ -369,11 +369,12 @@ class PositionTracker:
     def _unclear_pass_error(self) -> ArgumentError:
         return ArgumentError(
             f"The checkpoint was reported within epoch {self._interrupted.epoch} of "
-            f"{self._name!r}, and the restarted loop has made a pass over that data set which may "
-            "not be the one that was interrupted, such as for statistics or a look at one batch. "
-            "Rows could be trained on twice. Train in iter_epochs, or call set_epoch(epoch) before "
-            "each training pass and before no other. To go on from this checkpoint by reading its "
-            "whole epoch again, pass first_step=0 to every pass."
+            f"{self._name!r}, and the restarted loop has since made a pass over that data set. "
+            "That pass may not be the one that was interrupted, for example if it only computed "
+            "statistics or looked at one batch, so rows could be trained on twice. Train in "
+            "iter_epochs, or call set_epoch(epoch) before each training pass and before no "
+            "other. To go on from this checkpoint by reading its whole epoch again, pass "
+            "first_step=0 to every pass."
         )
 
 

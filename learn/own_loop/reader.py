@@ -183,8 +183,9 @@ class ShardReader:
         if requested_step is None and saved.finished_passes and saved.call is None:
             raise ArgumentError(
                 f"{where}, and an earlier pass had followed set_epoch({epoch}) too. This pass "
-                "would get no rows, though it may be the one for statistics. Call set_epoch only "
-                f"before training passes, and begin the training at epoch {epoch + 1}."
+                "would get no rows, though it may need them, for example to compute statistics. "
+                "Call set_epoch only before training passes, and begin the training at epoch "
+                f"{epoch + 1}."
             )
         if requested_step is None and saved.finished_passes:
             raise ArgumentError(
@@ -198,8 +199,8 @@ class ShardReader:
             raise ArgumentError(
                 f"{where}, and {' and '.join(changes)} since, so some rows would be read twice "
                 "and some never. Read the same rows in the same order and with the same options, "
-                "with batch_size=total // world_size() if the number of workers can change. To "
-                "read the whole epoch again, pass first_step=0."
+                "and use batch_size=total // world_size() if the number of workers can change. "
+                "To read the whole epoch again, pass first_step=0."
             )
         return requested_step or saved.step
 

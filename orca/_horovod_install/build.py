@@ -83,8 +83,10 @@ def compile_wheel(source: Path, folder: Path, env: dict[str, str], log: Path) ->
             log,
             env=env,
             on_output=progress.feed,
-            remedy="If the compiler was killed, memory ran out: try --jobs 1. Otherwise use the "
-            "versions that are known to build: torch 2.16, TensorFlow 2.22 and g++ 12.",
+            remedy=(
+                "If the compiler was killed, memory ran out, so try --jobs 1. Otherwise use the "
+                "versions that are known to build: torch 2.16, TensorFlow 2.22 and g++ 12."
+            ),
         )
     return next(folder.glob("*.whl"))
 

@@ -59,7 +59,11 @@ def find_toolchain(frameworks: Collection[str]) -> Toolchain:
 
 def _raise_if_any(problems: Sequence[str]) -> None:
     if problems:
-        raise InstallError("\n- ".join(["Horovod needs what this machine lacks:", *problems]))
+        raise InstallError(
+            "\n- ".join(
+                ["Horovod cannot be built, because this machine lacks what it needs:", *problems]
+            )
+        )
 
 
 def _compiler() -> list[str]:

@@ -10,7 +10,7 @@ _ALTERNATIVES = {
     _JVM_BACKEND: 'Use orca.learn.pytorch with backend="ray", or orca.learn.tf2.',
     "TensorFlow 1": "Write the model in Keras, and use orca.learn.tf2.",
     "MXNet": "Write the model in PyTorch or Keras.",
-    "OpenVINO": "Call its runtime in Spark's predict_batch_udf.",
+    "OpenVINO": "Run the model with its own library inside Spark's predict_batch_udf.",
     "MMCV": "Use Estimator.from_torch, with a MainCallback for the model's own step.",
     "AutoXGBoost": "Tune XGBoost's own Spark estimators.",
 }

@@ -68,7 +68,7 @@ def load_numpy(path: _Path) -> Any:
         return np.load(content, allow_pickle=False)
     except Exception as error:  # NumPy, zipfile and the header's parser raise different types.
         raise DataError(
-            f"{storage.resolve(path).redacted} is damaged, is not NumPy's, or holds pickled "
+            f"{storage.resolve(path).redacted} is damaged, is not a NumPy file, or holds pickled "
             "objects. If you trust it, copy it with get_remote_file_to_local and use numpy.load. "
             f"NumPy says: {error}"
         ) from None
@@ -101,8 +101,8 @@ def get_remote_dir_to_local(remote_dir: _Path, local_dir: _Path) -> None:
 def _resolve_local(argument: str, path: _Path) -> storage.Location:
     if not (location := storage.resolve(path)).is_local:
         raise ArgumentError(
-            f"{argument} must be on this machine, and is {location.redacted}. Check the order of "
-            "the arguments."
+            f"{argument} must be on this machine, but it is {location.redacted}. Check the order "
+            "of the arguments."
         )
     return location
 

@@ -160,7 +160,10 @@ class SparkXShards(XShards):
                 many shards. If both sides come from `partition_by`, they are paired by partition.
         """
         if not isinstance(other, SparkXShards):
-            raise ArgumentError(f"zip takes SparkXShards, not a {type(other).__name__}.")
+            raise ArgumentError(
+                f"zip takes SparkXShards, not a {type(other).__name__}. For arrays or a pandas "
+                "DataFrame, call XShards.partition first."
+            )
         return self._wrap(partitioning.zip_shards(self._shards, ShardRDD.of(other.rdd)))
 
     def repartition(self, num_partitions: int) -> Self:
@@ -194,7 +197,9 @@ class SparkXShards(XShards):
     def first(self) -> Any:
         """Returns the first shard."""
         if not (shards := self.take(1)):
-            raise DataError("There are no shards, and so no first one. Check how they were made.")
+            raise DataError(
+                "There are no shards, so first has none to return. Check how they were made."
+            )
         return shards[0]
 
     def head(self, n: int = 5) -> Any:

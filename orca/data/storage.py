@@ -108,7 +108,9 @@ def copy(source: Any, target: Any) -> None:
 
 def make_folder(folder: Any) -> None:
     """Creates a folder and its parents, unless they exist."""
-    with _open_store(folder, "make the folder", "Give a writable place.") as (store, location):
+    with _open_store(
+        folder, "make the folder", "Choose a place where you have permission to make folders."
+    ) as (store, location):
         if (existing := store.entry(location)) is None:
             store.make_folder(location)
         elif not existing.is_folder:

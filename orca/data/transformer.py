@@ -37,7 +37,10 @@ class _Transformer(ABC):
         """Fits on the XShards `shard`, replacing any earlier fit, and returns them transformed."""
         frames, names = self._check_input(shard)
         if not frames.num_rows:
-            raise DataError(f"{frames.method} cannot fit on no rows. Check how they were made.")
+            raise DataError(
+                f"{frames.method} cannot be fitted, because the shards have no rows. Check how "
+                "they were made."
+            )
         self._fitted = self._fit(frames, names)
         return SparkXShards(self._transform(frames, names))
 
@@ -132,7 +135,9 @@ class _FeatureStats(NamedTuple):
     @staticmethod
     def merge(shards: list[_FeatureStats]) -> _FeatureStats:
         if len(widths := {len(shard.mean) for shard in shards}) > 1:
-            raise DataError(f"inputCol has rows of {sorted(widths)} values. Give them one length.")
+            raise DataError(
+                f"inputCol has rows of {sorted(widths)} values. Give all rows the same length."
+            )
         counts, means, squares, lows, highs = map(np.array, zip(*shards, strict=True))
         total = counts.sum(axis=0)
         mean = (counts * means).sum(axis=0) / np.maximum(total, 1)
@@ -205,7 +210,9 @@ class MinMaxScaler(_Scaler):
         self, min: float = 0.0, max: float = 1.0, inputCol: Any = None, outputCol: Any = None
     ) -> None:
         if not (isinstance(min, numbers.Real) and isinstance(max, numbers.Real) and min < max):
-            raise ArgumentError(f"min must be a number below max, and they are {min!r}, {max!r}.")
+            raise ArgumentError(
+                f"min must be a number below max, but min is {min!r} and max is {max!r}."
+            )
         super().__init__(inputCol, outputCol)
         self.min: float = float(min)
         self.max: float = float(max)
@@ -235,7 +242,10 @@ class StandardScaler(_Scaler):
         outputCol: Any = None,
     ) -> None:
         if not isinstance(withMean, bool) or not isinstance(withStd, bool):
-            raise ArgumentError("withMean and withStd must be True or False. Name inputCol=.")
+            raise ArgumentError(
+                "withMean and withStd must be True or False. To name the columns, pass them by "
+                "keyword, as inputCol= and outputCol=."
+            )
         super().__init__(inputCol, outputCol)
         self.withMean, self.withStd = withMean, withStd
 
@@ -265,7 +275,10 @@ def _factorize(values: pd.Series) -> tuple[np.ndarray, list[tuple[str, ...]]]:
     try:
         codes, labels = pd.factorize(values)
     except TypeError as error:
-        raise DataError(f"Column {values.name!r} must hold single labels: {error}.") from None
+        raise DataError(
+            f"Column {values.name!r} must hold single labels, such as text or numbers: {error}. "
+            "Convert it with transform_shard."
+        ) from None
     # As a Python float, a float32's 0.1 would gain digits.
     labels = labels.to_numpy() if labels.dtype.kind == "f" else labels.tolist()
     return codes, list(map(_spellings, labels))

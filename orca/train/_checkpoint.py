@@ -33,7 +33,10 @@ class Checkpoint(Mapping[str, Any]):
 
     def __init__(self, data: CheckpointData) -> None:
         if not isinstance(data, CheckpointData):
-            raise ArgumentError("Use Checkpoint.from_dict, from_directory or load to make one.")
+            raise ArgumentError(
+                "A Checkpoint cannot be made by calling the class. Use Checkpoint.from_dict, "
+                "from_directory or load to make one."
+            )
         self._data = data
 
     @classmethod
@@ -62,19 +65,25 @@ class Checkpoint(Mapping[str, Any]):
         return cls(_load(path, trusted))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the checkpoint to the file `path` on any store. A failed write keeps the old file."""
+        """Writes the checkpoint to the file `path`, on any store. A failure keeps the old file."""
         storage.write(path, pack(self._data))
 
     def to_dict(self) -> dict[str, Any]:
         """Returns a new copy of every value. It raises for the checkpoint of a folder."""
         if self._data.files:
-            raise CheckpointError("This checkpoint is a folder. Use as_directory().")
+            raise CheckpointError(
+                "This checkpoint is a folder, so it has no dict of values. Use as_directory() to "
+                "read its files."
+            )
         return dict(self)
 
     def to_directory(self, path: str | os.PathLike[str]) -> None:
         """Writes the folder's files under `path`, on any store."""
         if not self._data.files:
-            raise CheckpointError("This checkpoint is a dict. Use to_dict(), or save(path).")
+            raise CheckpointError(
+                "This checkpoint is a dict, so it has no files. Use to_dict() to read it, or "
+                "save(path) to store it."
+            )
         top = storage.resolve(path)
         for name, content in self._data.files.items():
             storage.write(top / name, content)
@@ -142,7 +151,10 @@ def checkpoint_data(argument: str, given: Any, *, file_is_checkpoint: bool) -> C
 def _copy_dict(values: Mapping[str, Any]) -> CheckpointData:
     if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
         found = f"the keys {list(values)[:5]}" if isinstance(values, Mapping) else type(values)
-        raise ArgumentError(f"A checkpoint's dict must have text for keys. Got {found}.")
+        raise ArgumentError(
+            f"A checkpoint's dict must have text for keys, but it was given {found}. Pass a dict "
+            "such as {'model': model.state_dict()}."
+        )
     return CheckpointData(values={key: EncodedValue.of(key, x) for key, x in values.items()})
 
 

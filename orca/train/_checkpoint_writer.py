@@ -30,7 +30,8 @@ class CheckpointWriter:
         self.file, self._resumed = storage.resolve(path), resumed
         if storage.is_folder(self.file):
             raise CheckpointError(
-                f"checkpoint_path= names a file, and {self.file.redacted} is a folder."
+                f"checkpoint_path= must name a file, and {self.file.redacted} is a folder. Add a "
+                "file name, such as last.ckpt."
             )
         check_folder(self.file.parent)
         self.failure: CheckpointError | None = None  # why the newest checkpoint is not saved

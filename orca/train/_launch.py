@@ -22,7 +22,10 @@ from ray_context.sizing import WorkerShape
 from ray_context.workers.call import OnMessage
 from ray_context.workers.group import START_SECONDS, WorkerGroup
 
-_SAME_STEPS_ADVICE = "Every worker must take the same steps, and stop early only together."
+_SAME_STEPS_ADVICE = (
+    "Every worker must take the same steps, so if the loop stops early, make all workers stop at "
+    "the same step."
+)
 
 
 class LoopWorkerManager(WorkerManager):

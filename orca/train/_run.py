@@ -135,9 +135,9 @@ def run(
         on_message = partial(_dispatch, state, display)
         return launch(manager, shape, loop, spec, state.checkpoint, on_message)
 
-    what_remains = "With checkpoint_path=, the last checkpoint outlives the run."
+    what_remains = "To keep the last checkpoint of a run that fails, pass checkpoint_path=."
     if writer is not None:
-        what_remains = f"Any checkpoint is at {writer.file.redacted}."
+        what_remains = f"If the loop has reported a checkpoint, it is at {writer.file.redacted}."
     try:
         with LoopDisplay(bar=shows_bar) as display:
             returns = manager.run_with_retries(attempt, state.on_restart, what_remains=what_remains)
@@ -172,7 +172,10 @@ def _bind_config(fn: Any, config: Any) -> Loop:
     if not isinstance(config, Mapping | None):
         raise ArgumentError(f"config must be a dict, not {type(config)}. Data goes in datasets=.")
     if not callable(fn):
-        raise ArgumentError(f"fn must be a function of config, not {fn!r}. Pass it uncalled.")
+        raise ArgumentError(
+            f"fn must be a function of config, not {fn!r}. Pass the function itself, without "
+            "calling it."
+        )
     if _accepts_arguments(fn, 1):
         return partial(fn, dict(config or {}))
     if not config and _accepts_arguments(fn, 0):

@@ -69,9 +69,9 @@ class RunState:
         if changed and self._restarts:
             raise DataError(
                 f"After a lost node, {changed} were made again and came out differently, so the "
-                "loop cannot continue from its checkpoint. Write the DataFrame to storage and "
-                "train on what you read back, since its source or its random functions vary. "
-                f"{_HOW_TO_START_ANEW}"
+                "loop cannot continue from its checkpoint. The DataFrame's source has changed, "
+                "or it uses random functions. Write it to storage, and train on what you read "
+                f"back. {_HOW_TO_START_ANEW}"
             )
         if changed:
             raise CheckpointError(
@@ -160,15 +160,15 @@ class RunState:
             return None
         if self._has_ignored_checkpoint:
             return (
-                "No checkpoint was kept, because only rank 0's count and it reported none. Pass "
-                "checkpoint= to report where world_rank() is 0. What the loop returned is in this "
-                "error's result.returns."
+                "No checkpoint was kept, because only the checkpoints of rank 0 are kept, and it "
+                "reported none. Pass checkpoint= to report on the worker whose world_rank() is "
+                "0. What the loop returned is in this error's result.returns."
             )
         if (reason := self._why_finished_run_may_differ()) is None:
             return None
         return (
-            "The loop was resumed from the checkpoint of a finished run, and reported no new one. "
-            f"That run's model is not handed back as this one's, because {reason}. "
+            "The loop was resumed from the checkpoint of a finished run, and reported no new "
+            f"one. That run's model is not returned as the result of this run, because {reason}. "
             f"{_HOW_TO_START_ANEW}"
         )
 

@@ -56,7 +56,10 @@ def check(nodes: Mapping[str, Mapping[str, str]], driver: Mapping[str, str] | No
     if fatal:
         raise ContextError(f"The nodes differ: {'; '.join(fatal + minor)}. {REMEDY}")
     if minor:
-        message = f"The nodes differ: {'; '.join(minor)}. A job that uses it may fail. {REMEDY}"
+        message = (
+            f"The nodes differ: {'; '.join(minor)}. A job that uses those packages may fail. "
+            f"{REMEDY}"
+        )
         warnings.warn(message, stacklevel=2)
 
 

@@ -36,10 +36,13 @@ def parse(value: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> t
         paths = tuple(path for path in paths if path.exists())
     for path in paths:
         if not path.exists():
-            raise ContextError(f"extra_python_lib names {path}, which does not exist.")
+            raise ContextError(
+                f"extra_python_lib names {path}, which does not exist. Check the path."
+            )
         if not (path.is_dir() or path.suffix == ".py" or zipfile.is_zipfile(path)):
             raise ContextError(
-                f"extra_python_lib takes .py files, .zip files and folders, and {path} is none."
+                f"extra_python_lib takes .py files, .zip files and folders, and {path} is none of "
+                "those. Pass the folder that holds your modules."
             )
     return paths
 

@@ -54,7 +54,8 @@ def bundle() -> Bundle:
     else:
         raise ContextError(
             f"{sys.executable} is in neither a venv nor a conda environment, so there is none to "
-            f"ship to the cluster. Run the program in one. Or: {REMEDY}"
+            "ship to the cluster. Run the program in such an environment, or name another one "
+            f"for the cluster. {REMEDY}"
         )
     for name, member in members.items():
         if name.startswith("bin/") and isinstance(member, Path):

@@ -57,9 +57,9 @@ def _refuse_keras_3(workers: int, module: Any) -> None:
             raise ContextError(
                 "Horovod's DistributedOptimizer does not average gradients on Keras 3, so each "
                 "worker would train a model of its own. Use Estimator.from_keras with "
-                "backend='horovod', or build the model and optimizer with tf_keras and set "
-                "TF_USE_LEGACY_KERAS=1 in the workers, or give a plain optimizer gradients that "
-                "you have averaged with hvd.allreduce."
+                "backend='horovod'. To keep your own loop, build the model and optimizer with "
+                "tf_keras and set TF_USE_LEGACY_KERAS=1 in the workers, or average the gradients "
+                "with hvd.allreduce and give them to a plain optimizer."
             )
         return create(optimizer=optimizer, **options)
 

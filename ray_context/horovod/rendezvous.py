@@ -60,8 +60,8 @@ def check_host_name(ip: str, *, has_remote_peers: bool) -> None:
     """
     name = socket.gethostname()
     remedy = (
-        f"Horovod listens there. In that node's /etc/hosts, map it to {ip} alone, or use the build "
-        "of `orca install-horovod`."
+        "Horovod listens at the address of that name. In that node's /etc/hosts, map the name "
+        f"only to {ip}, or use the Horovod that is built by `orca install-horovod`."
     )
     try:
         address = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0]

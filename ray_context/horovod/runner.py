@@ -61,7 +61,10 @@ class HorovodRayRunner:
         if not isinstance(ray_ctx, RayContext):
             raise ContextError(f"ray_ctx must be OrcaContext.get_ray_context(), not {ray_ctx!r}.")
         if worker_cls is None and worker_param:
-            raise ContextError("worker_param is for worker_cls. Pass that too.")
+            raise ContextError(
+                "worker_param holds the arguments of worker_cls, which was not given. Pass "
+                "worker_cls too, or leave worker_param out."
+            )
         self._instance_factory = (
             None
             if worker_cls is None
@@ -185,7 +188,10 @@ class HorovodRayRunner:
             try:
                 group.run(_create_instance, self._env_vars, self._instance_factory, timeout=seconds)
             except WorkerLostError as error:
-                error.add_note(f"While the workers start, that is start_timeout={seconds:g}.")
+                error.add_note(
+                    "The workers were still starting, so the limit that applies is "
+                    f"start_timeout={seconds:g}. Raise it if they need longer."
+                )
                 raise
             self._check_open()  # shutdown() may have been called while run_remote restarted them
             self._lease.push(stack.pop_all())

@@ -24,7 +24,11 @@ _REMEDY = "Pass the master='spark://host:port' that the master's web page shows.
 
 def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
     if settings.cluster.enable_numa_binding:
-        warnings.warn("enable_numa_binding has no effect: workers are not pinned.", stacklevel=2)
+        warnings.warn(
+            "enable_numa_binding has no effect: orca does not pin workers to cores. You can "
+            "leave it out.",
+            stacklevel=2,
+        )
     conf, env = spark_conf.from_settings(settings), {}
     executors, cores = int(conf["spark.executor.instances"]), int(conf["spark.executor.cores"])
     # This manager allocates by cores, and ignores the number of executors.

@@ -51,8 +51,9 @@ def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
     """
     if not is_submitted():
         raise ContextError(
-            f"cluster_mode={settings.mode!r} is for programs that spark-submit starts, unlike this "
-            'one. Run it with spark-submit, or name the cluster: cluster_mode="yarn-client".'
+            f"cluster_mode={settings.mode!r} is for programs that spark-submit starts, and this "
+            "one was started in another way. Run it with spark-submit, or name the cluster, as "
+            'in cluster_mode="yarn-client".'
         )
     command_conf = session.jvm_conf()
     _check_nothing_is_dropped(command_conf, settings)
@@ -67,7 +68,7 @@ def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
     elif command_conf.get("spark.master", "local").partition("[")[0] == "local":
         raise ContextError(
             f"cluster_mode={settings.mode!r} asks for a cluster, and spark-submit was given none. "
-            "Pass it --master, or run the program with python."
+            "Pass --master to spark-submit, or run the program with python."
         )
     else:
         conf = {**spark_conf.from_settings(settings), **user_conf, **command_conf}

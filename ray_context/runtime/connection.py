@@ -177,7 +177,9 @@ def _ray_init(
         except BaseException as error:
             ray.shutdown()
             if isinstance(error, Exception) and not isinstance(error, ContextError):
-                raise ContextError(f"Ray did not start: {error}") from error
+                raise ContextError(
+                    f"Ray did not start: {error}\nRun `orca doctor` to check this machine."
+                ) from error
             raise
         connection = _current_connection(info, is_own_node=starts_node)
         stack.callback(_shut_down, connection)
@@ -259,7 +261,10 @@ def flags_to_options(flags: dict[str, Any]) -> dict[str, Any]:
         name = flag.lstrip("-").replace("-", "_")
         if name not in parameters and name not in _HIDDEN_OPTIONS:
             _check_flag(flag)
-            warnings.warn(f"extra_params[{flag!r}] has no effect on a local Ray.", stacklevel=2)
+            warnings.warn(
+                f"extra_params[{flag!r}] has no effect on a local Ray. You can leave it out.",
+                stacklevel=2,
+            )
             continue
         with suppress(TypeError, ValueError):  # a flag's text is often a number or JSON
             value = json.loads(value)
@@ -275,7 +280,8 @@ def _check_flag(flag: str) -> None:
     if (name := flag.lstrip("-").replace("_", "-")) not in known:
         [nearest] = difflib.get_close_matches(name, known, n=1, cutoff=0)
         raise ContextError(
-            f"extra_params[{flag!r}] is not a flag of `ray start`. The nearest is {nearest!r}."
+            f"extra_params[{flag!r}] is not a flag of `ray start`. Check its spelling. The "
+            f"nearest is {nearest!r}."
         )
 
 

@@ -49,14 +49,16 @@ def plan_layout(sc: SparkContext, settings: Settings) -> Layout:
     if memory.spark_size(conf, "spark.executor.pyspark.memory"):
         raise ContextError(
             "spark.executor.pyspark.memory limits the address space of all that a task starts, "
-            f"and Ray cannot run under that. Unset it, and add its size to {memory.OVERHEAD}."
+            "and Ray cannot run under such a limit. Unset it, and add its size to "
+            f"{memory.OVERHEAD}."
         )
     count = executors.requested_count(conf)
     if settings.nodes is not None:
         if settings.nodes > (max_count := executors.max_count(conf) or settings.nodes):
             raise ResourceError(
                 f"{settings.nodes} Ray nodes need as many executors, and Spark's settings allow "
-                f"{max_count}. Leave num_nodes and num_ray_nodes out, or start Spark with more."
+                f"{max_count}. Leave num_nodes and num_ray_nodes out, or start Spark with more "
+                "executors."
             )
         count = settings.nodes
     available = executors.wait_for(sc, count, settings.cluster.start_timeout)
@@ -209,7 +211,10 @@ class ExecutorNodes:
             **self._flags,
         }
         if "labels" in flags:
-            raise ContextError("extra_params cannot set labels: they name each node's executor.")
+            raise ContextError(
+                "extra_params cannot set labels, because orca uses them to record each node's "
+                "executor. Leave that key out."
+            )
         self._gpus.keep_only(_executors_with_nodes())
         assigned = {e.id: e.gpus for e in executors.list_live(self.sc) if e.gpus}
         spec = node.NodeSpec(

@@ -141,8 +141,8 @@ def _executor_placement(executors: int, memory: int) -> Iterator[PlacementGroup 
         if not placement.wait(_EXECUTOR_SECONDS):
             raise ResourceError(
                 f"Spark needs {executors} executor(s) of {memory / 2**30:.1f} GB, and after "
-                f"{_EXECUTOR_SECONDS} s Ray has free: {ray.available_resources()}. Pass a smaller "
-                "memory=."
+                f"{_EXECUTOR_SECONDS} s Ray's free resources are only "
+                f"{ray.available_resources()}. Pass a smaller memory=."
             )
         yield placement
     finally:
@@ -185,7 +185,7 @@ def _wait_for_executor(session: SparkSession) -> None:
         if time.monotonic() > deadline:
             raise ResourceError(
                 f"No Spark executor started on Ray in {_EXECUTOR_SECONDS} s. Each node needs Java "
-                "on its PATH, raydp and pyspark at the driver's paths, and free memory. Ray has "
-                f"free: {ray.available_resources()}."
+                "on its PATH, raydp and pyspark at the driver's paths, and free memory. Ray's "
+                f"free resources are {ray.available_resources()}."
             )
         time.sleep(0.1)

@@ -210,9 +210,9 @@ def _shortage_message(conf: Mapping[str, str], count: int, arrived: int, seconds
     ]
     return (
         f"Only {arrived} of {count} executor(s) came in {seconds:g} s ({', '.join(sizes)}). The "
-        "cluster may have no room for them, or they may be unable to start or to reach the driver "
-        f"at {conf.get('spark.driver.host')}: its web page says which. Ask for less with "
-        "num_nodes, cores and memory, or raise start_timeout."
+        "cluster may have no room for them, or they may be unable to start or to reach the "
+        f"driver at {conf.get('spark.driver.host')}: the cluster's web page shows the cause. Ask "
+        "for less by lowering num_nodes, cores or memory, or raise start_timeout."
     )
 
 

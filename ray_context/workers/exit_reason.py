@@ -100,7 +100,10 @@ def describe(worker: ProcessInfo, log: str, memory_kills: int, report: str) -> s
         return f"it was killed (exit code 137), and {worker.ip} ran out of memory. {_MEMORY_REMEDY}"
     if "ray.kill" in report:
         return "it was ended with ray.kill."
-    return "it ended without a word, as after SIGKILL (exit code 137)."
+    return (
+        "it ended without any message, as it does after SIGKILL (exit code 137). Check whether "
+        "the cluster manager or another program killed it."
+    )
 
 
 def _read_evidence(log: str) -> tuple[str, int]:

@@ -302,13 +302,14 @@ def _shortage_message(shape: WorkerShape, wait: float) -> str:
     if free_gpus < shape.workers * shape.gpus:
         return (
             f"{shape.workers} worker(s) need {shape.workers * shape.gpus} GPU(s), and after "
-            f"{wait:g} s only {free_gpus:g} are free. Free the others or ask for fewer workers."
+            f"{wait:g} s only {free_gpus:g} are free. Stop whatever uses the other GPUs, or ask "
+            "for fewer workers."
         )
     free, total = ray.available_resources().get("CPU", 0), ray.cluster_resources().get("CPU", 0)
     return (
         f"{shape.workers} worker(s) of {shape.cores} core(s) need {shape.workers * shape.cores} "
-        f"CPUs, and after {wait:g} s only {free:g} of Ray's {total:g} are free. Free the others or "
-        "ask for fewer cores. If raydp's executors hold them, start Spark with "
-        "OrcaContext.get_spark_session(), or pass raydp.init_spark "
+        f"CPUs, and after {wait:g} s only {free:g} of Ray's {total:g} are free. Stop whatever "
+        "uses the other CPUs, or ask for fewer cores. If raydp's executors hold them, start "
+        "Spark with OrcaContext.get_spark_session(), or pass raydp.init_spark "
         "configs={'spark.ray.raydp_spark_executor.actor.resource.cpu': '0'}."
     )

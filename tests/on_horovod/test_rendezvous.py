@@ -31,14 +31,16 @@ def test_ranks_on_hosts_of_different_sizes():
 def test_a_host_name_for_loopback_is_refused_only_where_peers_are_remote(monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "127.0.1.1")  # needs no name server
     check_host_name("127.0.0.1", has_remote_peers=False)
-    with pytest.raises(ContextError, match=r"other nodes cannot reach.*map it to 10\.0\.0\.2"):
+    with pytest.raises(
+        ContextError, match=r"other nodes cannot reach.*map the name only to 10\.0\.0\.2"
+    ):
         check_host_name("10.0.0.2", has_remote_peers=True)
 
 
 def test_a_host_name_beyond_loopback_is_refused_only_in_local_mode(monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "10.0.0.2")  # needs no name server
     check_host_name("10.0.0.2", has_remote_peers=False)
-    with pytest.raises(ContextError, match=r"beyond loopback.*map it to 127\.0\.0\.1"):
+    with pytest.raises(ContextError, match=r"beyond loopback.*map the name only to 127\.0\.0\.1"):
         check_host_name("127.0.0.1", has_remote_peers=False)
 
 

@@ -250,7 +250,7 @@ def test_a_start_that_fails_is_reported_and_frees_the_cores(context):
         ({"num_workers": 2, "workers_per_node": 2}, "not both"),
         ({"start_timeout": 0}, "start_timeout must be a positive number"),
         ({"worker_cls": "Trainer"}, "worker_cls must be a function or a class"),
-        ({"worker_param": {"start": 1}}, "worker_param is for worker_cls"),
+        ({"worker_param": {"start": 1}}, "holds the arguments of worker_cls"),
         ({"ray_ctx": None}, "ray_ctx must be"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",

@@ -56,7 +56,7 @@ def test_executors_that_never_come(run):
     # A node has room for one of these.
     sizes = {"num_nodes": 3, "extra_executor_memory_for_ray": "6g", "start_timeout": 45}
     program = run(*SMALL_JOB, {**CLIENT, **sizes}).ended(1)
-    assert re.search(r"Only [012] of 3 executor.*num_nodes, cores and memory", program.output)
+    assert re.search(r"Only [012] of 3 executor.*num_nodes, cores or memory", program.output)
     assert len(program.applications) == 1
 
 

@@ -42,7 +42,7 @@ def stack_examples(shard_size: int | None, examples: Iterable[Any]) -> Iterator[
             yield {"x": rows.stack(x), "y": rows.stack(y)}
         else:
             raise DataError(
-                "stack_feature_labels needs each shard to be (feature, label). Make them so with "
+                "stack_feature_labels needs each shard to be (feature, label). Convert them with "
                 "transform_shard, or for DataFrames call assembleFeatureLabelCols."
             )
 

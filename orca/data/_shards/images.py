@@ -50,7 +50,10 @@ def read_images(
     if backend not in ("pillow", "spark"):
         raise ArgumentError(f'backend must be "pillow" or "spark", not {backend!r}.')
     if label_func is not None and (target_path is not None or not callable(label_func)):
-        raise ArgumentError("Give label_func, a function of a path, or target_path, and not both.")
+        raise ArgumentError(
+            "label_func must be a function of a path, and cannot be combined with target_path. "
+            "Pass only one of them."
+        )
     _import_pillow()
     any_type = image_type == _DEFAULT_TYPE and target_path is None
     images = _list_images(

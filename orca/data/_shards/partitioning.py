@@ -30,9 +30,14 @@ def head(shards: ShardRDD, count: int) -> Any:
     shards = shards.with_cache()
     stats = shards.stats()
     if not stats.types:
-        raise DataError("There are no shards, and so no first rows. Check how they were made.")
+        raise DataError(
+            "There are no shards, so head has no rows to return. Check how they were made."
+        )
     if not shards.can_slice():
-        raise ArgumentError("head needs shards of rows. For whole shards of any kind, call take.")
+        raise ArgumentError(
+            "head needs shards of rows, such as arrays or DataFrames. To get whole shards of any "
+            "kind, call take."
+        )
     count = max(0, stats.num_rows + count) if count < 0 else count
     # The first shard is read even for no rows, because the result needs its columns.
     first_shards = _with_row_offsets(shards).filter(lambda item: item[0] < max(count, 1))
@@ -70,10 +75,10 @@ def zip_shards(left: ShardRDD, right: ShardRDD) -> ShardRDD:
     if are_keyed:
         if not have_same_layout:
             raise ArgumentError(
-                "After partition_by, zip pairs shards by partition, and has "
-                f"{left_stats.num_shards} shards in {len(left_stats.lengths)} partitions and "
-                f"{right_stats.num_shards} in {len(right_stats.lengths)}. Give both the same "
-                "num_partitions, or use merge."
+                "After partition_by, zip pairs shards by partition, but one side has "
+                f"{left_stats.num_shards} shards in {len(left_stats.lengths)} partitions and the "
+                f"other has {right_stats.num_shards} in {len(right_stats.lengths)}. Give both the "
+                "same num_partitions, or use merge."
             )
     elif can_slice and left_stats.num_rows == right_stats.num_rows:
         if left_stats.lengths != right_stats.lengths:
@@ -83,8 +88,8 @@ def zip_shards(left: ShardRDD, right: ShardRDD) -> ShardRDD:
                 right_rdd = _reslice(right, left_stats.lengths)
     elif left_stats.num_shards != right_stats.num_shards:
         raise ArgumentError(
-            "zip needs as many rows or as many shards on both sides, and has "
-            f"{left_stats.num_rows} rows in {left_stats.num_shards} shards and "
+            "zip needs as many rows or as many shards on both sides, but one side has "
+            f"{left_stats.num_rows} rows in {left_stats.num_shards} shards and the other has "
             f"{right_stats.num_rows} in {right_stats.num_shards}. To match rows by a key, use "
             "merge."
         )

@@ -71,7 +71,10 @@ def require_rows(data: Any) -> int:
             "it with numpy.asarray."
         )
     if len(set(lengths)) > 1:
-        raise DataError(f"The arrays must have the same number of rows, and have {lengths}.")
+        raise DataError(
+            f"The arrays must have the same number of rows, but their lengths are {lengths}. Give "
+            "each array one entry for each row, on its first axis."
+        )
     return lengths[0]
 
 
@@ -142,8 +145,8 @@ def _concat_arrays(arrays: Sequence[Any]) -> Any:
         return (pd.concat if isinstance(arrays[0], _PANDAS_TYPES) else np.concatenate)(arrays)
     except (TypeError, ValueError) as error:
         raise DataError(
-            f"The shards' arrays cannot be joined: {error}. Give them one type and one shape of "
-            "row with transform_shard."
+            f"The shards' arrays cannot be joined: {error}. Use transform_shard to give all their "
+            "rows the same type and shape."
         ) from None
 
 

@@ -73,7 +73,10 @@ def _part_files(source: storage.Location) -> list[storage.Location]:
     entries = storage.entries(source) if storage.is_folder(source) else []
     files = [entry.location for entry in entries if entry.location.name.startswith("part-")]
     if not files:
-        raise ArgumentError(f"{source.redacted} has no saved shards. Give a path from save_pickle.")
+        raise ArgumentError(
+            f"{source.redacted} has no saved shards. Give the path of a folder that save_pickle "
+            "wrote."
+        )
     return sorted(files, key=lambda file: (len(file.name), file.name))
 
 

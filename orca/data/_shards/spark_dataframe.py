@@ -51,9 +51,12 @@ def from_spark_df(df: DataFrame) -> ShardRDD:
     would round one. A DataFrame with no rows gives one empty frame, which keeps the columns.
     """
     if type(df).__module__.startswith("pyspark.sql.connect"):
-        raise ContextError("XShards are RDDs, which Spark Connect lacks. Use a classic session.")
+        raise ContextError(
+            "XShards are built on RDDs, which Spark Connect does not support. Use a classic "
+            "Spark session."
+        )
     if not isinstance(df, DataFrame) or not df.columns:
-        raise ArgumentError(f"Give a Spark DataFrame that has columns, not {df!r}.")
+        raise ArgumentError(f"The data must be a Spark DataFrame that has columns, not {df!r}.")
     fields = df.schema.fields
     arrow_types = spark_columns.arrow_types(fields)
     empty_table = pa.table({str(n): pa.array([], kind) for n, kind in enumerate(arrow_types)})

@@ -74,7 +74,9 @@ def replace_all(
         except OSError:
             if backups:
                 paths = ", ".join(backup.redacted for backup in backups.values())
-                raise OSError(f"{error}. Old files that are missing lie at {paths}") from error
+                raise OSError(
+                    f"{error}. Some old files could not be put back, and are now at {paths}"
+                ) from error
         raise
     try_remove(store, backups.values())
 

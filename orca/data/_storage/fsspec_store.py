@@ -35,7 +35,8 @@ class FsspecStore(Store):
 
         if "::" in str(location):
             raise ArgumentError(
-                f"fsspec reads the '::' in {location.redacted} as a chain. Rename it."
+                f"fsspec reads the '::' in {location.redacted} as a chain of several stores. Use "
+                "a path without '::'."
             )
         try:
             fsspec.get_filesystem_class(location.scheme)

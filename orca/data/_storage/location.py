@@ -37,8 +37,8 @@ class Location:
         if (address := _ADDRESS.fullmatch(text)) is None:
             if "://" in text:
                 raise ArgumentError(
-                    f"{text!r} is neither a local path nor one address, scheme://host/path. "
-                    "Check what comes before '://'."
+                    f"{text!r} is neither a local path nor a single address of the form "
+                    "scheme://host/path. Check what comes before '://'."
                 )
             return _local(os.path.expanduser(text))
         scheme, host, path = address[1].lower(), address[2] or "", address[3] or "/"
@@ -50,7 +50,10 @@ class Location:
                 )
             return _local(path)
         if isinstance(value, PurePath):
-            raise ArgumentError(f"Path() has dropped a slash from {text}. Pass addresses as str.")
+            raise ArgumentError(
+                f"Path() has dropped a slash from {text}. Pass an address such as s3://bucket/key "
+                "as a str, not as a Path."
+            )
         return Location(scheme, host, posixpath.normpath(f"/{path.lstrip('/')}"))
 
     def __str__(self) -> str:

@@ -26,7 +26,8 @@ class TaskAccess:
                 self._factories[key] = store_for(file).factory_for_tasks()
             except OSError as error:
                 raise DataError(
-                    f"Cannot give Spark's tasks access to {file.redacted}: {error}."
+                    f"Cannot give Spark's tasks access to {file.redacted}: {error}. Check the "
+                    "address, and the driver's settings for that store."
                 ) from None
 
     @contextmanager
@@ -36,7 +37,10 @@ class TaskAccess:
         try:
             STORES_FROM_DRIVER[key] = self._factories[key]()
         except OSError as error:
-            raise DataError(f"An executor cannot read {file.redacted}: {error}.") from None
+            raise DataError(
+                f"An executor cannot read {file.redacted}: {error}. Check that the executors can "
+                "reach that store."
+            ) from None
         try:
             yield
         finally:

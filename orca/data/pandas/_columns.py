@@ -43,10 +43,14 @@ class ColumnOptions:
             try:
                 pandas_dtype(name)
             except (TypeError, ValueError):
-                raise ArgumentError(f"dtype holds {name!r}, which is no pandas type.") from None
+                raise ArgumentError(
+                    f"dtype holds {name!r}, which is not a pandas type. Use a type such as "
+                    "'float32', 'Int64' or str."
+                ) from None
         if options.dates is True and options.index_col is None:
             raise ArgumentError(
-                f"{dates_keyword}=True names no column. Pass {dates_keyword}=['a', 'b']."
+                f"{dates_keyword}=True does not say which columns hold dates. List them, as in "
+                f"{dates_keyword}=['a', 'b']."
             )
         return options
 
@@ -59,7 +63,10 @@ class ColumnOptions:
             argument = "columns" if self.keeps_usecols_order else "usecols"
             names = resolve_names(self.usecols, columns, argument)
         if not names:
-            raise ArgumentError(f"No column is chosen. The columns are {format_names(columns)}.")
+            raise ArgumentError(
+                "No column is chosen. Choose at least one. The columns are "
+                f"{format_names(columns)}."
+            )
         return names if self.keeps_usecols_order else [name for name in columns if name in names]
 
     def dtypes(self, columns: Sequence[Any]) -> dict[Any, Any]:
@@ -102,8 +109,8 @@ def cast(column: pd.Series, dtype: Any) -> pd.Series:
             raise ValueError("a value would change")
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(
-            f"Column {column.name!r} cannot be {pandas_dtype(dtype)}: {error}. Pass another dtype. "
-            "For integers with gaps, that is 'Int64'."
+            f"Column {column.name!r} cannot be {pandas_dtype(dtype)}: {error}. Pass another "
+            "dtype. For integers with missing values, use 'Int64'."
         ) from None
     return result.mask(column.isna()) if dtype in (str, "str") else result
 
@@ -118,7 +125,7 @@ def resolve_names(keys: Any, columns: Sequence[Any], argument: str) -> list[Any]
             names.append(key)
         else:
             raise ArgumentError(
-                f"{argument} has {key!r}, which is no column. The columns are "
+                f"{argument} has {key!r}, which is not a column. The columns are "
                 f"{format_names(columns)}."
             )
     return names

@@ -65,7 +65,7 @@ def find_files(paths: Any, *, recursive: bool | None, pattern: str | None) -> li
             if (entry := storage.entry(location)) is None:
                 raise DataError(
                     f"There is no file or folder {location.redacted}. Check the path. It is never "
-                    "a pattern: for some of a folder's files, pass a list or "
+                    "a pattern, so to read only some of a folder's files, pass a list or "
                     "pathGlobFilter='*.csv'."
                 )
             if entry.is_folder:
@@ -81,7 +81,9 @@ def find_files(paths: Any, *, recursive: bool | None, pattern: str | None) -> li
             )
         by_name.update((str(file.location), file) for file in files)
     if not by_name:
-        raise DataError("All the files of the list are empty, so it holds no data.")
+        raise DataError(
+            "All the files of the list are empty, so it holds no data. Check the paths."
+        )
     files = [by_name[name] for name in sorted(by_name)]
     _convert_folder_values(files)
     return files
@@ -151,7 +153,7 @@ class Encoding:
                 raise DataError(
                     f"{file} is not {name} text: {cause}. Pass the encoding that it was saved in, "
                     "such as encoding='cp1252' for Western Windows, or encoding_errors='replace' "
-                    "to give up such characters."
+                    "to replace such characters with a placeholder."
                 ) from None
 
 

@@ -80,7 +80,10 @@ def map_files(
         except InputError as error:
             yield error
         except OSError as error:
-            yield DataError(f"An executor cannot read {file}: {error}.")
+            yield DataError(
+                f"An executor cannot read {file}: {error}. Check that the executors can reach it "
+                "and have permission to read it."
+            )
 
     return sc.parallelize(files, len(files)).flatMap(read_or_error)
 

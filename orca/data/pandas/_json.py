@@ -52,8 +52,9 @@ def make_request(paths: Any, keywords: Keywords) -> ReadRequest[JsonFormat]:
     has_orient = file_format.orient not in (None, "records") and not lines
     if spark_options and (options.dates or has_orient):
         raise ArgumentError(
-            f"With {', '.join(spark_options)}, Spark's parser reads the files, and it has neither "
-            "orient nor convert_dates. Pass one or the other."
+            f"With {', '.join(spark_options)}, Spark's parser reads the files, and it supports "
+            "neither orient nor convert_dates. Leave out either Spark's options or those of "
+            "pandas."
         )
     names = keywords.column_names()
     return ReadRequest(keywords.files(paths), file_format, options, spark_options, names=names)
@@ -118,8 +119,8 @@ class JsonFormat(Format):
                 if not self.skips_bad_lines:
                     raise DataError(
                         f"Line {line_number} of {file} is not a row of JSON: {_describe(error)}. "
-                        "Mend it, or pass on_bad_lines='skip' to drop such lines. If one value "
-                        "spans several lines, pass lines=False."
+                        "Correct that line, or pass on_bad_lines='skip' to drop such lines. If "
+                        "one value spans several lines, pass lines=False."
                     ) from None
 
     def _to_rows(self, value: Any, file: DataFile) -> list[dict[Any, Any]]:
@@ -138,9 +139,9 @@ class JsonFormat(Format):
             rows = None
         if not _is_list_of_objects(rows):
             raise DataError(
-                f"{file} does not hold rows as orient={self.orient or 'records'!r} has them. Save "
-                "an object for each row, or pass its orient: for an array of arrays, "
-                "orient='values'."
+                f"{file} does not hold rows as orient={self.orient or 'records'!r} expects them. "
+                "Save an object for each row, or pass the orient that the file has, such as "
+                "orient='values' for an array of arrays."
             )
         return rows
 
@@ -192,8 +193,8 @@ def _parse_values(text: str, file: DataFile) -> Iterator[Any]:
         except ValueError as error:
             line = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
             raise DataError(
-                f"{file} is not valid JSON{line}: {_describe(error)}. Mend it. JSON has no "
-                "comments, single quotes or commas before a closing bracket."
+                f"{file} is not valid JSON{line}: {_describe(error)}. Correct the file. JSON "
+                "allows no comments, single quotes or commas before a closing bracket."
             ) from None
         yield value
 

@@ -52,7 +52,9 @@ class Keywords:
         value, by_text = self.pop(name), {str(choice).lower(): choice for choice in choices}
         if value is not None and str(value).lower() not in by_text:
             options = ", ".join(map(repr, choices))
-            raise ArgumentError(f"{self.reader} takes as {name} one of {options}, not {value!r}.")
+            raise ArgumentError(
+                f"In {self.reader}, {name} must be one of {options}, not {value!r}."
+            )
         return by_text.get(str(value).lower())
 
     def column_names(self) -> list[Any] | None:
@@ -67,7 +69,7 @@ class Keywords:
         options = self.pop_all(names)
         if options and self.backend != "spark":
             raise ArgumentError(
-                f"{', '.join(options)}: only Spark's parser takes that. Leave it out, or set "
+                f"{', '.join(options)} can be used only with Spark's parser. Leave it out, or set "
                 "OrcaContext.pandas_read_backend = 'spark'."
             )
         return options
@@ -85,7 +87,8 @@ class Keywords:
             codecs.lookup_error(errors)
         except (LookupError, TypeError) as error:
             raise ArgumentError(
-                f"Check encoding={name!r} and encoding_errors={errors!r}: {error}."
+                f"Python cannot decode text with encoding={name!r} and "
+                f"encoding_errors={errors!r}: {error}. Check the spelling of both."
             ) from None
         return Encoding(name, errors)
 
@@ -94,6 +97,10 @@ class Keywords:
         recursive, pattern = self.flag("recursiveFileLookup"), self.pop("pathGlobFilter")
         for name in (name for name, value in self.unused.items() if value is not None):
             close = difflib.get_close_matches(name, self._known, 1, 0.75)
-            hint = f"Did you mean {close[0]}?" if close else "docs/readers.md lists its keywords."
+            hint = (
+                f"Did you mean {close[0]}?"
+                if close
+                else "The manual's reference on data lists its keywords."
+            )
             raise ArgumentError(f"{self.reader} does not take {name}. {hint}")
         return find_files(paths, recursive=recursive, pattern=pattern)

@@ -110,8 +110,9 @@ def check_not_numbers(name: Any, chunks: list[TextStats]) -> None:
     if example and num_numbers + num_amounts > num_words - num_amounts:
         example = missing_marks[0] if missing_marks else example
         raise DataError(
-            f"Column {name!r} is mostly numbers, but would be read as text because of values "
-            f"such as {example!r}. If that marks a gap, pass na_values=[{example!r}]. If it "
-            f"is a number, check decimal, or pass converters={{{name!r}: function}}. For a row of "
-            f"units or totals, pass skiprows=[1] or skipfooter=1. If it is text, pass {as_text}."
+            f"Column {name!r} is mostly numbers, but would be read as text because of values such "
+            f"as {example!r}. If that stands for a missing value, pass na_values=[{example!r}]. "
+            f"If it is a number, check decimal, or pass converters={{{name!r}: function}}. For a "
+            "row of units or totals, pass skiprows=[1] or skipfooter=1. If it is text, pass "
+            f"{as_text}."
         )

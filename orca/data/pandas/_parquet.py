@@ -83,8 +83,8 @@ class ParquetFormat(Format):
             if not self.merge_schema and differing & set(self.columns or differing):
                 raise DataError(
                     f"The columns differ: {first} has {format_names(expected)}, and {file} has "
-                    f"{format_names(frame)}. Pass mergeSchema=True to fill the gaps with missing "
-                    "values, or read the files apart."
+                    f"{format_names(frame)}. Pass mergeSchema=True to fill the absent columns "
+                    "with missing values, or read the files in separate calls."
                 )
         if any(_HAS_SPARK_TYPES in frame.attrs for frame in first_frames.values()):
             raise HasSparkTypes

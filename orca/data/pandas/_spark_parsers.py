@@ -31,8 +31,9 @@ def read_csv(request: ReadRequest) -> SparkXShards:
         df = _reader({"mode": "FAILFAST"} | request.spark_options).option("escape", '"').csv(rows)
         if len(df.columns) != len(file_format.names):
             raise DataError(
-                f"Spark has {len(df.columns)} columns for the {len(file_format.names)} of "
-                f"{file_format.first_file}. Give a schema with a field for each."
+                f"The schema has {len(df.columns)} columns, and {file_format.first_file} has "
+                f"{len(file_format.names)}. Give a schema with a field for each of the file's "
+                "columns."
             )
         if file_format.has_given_names or "schema" not in request.spark_options:
             df = df.toDF(*map(str, file_format.names))
@@ -65,7 +66,8 @@ def read_parquet(request: ReadRequest) -> SparkXShards:
             stored = _reader(options).parquet(*paths).columns
             if unknown := set(map(str.lower, df.columns)) - set(map(str.lower, stored)):
                 raise ArgumentError(
-                    f"schema has {format_names(unknown)}, and the files {format_names(stored)}."
+                    f"schema has {format_names(unknown)}, which the files lack. Their columns are "
+                    f"{format_names(stored)}. Correct the names in the schema."
                 )
         # Spark reads the largest splits first, so the rows are sorted back into the files' order.
         order = {
@@ -82,7 +84,8 @@ def _text_rows(request: ReadRequest) -> Iterator[Any]:
     if any(file.folder_columns for file in request.files):
         raise ArgumentError(
             f"With Spark's options {format_names(request.spark_options)}, key=value folders give "
-            "no columns. Leave those out, or pass recursiveFileLookup=True to do without."
+            "no columns. Leave those options out, or pass recursiveFileLookup=True to read the "
+            "files without those columns."
         )
     unparsed_rows = request.format.unparsed_rows
     rdd = _job.map_files(

@@ -36,7 +36,7 @@ def wait_for_executors(sc: SparkContext, settings: Settings) -> None:
         except (ContextError, Py4JError, OSError):
             # Past spark.executor.maxNumFailures, Spark ends its JVM.
             raise ContextError(
-                f"Spark gave up before its executors came. {monitor.report()} {_LOG_ADVICE}"
+                f"Spark gave up before its executors had started. {monitor.report()} {_LOG_ADVICE}"
             ) from None
 
 
@@ -45,7 +45,7 @@ def problems(pod: Pod) -> Iterator[tuple[str, str]]:
     status = pod.get("status", {})
     for condition in status.get("conditions", ()):
         if (condition["type"], condition["status"]) == ("PodScheduled", "False"):
-            yield _problem(condition, "Ask for less with num_nodes, cores and memory.")
+            yield _problem(condition, "Ask for less by lowering num_nodes, cores or memory.")
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         waiting, terminated = (container.get("state", {}).get(k) for k in ("waiting", "terminated"))
         if waiting and waiting.get("reason") not in (None, *_STARTING_REASONS):

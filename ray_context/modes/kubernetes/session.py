@@ -44,8 +44,8 @@ def start_spark(settings: Settings) -> AbstractContextManager[SparkSession]:
     """Starts Spark for a program that `python` has started."""
     if settings.mode == "k8s-cluster":
         raise ContextError(
-            'cluster_mode="k8s-cluster" runs the driver in a pod, which takes spark-submit. '
-            "Run: spark-submit --master k8s://https://HOST:PORT --deploy-mode cluster --conf "
+            'cluster_mode="k8s-cluster" runs the driver in a pod, which only spark-submit can '
+            "do. Run: spark-submit --master k8s://https://HOST:PORT --deploy-mode cluster --conf "
             f'{_IMAGE}=IMAGE local:///PATH/IN/IMAGE/job.py, or use cluster_mode="k8s-client".'
         )
     conf = spark_conf.from_settings(settings)
@@ -181,8 +181,8 @@ def _check_allocator(conf: Mapping[str, str]) -> None:
     key = "spark.kubernetes.allocation.pods.allocator"
     if conf.get(key) in ("statefulset", "deployment"):
         raise ContextError(
-            f"Under {key}={conf[key]} an executor's command line lacks its id, by which Ray's "
-            "nodes are placed. Unset it."
+            f"Under {key}={conf[key]} an executor's command line lacks its id, which orca needs "
+            "to start a Ray node in each executor. Unset that setting."
         )
 
 

@@ -47,8 +47,9 @@ class Report:
         diagnostics = f" YARN says: {self.diagnostics}" if self.diagnostics else ""
         if self.is_waiting:
             return (
-                f"{self.id} was still waiting in the queue {self.queue!r}. Choose one with room by "
-                f'conf={{"spark.yarn.queue": ...}}, or raise start_timeout.{diagnostics}'
+                f"{self.id} was still waiting in the queue {self.queue!r}. Choose a queue that "
+                'has room with conf={"spark.yarn.queue": ...}, or raise '
+                f"start_timeout.{diagnostics}"
             )
         state = self.outcome if self.is_finished else self.state
         return f"{self.id} is {state}.{diagnostics}\nIts logs: yarn logs -applicationId {self.id}"

@@ -96,8 +96,9 @@ def follow(application: Application, staging: StagingFolder, seconds: float) -> 
             deadline += time.monotonic() - asked_at
         if report is None:
             raise ContextError(
-                "YARN does not know the application. A ResourceManager that restarts forgets all "
-                "unless yarn.resourcemanager.recovery.enabled is true. Run the job again."
+                "YARN does not know the application. A ResourceManager that restarts forgets its "
+                "applications unless yarn.resourcemanager.recovery.enabled is true. Run the job "
+                "again."
             )
         if not is_announced:
             say(f"Submitted {report.id}: {report.url}")

@@ -66,7 +66,11 @@ def _open_output(name: str) -> Any:
         copy.write(earlier)
         return copy
     except Py4JError as error:
-        print(f"orca: The job's output stays in this log: {error}", flush=True)
+        print(
+            "orca: The job's output cannot be passed on to the program that submitted it, so it "
+            f"stays in this log: {error}",
+            flush=True,
+        )
         return None
 
 

@@ -90,7 +90,10 @@ def environment(settings: ClusterSettings) -> dict[str, str]:
         if folder
     }
     if not env:
-        raise ContextError(f"YARN needs Hadoop's configuration, and none is named. {remedy}")
+        raise ContextError(
+            "YARN needs Hadoop's configuration, and none is named by the environment or the "
+            f"arguments. {remedy}"
+        )
     if not any(os.path.isfile(Path(folder, "yarn-site.xml")) for folder in env.values()):
         folders = " or ".join(dict.fromkeys(env.values()))
         raise ContextError(f"There is no yarn-site.xml in {folders}. {remedy}")
@@ -166,7 +169,10 @@ def configured(jvm: Any, conf: Mapping[str, str]) -> Hadoop:
         for key, value in _SHORT_RETRIES.items():
             configuration.set(key, value)
     except Py4JError as error:
-        raise ContextError(f"Hadoop's configuration cannot be read: {_cause(error)}") from None
+        raise ContextError(
+            f"Hadoop's configuration cannot be read: {_cause(error)}\nCheck the XML files in the "
+            "folder that HADOOP_CONF_DIR or hadoop_conf= names."
+        ) from None
     return Hadoop(jvm, configuration, spark_conf)
 
 

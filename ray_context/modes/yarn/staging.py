@@ -133,7 +133,7 @@ class StagingFolder:
 
     def _request(self, call: Callable[[], _T], failure: str, extra_seconds: float = 0.0) -> _T:
         remedy = (
-            "Check fs.defaultFS in core-site.xml, and that the user (hadoop_user_name=) has a home "
-            f'folder with room there, or name another folder by conf={{"{STAGING}": ...}}.'
+            "Check fs.defaultFS in core-site.xml, and that the user (hadoop_user_name=) has a "
+            f'home folder with room there, or name another folder with conf={{"{STAGING}": ...}}.'
         )
         return self._hadoop.request(call, failure, remedy, extra_seconds)

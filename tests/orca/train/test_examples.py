@@ -16,7 +16,7 @@ def flat(weights):
     return np.concatenate([array.ravel() for array in weights])
 
 
-@pytest.mark.filterwarnings("ignore:The running context keeps its settings")
+@pytest.mark.filterwarnings("ignore:.*keeps its settings")
 @pytest.mark.parametrize(
     "library",
     [

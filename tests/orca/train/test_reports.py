@@ -43,7 +43,7 @@ def test_a_checkpoint_of_another_rank_is_not_read_and_is_an_error_if_there_is_no
             train.report({"n": 1}, checkpoint=tmp_path / "which only rank 0 has")
         return "a model"
 
-    with pytest.raises(train.ResultError, match="only rank 0's count") as caught:
+    with pytest.raises(train.ResultError, match="only the checkpoints of rank 0") as caught:
         train.run(loop, num_workers=2, progress_bar=False)
     result = caught.value.result
     assert (result.returns, result.history, result.checkpoint) == (["a model"] * 2, [], None)

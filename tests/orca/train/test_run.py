@@ -62,7 +62,7 @@ def test_two_workers_share_the_rows_and_report_at_their_own_pace(spark, tmp_path
     ("options", "kind", "words"),
     [
         ({"backend": "horovd"}, ArgumentError, "Did you mean 'horovod'"),
-        ({"fn": None}, ArgumentError, "Pass it uncalled"),
+        ({"fn": None}, ArgumentError, "without calling it"),
         ({"fn": lambda a, b: 0}, ArgumentError, "must take one argument"),
         ({"config": [1]}, ArgumentError, "config must be a dict"),
         ({"config": {"rows": (n for n in ())}}, ArgumentError, "'rows', a generator"),

@@ -59,7 +59,8 @@ def group_by(frames: ShardedFrame, columns: Any, agg: Any, join: bool) -> ShardR
     for name, _, _ in aggregations:
         if name in (frames.dtypes if join else names):
             raise ArgumentError(
-                f"group_by would add {name!r}, which is a column already. Rename that first."
+                f"group_by would add {name!r}, which is a column already. Rename that column "
+                "first, with transform_shard."
             )
 
     def aggregate(part: NumberedFrame) -> NumberedFrame:
@@ -91,7 +92,10 @@ def _parse_agg(frames: ShardedFrame, key_names: list[Hashable], agg: Any) -> lis
     for column, functions in agg.items():
         for function in functions if isinstance(functions, list | tuple) else [functions]:
             if not isinstance(function, str) or function not in _FUNCTIONS:
-                raise ArgumentError(f"agg has {function!r}. Choose from {', '.join(_FUNCTIONS)}.")
+                raise ArgumentError(
+                    f"agg has {function!r}, which is not a known function. Choose from "
+                    f"{', '.join(_FUNCTIONS)}."
+                )
             if (column, function) == ("*", "count") and column not in frames.dtypes:
                 aggregations.append(_Aggregation("count(1)"))
                 continue

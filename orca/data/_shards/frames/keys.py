@@ -44,8 +44,8 @@ def argsort(keys: pd.DataFrame, ascending: list[bool]) -> np.ndarray:
         return keys.sort_values(list(keys), ascending=ascending, kind="stable").index.to_numpy()
     except (TypeError, ValueError) as error:
         raise DataError(
-            f"The values cannot be put in order: {error}. Give each key column one type of "
-            "scalar with transform_shard."
+            f"The values cannot be put in order: {error}. Use transform_shard to give each key "
+            "column single values of one type."
         ) from None
 
 

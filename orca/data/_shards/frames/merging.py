@@ -60,7 +60,8 @@ def _key_names(left: ShardedFrame, right: ShardedFrame, how: str, on: Any) -> li
     if on is None and not (on := [name for name in left.dtypes if name in right.dtypes]):
         raise ArgumentError(
             f"The two sides have no column in common: {list(left.dtypes)} and "
-            f"{list(right.dtypes)}. Give the key one name, or use how='cross'."
+            f"{list(right.dtypes)}. Give the key column the same name on both sides, or use "
+            "how='cross'."
         )
     names = right.column_names(left.column_names(on, "on"), "on")
     for name in names:
@@ -69,7 +70,7 @@ def _key_names(left: ShardedFrame, right: ShardedFrame, how: str, on: Any) -> li
             if side.is_text(name) and other.num_rows and other.dtypes[name].kind in "iufb":
                 raise DataError(
                     f"The key {name!r} is text on one side and {other.dtypes[name]} on the other. "
-                    "Give both one type with transform_shard."
+                    "Give both the same type with transform_shard."
                 )
     return names
 

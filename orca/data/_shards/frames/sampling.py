@@ -25,7 +25,9 @@ def sample(
             columns = frames.empty.sample(None, frac, replace, weights, random, axis).columns
             return frames.map(lambda frame: frame[columns])
     except (TypeError, ValueError) as error:
-        raise ArgumentError(f"sample: {error}. Check random_state, weights and axis.") from None
+        raise ArgumentError(
+            f"The sample cannot be drawn: {error}. Check random_state, weights and axis."
+        ) from None
     if weights is not None and not (isinstance(weights, Hashable) and weights in frames.dtypes):
         raise ArgumentError(f"weights must be the name of one of {list(frames.dtypes)}.")
 
@@ -36,7 +38,9 @@ def sample(
     size, seed = round(float(frac) * frames.num_rows), int(random.integers(2**63))
     stats = collect(frames.numbered().map(weight_stats))
     if (usable := sum(nonzero for *_, nonzero in stats)) < (min(size, 1) if replace else size):
-        raise DataError(f"Only {usable} rows weigh more than 0, and {size} are wanted. Lower frac.")
+        raise DataError(
+            f"Only {usable} rows have a weight above 0, and the sample needs {size}. Lower frac."
+        )
     if not size:
         return frames.shards.derive(frames.shards.rdd.context.parallelize([frames.empty], 1))
     if not replace:

@@ -39,7 +39,10 @@ def maximum(frames: ShardedFrame, col_name: Any) -> Any:
             non_null = values.dropna()
             return pd.Series([non_null.max()] if len(non_null) else [], dtype=values.dtype)
         except (TypeError, ValueError) as error:
-            raise DataError(f"Column {name!r} has no maximum: {error}. Cast it first.") from None
+            raise DataError(
+                f"Column {name!r} has no maximum: {error}. Convert its values to one type with "
+                "transform_shard."
+            ) from None
 
     maxima = frames.collect(lambda frame: max_as_series(frame[name]))
     return max_as_series(pd.concat(maxima or [frames.empty[name]])).max()
@@ -48,7 +51,10 @@ def maximum(frames: ShardedFrame, col_name: Any) -> Any:
 def unique(shards: ShardRDD) -> Any:
     shards = shards.with_cache()
     if any(name != SERIES for name in shards.stats().types):
-        raise ArgumentError("unique needs shards that are pandas Series: shards['name'].unique().")
+        raise ArgumentError(
+            "unique needs shards that are pandas Series. Choose a column first, as in "
+            "shards['name'].unique()."
+        )
     frames = ShardedFrame(shards.map(lambda values: values.drop_duplicates().to_frame(0)), "unique")
     parts = frames.collect(itemgetter(0))
     values = pd.concat(parts).unique() if parts else np.array([])

@@ -125,8 +125,9 @@ class Dialect:
             fault = "is never closed" if is_open else "is not closed at the end of its field"
             raise QuoteError(
                 f"A quote in the row at line {first_line} of {lines.file} {fault}. If quotes are "
-                "ordinary characters in this file, pass quoting=3 (csv.QUOTE_NONE). If it writes a "
-                "quote within a field as \\\", pass escapechar='\\\\'. Otherwise, mend that row."
+                "ordinary characters in this file, pass quoting=3 (csv.QUOTE_NONE). If it writes "
+                "a quote within a field as \\\", pass escapechar='\\\\'. Otherwise, correct "
+                "that row."
             ) from None
 
     def _skips(self, index: int, line: str) -> bool:

@@ -91,7 +91,10 @@ def make_request(paths: Any, keywords: Keywords) -> ReadRequest[CsvFormat]:
     if sample.has_header and strip_left is None and given_names is None:
         sample.check_no_space_before_names()
     if not sample.has_header and rows[0] == given_names:
-        raise DataError(f"{sample.file} begins with the given names. Pass header=0 with them.")
+        raise DataError(
+            f"{sample.file} begins with the given names, so its header would be read as a row of "
+            "data. Pass header=0 together with names=."
+        )
 
     names = _field_names(sample, given_names, options.usecols, keywords.backend)
     if has_row_names:
@@ -159,8 +162,9 @@ def _check_not_mixed(
 ) -> None:
     if pandas_only := [*pandas_options, *(["parse_dates"] if options.dates else [])]:
         raise ArgumentError(
-            f"With {', '.join(spark_options)}, Spark's parser converts the values, and it has no "
-            f"{', '.join(pandas_only)}. Pass one or the other."
+            f"With {', '.join(spark_options)}, Spark's parser converts the values, and it does "
+            f"not support {', '.join(pandas_only)}. Leave out either Spark's options or those of "
+            "pandas."
         )
 
 

@@ -155,9 +155,9 @@ class CsvFormat(Format):
             return None
         raise DataError(
             f"The headers differ: {self.first_file} has {format_names(expected)}, and {file} has "
-            f"{format_names(actual)}. Read them apart, or choose files with "
-            "pathGlobFilter='*.csv'. If only the spelling differs, pass header=0 with names=[...]. "
-            "If they have no header, pass header=None."
+            f"{format_names(actual)}. Read them in separate calls, or choose files with "
+            "pathGlobFilter='*.csv'. If only the spelling differs, pass header=0 with "
+            "names=[...]. If they have no header, pass header=None."
         )
 
     def _fit_widths(
@@ -173,7 +173,8 @@ class CsvFormat(Format):
                 if count < self.first_width:
                     raise DataError(
                         f"{file} begins with {count} fields, and {self.first_file} with "
-                        f"{self.first_width}. Read them apart, or pass on_bad_lines='fit'."
+                        f"{self.first_width}. Read them in separate calls, or pass "
+                        "on_bad_lines='fit' to pad or cut the rows."
                     )
             if count == width:
                 yield fields
@@ -185,7 +186,10 @@ class CsvFormat(Format):
                 raise self._width_error(line, count, file)
 
     def _width_error(self, line: int, count: int, file: DataFile) -> DataError:
-        remedy = "For a note, pass comment='#' or, below the table, skipfooter=1 (its rows)"
+        remedy = (
+            "If that line is a note, pass comment='#'. If it is below the table, pass "
+            "skipfooter=1, or the number of such lines"
+        )
         if count > len(self.names):
             remedy = "Quote any value that holds the separator, or pass names for all the columns"
             if self.dialect.sep == " ":
@@ -250,11 +254,15 @@ class CsvFormat(Format):
                 self._read_columns(content, [name], {name: dtypes[name]})
             except (TypeError, ValueError, OverflowError) as cause:
                 return DataError(
-                    f"Column {name!r} of {file} does not fit its dtype: {cause}. Pass another (for "
-                    "integers with gaps, 'Int64'), or name the marks of a gap with na_values=[...]."
+                    f"Column {name!r} of {file} does not fit its dtype: {cause}. Pass another "
+                    "dtype, such as 'Int64' for integers with missing values, or list the texts "
+                    "that stand for a missing value in na_values=[...]."
                 )
         options = ", ".join(self.pandas_options)
-        return DataError(f"pandas cannot read {file} with {options}: {error}.")
+        return DataError(
+            f"pandas cannot read {file} with {options}: {error}. Check those options against the "
+            "file."
+        )
 
 
 def join_fields(fields: list[str], sep: str) -> str:

@@ -124,8 +124,9 @@ class Sample:
             for sep, widths in self._widths_by_sep().items():
                 if _is_even(widths):
                     raise DataError(
-                        f"{self.file} has no {self.dialect.sep!r} between its fields, but {sep!r}. "
-                        f"Pass sep={sep!r}, or for whole lines in one column, names=['text']."
+                        f"{self.file} has no {self.dialect.sep!r} between its fields, but "
+                        f"{sep!r}. Pass sep={sep!r}. To read whole lines into one column, pass "
+                        "names=['text']."
                     )
 
     def check_no_title(self, *, is_start_given: bool) -> None:
@@ -151,8 +152,8 @@ class Sample:
         raise DataError(
             f"Line {self.records[0][0]} of {self.file}, split at {self.dialect.sep!r}, fills "
             f"{filled} of the {usual} fields that the rows below have, like a title. Pass "
-            f"skiprows={line - 1} to start at line {line}. If it is no title, pass {remedy}, or "
-            f"the right sep.{self._sep_advice()}"
+            f"skiprows={line - 1} to start at line {line}. If it is not a title, pass {remedy}, "
+            f"or the right sep.{self._sep_advice()}"
         )
 
     def check_header_is_not_data(self) -> None:

@@ -400,5 +400,5 @@ def test_dtype_may_be_one_of_times(save, kind):
 
 @pytest.mark.parametrize("key", ["absent", 5])
 def test_a_dtype_for_no_column_is_refused(save, key):
-    with pytest.raises(ArgumentError, match=f"dtype has {key!r}, which is no column"):
+    with pytest.raises(ArgumentError, match=f"dtype has {key!r}, which is not a column"):
         read_csv(save(CLEAN), dtype={"id": float, key: int})

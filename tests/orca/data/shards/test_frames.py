@@ -229,7 +229,7 @@ def test_assemble_feature_label_cols(shards):
         (lambda s: s.unique(), ArgumentError, "Series"),
         (lambda s: s[7].describe(), ArgumentError, "of type Series"),
         (lambda s: s.sample(2), ArgumentError, "replace=True"),
-        (lambda s: s.sample(1, weights=7), DataError, "weigh more than 0"),
+        (lambda s: s.sample(1, weights=7), DataError, "a weight above 0"),
         (lambda s: s.assembleFeatureLabelCols([TEXT], []), DataError, "StringIndexer"),
         (lambda s: s.repartition(0), ArgumentError, "at least 1"),
         (lambda s: s[[7, 7]].describe(), DataError, "several columns named 7"),

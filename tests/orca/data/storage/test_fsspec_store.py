@@ -80,7 +80,7 @@ def test_unknown_schemes_and_chains_are_refused():
     for path, message in {
         "hfds://namenode/m.pt": "Neither a running Spark nor fsspec.*Check the scheme",
         "memory://a::b": "as a chain",
-        "simplecache::memory://a": "neither a local path nor one address",
+        "simplecache::memory://a": "neither a local path nor a single address",
     }.items():
         with pytest.raises(ArgumentError, match=message):
             storage.read(path)

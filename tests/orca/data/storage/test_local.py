@@ -54,7 +54,7 @@ def test_unwritable_paths_are_reported(tmp_path):
         ("m\0.pt", "non-empty"),
         ("file://models/m.pt", "three slashes"),
         (Path("hdfs://namenode/m.pt"), "dropped a slash"),
-        (" s3://bucket/m.pt", "neither a local path nor one address"),
+        (" s3://bucket/m.pt", "neither a local path nor a single address"),
     ],
 )
 def test_invalid_paths_are_refused(path, message):

@@ -53,10 +53,10 @@ def test_when_old_files_cannot_be_put_back_the_error_says_where_they_are(s3):
     place = s3.place("s3", "outage")
     storage.write_all({f"{place.url}/{name}": b"old" for name in "ab"})
     s3.denies = lambda environ: s3.denied or ".partial" in environ.get("HTTP_X_AMZ_COPY_SOURCE", "")
-    with pytest.raises(CheckpointError, match="Old files that are missing lie at") as caught:
+    with pytest.raises(CheckpointError, match="could not be put back, and are now at") as caught:
         storage.write_all({f"{place.url}/{name}": b"new" for name in "ab"})
     s3.denies = lambda environ: False
-    message = str(caught.value).partition("lie at")[2]
+    message = str(caught.value).partition("are now at")[2]
     named = {name: old for name, old in place.files().items() if name in message}
     assert sorted((name[-6:], old) for name, old in named.items()) == [
         (".old.a", b"old"),

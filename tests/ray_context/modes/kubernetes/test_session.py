@@ -24,7 +24,10 @@ VALID = {"cluster_mode": "k8s", "master": "k8s://127.0.0.1:6443", "container_ima
         ({"cluster_mode": "k8s-cluster"}, "spark-submit --master k8s://.* --deploy-mode cluster"),
         ({"penv_archive": "no such.tar.gz"}, "is not a file"),
         ({"extra_executor_memory_for_ray": "100m"}, "leaves Ray 100 MiB"),
-        ({"conf": {"spark.kubernetes.allocation.pods.allocator": "statefulset"}}, "Unset it"),
+        (
+            {"conf": {"spark.kubernetes.allocation.pods.allocator": "statefulset"}},
+            "Unset that setting",
+        ),
     ],
 )
 def test_bad_arguments_are_refused_before_spark_starts(monkeypatch, arguments, message):
