@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 import ray
 from pyspark.sql import SparkSession
 
-from ray_context import modes, ray_nodes
+from ray_context import legacy_keras, modes, ray_nodes
 from ray_context.errors import ContextError
 from ray_context.modes.submitted import is_submitted
 from ray_context.runtime import connection, liveness, ray_on_spark, spark_on_ray, termination
@@ -233,7 +233,9 @@ class Cluster:
     @property
     def worker_env(self) -> dict[str, Any]:
         """The `runtime_env` that actors need in addition to that of the Ray job."""
-        return self.connection.worker_env if self.connection else {}
+        env = self.connection.worker_env if self.connection else {}
+        variables = env.get("env_vars", {}) | legacy_keras.chosen_variables()
+        return env | {"env_vars": variables} if variables else env
 
     def wait_for_nodes(self, shape: WorkerShape | None = None) -> None:
         """Waits for Ray to drop lost nodes, and replaces them where Spark has other executors.

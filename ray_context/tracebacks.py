@@ -22,6 +22,8 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, NamedTuple, TypeVar, cast
 
+from ray_context import legacy_keras
+
 _T = TypeVar("_T")
 
 _HINT = "Frames of orca and other libraries are hidden. Set ORCA_FULL_TRACEBACK=1 to see them."
@@ -150,6 +152,7 @@ def _shorten(error: Exception) -> None:
         error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
         is_first_time = "full_traceback" not in vars(error)
         if is_first_time:
+            legacy_keras.add_hint(error)
             describe(error).attach_to(error)
         if _wants_full_traceback() or (frames := _frames_to_show(error)) is None:
             return

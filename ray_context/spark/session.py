@@ -16,6 +16,7 @@ from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark import SparkConf, SparkContext, SparkFiles
 from pyspark.sql import SparkSession
 
+from ray_context import legacy_keras
 from ray_context.environment import libraries, versions
 from ray_context.errors import ContextError
 from ray_context.runtime.processes import ChildProcesses
@@ -136,7 +137,8 @@ def start(
     python = settings.python or os.environ.get("PYSPARK_PYTHON") or sys.executable
     env = {**versions.checked_spark_environment(), "PYSPARK_PYTHON": str(python), **(env or {})}
     progress = {"spark.ui.showConsoleProgress": str(Console.log_output).lower()}
-    conf = {**progress, **conf, **settings.conf}
+    keras = {f"spark.executorEnv.{k}": v for k, v in legacy_keras.chosen_variables().items()}
+    conf = {**progress, **keras, **conf, **settings.conf}
     is_new_jvm = jvm() is None and "PYSPARK_GATEWAY_PORT" not in os.environ
     if conf.get("spark.driver.bindAddress") == "127.0.0.1" and "SPARK_LOCAL_IP" not in os.environ:
         # The web UI listens on every interface unless its JVM was started with this variable.

@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from ray_context import tracebacks
+from ray_context import legacy_keras, tracebacks
 from ray_context.errors import WorkerError
 
 # Matches the errors that Horovod's and Gloo's collectives raise when another worker has gone.
@@ -50,6 +50,7 @@ class ErrorReport:
 
     @staticmethod
     def of(error: BaseException) -> ErrorReport:
+        legacy_keras.add_hint(error)
         pickled = None
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
