@@ -49,6 +49,12 @@ class KerasSpec:
                 )
             count_arguments(creator, f"{role}=", "config")
 
+    def check_has_model(self) -> None:
+        if self.model_creator is None and self.saved is None:
+            raise ArgumentError(
+                "This estimator has no model. Pass model_creator= to from_keras, or call load()."
+            )
+
     def serialize(self) -> "Serialized[Serialized[KerasSpec]]":
         """Serializes the spec twice, so that only the runner unpickles its contents.
 
@@ -62,12 +68,10 @@ class KerasSpec:
         self._register_custom_objects()
         if self.saved is not None:
             model = self.saved.load()
-        elif self.model_creator is not None:
-            model = create(self.model_creator, config=config)
         else:
-            raise ArgumentError(
-                "This estimator has no model. Pass model_creator= to from_keras, or call load()."
-            )
+            self.check_has_model()
+            assert self.model_creator is not None
+            model = create(self.model_creator, config=config)
         keras = library_of(model)
         if keras is None or not isinstance(model, keras.Model):
             raise ArgumentError(

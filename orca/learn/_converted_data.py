@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
-from learn.data.batches import CreatorFeed, Feed
+from learn.data.batches import CreatorFeed, Feed, TableFeed
 from learn.data.columns import Selection
+from learn.data.preprocessor import FittedPreprocessor
 from orca.data._blocks.blocks import Blocks, is_intact
 from orca.data._convert.inputs import BatchOptions, CreatorInput, TableInput
 from orca.data._convert.selection import as_argument
@@ -29,6 +31,19 @@ class ConvertedData:
         """The selected columns, or None for a data creator."""
         return self._data.selection if isinstance(self._data, TableInput) else None
 
+    @property
+    def preprocessor(self) -> FittedPreprocessor | None:
+        """The preprocessor that the workers apply to the rows, once it has been fitted."""
+        preprocessor = None if (selection := self.selection) is None else selection.preprocessor
+        return preprocessor if isinstance(preprocessor, FittedPreprocessor) else None
+
+    def use_preprocessor(self, fitted: FittedPreprocessor) -> None:
+        """Makes the workers apply this preprocessor. Rows that are converted already stay so."""
+        assert isinstance(self._data, TableInput)
+        self._data.use_preprocessor(fitted)
+        if isinstance(self._feed, TableFeed):
+            self._feed = replace(self._feed, selection=self._data.selection_for_workers())
+
     def feed(
         self, show_progress: Callable[[str], AbstractContextManager[object]] = nullcontext
     ) -> Feed:
@@ -42,6 +57,12 @@ class ConvertedData:
             is_table = isinstance(self._data, TableInput)
             with show_progress(self._role) if is_table else nullcontext():
                 self._feed, self.blocks = self._data.feed(self._batching, self._role)
+        return self._feed
+
+    @property
+    def last_feed(self) -> Feed:
+        """What `feed` last returned, with any preprocessor that has been set since."""
+        assert self._feed is not None
         return self._feed
 
     def can_convert_while_workers_start(self) -> bool:

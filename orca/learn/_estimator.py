@@ -43,6 +43,16 @@ class BaseEstimator:
         return self._trainer.store.snapshot.seed
 
     @property
+    def preprocessor(self) -> Any:
+        """The preprocessor in use, with the statistics and vocabularies that it has learnt.
+
+        It is None if the estimator has no preprocessor, or until the first `fit` or `load`. A
+        function that was given as `preprocessor=` is returned as it is.
+        """
+        fitted = self._trainer.spec.fitted
+        return fitted if fitted is None or fitted.function is None else fitted.function
+
+    @property
     def remote_workers(self) -> list[Any]:
         """Handles for calling `.method.remote()` on each runner, valid until the workers end."""
         workers = self._trainer.workers
@@ -109,7 +119,7 @@ class BaseEstimator:
         return summary_table(trainer.spec, snapshot, trainer.last_shape, in_full=in_full)
 
     def _fit_context(self, request: FitRequest) -> FitContext:
-        return FitContext(request, self, self._trainer.spec, self._trainer.store)
+        return FitContext(request, self, lambda: self._trainer.spec, self._trainer.store)
 
 
 def trainer_of(estimator: BaseEstimator) -> Trainer:

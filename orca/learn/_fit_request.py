@@ -1,6 +1,6 @@
 """Describes one call of fit, in a form that both frameworks share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,5 +34,10 @@ class FitContext:
 
     request: FitRequest
     estimator: Any
-    spec: EstimatorSpec
+    current_spec: Callable[[], EstimatorSpec]
     store: StateStore
+
+    @property
+    def spec(self) -> EstimatorSpec:
+        """The estimator's spec. It has the fitted preprocessor from `on_attempt_start` on."""
+        return self.current_spec()

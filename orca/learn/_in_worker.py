@@ -46,6 +46,10 @@ def worker_info_of(worker: Worker) -> WorkerInfo:
     )
 
 
+def import_framework(worker: Worker, factory: RunnerFactory) -> None:
+    """Does nothing itself. Receiving the factory imports the framework, which takes seconds."""
+
+
 def prepare(worker: Worker, factory: RunnerFactory) -> PeerAddress:
     """Imports the framework and the user's code, and opens the socket for the worker's peers.
 

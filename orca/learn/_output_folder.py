@@ -4,8 +4,8 @@ import os
 import tempfile
 
 from learn.errors import ArgumentError
+from orca.common import running_spark_context
 from orca.data import storage
-from ray_context.spark import session
 
 # The file in such a folder that holds the model of the fit that finished last.
 LAST_CHECKPOINT = "last.ckpt"
@@ -22,7 +22,7 @@ def check_folder(folder: storage.Location) -> None:
 
 
 def _driver_is_on_the_cluster() -> bool:
-    if (sc := session.live_context()) is None:
+    if (sc := running_spark_context()) is None:
         return False
     conf = sc.getConf()
     # Kubernetes starts its driver's pod in client mode.

@@ -14,7 +14,6 @@ from orca.data._convert import inputs, spark_columns
 from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
 from orca.learn._recovery import last_fit
-from orca.learn._reporting.file_writer import FileWriter
 from orca.learn._reporting.listener import ListenerGroup
 from orca.learn._trainer import Trainer
 from ray_context.sizing import WorkerShape
@@ -74,7 +73,7 @@ class EstimatorPredictor:
 
         with (
             trainer.lock,
-            ListenerGroup(trainer.display("predict", bar), FileWriter()) as listeners,
+            ListenerGroup(trainer.display("predict", bar), trainer.file_writer()) as listeners,
         ):
             if not blocks.num_rows:
                 return None

@@ -91,18 +91,25 @@ class RemoteRunners:
             return lease.group.remote_workers
 
     @contextmanager
-    def starting_in_background(self, *data: ConvertedData | None) -> Iterator[None]:
+    def starting_in_background(self, *data: ConvertedData, build: bool = True) -> Iterator[None]:
         """Starts the workers and builds the runners while the body has Spark convert `data`.
 
         If the body raises, for example for a bad column, the start is cancelled.
+
+        Args:
+            build: With False the workers only import the framework, and call no creator.
         """
-        if not any(each.can_convert_while_workers_start() for each in filter(None, data)):
+        if not any(each.can_convert_while_workers_start() for each in data):
             yield
             return
 
         def start() -> None:
-            with self._ready_lease():
-                pass
+            if build:
+                with self._ready_lease():
+                    return
+            timeout = max(self._workers.settings.timeout, START_SECONDS)
+            with self._workers.lease(self._shape, self._factory.strategy) as lease:
+                lease.group.run(in_worker.import_framework, self._factory, timeout=timeout)
 
         with background.cancellable(start) as started:
             yield

@@ -8,12 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from learn.data.columns import Selection
+from learn.data.preprocessor import FittedPreprocessor, Preprocessor
+from learn.distributed.channel import File
+from learn.errors import ArgumentError
+from learn.preprocessing.function import as_preprocessor
 from learn.runner import RunnerFactory
 from learn.serialization import Serialized
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
+from orca.data._convert.preprocessing import fit_preprocessor
 from orca.data.storage import Location
+from orca.learn._converted_data import ConvertedData
 from orca.learn._recovery.checkpoint_file import StateFormat
 from orca.learn._recovery.model_description import Describer, ModelDescription
 from orca.learn._reporting.listener import FitListener
@@ -52,8 +58,17 @@ class Framework(ABC):
         """Raises if the config has DataLoader settings that cannot be applied to these columns."""
 
     @abstractmethod
-    def to_file(self, snapshot: Snapshot, model: ModelDescription) -> bytes:
+    def to_file(
+        self, snapshot: Snapshot, model: ModelDescription, preprocessor: FittedPreprocessor | None
+    ) -> bytes:
         """Returns the content of the file that `save_checkpoint` writes."""
+
+    @abstractmethod
+    def add_preprocessor(self, file: File, preprocessor: FittedPreprocessor, fit: Snapshot) -> File:
+        """Adds the preprocessor to a file that a callback has sent, if the file holds a model.
+
+        `fit` has the seed and the metadata of the current call, and no state.
+        """
 
     def fit_metadata(
         self, model_spec: Any, options: Any, model: ModelDescription
@@ -77,7 +92,8 @@ class EstimatorSpec:
     model_spec: Any
     factory: RunnerFactory
     worker_settings: WorkerSettings
-    worker_shape: WorkerShape  # what those settings asked for when the spec was made
+    # What those settings asked for when the spec was made, or None if there was no context then.
+    worker_shape: WorkerShape | None
     seed: int | None  # None if the user gave none
     model_dir: Location | None
     log_level: int
@@ -85,6 +101,21 @@ class EstimatorSpec:
     sync_stats: bool = False  # only torch has this argument
     # The indexes of the randomly initialized parameters of a module that was given as `model=`.
     random_parameters: Collection[int] = ()
+    preprocessor: Preprocessor | FittedPreprocessor | None = None  # as the user gave it
+    # The preprocessor in use, from the first fit or from a file. Only `with_fitted` sets it. It is
+    # kept here and not in the snapshots, since the creators depend on it and it may be large.
+    fitted: FittedPreprocessor | None = None
+    learnt_keys: Collection[str] = ()  # the keys of the config that `fitted` has added
+
+    @property
+    def awaits_fit(self) -> bool:
+        """Whether the preprocessor has yet to be fitted. Until then, no creator may be called."""
+        return self.fitted is None and isinstance(self.preprocessor, Preprocessor)
+
+    @property
+    def current_preprocessor(self) -> Preprocessor | FittedPreprocessor | None:
+        """The fitted preprocessor if there is one, and otherwise the one that awaits its fit."""
+        return self.preprocessor if self.fitted is None else self.fitted
 
     @property
     def config(self) -> dict[str, Any]:
@@ -120,8 +151,53 @@ class EstimatorSpec:
 
     def with_config(self, overrides: Mapping[str, Any]) -> EstimatorSpec:
         """Returns a spec whose config is this one's, updated with `overrides`."""
+        return self._configured(overrides, self.fitted)
+
+    def with_preprocessor(self, given: Any) -> EstimatorSpec:
+        """Checks the user's `preprocessor=`, and returns a spec that has it."""
+        spec = replace(self, preprocessor=as_preprocessor(given))
+        if not isinstance(spec.preprocessor, FittedPreprocessor):
+            return spec
+        Serialized.of(spec.preprocessor.function)  # This raises if the workers could not get it.
+        return spec.with_fitted(spec.preprocessor)
+
+    def with_fitted(self, fitted: FittedPreprocessor | None) -> EstimatorSpec:
+        """Returns a spec that uses this preprocessor, and has what it has learnt in its config."""
+        if self.learnt_keys or (fitted is not None and fitted.config):
+            return self._configured({}, fitted)
+        return replace(self, fitted=fitted)
+
+    def fitted_on(self, train: ConvertedData, *others: ConvertedData) -> EstimatorSpec:
+        """Fits the preprocessor on `train` if it awaits that, and applies it to all of the data."""
+        if not self.awaits_fit:
+            return self
+        train.feed()
+        assert train.selection is not None and train.blocks is not None
+        fitted = fit_preprocessor(train.selection, train.blocks)
+        spec = self.with_fitted(fitted)
+        for data in dict.fromkeys((train, *others)):
+            data.use_preprocessor(fitted)
+        return spec
+
+    def _configured(
+        self, overrides: Mapping[str, Any], fitted: FittedPreprocessor | None
+    ) -> EstimatorSpec:
+        """Returns a spec whose config has the user's entries, the overrides and what was learnt."""
         model_spec = self._copy_model_spec()
-        return self.with_model_spec(replace(model_spec, config={**model_spec.config, **overrides}))
+        own = {key: x for key, x in model_spec.config.items() if key not in self.learnt_keys}
+        own |= overrides
+        learnt = {} if fitted is None else fitted.config
+        for key in learnt.keys() & own.keys():
+            # Labels that are numbers may have classes that no training row has.
+            is_guess = key == "num_classes" and fitted is not None and not fitted.class_names
+            if own[key] != learnt[key] and not is_guess:
+                raise ArgumentError(
+                    f"config[{key!r}] is {own[key]!r}, but the preprocessor has found "
+                    f"{learnt[key]!r} in the training rows. Remove {key!r} from config, and the "
+                    "creators will find the preprocessor's value there."
+                )
+        spec = self.with_model_spec(replace(model_spec, config=learnt | own))
+        return replace(spec, fitted=fitted, learnt_keys=learnt.keys() - own.keys())
 
     def _copy_model_spec(self) -> Any:
         """Returns the user's objects as they were when the spec was made."""

@@ -4,7 +4,8 @@ A fit passes through these steps:
 
 1. The framework's `Estimator.fit` checks its arguments and makes a `FitRequest`.
 2. `Trainer.fit` checks the data and starts the `FitListener`s.
-3. Each attempt converts the rows to blocks, and asks the `StateStore` for a `ResumePoint`.
+3. Each attempt converts the rows to blocks, and asks the `StateStore` for a `ResumePoint`. An
+   estimator's first fit also fits its preprocessor here, which completes the creators' config.
 4. `RemoteRunners.fit` calls the runner on every worker, and passes what they send to the listeners.
 5. If a worker is lost, the `WorkerManager` goes back to step 3.
 """
@@ -14,11 +15,13 @@ from __future__ import annotations
 import logging
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from learn.distributed.channel import File
 from learn.errors import ArgumentError, CheckpointError
 from learn.serialization import Serialized
 from learn.state.resume_point import ResumePoint
@@ -61,10 +64,9 @@ class Trainer:
     ) -> None:
         if snapshot is None:
             snapshot = Snapshot(seed=secrets.randbits(31) if spec.seed is None else spec.seed)
-        self.spec = spec
+        self._use_spec(spec)
         self.store = StateStore(snapshot)
         self.workers = workers or WorkerManager(spec.worker_settings)
-        self.model = _describe_model(spec)
         self.last_shape = spec.worker_shape  # the workers that the last fit asked for
         # Held for the length of a call, so that a call from another thread waits its turn.
         self.lock = threading.RLock()
@@ -103,7 +105,7 @@ class Trainer:
             attempt = partial(self._attempt_fit, job, options, display, listeners)
             epochs = None
             try:
-                with listeners:
+                with self._undoing_failed_start(), listeners:
                     epochs = self.workers.run_with_retries(attempt, listeners.on_restart)
             except FitStoppedError:
                 return self._finished_epochs()
@@ -126,17 +128,35 @@ class Trainer:
     ) -> list[Sequence[Any]]:
         """Trains from the latest resume point, until the call ends or a worker is lost."""
         self.last_shape = shape
-        runners = self.runners(shape)
-        with runners.starting_in_background(job.train, job.validation):
-            train = job.train.feed(display.converting)
-            validation = job.validation.feed(display.converting) if job.validation else None
+        runners = RemoteRunners(self.workers, shape, self.spec.factory, self.store)
+        with runners.starting_in_background(*job.data, build=not self.spec.awaits_fit):
+            job.train.feed(display.converting)
+            if self.spec.awaits_fit:
+                self._use_spec(self.spec.fitted_on(*job.data))
+            if job.validation is not None:
+                job.validation.feed(display.converting)
         if not self.store.has_resume_point:  # only now, because a run's identity includes its rows
-            first_point = self._first_resume_point(job)
+            first_point = self._first_resume_point(replace(job, model=self.model))
             self.store.begin(first_point, self._metadata(job), listeners.on_resume_point)
         resume_point = self.store.next_attempt(job.order_fingerprint(self.store.snapshot))
         earlier_epochs = self._finished_epochs()
-        by_rank = runners.fit(train, validation, options, resume_point, listeners)
+        train, validation = job.train.last_feed, job.validation and job.validation.last_feed
+        by_rank = self.runners(shape).fit(train, validation, options, resume_point, listeners)
         return [*earlier_epochs, *zip(*by_rank, strict=True)]
+
+    @contextmanager
+    def _undoing_failed_start(self) -> Iterator[None]:
+        """Forgets the preprocessor that a fit has fitted, if the fit fails with nothing trained."""
+        spec, snapshot = self.spec, self.store.snapshot
+        try:
+            yield
+        except BaseException:
+            if spec.awaits_fit and not self.store.snapshot.global_step:
+                self._use_spec(spec)
+                self.store.set(snapshot)
+                if self.runs is not None:
+                    self.runs.forget_run()
+            raise
 
     def evaluate(
         self,
@@ -158,13 +178,34 @@ class Trainer:
             return runners.evaluate(feed, serialized_options, listeners)
 
         with self.lock:
+            self.check_fitted()
             converted = ConvertedData(self._as_input(data, columns), batching, "data to evaluate")
             display = self.display("evaluate", bar)
-            with ListenerGroup(display, FileWriter()) as listeners:
+            with ListenerGroup(display, self.file_writer()) as listeners:
                 return self.workers.run_with_retries(attempt, listeners.on_restart)
 
+    def check_fitted(self) -> None:
+        """Raises if the model cannot be built yet, since the preprocessor has not been fitted."""
+        if self.spec.awaits_fit:
+            raise ArgumentError(
+                "This estimator has no model yet, because its preprocessor has not seen the "
+                "training rows. Call fit first, or load a saved model."
+            )
+
     def runners(self, shape: WorkerShape) -> RemoteRunners:
+        self.check_fitted()
         return RemoteRunners(self.workers, shape, self.spec.factory, self.store)
+
+    def file_writer(self) -> FileWriter:
+        """Returns the listener that writes the files of one call's callbacks."""
+
+        def add_preprocessor(file: File) -> File:
+            if (fitted := self.spec.fitted) is None:
+                return file
+            fit = Snapshot(seed=self.store.snapshot.seed, metadata=self.store.metadata)
+            return self.spec.framework.add_preprocessor(file, fitted, fit)
+
+        return FileWriter(add_preprocessor)
 
     def display(self, label: str, bar: bool | None) -> Display:
         """Returns the listener that shows the progress of one call."""
@@ -178,17 +219,27 @@ class Trainer:
 
         The creators then run on the driver, so that no worker has to start.
         """
+        self.check_fitted()
         if self.store.snapshot.state is None:
-            factory = self.spec.factory
-            first = factory.build_single_process(self.store.snapshot).snapshot()
-            # A learning rate of `rate * hvd.size()` is wrong here, and must not reach the workers.
-            self.store.set(self.spec.framework.weights_of(first) if factory.uses_horovod else first)
+            self.store.set(_with_state(self.spec, self.store.snapshot))
         return self.store.snapshot
+
+    def snapshot_for(self, spec: EstimatorSpec) -> Snapshot:
+        """Returns the state to load weights into. With a new preprocessor, it is a new model's."""
+        if spec.fitted is self.spec.fitted:
+            return self.snapshot_with_state()
+        return _with_state(spec, Snapshot(seed=self.store.snapshot.seed))
+
+    @property
+    def has_learnt_weights(self) -> bool:
+        """Whether the weights come from training or from a file, and not from the creators."""
+        return bool(self.store.snapshot.global_step or self._last_load)
 
     def save(self, path: Any) -> None:
         """Writes all that training continues from to one file, in the framework's format."""
         storage.resolve(path)  # Refuses a bad path before any model is built.
-        storage.write(path, self.spec.framework.to_file(self.snapshot_with_state(), self.model))
+        snapshot, spec = self.snapshot_with_state(), self.spec
+        storage.write(path, spec.framework.to_file(snapshot, self.model, spec.fitted))
 
     def restore(
         self, snapshot: Snapshot, spec: EstimatorSpec | None = None, *, partly_from: Any = None
@@ -199,20 +250,21 @@ class Trainer:
         columns of its last fit, the estimator keeps those of its own last fit.
 
         Args:
-            spec: Replaces the estimator's spec, if the file has brought a model of its own.
+            spec: Replaces the estimator's spec, if the file has brought a model or a preprocessor.
             partly_from: The content of the file, if it has replaced only some of the weights.
         """
         with self.lock:
             spec = spec or self.spec
             inputs = last_fit.inputs_in(snapshot.metadata)
-            inputs = inputs or last_fit.inputs_in(self.store.snapshot.metadata)
+            if spec.fitted is self.spec.fitted:
+                inputs = inputs or last_fit.inputs_in(self.store.snapshot.metadata)
             seed = snapshot.seed if spec.seed is None else spec.seed
             snapshot = replace(snapshot, seed=seed, metadata={**snapshot.metadata, **inputs})
             runner = spec.factory.build_single_process(snapshot)
             file_hash = partly_from and digest((self._start_hash(), partly_from))
 
             if spec is not self.spec:
-                self.spec, self.model = spec, _describe_model(spec)
+                self._use_spec(spec)
             self.store.set(snapshot)
             self._last_load = snapshot.global_step, file_hash
             self.load_conflict = None
@@ -222,12 +274,19 @@ class Trainer:
 
     def horovod_size(self) -> int:
         """Returns `hvd.size()` as a creator sees it on the workers, or 1 on another backend."""
-        return self.last_shape.workers if self.spec.factory.uses_horovod else 1
+        shape = self.last_shape
+        return shape.workers if shape is not None and self.spec.factory.uses_horovod else 1
 
     def resolve_transform(self, transform: Any, data: Any) -> Any:
         """Returns a call's transform. Raises if it omits one that the model was fitted with."""
         with self.lock:
             return last_fit.resolve_transform(transform, data, self.store.snapshot.metadata)
+
+    def _use_spec(self, spec: EstimatorSpec) -> None:
+        self.spec = spec
+        self.model = ModelDescription(
+            spec.factory, spec.framework.describer, spec.random_parameters
+        )
 
     def _check_job(self, request: FitRequest, batch_size: int) -> Job:
         """Checks the training and the validation data, and decides how each is batched."""
@@ -251,6 +310,9 @@ class Trainer:
             validation=validation,
             model=self.model,
             given_seed=self.spec.seed,
+            horovod_size=self.horovod_size,
+            given_preprocessor=self.spec.preprocessor,
+            fits_preprocessor=self.spec.awaits_fit,
         )
 
     def _fit_listeners(
@@ -260,7 +322,7 @@ class Trainer:
         return ListenerGroup(
             self.store,  # first, so that a snapshot is kept even if another listener fails on it
             display,
-            FileWriter(),
+            self.file_writer(),
             *reversed(callback_listeners),
             # After the callbacks, so that the model_dir's last.ckpt replaces a ModelCheckpoint's.
             *([CheckpointListener(self.runs, self.save)] if self.runs else []),
@@ -284,6 +346,10 @@ class Trainer:
         point, snapshot = self.runs.begin(job, self.store.snapshot, self._start_hash())
         if snapshot is not self.store.snapshot:
             self.store.set(snapshot)
+        if (saved := self.runs.preprocessor) is not None and saved is not self.spec.fitted:
+            self._use_spec(self.spec.with_fitted(saved))
+            for data in job.data:
+                data.use_preprocessor(saved)
         return point
 
     def _start_hash(self) -> str | None:
@@ -298,12 +364,15 @@ class Trainer:
         """Returns the metadata that every snapshot of the call gets."""
         spec = self.spec
         own = spec.framework.fit_metadata(spec.model_spec, job.request.options, self.model)
-        return last_fit.metadata_of(job.train.selection) | own
+        return last_fit.metadata_of(job.train.selection, job.train.blocks) | own
 
     def _finished_epochs(self) -> list[Sequence[Any]]:
         decode = self.spec.framework.decode_stats
         return [list(map(decode, by_rank)) for by_rank in self.store.epoch_results]
 
 
-def _describe_model(spec: EstimatorSpec) -> ModelDescription:
-    return ModelDescription(spec.factory, spec.framework.describer, spec.random_parameters)
+def _with_state(spec: EstimatorSpec, snapshot: Snapshot) -> Snapshot:
+    """Runs the creators in this process, and returns the snapshot with the state that they make."""
+    first = spec.factory.build_single_process(snapshot).snapshot()
+    # A learning rate of `rate * hvd.size()` is wrong here, and must not reach the workers.
+    return spec.framework.weights_of(first) if spec.factory.uses_horovod else first

@@ -10,11 +10,11 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from learn.errors import ArgumentError, InputError
+from orca.common import get_context, has_context
 from orca.learn import _arguments as arguments
-from ray_context.context import RayContext
 from ray_context.errors import (
     NodeLostError,
     ResourceError,
@@ -26,6 +26,9 @@ from ray_context.runtime import termination
 from ray_context.sizing import WorkerShape
 from ray_context.workers.group import WorkerGroup
 from ray_context.workers.pool import GroupPool, Lease
+
+if TYPE_CHECKING:
+    from ray_context.context import RayContext
 
 T = TypeVar("T")
 
@@ -64,9 +67,13 @@ class WorkerSettings:
 
     def shape(self) -> WorkerShape:
         """Returns the workers that these settings ask of the active context as it is now."""
-        return RayContext.get(initialize=False).worker_shape(
+        return get_context(initialize=False).worker_shape(
             self.workers_per_node, self.num_workers, self.min_workers, gpus=int(self.use_gpu)
         )
+
+    def shape_if_known(self) -> WorkerShape | None:
+        """Returns `shape()`, or None without a context, which only training and evaluating need."""
+        return self.shape() if has_context() else None
 
 
 class WorkerManager:
@@ -90,15 +97,15 @@ class WorkerManager:
 
     def drop_lost(self) -> bool:
         """Ends the idle group if one of its workers has died, and returns whether one had."""
-        return RayContext.get().cluster.pool.drop_lost(self._tenant)
+        return get_context().cluster.pool.drop_lost(self._tenant)
 
     def await_nodes(self, shape: WorkerShape) -> None:
         """Waits until the cluster has the nodes for these workers."""
-        RayContext.get().cluster.wait_for_nodes(shape)
+        get_context().cluster.wait_for_nodes(shape)
 
     def lease(self, shape: WorkerShape, kind: Hashable) -> AbstractContextManager[Lease]:
         """Provides a group for one call. An idle group of the same `kind` is used again."""
-        context = RayContext.get()
+        context = get_context()
         cluster = context.cluster
         self._pools.add(cluster.pool)
         return cluster.pool.lease(

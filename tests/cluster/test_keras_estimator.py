@@ -58,7 +58,7 @@ def test_a_ported_program(keras):
     assert_close(ported.get_model().get_weights(), stock.get_weights())
     loss, error = stock.evaluate(X[:10], Y[:10], verbose=0)
     assert ported.evaluate(dataset, 5, num_steps=2, verbose=0) == pytest.approx(
-        {"validation_loss": loss, "validation_mean_absolute_error": error}, rel=1e-5
+        {"loss": loss, "mean_absolute_error": error}, rel=1e-5
     )
     assert config == {"loss": "mse"}
 
@@ -128,7 +128,7 @@ def test_bad_input_is_named_and_the_workers_stay(keras):
         estimator(lambda keras: keras.Sequential(), keras).fit((X, Y), verbose=0)
     with pytest.raises(ArgumentError, match="must return a Keras model, and returned None"):
         estimator(lambda keras: None, keras).fit((X, Y), verbose=0)
-    assert trainee.evaluate((X, Y), verbose=0).keys() == {"validation_loss", "results"}
+    assert trainee.evaluate((X, Y), verbose=0).keys() == {"loss"}
     assert actors(trainee) == before
 
 

@@ -237,7 +237,7 @@ def test_a_bad_file_or_another_model_s_changes_nothing(keras, tmp_path, pair, na
 def test_a_newer_format_is_refused(keras, tmp_path):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr("orca-keras.json", '{"format": 3}')
+        archive.writestr("orca-keras.json", '{"format": 4}')
     (tmp_path / "new").write_bytes(buffer.getvalue())
     with pytest.raises(CheckpointError, match="newer orca"):
         estimator(mlp, keras).load_checkpoint(tmp_path / "new")

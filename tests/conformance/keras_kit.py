@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
+from orca.data import TabularPreprocessor
 from orca.learn.tf2 import Estimator
 from tests.conformance import reference
 from tests.conformance.kits import Kit
@@ -82,6 +83,16 @@ def function(keras, name):
     return keras.Model(inputs, keras.layers.Lambda(compute)(inputs))
 
 
+def tabular(library, loss, config):
+    keras, outputs = importlib.import_module(library), reference.outputs_for(config["num_classes"])
+    features, user = keras.Input((config["num_features"],)), keras.Input((), dtype="int64")
+    linear = keras.layers.Dense(outputs, kernel_initializer="zeros")
+    embedding = keras.layers.Embedding(config["vocab_sizes"]["user"], outputs, "zeros")
+    model = keras.Model([features, user], keras.layers.Add()([linear(features), embedding(user)]))
+    model.compile(keras.optimizers.SGD(0.1), loss_of(keras, loss))
+    return model
+
+
 def create(library, build, arguments, config):
     return build(importlib.import_module(library), *arguments)
 
@@ -113,6 +124,11 @@ class KerasKit(Kit):
     def normalised(self, weights, rate, epsilon, *, workers=2):
         return self.estimator(normalised, (weights, rate, epsilon), workers)
 
+    def tabular(self, loss, *, workers=2, **arguments):
+        parts = {"model_creator": partial(tabular, self.library, loss), "seed": 0}
+        parts |= {"backend": self.backend, "preprocessor": TabularPreprocessor(ids=["user"])}
+        return Estimator.from_keras(workers_per_node=workers, **parts | arguments)
+
     def function(self, name, *, workers=2):
         return self.estimator(function, (name,), workers)
 
@@ -131,9 +147,7 @@ class KerasKit(Kit):
         ]
 
     def evaluate(self, estimator, data, **arguments):
-        results = estimator.evaluate(data, verbose=0, **arguments)
-        results.pop("results", None)
-        return {name.removeprefix("validation_"): value for name, value in results.items()}
+        return dict(estimator.evaluate(data, verbose=0, **arguments))
 
     def failing(self, rank, step, action):
         own = self.rank

@@ -30,6 +30,14 @@ class Kit:
         """
         raise NotImplementedError
 
+    def tabular(self, loss, *, workers=2, **arguments):
+        """Builds `features @ weights + bias + embedding[id]` from zeros, to be trained by SGD.
+
+        It takes its sizes from the config, and its one id column is "user". The `preprocessor`
+        argument defaults to a TabularPreprocessor for that.
+        """
+        raise NotImplementedError
+
     def function(self, name, *, workers=2):
         """Builds a model that has nothing to learn.
 

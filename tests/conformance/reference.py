@@ -1,8 +1,10 @@
 """The single-process answers, in NumPy and scikit-learn, and the data that they are for."""
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit, log_softmax, softmax
 from sklearn import metrics
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 CLASS_WEIGHTS = np.array([0.2, 1.0, 3.0])
 IGNORED = 2
@@ -15,6 +17,7 @@ METRICS = {
     "mae": metrics.mean_absolute_error,
 }
 FEATURES = ["a", "b", "c"]
+RAW_COLUMNS = {"feature_cols": ["age", "job", "user"], "label_cols": ["kind"]}
 
 
 def problem(rows, loss="mse", seed=0):
@@ -42,6 +45,51 @@ def frame(spark, x, y, sizes=None, **extra):
     return spark.createDataFrame(
         spark.sparkContext.parallelize(parts, len(parts)).flatMap(list), schema
     )
+
+
+def raw_table(rows, loss="ce", seed=0):
+    """A table with nulls and text labels. Another seed has other statistics, jobs and users."""
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(
+        {
+            "age": random.normal(40 + 10 * seed, 12, rows).round(1),
+            "job": random.choice(["nurse", "cook", "pilot", f"job {seed}"], rows).astype(object),
+            "user": random.integers(seed, seed + 5, rows) * 10**12,
+            "kind": random.choice(["yes", "no", "maybe"][: 2 if loss == "bce" else 3], rows),
+        }
+    )
+    table.loc[::5, "age"], table.loc[1::7, "job"] = np.nan, None
+    return table
+
+
+def outputs_for(classes):
+    return 1 if classes == 2 else classes
+
+
+def encode(table, train):
+    """The features and class numbers of `table`, by what scikit-learn learns from `train`.
+
+    A user is one-hot encoded too, which makes an embedding a part of the linear model.
+    """
+    parts = [np.nan_to_num(StandardScaler().fit(train[["age"]]).transform(table[["age"]]))]
+    for name in ("job", "user"):
+        encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+        known = encoder.fit(train[[name]].dropna()).transform(table[[name]])
+        parts += [1 - known.sum(1, keepdims=True), known]
+    return np.hstack(parts), np.searchsorted(sorted(set(train["kind"])), table["kind"])
+
+
+def logits_after(fits, table, loss="ce", batch_size=4):
+    """What `Kit.tabular` predicts for `table` after an epoch on each table of `fits`, in order."""
+    x, y = encode(pd.concat(fits), fits[0])
+    ends = np.cumsum(list(map(len, fits)))
+    batches = [
+        end - len(rows) + batch
+        for rows, end in zip(fits, ends, strict=True)
+        for batch in in_order(len(rows), batch_size)
+    ]
+    weights, bias = descend(np.zeros((x.shape[1], outputs_for(y.max() + 1))), x, y, loss, batches)
+    return encode(table, fits[0])[0] @ weights + bias
 
 
 def loss_and_slope(loss, output, y, row_weights=None):

@@ -1,6 +1,9 @@
+from functools import partial
+
 import torch
 from torch import nn
 
+from orca.data import TabularPreprocessor
 from orca.learn.metrics import AUC, MAE, Accuracy
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback
@@ -42,6 +45,20 @@ class Tokens(nn.Module):
 class TotalAndTokens(nn.Module):
     def forward(self, x):
         return x.sum(1), {"ends": x[:, [0, -1]], "tokens": 2 * x}
+
+
+class Tabular(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        outputs = reference.outputs_for(config["num_classes"])
+        self.linear = nn.Linear(config["num_features"], outputs)
+        self.embedding = nn.Embedding(config["vocab_sizes"]["user"], outputs)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, features, user):
+        assert (features.dtype, user.dtype, user.ndim) == (torch.float32, torch.int64, 1)
+        return self.linear(features) + self.embedding(user)
 
 
 FUNCTIONS = {
@@ -110,6 +127,11 @@ class TorchKit(Kit):
         parts = {"model": model, "optimizer": torch.optim.SGD, "loss": rmse, "metrics": [rmse]}
         return self.estimator(workers, config={"lr": rate}, **parts)
 
+    def tabular(self, loss, *, workers=2, **arguments):
+        parts = {"model": Tabular, "optimizer": partial(torch.optim.SGD, lr=0.1)}
+        parts |= {"loss": LOSSES[loss], "preprocessor": TabularPreprocessor(ids=["user"])}
+        return self.estimator(workers, **parts | arguments)
+
     def function(self, name, *, workers=2):
         return self.estimator(workers, model=FUNCTIONS[name])
 
@@ -117,7 +139,7 @@ class TorchKit(Kit):
         return [p.detach().numpy().T for p in estimator.get_model().parameters()]
 
     def fit(self, estimator, data, loss=None, **arguments):
-        names = {"train_loss": "loss", "batch_count": "steps", "val_loss": "val_loss"}
+        names = {"loss": "loss", "batch_count": "steps", "val_loss": "val_loss"}
         names["restarts"] = "restarts"
         return [
             {name: stats[key] for key, name in names.items() if key in stats}
@@ -127,7 +149,7 @@ class TorchKit(Kit):
     def evaluate(self, estimator, data, **arguments):
         results = estimator.evaluate(data, **arguments)
         del results["num_samples"]
-        return {name.removeprefix("val_"): float(value) for name, value in results.items()}
+        return {name: float(value) for name, value in results.items()}
 
     def failing(self, rank, step, action):
         return Failing(rank, step, action)

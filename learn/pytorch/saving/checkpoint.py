@@ -1,4 +1,7 @@
-"""Reads and writes the file of a torch estimator's state. docs/saving.md describes the format."""
+"""Reads and writes the file of a torch estimator's state.
+
+docs/reference/saving.md describes the format.
+"""
 
 import copy
 import io
@@ -7,30 +10,40 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import nn
 
+from learn.data.preprocessor import FittedPreprocessor
 from learn.errors import CheckpointError
+from learn.preprocessing import saving as preprocessors
 from learn.pytorch.adapters.compiled import with_plain_keys
 from learn.pytorch.saving.state_dicts import EXTRAS, PARTS, dumps, parts_of
+from learn.state import stored_code
 from learn.state.archive import FileFormat, is_zip, verify_checksums
 from learn.state.snapshot import Snapshot, StateHandle
 
 FORMAT = FileFormat(
-    version=2, has_row_order=True, written_by="torch.save", remedy="Load another copy."
+    version=3, has_row_order=True, written_by="torch.save", remedy="Load another copy."
 )
-_METADATA_ATTRIBUTE = "orca_metadata"  # A file of a whole module has its metadata here.
+# Version 3 only adds the preprocessor. A file without one stays readable for older releases.
+_FORMAT_WITHOUT_PREPROCESSOR = replace(FORMAT, version=2)
+# A file of a whole module has its metadata in the first of these attributes. With a preprocessor,
+# it has a whole header in the second instead.
+_METADATA_ATTRIBUTE, _HEADER_ATTRIBUTE = "orca_metadata", "orca_header"
 # Safe loading needs these for an array of numbers, such as a scheduler's table of rates.
 _ARRAY_GLOBALS: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0]]
 _ARRAY_GLOBALS += [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
 
 
-def to_state_dict(snapshot: Snapshot) -> dict[str, Any]:
+def to_state_dict(
+    snapshot: Snapshot, preprocessor: FittedPreprocessor | None = None
+) -> dict[str, Any]:
     """Returns the dict that `get_state_dict` gives the user."""
-    saved = parts_of(snapshot)
-    return {"epoch": snapshot.epoch} | _select(saved, *PARTS, *EXTRAS)
+    saved = {"epoch": snapshot.epoch} | _select(parts_of(snapshot), *PARTS, *EXTRAS)
+    if preprocessor is not None:
+        saved["orca"] = {"metadata": dict(snapshot.metadata), **_header_for(preprocessor)}
+    return saved
 
 
 def weights_of(snapshot: Snapshot) -> Snapshot:
@@ -63,16 +76,45 @@ def _select(saved: Mapping[str, Any], *parts: str) -> dict[str, Any]:
     return {part: saved[part] for part in parts if saved.get(part) is not None}
 
 
-def to_file(snapshot: Snapshot) -> bytes:
+def to_file(snapshot: Snapshot, preprocessor: FittedPreprocessor | None = None) -> bytes:
     """Returns the content of the file that `Estimator.save` writes."""
     header = {
-        **FORMAT.header(),
+        **_header_for(preprocessor),
         "seed": snapshot.seed,
         "global_step": snapshot.global_step,
         "history": list(snapshot.history),
         "metadata": dict(snapshot.metadata),
     }
     return dumps(_without_numpy_scalars({**to_state_dict(snapshot), "orca": header}))
+
+
+def with_preprocessor(content: bytes, preprocessor: FittedPreprocessor) -> bytes:
+    """Adds the preprocessor to a file that one of the estimator's own workers has made."""
+    saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
+    return dumps(saved | {"orca": saved["orca"] | _header_for(preprocessor)})
+
+
+def preprocessor_in(saved: Any, source: str, *, trusted: bool) -> FittedPreprocessor | None:
+    """Returns the preprocessor of an object that `from_state_dict` accepts, if it has one."""
+    if (content := _header_of(saved).get("preprocessor")) is None:
+        return None
+    return preprocessors.from_bytes(content.cpu().numpy().tobytes(), source, trusted=trusted)
+
+
+def _header_for(preprocessor: FittedPreprocessor | None) -> dict[str, Any]:
+    """Returns the entries of a header that hold the file's version and its preprocessor."""
+    if preprocessor is None:
+        return _FORMAT_WITHOUT_PREPROCESSOR.header()
+    # torch.save stores a tensor's bytes as they are, but would encode a bytes object as text.
+    content = torch.frombuffer(bytearray(preprocessors.to_bytes(preprocessor)), dtype=torch.uint8)
+    return {**FORMAT.header(), "preprocessor": content}
+
+
+def _header_of(saved: Any) -> Mapping[str, Any]:
+    if not isinstance(saved, nn.Module):
+        return saved.get("orca", {}) if "models" in saved else {}
+    attributes = vars(saved)
+    return attributes.get(_HEADER_ATTRIBUTE, {"metadata": attributes.get(_METADATA_ATTRIBUTE, {})})
 
 
 def state_to_file(snapshot: Snapshot) -> bytes | None:
@@ -104,13 +146,30 @@ def state_from_file(content: bytes, path: str) -> bytes:
         return dumps(read(content, path, trusted=False))
 
 
-def module_file(module: nn.Module, metadata: Mapping[str, Any]) -> bytes:
+def module_file(
+    module: nn.Module, metadata: Mapping[str, Any], preprocessor: FittedPreprocessor | None = None
+) -> bytes:
     """Returns the content of a file that holds a whole pickled module."""
-    setattr(module, _METADATA_ATTRIBUTE, dict(metadata))
-    # With cloudpickle, a class from a notebook or a script travels with the file.
+    if preprocessor is None:
+        setattr(module, _METADATA_ATTRIBUTE, dict(metadata))
+    else:
+        # Older releases check no version in such a file. They fail on this None, and so cannot
+        # load the weights without their preprocessor.
+        setattr(module, _METADATA_ATTRIBUTE, None)
+        setattr(
+            module, _HEADER_ATTRIBUTE, {"metadata": dict(metadata), **_header_for(preprocessor)}
+        )
+    # With this pickler, a class from a notebook or a script travels with the file.
     buffer = io.BytesIO()
-    torch.save(module, buffer, pickle_module=cloudpickle)
+    torch.save(module, buffer, pickle_module=stored_code)
     return buffer.getvalue()
+
+
+def without_header(module: nn.Module) -> nn.Module:
+    """Removes the attributes that `module_file` added to the module, and returns the module."""
+    for name in (_METADATA_ATTRIBUTE, _HEADER_ATTRIBUTE):
+        vars(module).pop(name, None)
+    return module
 
 
 def _without_numpy_scalars(value: Any) -> Any:
@@ -160,8 +219,7 @@ def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
     `seed` is used if the saved object has none.
     """
     if isinstance(saved, nn.Module):
-        metadata = vars(saved).pop(_METADATA_ATTRIBUTE, {})
-        saved = {"models": [saved.state_dict()], "orca": {"metadata": metadata}}
+        saved = {"models": [saved.state_dict()], "orca": _header_of(saved)}
     is_mapping = isinstance(saved, Mapping) and len(saved) > 0
     if is_mapping and "models" not in saved and any(map(torch.is_tensor, saved.values())):
         saved = {"models": [saved]}
@@ -172,7 +230,7 @@ def from_state_dict(saved: Any, source: str, seed: int) -> Snapshot:
             "gave, or a module's state_dict()."
         )
     saved = {**saved, "models": list(map(with_plain_keys, saved["models"]))}
-    header = saved.get("orca", {})
+    header = _header_of(saved)
     FORMAT.check_version(header, source)
     return Snapshot(
         seed=header.get("seed", seed),

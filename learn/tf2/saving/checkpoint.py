@@ -1,7 +1,7 @@
 """orca's own checkpoint format for Keras: NumPy arrays and a JSON index in a zip.
 
 Reading it runs no code. A snapshot's `state` is such a zip with the model's state alone, and a file
-adds the training progress to its index. docs/saving.md describes the keys.
+adds the training progress to its index. docs/reference/saving.md describes the keys.
 """
 
 import pickle
@@ -12,25 +12,30 @@ from typing import Any
 
 import numpy as np
 
+from learn.data.preprocessor import FittedPreprocessor
 from learn.errors import CheckpointError
+from learn.preprocessing import saving as preprocessors
 from learn.state.archive import Archive, ZipFormat
 from learn.state.snapshot import Snapshot, StateHandle
 from learn.tf2.saving.model_state import ModelState
 from learn.tf2.saving.optimizers import OptimizerState
 
 _FILE_FORMAT = ZipFormat(
-    version=2,
+    version=3,
     index_name="orca-keras.json",
     has_row_order=True,
     written_by="save_checkpoint",
     remedy="Load another copy. For a file of Keras's own, use load or load_weights.",
 )
-_STATE_FORMAT = replace(_FILE_FORMAT, has_row_order=False)
+# Version 3 only adds the preprocessor. A file without one stays readable for older releases.
+_FORMAT_WITHOUT_PREPROCESSOR = replace(_FILE_FORMAT, version=2)
+_STATE_FORMAT = replace(_FORMAT_WITHOUT_PREPROCESSOR, has_row_order=False)
+_PREPROCESSOR_MEMBER = "preprocessor.zip"
 
 
 def pack(state: ModelState) -> StateHandle:
     """Returns what a snapshot holds as its `state`."""
-    return StateHandle(_write(_STATE_FORMAT, state))
+    return StateHandle(_STATE_FORMAT.pack(*_encode(state)))
 
 
 def state_of(snapshot: Snapshot) -> ModelState:
@@ -54,17 +59,35 @@ def with_optimizers_of(other: Snapshot, snapshot: Snapshot) -> Snapshot:
     return replace(snapshot, state=pack(state))
 
 
-def to_file(snapshot: Snapshot) -> bytes:
-    """Returns the content of the file that `save_checkpoint` writes."""
-    return _write(
-        _FILE_FORMAT,
-        state_of(snapshot),
-        seed=snapshot.seed,
-        epoch=snapshot.epoch,
-        global_step=snapshot.global_step,
-        history=snapshot.history,
-        metadata=dict(snapshot.metadata),
-    )
+def to_file(snapshot: Snapshot, preprocessor: FittedPreprocessor | None = None) -> bytes:
+    """Returns the content of the file that `save_checkpoint` writes.
+
+    A snapshot with no state gives the record for a file of Keras's `ModelCheckpoint`, which holds
+    only the metadata and the preprocessor.
+    """
+    index, members = _encode(state_of(snapshot))
+    index |= {
+        "seed": snapshot.seed,
+        "epoch": snapshot.epoch,
+        "global_step": snapshot.global_step,
+        "history": snapshot.history,
+        "metadata": dict(snapshot.metadata),
+    }
+    if preprocessor is None:
+        return _FORMAT_WITHOUT_PREPROCESSOR.pack(index, members)
+    index |= {"preprocessor": _PREPROCESSOR_MEMBER, "has_state": snapshot.state is not None}
+    content = preprocessors.to_bytes(preprocessor)
+    return _FILE_FORMAT.pack(index, {**members, _PREPROCESSOR_MEMBER: content})
+
+
+def preprocessor_in(content: bytes, path: str, *, trusted: bool) -> FittedPreprocessor | None:
+    """Returns the preprocessor in a file that `from_file` reads, if it has one."""
+    if not is_checkpoint(content):
+        return None
+    with _FILE_FORMAT.open(content, path) as archive:
+        if (member := archive.index.get("preprocessor")) is None:
+            return None
+        return preprocessors.from_bytes(archive.read(member), path, trusted=trusted)
 
 
 def is_checkpoint(content: bytes) -> bool:
@@ -85,7 +108,7 @@ def from_file(content: bytes, path: str, seed: int, *, trusted: bool) -> Snapsho
                 global_step=int(archive.index["global_step"]),
                 history=tuple(archive.index["history"]),
                 metadata=archive.index.get("metadata", {}),
-                state=pack(_read(archive)),
+                state=pack(_read(archive)) if archive.index.get("has_state", True) else None,
             )
     if not trusted:
         raise CheckpointError(
@@ -97,12 +120,13 @@ def from_file(content: bytes, path: str, seed: int, *, trusted: bool) -> Snapsho
         return Snapshot(seed=seed, state=pack(ModelState(weights=weights)))
 
 
-def to_record(snapshot: Snapshot) -> bytes:
+def to_record(snapshot: Snapshot, preprocessor: FittedPreprocessor | None) -> bytes:
     """Returns a checkpoint without weights, which orca adds to a file in Keras's own format.
 
     Keras saves no epoch or seed, and the optimizer's state only for some formats and models.
     """
-    return to_file(replace(snapshot, state=pack(replace(state_of(snapshot), weights=[]))))
+    state = pack(replace(state_of(snapshot), weights=[]))
+    return to_file(replace(snapshot, state=state), preprocessor)
 
 
 def merge_record(record: Snapshot, loaded: Snapshot, path: str, ignored: Sequence[str]) -> Snapshot:
@@ -126,7 +150,8 @@ def merge_record(record: Snapshot, loaded: Snapshot, path: str, ignored: Sequenc
     return replace(weights_of(loaded), metadata=record.metadata)
 
 
-def _write(file_format: ZipFormat, state: ModelState, **progress: Any) -> bytes:
+def _encode(state: ModelState) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Returns the index and the members of a zip that holds the state."""
     members: dict[str, np.ndarray] = {}
 
     def add_arrays(folder: str, arrays: list[np.ndarray]) -> list[str]:
@@ -137,7 +162,6 @@ def _write(file_format: ZipFormat, state: ModelState, **progress: Any) -> bytes:
         return names
 
     index = {
-        **progress,
         "weights": add_arrays("weights", state.weights),
         "optimizers": [
             vars(optimizer) | {"values": add_arrays(f"optimizers/{number}", optimizer.values)}
@@ -149,7 +173,7 @@ def _write(file_format: ZipFormat, state: ModelState, **progress: Any) -> bytes:
         "attributes": state.attributes,
         "settings": state.settings,
     }
-    return file_format.pack(index, members)
+    return index, members
 
 
 def _read(archive: Archive) -> ModelState:

@@ -9,7 +9,7 @@ import json
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -98,6 +98,19 @@ def with_record(files: Files, record: bytes) -> Files:
     return files | {_record_name(files): record}
 
 
+def with_records(files: Mapping[str, bytes], record: Callable[[], bytes]) -> dict[str, bytes]:
+    """Adds orca's record to each model among the files of a callback, which are keyed by path."""
+    complete = dict(files)
+    for path, content in files.items():
+        if path.endswith((".keras", *HDF5_SUFFIXES)):
+            complete[path] = containers.with_record(content, record())
+        elif path.endswith(_SAVED_MODEL):
+            complete[f"{path.removesuffix(_SAVED_MODEL)}/{containers.RECORD_NAME}"] = record()
+        elif path.endswith(".index") and not path.endswith("/variables/variables.index"):
+            complete[f"{path.removesuffix('.index')}.{containers.RECORD_NAME}"] = record()
+    return complete
+
+
 def record_of(files: Files) -> bytes | None:
     return containers.record_of(files[""]) if "" in files else files.get(_record_name(files))
 
@@ -124,7 +137,7 @@ class SavedModel:
             library = KERAS_2 if version.startswith("2.") else KERAS_3
             keras = importlib.import_module(library)
             custom_objects = {**keras.utils.get_custom_objects(), **(self.custom_objects or {})}
-            if not self.trusted and (code := _find_code(config, custom_objects)):
+            if not self.trusted and (code := find_code(config, custom_objects)):
                 raise CheckpointError(
                     f"{self.source} holds {code}, and loading it runs code that the file chooses. "
                     "Pass trusted=True if you trust its source, or name your own classes and "
@@ -153,7 +166,7 @@ class SavedModel:
         return suffix, *containers.version_and_config(content)
 
 
-def _find_code(config: Any, custom_objects: Mapping[str, Any]) -> str | None:
+def find_code(config: Any, custom_objects: Mapping[str, Any]) -> str | None:
     """Describes the first thing in a model's configuration that would run code, if there is one.
 
     Keras's safe mode is not enough, since that of tf_keras skips HDF5 files and imports any module.
@@ -174,7 +187,7 @@ def _find_code(config: Any, custom_objects: Mapping[str, Any]) -> str | None:
         if is_foreign and not is_stock_function and name not in custom_objects:
             return f"a reference to {module}.{name}"
     members = config.values() if isinstance(config, dict) else config
-    return next(filter(None, (_find_code(member, custom_objects) for member in members)), None)
+    return next(filter(None, (find_code(member, custom_objects) for member in members)), None)
 
 
 @contextmanager

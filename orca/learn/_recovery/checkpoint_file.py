@@ -1,9 +1,12 @@
-"""Stores a resume point as a file, and reads it back. docs/recovery.md describes the format."""
+"""Stores a resume point as a file, and reads it back.
+
+docs/reference/saving.md describes the format.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,7 +16,9 @@ from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import FitPosition, Snapshot, StateHandle
 from orca.learn._recovery.identity import RunIdentity
 
-_FORMAT = ZipFormat(version=2, has_row_order=True, index_name="orca-checkpoint.json")
+_FORMAT = ZipFormat(version=3, has_row_order=True, index_name="orca-checkpoint.json")
+# Version 3 only adds the hash of the run's preprocessor, which is stored in a file of its own.
+_FORMAT_WITHOUT_PREPROCESSOR = replace(_FORMAT, version=2)
 # The index stores these fields under their own names. It calls a snapshot's position "bookmark",
 # and the position's worker states "notes".
 _SNAPSHOT_FIELDS = ("seed", "epoch", "global_step", "history", "metadata")
@@ -34,10 +39,14 @@ class Checkpoint(NamedTuple):
 
     point: ResumePoint
     identity: RunIdentity | None  # None in format 1, and in the checkpoint of a tuning trial
+    preprocessor_hash: str | None = None
 
 
 def pack(
-    point: ResumePoint, state_format: StateFormat, identity: RunIdentity | None = None
+    point: ResumePoint,
+    state_format: StateFormat,
+    identity: RunIdentity | None = None,
+    preprocessor_hash: str | None = None,
 ) -> bytes:
     """Returns the content of a checkpoint file."""
     part_names: dict[bytes, str] = {}  # by content, so that equal parts are stored once
@@ -69,7 +78,10 @@ def pack(
         "start": encode_snapshot(point.epoch_start),
         "midway": point.midway and encode_snapshot(point.midway),
     }
-    return _FORMAT.pack(index, {name: content for content, name in part_names.items()})
+    parts = {name: content for content, name in part_names.items()}
+    if preprocessor_hash is None:
+        return _FORMAT_WITHOUT_PREPROCESSOR.pack(index, parts)
+    return _FORMAT.pack(index | {"preprocessor": preprocessor_hash}, parts)
 
 
 def unpack(content: bytes, path: str, state_format: StateFormat) -> Checkpoint:
@@ -112,7 +124,7 @@ def unpack(content: bytes, path: str, state_format: StateFormat) -> Checkpoint:
             midway=index["midway"] and decode_snapshot(index["midway"]),
             order=index["data"],
         )
-        return Checkpoint(point, _identity_of(index))
+        return Checkpoint(point, _identity_of(index), index.get("preprocessor"))
 
 
 def unpack_identity(content: bytes, path: str) -> RunIdentity | None:

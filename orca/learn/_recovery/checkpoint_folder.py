@@ -7,7 +7,9 @@ import re
 import threading
 from dataclasses import dataclass
 
+from learn.data.preprocessor import FittedPreprocessor
 from learn.errors import CheckpointError
+from learn.preprocessing import saving as preprocessors
 from learn.state.resume_point import ResumePoint
 from orca.data import storage
 from orca.data.storage import Location
@@ -68,6 +70,16 @@ class CheckpointFolder:
     def read(self, file: CheckpointFile) -> Checkpoint:
         return unpack(storage.read(file.location), file.location.redacted, self._state_format)
 
+    def read_preprocessor(self, run_id: str) -> FittedPreprocessor:
+        """Returns the fitted preprocessor that a run's checkpoints were trained with."""
+        location = self._preprocessor_location(run_id)
+        if not storage.is_file(location):
+            raise CheckpointError(
+                f"The saved run cannot be resumed, because its preprocessor {location.redacted} "
+                "is missing. Restore that file, or call fit without resume=True."
+            )
+        return preprocessors.from_bytes(storage.read(location), location.redacted)
+
     def write_soon(self, run: Run, point: ResumePoint) -> None:
         """Queues a checkpoint, in place of any older one of the same run that is still queued."""
         with self._lock:
@@ -126,16 +138,27 @@ class CheckpointFolder:
             run_id=run.id,
             is_finished=point.is_finished,
         )
-        storage.write(file.location, pack(point, self._state_format, run.identity))
+        location = self._preprocessor_location(run.id)
+        if run.preprocessor is not None and not storage.is_file(location):
+            storage.write(location, preprocessors.to_bytes(run.preprocessor))
+        content = pack(point, self._state_format, run.identity, run.preprocessor_hash)
+        storage.write(file.location, content)
         return [file, *older]
+
+    def _preprocessor_location(self, run_id: str) -> Location:
+        """Returns the one file in which all of a run's checkpoints have their preprocessor."""
+        return self.location / f"{run_id}.preprocessor"
 
     def _prune(self, files: list[CheckpointFile]) -> None:
         """Keeps the newest few checkpoints, and the newest of every unfinished run."""
         newest = newest_by_run(files)
         try:
             for file in reversed(files[_NEWEST_TO_KEEP:]):
-                if file.is_finished or file is not newest[file.run_id]:
+                is_last_of_run = file is newest[file.run_id]
+                if file.is_finished or not is_last_of_run:
                     storage.remove(file.location)
+                if file.is_finished and is_last_of_run:
+                    storage.remove(self._preprocessor_location(file.run_id))
             if not self._has_removed_temporary_files:
                 self._has_removed_temporary_files = True
                 storage.remove_temporary_files(self.location)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from learn.data.preprocessor import FittedPreprocessor
+from learn.preprocessing import saving as preprocessors
 from orca.learn._recovery.digest import digest
 
 _START_KEY = "the weights that were loaded or trained first"
@@ -59,6 +62,18 @@ class Run:
 
     id: str  # tells apart two runs with the same identity
     identity: RunIdentity
+    # What the run's preprocessor has learnt. A function learns nothing, and is not kept here.
+    preprocessor: FittedPreprocessor | None = None
+
+    @cached_property
+    def preprocessor_hash(self) -> str | None:
+        return None if self.preprocessor is None else preprocessor_hash(self.preprocessor)
+
+
+def preprocessor_hash(preprocessor: FittedPreprocessor) -> str:
+    """Returns a hash of what a preprocessor has learnt, or of its code if it is a function."""
+    function = preprocessor.function
+    return preprocessors.digest(preprocessor) if function is None else digest(function)
 
 
 def config_settings(config: Mapping[Any, Any]) -> dict[str, Any]:

@@ -10,9 +10,11 @@ from typing import Any
 
 from learn.data.columns import Selection
 from learn.errors import ArgumentError
+from learn.prediction import schema
+from orca.data._blocks.blocks import Blocks
 from orca.data._convert.selection import ColumnArguments, as_argument
 
-_KEYS = ("feature_cols", "label_cols", "transform")
+_KEYS = ("feature_cols", "label_cols", "transform", schema.METADATA_KEY)
 
 
 class Omitted(Enum):
@@ -27,9 +29,9 @@ class Omitted(Enum):
 OMITTED = Omitted.OMITTED
 
 
-def metadata_of(selection: Selection | None) -> dict[str, Any]:
-    """Returns the metadata of a fit on these columns. A data creator has no selection."""
-    if selection is None:
+def metadata_of(selection: Selection | None, blocks: Blocks | None) -> dict[str, Any]:
+    """Returns the metadata of a fit on these columns and rows. A data creator has neither."""
+    if selection is None or blocks is None:
         return {}
     transform = selection.transform
     name = None if transform is None else getattr(transform, "__name__", type(transform).__name__)
@@ -37,6 +39,9 @@ def metadata_of(selection: Selection | None) -> dict[str, Any]:
         "feature_cols": as_argument(selection.features),
         "label_cols": as_argument(selection.labels),
         "transform": name,
+        schema.METADATA_KEY: schema.InputSchema.of(
+            selection, blocks.schema, blocks.stats
+        ).to_json(),
     }
 
 

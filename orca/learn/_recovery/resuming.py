@@ -54,14 +54,19 @@ def find_resume_point(
             candidates[run_id] = saved
 
     def preference(run_id: str) -> tuple[bool, bool, bool, int]:
-        point, saved_identity = candidates[run_id]
+        point, saved_identity, _ = candidates[run_id]
         has_same_code = saved_identity is None or not identity.changed_code(saved_identity)
         steps = (point.latest or point.epoch_start).global_step
         return run_id == wanted.id, not point.is_finished, has_same_code, steps
 
     if candidates:
         run_id = max(candidates, key=preference)
-        return Run(run_id, identity), candidates[run_id].point
+        saved, preprocessor = candidates[run_id], wanted.preprocessor
+        # Equal rows and settings give an equal preprocessor, unless something such as Spark's time
+        # zone has changed. The saved weights then need the one that they were trained with.
+        if saved.preprocessor_hash != wanted.preprocessor_hash:
+            preprocessor = folder.read_preprocessor(run_id)
+        return Run(run_id, identity, preprocessor), saved.point
     if files:
         _LOG.warning(
             "resume=True starts a new run in %s, because %s.",

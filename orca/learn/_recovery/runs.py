@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
+from learn.data.preprocessor import FittedPreprocessor
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from orca.data.storage import Location
@@ -33,6 +34,11 @@ class RunTracker:
         self._run: Run | None = None
         self._is_finished = False
 
+    @property
+    def preprocessor(self) -> FittedPreprocessor | None:
+        """What the current run's preprocessor has learnt, which a resumed run may have brought."""
+        return None if self._run is None else self._run.preprocessor
+
     def forget_run(self) -> None:
         """Makes the next fit a new run. Call it when loaded weights replace the estimator's."""
         self._run = None
@@ -48,7 +54,7 @@ class RunTracker:
         """
         identity = job.identity(start_hash)
         continued_run = self._run_continued_by(identity)
-        self._run = continued_run or Run(secrets.token_hex(4), identity)
+        self._run = continued_run or Run(secrets.token_hex(4), identity, job.learnt_preprocessor)
         if job.request.resume:
             self.flush()
             found = find_resume_point(
@@ -100,7 +106,7 @@ class RunTracker:
         identity = identity.with_start_of(last)
         if identity.changed_settings(last) or (self._is_finished and identity.changed_code(last)):
             return None
-        return Run(self._run.id, identity)
+        return replace(self._run, identity=identity)
 
 
 class CheckpointListener(FitListener):

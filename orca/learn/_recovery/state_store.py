@@ -47,6 +47,11 @@ class StateStore(FitListener):
         return self._latest or self._snapshot
 
     @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The metadata of the current fit, or between fits that of the estimator's state."""
+        return self._metadata or self._snapshot.metadata
+
+    @property
     def has_resume_point(self) -> bool:
         """Whether `begin` has been called for the current fit."""
         return self._point is not None

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 
 from learn.distributed.channel import File
 from learn.errors import CheckpointError
@@ -22,11 +23,13 @@ class FileWriter(FitListener):
     at the end.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, complete: Callable[[File], File] = lambda file: file) -> None:
+        """`complete` adds to each file what only the driver has, such as the preprocessor."""
+        self._complete = complete
         self._queue: deque[File] = deque()
 
     def on_file(self, file: File) -> None:
-        self._queue.append(file)
+        self._queue.append(self._complete(file))
         if len(self._queue) == 1 and (error := self._write_queue()):
             _LOG.warning("A callback's file was not written, and orca will try again. %s", error)
         elif self._queued_bytes() > _MAX_QUEUED_BYTES:

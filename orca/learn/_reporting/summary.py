@@ -18,16 +18,14 @@ _MAX_SETTING_LENGTH = 60
 
 
 def summary_table(
-    spec: EstimatorSpec, snapshot: Snapshot, shape: WorkerShape, *, in_full: bool
+    spec: EstimatorSpec, snapshot: Snapshot, shape: WorkerShape | None, *, in_full: bool
 ) -> SummaryTable:
     """Returns the table. The full one reads all the weights, which is too slow for a `repr`."""
-    resources = pluralize(shape.cores, "core")
-    if shape.gpus:
-        resources += f" and {pluralize(shape.gpus, 'GPU')}"
     epochs, steps = pluralize(snapshot.epoch, "epoch"), pluralize(snapshot.global_step, "step")
     rows = {
         "backend": spec.factory.strategy.title,
-        "workers": f"{shape.workers}, with {resources} each, on {pluralize(shape.nodes, 'node')}",
+        "workers": "" if shape is None else _format_workers(shape),
+        "preprocessor": _format_preprocessor(spec),
         "trained": f"{epochs}, {steps}",
     }
     if in_full:
@@ -42,6 +40,21 @@ def summary_table(
         }
     title = f"{spec.framework.name} Estimator"
     return SummaryTable(title, {name: text for name, text in rows.items() if text})
+
+
+def _format_workers(shape: WorkerShape) -> str:
+    resources = pluralize(shape.cores, "core")
+    if shape.gpus:
+        resources += f" and {pluralize(shape.gpus, 'GPU')}"
+    return f"{shape.workers}, with {resources} each, on {pluralize(shape.nodes, 'node')}"
+
+
+def _format_preprocessor(spec: EstimatorSpec) -> str:
+    if (fitted := spec.fitted) is None:
+        return "not fitted yet" if spec.awaits_fit else ""
+    if fitted.function is not None:
+        return getattr(fitted.function, "__name__", type(fitted.function).__name__)
+    return f"fitted on {pluralize(len(fitted.columns), 'column')}"
 
 
 def _format_config(config: Mapping[str, Any]) -> str:

@@ -1,11 +1,9 @@
 """Trains PyTorch models."""
 
-from importlib.util import find_spec
+# ruff: noqa: E402
+from ray_context.environment import extras
 
-if not (find_spec("torch") and find_spec("torchmetrics")):
-    raise ModuleNotFoundError(
-        "orca.learn.pytorch needs torch and torchmetrics. Install orca-estimator[torch]."
-    )
+extras.require("orca.learn.pytorch", "torch", "torchmetrics", "ray", extra="torch")
 
 from learn.pytorch.adapters.operator import TrainingOperator
 from orca._ported.paths import old_names

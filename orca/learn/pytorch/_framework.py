@@ -8,6 +8,8 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from learn.data.columns import Selection
+from learn.data.preprocessor import FittedPreprocessor
+from learn.distributed.channel import File
 from learn.errors import ArgumentError
 from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.metrics.meters import Stats
@@ -70,9 +72,14 @@ class TorchFramework(Framework):
                     f"all the data, which is then split for you, not {sampler!r}."
                 )
 
-    def to_file(self, snapshot: Snapshot, model: ModelDescription) -> bytes:
+    def to_file(
+        self, snapshot: Snapshot, model: ModelDescription, preprocessor: FittedPreprocessor | None
+    ) -> bytes:
         metadata = {OPTIMIZER_SETTINGS: model.optimizer_settings, **snapshot.metadata}
-        return checkpoint.to_file(replace(snapshot, metadata=metadata))
+        return checkpoint.to_file(replace(snapshot, metadata=metadata), preprocessor)
+
+    def add_preprocessor(self, file: File, preprocessor: FittedPreprocessor, fit: Snapshot) -> File:
+        return replace(file, content=checkpoint.with_preprocessor(file.content, preprocessor))
 
     def fit_metadata(
         self, model_spec: TorchSpec, options: Options, model: ModelDescription

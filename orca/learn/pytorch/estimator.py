@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from learn import metric_names
 from learn.data.columns import Transform
 from learn.pytorch.adapters.operator import TrainingOperator
 from learn.pytorch.callbacks import Callback
@@ -28,6 +29,7 @@ from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
 from orca.learn._estimator import BaseEstimator
 from orca.learn._fit_request import FitRequest
+from orca.learn._loading import spec_after_loading
 from orca.learn._recovery import loaded_settings
 from orca.learn._recovery.last_fit import OMITTED, Omitted, inputs_in
 from orca.learn._spec import EstimatorSpec
@@ -81,6 +83,7 @@ class Estimator(BaseEstimator):
         accumulate_steps: int = 1,
         clip_grad_norm: float | None = None,
         sync_batch_norm: bool = True,
+        preprocessor: Any = None,
     ) -> Estimator:
         """Makes an estimator sized from the active context. No worker starts until one is needed.
 
@@ -119,6 +122,11 @@ class Estimator(BaseEstimator):
             clip_grad_norm: The largest norm of an optimizer's gradients, over the global batch.
             sync_batch_norm: BatchNorm uses the statistics of the global batch. With False, each
                 worker uses its own rows, which is faster but depends on the number of workers.
+            preprocessor: Turns raw columns into the model's inputs in `fit`, `evaluate` and
+                `predict`, and is saved with the model. It is an `orca.data.TabularPreprocessor`,
+                which the first `fit` fits on its training rows, or a function of a batch as for
+                `transform`. With a `TabularPreprocessor`, the creators also find `num_features`,
+                `vocab_sizes` and `num_classes` in their config.
         """
         creators = _calls.merge_creators(
             training_operator_cls,
@@ -151,19 +159,20 @@ class Estimator(BaseEstimator):
             log_to_driver=log_to_driver,
             use_gpu=use_gpu,
         ).validated()
-        return EstimatorSpec(
+        spec = EstimatorSpec(
             estimator_class=Estimator,
             framework=TorchFramework(),
             model_spec=model_spec,
             factory=factory,
             seed=arguments.seed(seed),
             worker_settings=worker_settings,
-            worker_shape=worker_settings.shape(),  # This refuses workers that can never fit.
+            worker_shape=worker_settings.shape_if_known(),  # It refuses workers that cannot fit.
             model_dir=None if model_dir is None else storage.resolve(model_dir),
             log_level=arguments.count("log_level", log_level, least=0),
             sync_stats=arguments.flag("sync_stats", sync_stats),
             random_parameters=description.drawn_places(model_spec.model),
-        ).build()
+        )
+        return spec.with_preprocessor(preprocessor).build()
 
     from_mmcv = staticmethod(left_out.refusing("MMCV"))
 
@@ -238,7 +247,7 @@ class Estimator(BaseEstimator):
         )
         listeners = listeners_of(options.callbacks, self._fit_context(request))
         by_epoch = self._trainer.fit(request, listeners)
-        return [self._results(by_rank, reduce_results) for by_rank in by_epoch]
+        return [self._results(ranks, reduce_results, metric_names.of_fit) for ranks in by_epoch]
 
     def evaluate(
         self,
@@ -256,7 +265,7 @@ class Estimator(BaseEstimator):
         allow_nan: bool = False,
         info: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Returns `num_samples`, `val_loss` and each metric, over all rows.
+        """Returns `num_samples`, `loss` and each metric, such as `auc`, over all rows.
 
         The other arguments are those of `fit`.
 
@@ -283,7 +292,7 @@ class Estimator(BaseEstimator):
             options=options,
             bar=_calls.shows_bar(spec, options.callbacks),
         )
-        return self._results(by_rank, reduce_results)
+        return self._results(by_rank, reduce_results, metric_names.of_torch_evaluation)
 
     def predict(
         self,
@@ -313,6 +322,7 @@ class Estimator(BaseEstimator):
         """
         spec = self._model_spec
         _calls.require(spec, "predict", "model")
+        self._trainer.check_fitted()
         options = Options(callbacks=_calls.callback_list(callbacks))
         batch_size = arguments.count("batch_size", batch_size)
         return self._predictor.predict(
@@ -338,11 +348,15 @@ class Estimator(BaseEstimator):
 
         The last two are present only if the estimator has their state.
         """
-        return checkpoint.to_state_dict(self._trainer.snapshot_with_state())
+        return checkpoint.to_state_dict(
+            self._trainer.snapshot_with_state(), self._trainer.spec.fitted
+        )
 
-    def load_state_dict(self, state_dict: dict[str, Any], blocking: bool = True) -> None:
+    def load_state_dict(
+        self, state_dict: dict[str, Any], blocking: bool = True, *, trusted: bool = False
+    ) -> None:
         """Loads what `get_state_dict` returned, or a module's own state dict. It always blocks."""
-        self._load(checkpoint.from_state_dict(state_dict, "state_dict", self.seed), "state_dict")
+        self._load(state_dict, "state_dict", arguments.trust(trusted))
 
     @accepts_old_keywords(checkpoint="model_path")
     def save(self, model_path: Path, entire: bool = False) -> Path:
@@ -353,8 +367,8 @@ class Estimator(BaseEstimator):
         """
         if entire:
             storage.resolve(model_path)  # Refuses a bad path before the model is built.
-            metadata = self._trainer.store.snapshot.metadata
-            storage.write(model_path, checkpoint.module_file(self.get_model(), metadata))
+            metadata, fitted = self._trainer.store.snapshot.metadata, self._trainer.spec.fitted
+            storage.write(model_path, checkpoint.module_file(self.get_model(), metadata, fitted))
         else:
             self._trainer.save(model_path)
         return model_path
@@ -370,11 +384,7 @@ class Estimator(BaseEstimator):
         source = storage.resolve(model_path).redacted
         trusted = arguments.trust(trusted)
         saved = checkpoint.read(storage.read(model_path), source, trusted=trusted)
-        snapshot = checkpoint.from_state_dict(saved, source, self.seed)
-        spec = self._trainer.spec
-        if isinstance(saved, nn.Module) and self._model_spec.model is None:
-            spec = spec.with_model_spec(replace(self._model_spec, model=saved))
-        self._load(snapshot, source, spec)
+        self._load(saved, source, trusted)
 
     def load_weights(self, path: Path, strict: bool = True, *, trusted: bool = False) -> None:
         """Loads only the model's weights from a file that `load` reads, for a warm start.
@@ -387,16 +397,20 @@ class Estimator(BaseEstimator):
             trusted: The same as for `load`.
         """
         source, strict = storage.resolve(path).redacted, arguments.flag("strict", strict)
-        content = storage.read(path)
-        saved = checkpoint.read(content, source, trusted=arguments.trust(trusted))
+        content, trusted = storage.read(path), arguments.trust(trusted)
+        saved = checkpoint.read(content, source, trusted=trusted)
         loaded = checkpoint.from_state_dict(saved, source, self.seed)
-        own = None if strict else self._trainer.snapshot_with_state()
+        preprocessor = checkpoint.preprocessor_in(saved, source, trusted=trusted)
+        spec = spec_after_loading(
+            self._trainer, source, preprocessor, loaded, is_partial=not strict
+        )
+        own = None if strict else self._trainer.snapshot_for(spec)
         weights = Snapshot(
             seed=self.seed,
             state=StateHandle(checkpoint.weights_state(loaded, own, source)),
-            metadata=inputs_in(loaded.metadata) if strict else {},
+            metadata=inputs_in(loaded.metadata) if strict or preprocessor else {},
         )
-        self._trainer.restore(weights, partly_from=None if strict else content)
+        self._trainer.restore(weights, spec, partly_from=None if strict else content)
 
     def save_checkpoint(self, model_path: Path) -> None:
         """Writes the same file as `save`."""
@@ -433,26 +447,35 @@ class Estimator(BaseEstimator):
             weight_col=weight_col,
             transform=self._trainer.resolve_transform(transform, data),
             allow_nan=arguments.flag("allow_nan", allow_nan),
+            preprocessor=self._trainer.spec.current_preprocessor,
             needs_labels=needs_labels,
             takes_text=has_collate,
             takes_ragged=has_collate,
         )
 
-    def _results(self, by_rank: Sequence[Stats], reduce_results: bool) -> Any:
+    def _results(
+        self, by_rank: Sequence[Stats], reduce_results: bool, named: Callable[[Any], Any]
+    ) -> Any:
         """Returns one pass's statistics as the user gets them: one dict, or one for each worker."""
         if reduce_results:
-            return by_rank[0].overall
+            return named(by_rank[0].overall)
         if not self._trainer.spec.sync_stats:
-            return [stats.overall | stats.own for stats in by_rank]
+            return [named(stats.overall | stats.own) for stats in by_rank]
         counts = ("num_samples", "val_num_samples", "batch_count")
         return [
-            by_rank[0].overall | {key: own for key, own in stats.own.items() if key in counts}
+            named(by_rank[0].overall | {k: own for k, own in stats.own.items() if k in counts})
             for stats in by_rank
         ]
 
-    def _load(self, snapshot: Snapshot, source: str, spec: EstimatorSpec | None = None) -> None:
-        """Restores the snapshot, and works out whether `fit` may continue with its optimizer."""
-        trainer = self._trainer
+    def _load(self, saved: Any, source: str, trusted: bool) -> None:
+        """Restores a saved object, and works out whether `fit` may continue with its optimizer."""
+        trainer, snapshot = self._trainer, checkpoint.from_state_dict(saved, source, self.seed)
+        preprocessor = checkpoint.preprocessor_in(saved, source, trusted=trusted)
+        is_model = isinstance(saved, nn.Module) and self._model_spec.model is None
+        spec = spec_after_loading(trainer, source, preprocessor, snapshot, replaces_model=is_model)
+        if is_model:
+            module = checkpoint.without_header(saved)
+            spec = spec.with_model_spec(replace(spec.model_spec, model=module))
         runner = trainer.restore(snapshot, spec)
         if not parts_of(snapshot).get("optimizers"):
             return

@@ -1,11 +1,9 @@
 """Trains Keras 3 and tf_keras models."""
 
-from importlib.util import find_spec
+# ruff: noqa: E402
+from ray_context.environment import extras
 
-if not find_spec("tensorflow"):
-    raise ModuleNotFoundError(
-        "orca.learn.tf2 needs tensorflow. Install orca-estimator[tensorflow]."
-    )
+extras.require("orca.learn.tf2", "tensorflow", "ray", extra="tensorflow")
 
 from orca._ported.paths import old_names
 from orca.learn.tf2.estimator import Estimator

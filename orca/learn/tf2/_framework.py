@@ -1,13 +1,17 @@
 """What the driver needs to know about Keras's state, statistics and files."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from learn.data.columns import Selection
+from learn.data.preprocessor import FittedPreprocessor
+from learn.distributed.channel import File
 from learn.errors import ArgumentError
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
-from learn.tf2.saving import checkpoint, description
+from learn.tf2.saving import checkpoint, description, keras_files
 from learn.tf2.saving.codec import CODEC
 from learn.tf2.spec import KerasSpec
 from orca.learn._recovery.checkpoint_file import StateFormat
@@ -46,5 +50,15 @@ class KerasFramework(Framework):
                     "model's rows. Use transform=, or a data creator."
                 )
 
-    def to_file(self, snapshot: Snapshot, model: ModelDescription) -> bytes:
-        return checkpoint.to_file(snapshot)
+    def to_file(
+        self, snapshot: Snapshot, model: ModelDescription, preprocessor: FittedPreprocessor | None
+    ) -> bytes:
+        return checkpoint.to_file(snapshot, preprocessor)
+
+    def add_preprocessor(self, file: File, preprocessor: FittedPreprocessor, fit: Snapshot) -> File:
+        contents = {part.path: part.content for part in (file, *file.companions)}
+        contents = keras_files.with_records(
+            contents, partial(checkpoint.to_file, fit, preprocessor)
+        )
+        first, *others = (File(path, content) for path, content in contents.items())
+        return replace(first, append=file.append, companions=tuple(others))

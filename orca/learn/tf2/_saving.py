@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+from learn.data.preprocessor import FittedPreprocessor
 from learn.state.snapshot import Snapshot
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint as checkpoints
@@ -15,7 +16,9 @@ from learn.tf2.spec import registered_objects
 from orca.data import storage
 from orca.learn import _arguments as arguments
 from orca.learn._estimator import BaseEstimator
+from orca.learn._loading import spec_after_loading
 from orca.learn._recovery import loaded_settings
+from orca.learn._recovery.last_fit import inputs_in
 from orca.learn._spec import EstimatorSpec
 from orca.learn.tf2 import _files
 from ray_context.tracebacks import short_tracebacks
@@ -52,9 +55,7 @@ class SavingEstimator(BaseEstimator):
             signatures=signatures,
             options=options,
         )
-        _files.write(
-            path, keras_files.with_record(files, checkpoints.to_record(saved)), overwrite=overwrite
-        )
+        _files.write(path, self._with_record(files, saved), overwrite=overwrite)
 
     def load(
         self,
@@ -80,13 +81,16 @@ class SavingEstimator(BaseEstimator):
             options=options,
             trusted=arguments.trust(trusted),
         )
-        spec = self._trainer.spec
+        record, preprocessor = self._read_record(saved.files, saved.source, saved.trusted)
+        spec = spec_after_loading(
+            self._trainer, saved.source, preprocessor, record, replaces_model=True
+        )
         model_spec = replace(spec.model_spec, saved=saved, registered=registered_objects())
         spec = spec.with_model_spec(model_spec)
-        record = self._read_record(saved.files, saved.source) or Snapshot(seed=self.seed)
+        record = record or Snapshot(seed=self.seed)
         record = record if compile else checkpoints.weights_of(record)
         loaded = spec.factory.build_single_process(record).snapshot()
-        self._load(replace(loaded, metadata=record.metadata), saved.source, spec)
+        self._load(replace(loaded, metadata=record.metadata), saved.source, spec, has_creator=False)
 
     def save_weights(
         self,
@@ -103,8 +107,9 @@ class SavingEstimator(BaseEstimator):
         is_h5 = _files.model_suffix(path, save_format) == ".h5"
         name = f"{path.name}.h5" if is_h5 and path.suffix != ".h5" else path.name
         files = keras_files.weight_files(self._runner(snapshot).model, name, options=options)
-        files = keras_files.with_record(files, checkpoints.to_record(snapshot))
-        _files.write(path, files, overwrite=overwrite, as_latest=not is_h5)
+        _files.write(
+            path, self._with_record(files, snapshot), overwrite=overwrite, as_latest=not is_h5
+        )
 
     def load_weights(
         self,
@@ -114,6 +119,7 @@ class SavingEstimator(BaseEstimator):
         options: Any = None,
         *,
         sample_input: Any = None,
+        trusted: bool = False,
     ) -> None:
         """Loads a file from `save_weights` or from plain Keras. A failure changes nothing.
 
@@ -127,33 +133,40 @@ class SavingEstimator(BaseEstimator):
         """
         path = storage.resolve(filepath)
         files, source = _files.read(path, weights=True), path.redacted
+        trainer, trusted = self._trainer, arguments.trust(trusted)
         if checkpoints.is_checkpoint(content := files.get("", b"")):
             saved = checkpoints.from_file(content, source, self.seed, trusted=False)
+            preprocessor = checkpoints.preprocessor_in(content, source, trusted=trusted)
+            spec = spec_after_loading(trainer, source, preprocessor, saved)
             weights = checkpoints.weights_of(saved).state
-            self._trainer.restore(Snapshot(seed=self.seed, state=weights, metadata=saved.metadata))
+            trainer.restore(Snapshot(seed=self.seed, state=weights, metadata=saved.metadata), spec)
             return
         is_partial = by_name or skip_mismatch
-        record = None if is_partial else self._read_record(files, source)
-        base = record or self._trainer.snapshot_with_state()
-        if record is not None or self._trainer.load_conflict is not None:
+        record, preprocessor = self._read_record(files, source, trusted)
+        spec = spec_after_loading(trainer, source, preprocessor, record, is_partial=is_partial)
+        inputs = inputs_in(record.metadata) if record and preprocessor else {}
+        if is_partial or record is None or record.state is None:
+            record = None  # There is no training to continue.
+        base = record or trainer.snapshot_for(spec)
+        if record is not None or trainer.load_conflict is not None:
             base = checkpoints.weights_of(base)
-        runner = self._runner(base)
+        runner = self._runner(base, spec)
         if sample_input is not None and not runner.model.built:
             runner.build(sample_input)
         with keras_files.reading(source):
             keras_files.load_weights(
                 runner.model, files, by_name=by_name, skip_mismatch=skip_mismatch, options=options
             )
-        loaded = runner.snapshot()
+        loaded = replace(runner.snapshot(), metadata=inputs)
         if is_partial:  # Keras 3 has also loaded the optimizer variables that fit. Undo that.
-            self._trainer.restore(checkpoints.with_optimizers_of(base, loaded), partly_from=files)
+            trainer.restore(checkpoints.with_optimizers_of(base, loaded), spec, partly_from=files)
             return
         if record is not None:
             # A learning rate that the creator scales by hvd.size() differs between the driver and
             # the workers, so it cannot be compared.
-            ignored = ("rates",) if self._trainer.spec.factory.uses_horovod else ()
+            ignored = ("rates",) if spec.factory.uses_horovod else ()
             loaded = checkpoints.merge_record(record, loaded, source, ignored)
-        self._load(loaded, source)
+        self._load(loaded, source, spec)
 
     def save_checkpoint(self, checkpoint: Path) -> Path:
         """Saves everything needed to continue training any model, and returns the path."""
@@ -174,13 +187,15 @@ class SavingEstimator(BaseEstimator):
         source, trusted = storage.resolve(checkpoint).redacted, arguments.trust(trusted)
         content = storage.read(checkpoint)
         snapshot = checkpoints.from_file(content, source, self.seed, trusted=trusted)
+        preprocessor = checkpoints.preprocessor_in(content, source, trusted=trusted)
+        spec = spec_after_loading(self._trainer, source, preprocessor, snapshot)
         state = checkpoints.state_of(snapshot)
         if sample_input is not None and not state.builds:
-            runner = self._runner(Snapshot(seed=self.seed))
+            runner = self._runner(Snapshot(seed=self.seed), spec)
             runner.build(sample_input)
             state = replace(state, builds=runner.state.steps.builds)
             snapshot = replace(snapshot, state=checkpoints.pack(state))
-        self._load(snapshot, source)
+        self._load(snapshot, source, spec)
 
     @staticmethod
     def latest_checkpoint(checkpoint_dir: Path) -> str | None:
@@ -190,7 +205,9 @@ class SavingEstimator(BaseEstimator):
         """
         return _files.latest(storage.resolve(checkpoint_dir))
 
-    def _load(self, snapshot: Snapshot, source: str, spec: EstimatorSpec | None = None) -> None:
+    def _load(
+        self, snapshot: Snapshot, source: str, spec: EstimatorSpec, *, has_creator: bool = True
+    ) -> None:
         """Restores the snapshot, and records any reason why `fit` must not use its optimizer."""
         runner, state = self._trainer.restore(snapshot, spec), checkpoints.state_of(snapshot)
         if not any(optimizer.trains for optimizer in state.optimizers):
@@ -198,7 +215,7 @@ class SavingEstimator(BaseEstimator):
         # The learning rate is the only optimizer setting that a file overrides, so only that is
         # compared. After `load`, there is no creator to compare it with.
         creator_origin = (
-            {} if spec else self._runner(Snapshot(seed=self.seed)).state.progress.origin
+            self._runner(Snapshot(seed=self.seed)).state.progress.origin if has_creator else {}
         )
         self._trainer.load_conflict = loaded_settings.conflict(
             source,
@@ -209,17 +226,24 @@ class SavingEstimator(BaseEstimator):
             warm_start="load_weights(path, skip_mismatch=True)",
         )
 
-    def _runner(self, snapshot: Snapshot) -> TFRunner:
-        """Builds the model on the driver, in the state of the snapshot."""
-        return cast(TFRunner, self._trainer.spec.factory.build_single_process(snapshot))
+    def _runner(self, snapshot: Snapshot, spec: EstimatorSpec | None = None) -> TFRunner:
+        """Builds the model of `spec` on the driver, or the estimator's, in the snapshot's state."""
+        return cast(TFRunner, (spec or self._trainer.spec).factory.build_single_process(snapshot))
 
-    def _read_record(self, files: keras_files.Files, source: str) -> Snapshot | None:
-        """Returns the training progress that orca added to Keras's files, if they have it."""
+    def _with_record(self, files: keras_files.Files, snapshot: Snapshot) -> keras_files.Files:
+        record = checkpoints.to_record(snapshot, self._trainer.spec.fitted)
+        return keras_files.with_record(files, record)
+
+    def _read_record(
+        self, files: keras_files.Files, source: str, trusted: bool
+    ) -> tuple[Snapshot | None, FittedPreprocessor | None]:
+        """Returns the progress and the preprocessor that orca added to Keras's files, if any."""
         with keras_files.reading(source):
             content = keras_files.record_of(files)
         if content is None:
-            return None
-        return checkpoints.from_file(content, source, self.seed, trusted=False)
+            return None, None
+        record = checkpoints.from_file(content, source, self.seed, trusted=False)
+        return record, checkpoints.preprocessor_in(content, source, trusted=trusted)
 
 
 def _rates(origin: Mapping[str, Any]) -> dict[str, Any]:

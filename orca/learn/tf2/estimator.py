@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
+from learn import metric_names
 from learn.data.columns import Transform
 from learn.errors import ArgumentError
 from learn.state.snapshot import Snapshot
@@ -61,6 +62,7 @@ class Estimator(SavingEstimator):
         accumulate_steps: int = 1,
         clip_grad_norm: float | None = None,
         sync_batch_norm: bool = True,
+        preprocessor: Any = None,
         **kwargs: Any,
     ) -> Estimator:
         """Makes an estimator sized from the active context. No worker starts until one is needed.
@@ -92,6 +94,11 @@ class Estimator(SavingEstimator):
             clip_grad_norm: Becomes the optimizer's `global_clipnorm`.
             sync_batch_norm: BatchNormalization uses the statistics of the global batch. With False,
                 each worker uses its own rows, except in layers that have `synchronized=True`.
+            preprocessor: Turns raw columns into the model's inputs in `fit`, `evaluate` and
+                `predict`, and is saved with the model. It is an `orca.data.TabularPreprocessor`,
+                which the first `fit` fits on its training rows, or a function of a batch as for
+                `transform`. With a `TabularPreprocessor`, the creators also find `num_features`,
+                `vocab_sizes` and `num_classes` in their config.
             **kwargs: Refused, with the name of the nearest argument.
         """
         known = inspect.signature(Estimator.from_keras).parameters.keys() - {"kwargs"}
@@ -116,7 +123,7 @@ class Estimator(SavingEstimator):
             log_to_driver=log_to_driver,
             use_gpu=use_gpu,
         ).validated()
-        return EstimatorSpec(
+        spec = EstimatorSpec(
             estimator_class=Estimator,
             framework=KerasFramework(),
             model_spec=model_spec,
@@ -124,9 +131,10 @@ class Estimator(SavingEstimator):
             log_level=logging.INFO if arguments.flag("verbose", verbose) else logging.WARNING,
             seed=arguments.seed(seed),
             worker_settings=worker_settings,
-            worker_shape=worker_settings.shape(),  # This refuses workers that can never fit.
+            worker_shape=worker_settings.shape_if_known(),  # It refuses workers that cannot fit.
             model_dir=None if model_dir is None else storage.resolve(model_dir),
-        ).build()
+        )
+        return spec.with_preprocessor(preprocessor).build()
 
     def fit(
         self,
@@ -219,7 +227,7 @@ class Estimator(SavingEstimator):
             for name, value in logs.items():
                 results.setdefault(name, []).append(value)
         steps = history[0]["batch_count"] if history else steps_per_epoch
-        return {"verbose": verbose, "epochs": epochs, "steps": steps} | results
+        return metric_names.of_fit({"verbose": verbose, "epochs": epochs, "steps": steps} | results)
 
     def evaluate(
         self,
@@ -237,7 +245,7 @@ class Estimator(SavingEstimator):
         transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> dict[str, Any]:
-        """Returns `validation_loss` and `validation_<metric>`, over all rows.
+        """Returns `loss` and each metric, such as `auc`, over all rows.
 
         The other arguments are those of `fit`.
 
@@ -260,9 +268,7 @@ class Estimator(SavingEstimator):
         logs = self._trainer.evaluate(
             data, columns, batch_size=batch_size, options=options, bar=bool(options.verbose)
         )[0]
-        results = {f"validation_{name}": value for name, value in logs.items()}
-        # BigDL Orca's Ray backend returns the loss of a model with no metrics under "results".
-        return results | ({"results": logs["loss"]} if list(logs) == ["loss"] else {})
+        return metric_names.of_keras_evaluation(logs)
 
     def predict(
         self,
@@ -296,6 +302,7 @@ class Estimator(SavingEstimator):
         """
         if steps is not None:
             raise ArgumentError("predict takes no steps=: it covers every row. Limit the data.")
+        self._trainer.check_fitted()
         options = Options(callbacks=_callbacks.for_workers(callbacks), verbose=_verbosity(verbose))
         return self._predictor.predict(
             data,
@@ -314,6 +321,7 @@ class Estimator(SavingEstimator):
             sample_input: Builds the model, if it has not created its weights yet.
             set_weights: If False, the model is as its creator makes it.
         """
+        self._trainer.check_fitted()
         snapshot = self._trainer.snapshot_with_state() if set_weights else Snapshot(seed=self.seed)
         runner = self._runner(snapshot)
         if sample_input is not None and not runner.model.built:
@@ -323,19 +331,19 @@ class Estimator(SavingEstimator):
     def _columns(
         self, data: Any, features: Any, labels: Any, weight: Any, transform: Any, allow_nan: Any
     ) -> ColumnArguments:
-        model_spec = self._trainer.spec.model_spec
-        if model_spec.model_creator is None and model_spec.saved is None:
-            # This raises the error for a missing model, before any data is converted.
-            self._trainer.snapshot_with_state()
+        spec = self._trainer.spec
+        spec.model_spec.check_has_model()
         return ColumnArguments(
             feature_cols=features,
             label_cols=labels,
             weight_col=weight,
             transform=self._trainer.resolve_transform(transform, data),
             allow_nan=arguments.flag("allow_nan", allow_nan),
+            preprocessor=spec.current_preprocessor,
             takes_names=True,
             takes_text=True,
-            has_ragged_inputs=self._has_ragged_inputs,
+            # A preprocessor that is not fitted yet makes no ragged input, and allows no model.
+            has_ragged_inputs=None if spec.awaits_fit else self._has_ragged_inputs,
         )
 
     def _has_ragged_inputs(self) -> bool:

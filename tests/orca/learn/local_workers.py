@@ -25,6 +25,9 @@ class LocalGroup(Worker):
         self.on_message = on_message
         return [function(self, *args)]
 
+    def fetch(self, ref):
+        return ref
+
     def send(self, message):
         self.on_message(0, message)
 

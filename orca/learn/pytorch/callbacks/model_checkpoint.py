@@ -119,7 +119,7 @@ class ModelCheckpoint(DriverCallback, ReadsStats):
         # The driver writes the last file, because any callback's after_run may change the weights.
         last = fit.store.snapshot
         last = checkpoint.weights_of(last) if self.save_weights_only else last
-        storage.write(self._folder / LAST_CHECKPOINT, checkpoint.to_file(last))
+        storage.write(self._folder / LAST_CHECKPOINT, checkpoint.to_file(last, fit.spec.fitted))
 
     def _folder_has_checkpoints(self) -> bool:
         entries = storage.entries(self._folder) if storage.is_folder(self._folder) else []

@@ -73,7 +73,7 @@ def test_what_we_save_opens_without_trust_also_in_plain_torch(scheduler):
     [
         ([1, 2], "holds a list, not a model"),
         ({"step": 3, "net": {"w": torch.ones(1)}}, r"holds the keys \['step', 'net'\]"),
-        ({"models": [{}], "orca": {"format": 3}}, "saved by a newer orca"),
+        ({"models": [{}], "orca": {"format": 4}}, "saved by a newer orca"),
     ],
 )
 def test_a_foreign_file_is_explained(saved, message):
