@@ -85,48 +85,70 @@ class Estimator(BaseEstimator):
         sync_batch_norm: bool = True,
         preprocessor: Any = None,
     ) -> Estimator:
-        """Makes an estimator sized from the active context. No worker starts until one is needed.
+        """Makes an estimator for a PyTorch model.
+
+        No worker starts until a call needs one. Training needs a context from `init_orca_context`,
+        but loading, `get_model` and `export` do not.
 
         Args:
-            model: `f(config)`, a class, or a module, which is copied.
-            optimizer: `f(model, config)` or an optimizer class.
-            loss: A loss, a loss class, a function of (output, labels), or `f(config)`.
-            metrics: One, a list or a dict by name: those of `orca.learn.metrics`, torchmetrics
-                objects, or functions of (predictions, labels).
-            backend: "spark", "ray" and "torch_distributed" all mean torch.distributed on Ray.
-                "horovod" exchanges through Horovod, and gives the same weights.
-            config: Given to every creator. `shuffle` and `drop_last` in it apply to training.
-            workers_per_node: The workers of a node share its cores evenly.
-            scheduler_creator: `f(optimizer, config)`. It finds `config["steps_per_epoch"]` and
-                `config["total_steps"]` of the first fit, where the rows can be counted.
-            use_tqdm: Whether the driver shows a progress bar. By default, only in a notebook.
-            model_dir: A folder, on the driver or remote, for checkpoints and `last.ckpt`.
-            sync_stats: With `reduce_results=False`, gives every worker the global values. Only
-                the counts of rows and batches stay its own.
-            log_level: At INFO or below, each epoch gets a line, on the logger "orca" or on stderr.
-            log_to_driver: Shows what the workers print, with their rank.
-            seed: Decides the first weights and the order of the rows. Random by default.
-            timeout: Seconds without a finished step after which the workers count as lost.
-            num_workers: The total number of workers, in place of `workers_per_node`.
-            min_workers: A call continues with as few workers as this, if no more are available.
-            max_failures: How often one call restarts after losing a worker or a node.
-            training_operator_cls: A subclass of `TrainingOperator`.
-            initialization_hook: Called with no arguments on each worker, before the creators.
-            scheduler_step_freq: Schedulers are stepped each "epoch" or "batch", or it is "manual".
-                By default, those that are made or sized for steps are stepped each batch, and the
-                others each epoch.
-            use_gpu: Gives each worker a GPU.
-            precision: "bf16" or "fp16" runs the model under autocast, the latter with loss scaling.
-            use_fp16: The same as `precision="fp16"`.
-            accumulate_steps: A step trains on this many batches, one at a time, as on one batch.
-            clip_grad_norm: The largest norm of an optimizer's gradients, over the global batch.
-            sync_batch_norm: BatchNorm uses the statistics of the global batch. With False, each
-                worker uses its own rows, which is faster but depends on the number of workers.
+            model: A function `f(config)` that returns the module, or the module's class. A ready
+                module is also accepted, and is copied.
+            optimizer: A function `f(model, config)` that returns the optimizer, or an optimizer
+                class, which gets `config["lr"]` if that is set.
+            loss: A loss, a loss class, a function of `(output, labels)`, or a function `f(config)`
+                that returns a loss.
+            metrics: One metric, a list of them, or a dict of them by name. Each is from
+                `orca.learn.metrics` or torchmetrics, or is a function of `(predictions, labels)`.
+            backend: How the workers combine their gradients. "spark", "ray" and "torch_distributed"
+                all mean torch.distributed on Ray. "horovod" uses Horovod, and gives the same
+                weights.
+            config: A dict that every creator function gets. Its keys `shuffle` and `drop_last` also
+                apply to the training batches.
+            workers_per_node: The number of workers on each node. They share the node's cores
+                evenly.
+            scheduler_creator: A function `f(optimizer, config)` that returns a learning rate
+                scheduler. If the rows can be counted, it finds `config["steps_per_epoch"]` and
+                `config["total_steps"]` for the first fit.
+            use_tqdm: Whether to show a progress bar. By default, it is shown only in a notebook.
+            model_dir: A folder, on the driver or on a remote store, in which `fit` keeps
+                checkpoints for `resume=True` and saves the trained model as `last.ckpt`.
+            sync_stats: Whether, with `reduce_results=False`, every worker's results hold the values
+                over all workers. Its counts of rows and batches stay its own.
+            log_level: At `logging.INFO` or below, a line for each epoch goes to the logger "orca",
+                or to stderr if logging is not set up.
+            log_to_driver: Whether to show what the workers print, with the rank of each.
+            seed: Decides the first weights and the order of the rows. By default, it is drawn at
+                random.
+            timeout: How many seconds may pass without a finished step before the workers count as
+                lost.
+            num_workers: The total number of workers. Pass it in place of `workers_per_node`.
+            min_workers: The fewest workers with which a call continues if no more are available. By
+                default, a call needs all of them.
+            max_failures: How many times one call restarts after losing a worker or a node.
+            training_operator_cls: A subclass of `TrainingOperator` that replaces parts of the
+                training loop.
+            initialization_hook: A function of no arguments that each worker calls before the
+                creators.
+            scheduler_step_freq: When the schedulers are stepped: after each "epoch", after each
+                "batch", or never if it is "manual". By default, those that are made or sized for
+                steps are stepped after each batch, and the others after each epoch.
+            use_gpu: Whether each worker gets a GPU.
+            precision: "fp32" by default. With "bf16" or "fp16" the model runs under autocast, and
+                "fp16" also scales the loss.
+            use_fp16: Means the same as `precision="fp16"`.
+            accumulate_steps: The number of batches in each step of the optimizer. They run one at a
+                time, and give the gradient of one large batch.
+            clip_grad_norm: The largest norm that an optimizer's gradients may have. Larger ones are
+                scaled down, after the workers have combined them.
+            sync_batch_norm: Whether BatchNorm uses the statistics of all workers' rows. With False,
+                each worker uses its own rows, which is faster, but makes the result depend on the
+                number of workers.
             preprocessor: Turns raw columns into the model's inputs in `fit`, `evaluate` and
-                `predict`, and is saved with the model. It is an `orca.data.TabularPreprocessor`,
-                which the first `fit` fits on its training rows, or a function of a batch as for
-                `transform`. With a `TabularPreprocessor`, the creators also find `num_features`,
-                `vocab_sizes` and `num_classes` in their config.
+                `predict`, and is saved with the model. An `orca.data.TabularPreprocessor` learns
+                from the training rows of the first `fit`, and then adds `num_features`,
+                `vocab_sizes` and `num_classes` to the config that the creators get. You may also
+                pass another estimator's fitted `preprocessor`, or a function of a batch as for
+                `transform`.
         """
         creators = _calls.merge_creators(
             training_operator_cls,
@@ -196,25 +218,41 @@ class Estimator(BaseEstimator):
         resume: bool = False,
         info: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Continues training where the last call ended, and returns each epoch's statistics.
+        """Trains the model. A later call continues where the last one ended.
 
         Args:
-            data: A Spark or pandas DataFrame, XShards, a Ray Dataset, `(x, y)` arrays, or
-                `f(config, batch_size)`. By default, the data creator of the operator's class.
-            max_steps: Trains this many steps in place of `epochs`.
-            batch_size: The rows of one step, on all workers together.
-            profile: Adds mean times under "profile".
-            reduce_results: If False, each epoch has a list with a dict for each worker.
-            feature_cols: The model's inputs. docs/columns.md says when they are stacked. Omitted
-                `feature_cols` and `label_cols` mean those of the last fit.
-            validation_data: Evaluated after each epoch, with the same column arguments.
-            shuffle: By default `config["shuffle"]`, else True; a DataLoader decides for itself.
-            weight_col: Makes the loss `sum(weight * row's loss) / rows`.
-            transform: Maps a batch's dict of arrays, by column name, to the same, in the worker.
-                After a fit with one, every call must pass one, or say `transform=None`.
-            allow_nan: Lets NaN and infinity through to the model.
-            resume: Continues the run in `model_dir` that has the same data and settings, if any.
-            info: Is passed to the operator's hooks.
+            data: A Spark or pandas DataFrame, XShards, a Ray Dataset, a pair `(x, y)` of arrays, or
+                a function `f(config, batch_size)` that returns a Dataset or a DataLoader. It may be
+                left out if the operator's class has a data creator.
+            epochs: The number of passes over the data in this call.
+            max_steps: The number of steps to train, in place of `epochs`.
+            batch_size: The number of rows in one batch, over all workers together.
+            profile: Whether the results also have the mean time of each part of a step, under
+                "profile".
+            reduce_results: Whether to combine the workers' results. With False, a list with a dict
+                for each worker takes the place of each dict.
+            feature_cols: The model's input columns. Each is one argument of `forward`, and a nested
+                list of columns is stacked into one tensor. If `forward` takes one argument, all
+                columns are stacked. A `TabularPreprocessor` makes the arguments itself. By default,
+                the columns are those of the last fit.
+            label_cols: The label columns. By default, they are those of the last fit.
+            validation_data: Data to evaluate after each epoch. It needs the same columns as `data`.
+            callbacks: A list of callbacks, from `orca.learn.pytorch.callbacks` or your own.
+            shuffle: Whether to shuffle the rows in each epoch. The default is `config["shuffle"]`
+                if that is set, and otherwise True. A DataLoader decides for itself.
+            weight_col: The column that holds each row's weight. A batch's loss is then the sum of
+                each row's weight times its loss, divided by the number of rows.
+            transform: A function that the workers apply to each batch, after any preprocessor. It
+                takes a dict of NumPy arrays by column name, and returns one with the same keys.
+                After a fit with a transform, every call must pass one, or else `transform=None`.
+            allow_nan: Whether NaN and infinity may reach the model. By default, they are refused.
+            resume: Whether to continue the run in `model_dir` that has the same data and settings.
+                If there is no such run, a new one starts.
+            info: A dict that is passed to the hooks of a `TrainingOperator`.
+
+        Returns:
+            A list with a dict for each epoch, which has `loss`, and with validation data also
+            `val_loss` and each metric, such as `val_auc`.
         """
         spec = self._model_spec
         options = Options(
@@ -265,12 +303,29 @@ class Estimator(BaseEstimator):
         allow_nan: bool = False,
         info: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Returns `num_samples`, `loss` and each metric, such as `auc`, over all rows.
-
-        The other arguments are those of `fit`.
+        """Computes the loss and the metrics over all rows.
 
         Args:
-            num_steps: Evaluates only this many batches, from the start.
+            data: The rows to evaluate, in any form that `fit` takes.
+            batch_size: The number of rows in one batch, over all workers together.
+            num_steps: Evaluates only this many batches, from the start of the data.
+            profile: Whether the results also have the mean time of each part of a step, under
+                "profile".
+            reduce_results: Whether to combine the workers' results. With False, a list with a dict
+                for each worker takes the place of each dict.
+            feature_cols: The model's input columns. By default, they are those of the last fit.
+            label_cols: The label columns. By default, they are those of the last fit.
+            callbacks: A list of callbacks, from `orca.learn.pytorch.callbacks` or your own.
+            weight_col: The column that holds each row's weight. A batch's loss is then the sum of
+                each row's weight times its loss, divided by the number of rows.
+            transform: A function that the workers apply to each batch, after any preprocessor. It
+                takes a dict of NumPy arrays by column name, and returns one with the same keys.
+                After a fit with a transform, every call must pass one, or else `transform=None`.
+            allow_nan: Whether NaN and infinity may reach the model. By default, they are refused.
+            info: A dict that is passed to the hooks of a `TrainingOperator`.
+
+        Returns:
+            A dict with `num_samples`, `loss` and each metric, such as `auc`.
         """
         spec = self._model_spec
         options = Options(
@@ -309,16 +364,25 @@ class Estimator(BaseEstimator):
     ) -> Any:
         """Returns the data with a `prediction` column added, or arrays if the data is arrays.
 
-        On a Spark DataFrame this is a lazy transformation with the weights as they are now. It
-        needs no Ray, and outlives the estimator.
+        On a Spark DataFrame this is a lazy transformation that uses the weights as they are now. It
+        needs no Ray, and still works after the estimator has been shut down.
 
         Args:
-            output_cols: A name for each of the model's outputs.
+            data: A Spark or pandas DataFrame, XShards, a Ray Dataset, or NumPy arrays.
+            batch_size: The number of rows that the model gets at a time.
+            feature_cols: The model's input columns. By default, they are those of the last fit.
+            output_cols: The names of the new columns, one for each of the model's outputs. By
+                default, there is one column, `prediction`.
             profile: Has no effect, since predictions have no place for timings.
-            output: What the predictions hold. None is the model's own output, such as logits.
+            callbacks: A list of callbacks, from `orca.learn.pytorch.callbacks` or your own.
+            output: What the predictions hold. None gives the model's own output, such as logits.
                 "probability" applies the sigmoid or softmax that the model's loss implies, and
                 "class" gives the most probable class. If a preprocessor numbered text labels,
                 "class" gives the text. Both are refused if the loss is not a classifier's.
+            transform: A function that the workers apply to each batch, after any preprocessor. It
+                takes a dict of NumPy arrays by column name, and returns one with the same keys.
+                After a fit with a transform, every call must pass one, or else `transform=None`.
+            allow_nan: Whether NaN and infinity may reach the model. By default, they are refused.
         """
         spec = self._model_spec
         _calls.require(spec, "predict", "model")
@@ -344,9 +408,11 @@ class Estimator(BaseEstimator):
         return module_of(self._trainer.spec.factory, self._trainer.snapshot_with_state())
 
     def get_state_dict(self) -> dict[str, Any]:
-        """Returns `epoch`, and lists of state dicts for `models`, `optimizers` and `schedulers`.
+        """Returns the training state as a dict, which `load_state_dict` takes.
 
-        The last two are present only if the estimator has their state.
+        It has `epoch` and a list of state dicts under `models`. It also has such lists under
+        `optimizers` and `schedulers` if the estimator has their state, and any preprocessor under
+        `orca`.
         """
         return checkpoint.to_state_dict(
             self._trainer.snapshot_with_state(), self._trainer.spec.fitted
@@ -355,15 +421,30 @@ class Estimator(BaseEstimator):
     def load_state_dict(
         self, state_dict: dict[str, Any], blocking: bool = True, *, trusted: bool = False
     ) -> None:
-        """Loads what `get_state_dict` returned, or a module's own state dict. It always blocks."""
+        """Loads the training state or the weights from a dict. A failure changes nothing.
+
+        Args:
+            state_dict: What `get_state_dict` returned, or a module's own state dict.
+            blocking: Has no effect, since the call always waits until the state is loaded.
+            trusted: Whether the dict may hold a preprocessor that is a function. Loading one runs
+                its code.
+        """
         self._load(state_dict, "state_dict", arguments.trust(trusted))
 
     @accepts_old_keywords(checkpoint="model_path")
     def save(self, model_path: Path, entire: bool = False) -> Path:
-        """Writes one `torch.save` file and returns its path. A failure leaves the old file intact.
+        """Saves the model in one `torch.save` file. A failure leaves any old file intact.
+
+        The file also holds the state of the optimizers and schedulers, the preprocessor, and the
+        columns of the last fit.
 
         Args:
-            entire: Pickles the module itself, in place of the state that training continues from.
+            model_path: A path on the driver, or an address on a remote store.
+            entire: Whether to pickle the module itself, in place of the state from which training
+                continues. An estimator with no `model` can load such a file.
+
+        Returns:
+            The path that was given.
         """
         if entire:
             storage.resolve(model_path)  # Refuses a bad path before the model is built.
@@ -375,11 +456,15 @@ class Estimator(BaseEstimator):
 
     @accepts_old_keywords(checkpoint="model_path")
     def load(self, model_path: Path, *, trusted: bool = False) -> None:
-        """Reads what `save` wrote, or a module's own state dict. A failure changes nothing.
+        """Loads a saved model, so that training continues from it. A failure changes nothing.
+
+        If the file has a preprocessor, it replaces the estimator's. A model that was trained
+        without a preprocessor is refused by an estimator that was given a `TabularPreprocessor`.
 
         Args:
-            trusted: Allows a file that holds pickled objects, such as a whole module. Loading
-                those runs code from the file.
+            model_path: A file that `save` wrote, or that holds a module's own state dict.
+            trusted: Whether the file may run code when it is loaded. A pickled module and a
+                preprocessor that is a function both need this.
         """
         source = storage.resolve(model_path).redacted
         trusted = arguments.trust(trusted)
@@ -387,14 +472,16 @@ class Estimator(BaseEstimator):
         self._load(saved, source, trusted)
 
     def load_weights(self, path: Path, strict: bool = True, *, trusted: bool = False) -> None:
-        """Loads only the model's weights from a file that `load` reads, for a warm start.
+        """Loads a model's weights for a warm start. A failure changes nothing.
 
-        The optimizer, the schedulers and the epoch count start anew, from this estimator's own
-        settings. A failure changes nothing.
+        The optimizer, the schedulers and the count of epochs start anew, with this estimator's own
+        settings. If the file has a preprocessor, it replaces the estimator's.
 
         Args:
+            path: Any file that `load` reads.
             strict: As in torch, False allows keys that only the file or only the model has.
-            trusted: The same as for `load`.
+            trusted: Whether the file may run code when it is loaded. A pickled module and a
+                preprocessor that is a function both need this.
         """
         source, strict = storage.resolve(path).redacted, arguments.flag("strict", strict)
         content, trusted = storage.read(path), arguments.trust(trusted)
@@ -413,16 +500,30 @@ class Estimator(BaseEstimator):
         self._trainer.restore(weights, spec, partly_from=None if strict else content)
 
     def save_checkpoint(self, model_path: Path) -> None:
-        """Writes the same file as `save`."""
+        """Writes the same file as `save`.
+
+        Args:
+            model_path: A path on the driver, or an address on a remote store.
+        """
         self.save(model_path)
 
     def load_checkpoint(self, model_path: Path, *, trusted: bool = False) -> None:
-        """Does the same as `load`."""
+        """Does the same as `load`.
+
+        Args:
+            model_path: Any file that `load` reads.
+            trusted: Whether the file may run code when it is loaded. A pickled module and a
+                preprocessor that is a function both need this.
+        """
         self.load(model_path, trusted=trusted)
 
     @staticmethod
     def latest_checkpoint(checkpoint_dir: Path) -> str:
-        """Returns the path of `last.ckpt` in the folder."""
+        """Returns the path of `last.ckpt` in a folder, or raises if it is not there.
+
+        Args:
+            checkpoint_dir: An estimator's `model_dir`, or the folder of a `ModelCheckpoint`.
+        """
         return ModelCheckpoint.get_latest_checkpoint(checkpoint_dir)
 
     @property

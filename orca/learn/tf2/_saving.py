@@ -41,9 +41,19 @@ class SavingEstimator(BaseEstimator):
     ) -> None:
         """Saves the whole model, for `load` or plain Keras. A failure leaves any old file intact.
 
-        A path that ends in `.keras` or `.h5` becomes one file in that format. Any other becomes a
-        folder: a SavedModel for tf_keras, or an unzipped `.keras` for Keras 3. Only a SavedModel
-        takes `signatures` and `options`.
+        The file also holds the progress of training, the preprocessor and the columns of the last
+        fit. Plain Keras ignores those.
+
+        Args:
+            filepath: A path on the driver, or an address on a remote store. One that ends in
+                `.keras` or `.h5` becomes a file in that format. Any other becomes a folder: a
+                SavedModel for tf_keras, or an unzipped `.keras` for Keras 3.
+            overwrite: Whether to replace a file that exists. With False, that is an error.
+            include_optimizer: Whether to save the optimizer's state too.
+            save_format: "keras", "h5", or "tf" for a folder. By default, the path decides.
+            signatures: The signatures of a tf_keras SavedModel. Other formats refuse it.
+            options: The `tf.saved_model.SaveOptions` of a tf_keras SavedModel. Other formats refuse
+                it.
         """
         path, snapshot = storage.resolve(filepath), self._trainer.snapshot_with_state()
         suffix = _files.model_suffix(path, save_format)
@@ -68,9 +78,16 @@ class SavingEstimator(BaseEstimator):
     ) -> None:
         """Loads a whole model, which replaces any `model_creator`. A failure changes nothing.
 
+        If the file has a preprocessor, it replaces the estimator's. A file without one is refused
+        by an estimator that was given a `TabularPreprocessor`.
+
         Args:
-            trusted: Allows a file that can run arbitrary code, such as a SavedModel or a model
-                with a Lambda layer.
+            filepath: A file or folder that `save` or plain Keras wrote.
+            custom_objects: Your own classes and functions that the model uses, by name.
+            compile: Whether to restore the loss, the metrics and the optimizer too.
+            options: The `tf.saved_model.LoadOptions` for a SavedModel.
+            trusted: Whether the file may run code when it is loaded. A SavedModel, a Lambda layer
+                and a preprocessor that is a function all need this.
         """
         path = storage.resolve(filepath)
         saved = keras_files.SavedModel(
@@ -99,9 +116,16 @@ class SavingEstimator(BaseEstimator):
         save_format: str | None = None,
         options: Any = None,
     ) -> None:
-        """Saves the weights in Keras's format, together with the optimizer's state and the epoch.
+        """Saves the weights in Keras's format. A failure leaves any old file intact.
 
-        For tf_keras, a path that does not end in `.h5` is the prefix of a TensorFlow checkpoint.
+        The file also holds the optimizer's state, the progress of training and the preprocessor.
+
+        Args:
+            filepath: A path on the driver, or an address on a remote store. For tf_keras, one that
+                does not end in `.h5` is the prefix of a TensorFlow checkpoint.
+            overwrite: Whether to replace a file that exists. With False, that is an error.
+            save_format: "h5", or "tf" for a TensorFlow checkpoint. By default, the path decides.
+            options: The `tf.train.CheckpointOptions` for a TensorFlow checkpoint.
         """
         path, snapshot = storage.resolve(filepath), self._trainer.snapshot_with_state()
         is_h5 = _files.model_suffix(path, save_format) == ".h5"
@@ -121,15 +145,22 @@ class SavingEstimator(BaseEstimator):
         sample_input: Any = None,
         trusted: bool = False,
     ) -> None:
-        """Loads a file from `save_weights` or from plain Keras. A failure changes nothing.
+        """Loads weights into the creator's model. A failure changes nothing.
 
-        With `by_name` or `skip_mismatch`, it loads only the weights, and the estimator keeps its
-        optimizer state and its epoch. From a file that `save_checkpoint` wrote, it loads only the
-        weights, and training starts again at the first epoch.
+        Training continues from a file of `save_weights`, with its optimizer state and its epoch.
+        From a file of `save_checkpoint`, training starts again at the first epoch. With `by_name`
+        or `skip_mismatch`, the estimator keeps its own optimizer state and epoch. If the file has a
+        preprocessor, it replaces the estimator's.
 
         Args:
-            sample_input: An input with which to build a model that has no weights yet. Only a
-                file from plain Keras needs it.
+            filepath: A file that `save_weights`, `save_checkpoint` or plain Keras wrote.
+            by_name: Whether to match the layers by their names, as Keras does for HDF5 files.
+            skip_mismatch: Whether to skip the layers whose weights do not fit.
+            options: The `tf.train.CheckpointOptions` for a TensorFlow checkpoint.
+            sample_input: An input with which to build a model that has no weights yet. Only a file
+                from plain Keras needs it.
+            trusted: Whether the file may hold a preprocessor that is a function. Loading one runs
+                its code.
         """
         path = storage.resolve(filepath)
         files, source = _files.read(path, weights=True), path.redacted
@@ -169,20 +200,32 @@ class SavingEstimator(BaseEstimator):
         self._load(loaded, source, spec)
 
     def save_checkpoint(self, checkpoint: Path) -> Path:
-        """Saves everything needed to continue training any model, and returns the path."""
+        """Saves all that training needs to continue, in a format that works for any model.
+
+        Args:
+            checkpoint: A path on the driver, or an address on a remote store.
+
+        Returns:
+            The path that was given.
+        """
         self._trainer.save(checkpoint)
         return checkpoint
 
     def load_checkpoint(
         self, checkpoint: Path, *, sample_input: Any = None, trusted: bool = False
     ) -> None:
-        """Loads a file from `save_checkpoint` into the creator's model. A failure changes nothing.
+        """Loads a checkpoint into the creator's model. A failure changes nothing.
+
+        If the file has a preprocessor, it replaces the estimator's.
 
         Args:
+            checkpoint: A file that `save_checkpoint` wrote, such as the `last.ckpt` in a
+                `model_dir`.
             sample_input: An input with which to build a model that has no weights yet. Only a
                 checkpoint from BigDL Orca needs it.
-            trusted: Allows a checkpoint from BigDL Orca, which is a pickle and can run arbitrary
-                code. Only its weights are loaded.
+            trusted: Whether the file may run code when it is loaded. A preprocessor that is a
+                function needs this. So does a checkpoint from BigDL Orca, of which only the weights
+                are loaded.
         """
         source, trusted = storage.resolve(checkpoint).redacted, arguments.trust(trusted)
         content = storage.read(checkpoint)
@@ -201,7 +244,9 @@ class SavingEstimator(BaseEstimator):
     def latest_checkpoint(checkpoint_dir: Path) -> str | None:
         """Returns the path of the newest checkpoint in a folder, or None if it has none.
 
-        That is the newest prefix that `save_weights` wrote, or else the folder's `last.ckpt`.
+        Args:
+            checkpoint_dir: The folder. Its newest checkpoint is the last prefix that `save_weights`
+                wrote there, or else its `last.ckpt`.
         """
         return _files.latest(storage.resolve(checkpoint_dir))
 

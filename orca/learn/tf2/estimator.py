@@ -65,41 +65,57 @@ class Estimator(SavingEstimator):
         preprocessor: Any = None,
         **kwargs: Any,
     ) -> Estimator:
-        """Makes an estimator sized from the active context. No worker starts until one is needed.
+        """Makes an estimator for a Keras model.
+
+        No worker starts until a call needs one. Training needs a context from `init_orca_context`,
+        but loading, `get_model` and `export` do not.
 
         Args:
-            model_creator: `f(config)`, returning a model of Keras 3 or of tf_keras. Without it,
-                call `load`.
-            config: Given to every creator. `shuffle` and `drop_last` in it apply to training.
-            verbose: Logs each epoch to the logger "orca".
-            workers_per_node: The workers of a node share its cores evenly.
-            compile_args_creator: `f(config)`, returning `compile`'s arguments. It is used if the
-                model is not compiled.
-            backend: "ray" and "spark" both sum through shared memory on a node, and over
-                authenticated connections between nodes. "tf2" uses TensorFlow's collectives, and
-                starts its cluster server, which runs any graph for whoever can reach it. "horovod"
-                sums through Horovod. All give the same weights.
-            cpu_binding: Has no effect: workers get a number of threads, and are never pinned.
-            log_to_driver: Shows what the workers print, with their rank.
-            model_dir: A folder, on the driver or remote, for checkpoints and `last.ckpt`.
-            seed: Decides the first weights and the order of the rows. Random by default.
-            timeout: Seconds without a finished step after which the workers count as lost.
-            num_workers: The total number of workers, in place of `workers_per_node`.
-            min_workers: A call continues with as few workers as this, if no more are available.
-            max_failures: How often one call restarts after losing a worker or a node.
-            use_gpu: Gives each worker a GPU.
-            precision: "bf16" or "fp16" sets Keras's mixed policy while the creator runs.
-            use_fp16: The same as `precision="fp16"`.
-            accumulate_steps: A step trains on this many batches, one at a time, as on one batch.
-            clip_grad_norm: Becomes the optimizer's `global_clipnorm`.
-            sync_batch_norm: BatchNormalization uses the statistics of the global batch. With False,
-                each worker uses its own rows, except in layers that have `synchronized=True`.
+            model_creator: A function `f(config)` that returns a model of Keras 3 or of tf_keras. It
+                may be left out if you call `load` next.
+            config: A dict that every creator function gets. Its keys `shuffle` and `drop_last` also
+                apply to the training batches.
+            verbose: Whether to log a line for each epoch to the logger "orca".
+            workers_per_node: The number of workers on each node. They share the node's cores
+                evenly.
+            compile_args_creator: A function `f(config)` that returns a dict of arguments for
+                `compile`. It is used if the model is not compiled yet.
+            backend: How the workers combine their gradients. "ray" and "spark" both use shared
+                memory within a node, and authenticated connections between nodes. "tf2" uses
+                TensorFlow's collectives, and starts its cluster server, which runs any graph for
+                whoever can reach it. "horovod" uses Horovod. All give the same weights.
+            cpu_binding: Has no effect. Each worker gets a number of threads, and is never pinned to
+                cores.
+            log_to_driver: Whether to show what the workers print, with the rank of each.
+            model_dir: A folder, on the driver or on a remote store, in which `fit` keeps
+                checkpoints for `resume=True` and saves the trained model as `last.ckpt`.
+            seed: Decides the first weights and the order of the rows. By default, it is drawn at
+                random.
+            timeout: How many seconds may pass without a finished step before the workers count as
+                lost.
+            num_workers: The total number of workers. Pass it in place of `workers_per_node`.
+            min_workers: The fewest workers with which a call continues if no more are available. By
+                default, a call needs all of them.
+            max_failures: How many times one call restarts after losing a worker or a node.
+            use_gpu: Whether each worker gets a GPU.
+            precision: "fp32" by default. "bf16" or "fp16" sets Keras's mixed precision policy while
+                the creator runs.
+            use_fp16: Means the same as `precision="fp16"`.
+            accumulate_steps: The number of batches in each step of the optimizer. They run one at a
+                time, and give the gradient of one large batch.
+            clip_grad_norm: The largest norm that the gradients may have. It becomes the optimizer's
+                `global_clipnorm`.
+            sync_batch_norm: Whether BatchNormalization uses the statistics of all workers' rows.
+                With False, each worker uses its own rows, except in layers that have
+                `synchronized=True`.
             preprocessor: Turns raw columns into the model's inputs in `fit`, `evaluate` and
-                `predict`, and is saved with the model. It is an `orca.data.TabularPreprocessor`,
-                which the first `fit` fits on its training rows, or a function of a batch as for
-                `transform`. With a `TabularPreprocessor`, the creators also find `num_features`,
-                `vocab_sizes` and `num_classes` in their config.
-            **kwargs: Refused, with the name of the nearest argument.
+                `predict`, and is saved with the model. An `orca.data.TabularPreprocessor` learns
+                from the training rows of the first `fit`, and then adds `num_features`,
+                `vocab_sizes` and `num_classes` to the config that the creators get. You may also
+                pass another estimator's fitted `preprocessor`, or a function of a batch as for
+                `transform`.
+            **kwargs: Any other argument is refused, with the name of the one that you may have
+                meant.
         """
         known = inspect.signature(Estimator.from_keras).parameters.keys() - {"kwargs"}
         refuse_unknown("from_keras", kwargs, known, ArgumentError)
@@ -159,27 +175,46 @@ class Estimator(SavingEstimator):
         allow_nan: bool = False,
         resume: bool = False,
     ) -> dict[str, Any]:
-        """Continues training where the last call ended, and returns Keras's history as a dict.
+        """Trains the model. A later call continues where the last one ended.
 
         Args:
-            data: A Spark or pandas DataFrame, XShards, a Ray Dataset, `(x, y)` arrays, or
-                `f(config, batch_size)` that returns a batched `tf.data.Dataset`.
-            epochs: As in Keras, the callbacks see the epochs from `initial_epoch` up to this.
-            batch_size: The rows of one step, on all workers together.
-            verbose: Unless 0, shows a progress bar on the driver.
-            validation_data: Evaluated after each epoch, with the same column arguments.
-            steps_per_epoch: By default an epoch has every row once. Otherwise each epoch continues
-                where the last one ended, and starts over when the rows run out.
-            data_config: Is passed to a data creator as `config["data_config"]`.
-            feature_cols: The model's inputs: a list, or a dict by the inputs' names. Omitted
-                `feature_cols` and `label_cols` mean those of the last fit.
-            label_cols: The model's targets, in the same forms.
-            shuffle: By default `config["shuffle"]`, else True; a Dataset decides for itself.
-            weight_col: Makes the loss `sum(weight * row's loss) / rows`.
-            transform: Maps a batch's dict of arrays, by column name, to the same, in the worker.
-                After a fit with one, every call must pass one, or say `transform=None`.
-            allow_nan: Lets NaN through to the model.
-            resume: Continues the run in `model_dir` that has the same data and settings, if any.
+            data: A Spark or pandas DataFrame, XShards, a Ray Dataset, a pair `(x, y)` of arrays, or
+                a function `f(config, batch_size)` that returns a batched `tf.data.Dataset`.
+            epochs: The epoch at which to stop. As in Keras, the call trains `epochs -
+                initial_epoch` epochs.
+            batch_size: The number of rows in one batch, over all workers together.
+            verbose: Whether to show a progress bar on the driver. 0 hides it.
+            callbacks: A list of Keras callbacks.
+            validation_data: Data to evaluate after each epoch. It needs the same columns as `data`.
+            class_weight: A dict with the weight in the loss of each class, by its number. Other
+                classes have the weight 1.
+            initial_epoch: The number, counted from 0, that the callbacks see for the first epoch.
+            steps_per_epoch: The number of steps in an epoch. Each epoch then continues where the
+                last one ended, and starts over when the rows run out. By default, an epoch has
+                every row once.
+            validation_steps: Validates on only this many batches, from the start of the data.
+            validation_freq: The number of epochs between two validations, or a collection of the
+                epochs after which to validate.
+            data_config: A value that a data creator finds as `config["data_config"]`.
+            feature_cols: The model's input columns, as a list or as a dict by the names of the
+                inputs. A nested list of columns is stacked into one tensor, and so are all columns
+                if the model has one input. A `TabularPreprocessor` takes a list, and makes the
+                inputs itself. By default, the columns are those of the last fit.
+            label_cols: The label columns, in the same forms as `feature_cols`.
+            shuffle: Whether to shuffle the rows in each epoch. The default is `config["shuffle"]`
+                if that is set, and otherwise True. A `tf.data.Dataset` decides for itself.
+            weight_col: The column that holds each row's weight. A batch's loss is then the sum of
+                each row's weight times its loss, divided by the number of rows.
+            transform: A function that the workers apply to each batch, after any preprocessor. It
+                takes a dict of NumPy arrays by column name, and returns one with the same keys.
+                After a fit with a transform, every call must pass one, or else `transform=None`.
+            allow_nan: Whether NaN and infinity may reach the model. By default, they are refused.
+            resume: Whether to continue the run in `model_dir` that has the same data and settings.
+                If there is no such run, a new one starts.
+
+        Returns:
+            Keras's history as a dict, which has a list with each epoch's value under names such as
+            `loss` and `val_auc`.
         """
         first = arguments.count("initial_epoch", initial_epoch, least=0)
         options = Options(
@@ -245,13 +280,28 @@ class Estimator(SavingEstimator):
         transform: Transform | Omitted | None = OMITTED,
         allow_nan: bool = False,
     ) -> dict[str, Any]:
-        """Returns `loss` and each metric, such as `auc`, over all rows.
-
-        The other arguments are those of `fit`.
+        """Computes the loss and the metrics over all rows.
 
         Args:
-            num_steps: Evaluates only this many batches, from the start.
-            sample_weight: Refused. Weights travel with their rows, as `weight_col`.
+            data: The rows to evaluate, in any form that `fit` takes.
+            batch_size: The number of rows in one batch, over all workers together.
+            num_steps: Evaluates only this many batches, from the start of the data.
+            verbose: Whether to show a progress bar on the driver. 0 hides it.
+            sample_weight: Is refused, because it could not be matched to the workers' rows. Use
+                `weight_col`.
+            callbacks: A list of Keras callbacks.
+            data_config: A value that a data creator finds as `config["data_config"]`.
+            feature_cols: The model's input columns. By default, they are those of the last fit.
+            label_cols: The label columns. By default, they are those of the last fit.
+            weight_col: The column that holds each row's weight. A batch's loss is then the sum of
+                each row's weight times its loss, divided by the number of rows.
+            transform: A function that the workers apply to each batch, after any preprocessor. It
+                takes a dict of NumPy arrays by column name, and returns one with the same keys.
+                After a fit with a transform, every call must pass one, or else `transform=None`.
+            allow_nan: Whether NaN and infinity may reach the model. By default, they are refused.
+
+        Returns:
+            A dict with `loss` and each metric, such as `auc`.
         """
         if sample_weight is not None:
             raise ArgumentError(
@@ -288,20 +338,34 @@ class Estimator(SavingEstimator):
     ) -> Any:
         """Returns the data with a `prediction` column added, or arrays if the data is arrays.
 
-        On a Spark DataFrame this is a lazy transformation with the weights as they are now. It
-        needs no Ray, and outlives the estimator.
+        On a Spark DataFrame this is a lazy transformation that uses the weights as they are now. It
+        needs no Ray, and still works after the estimator has been shut down.
 
         Args:
-            steps: Refused, since every row gets its prediction.
-            data_config: Has no effect, and neither has `min_partition_num`.
-            output_cols: A name for each of the model's outputs.
-            output: What the predictions hold. None is the model's own output, such as logits.
+            data: A Spark or pandas DataFrame, XShards, a Ray Dataset, or NumPy arrays.
+            batch_size: The number of rows that the model gets at a time.
+            verbose: Whether to show a progress bar on the driver. 0 hides it.
+            steps: Is refused, since every row gets a prediction.
+            callbacks: A list of Keras callbacks.
+            data_config: Has no effect.
+            feature_cols: The model's input columns. By default, they are those of the last fit.
+            min_partition_num: Has no effect.
+            output_cols: The names of the new columns, one for each of the model's outputs. By
+                default, there is one column, `prediction`.
+            output: What the predictions hold. None gives the model's own output, such as logits.
                 "probability" applies the sigmoid or softmax that the model's loss implies, and
                 "class" gives the most probable class. If a preprocessor numbered text labels,
                 "class" gives the text. Both are refused if the loss is not a classifier's.
+            transform: A function that the workers apply to each batch, after any preprocessor. It
+                takes a dict of NumPy arrays by column name, and returns one with the same keys.
+                After a fit with a transform, every call must pass one, or else `transform=None`.
+            allow_nan: Whether NaN and infinity may reach the model. By default, they are refused.
         """
         if steps is not None:
-            raise ArgumentError("predict takes no steps=: it covers every row. Limit the data.")
+            raise ArgumentError(
+                "predict takes no steps=, because it predicts every row. To predict fewer rows, "
+                "pass fewer, for example with df.limit(n)."
+            )
         self._trainer.check_fitted()
         options = Options(callbacks=_callbacks.for_workers(callbacks), verbose=_verbosity(verbose))
         return self._predictor.predict(
@@ -318,8 +382,9 @@ class Estimator(SavingEstimator):
         """Returns a new, plain Keras model with the trained weights and optimizer state.
 
         Args:
-            sample_input: Builds the model, if it has not created its weights yet.
-            set_weights: If False, the model is as its creator makes it.
+            sample_input: An input with which to build the model, if it has not created its weights
+                yet.
+            set_weights: With False, the model is returned as its creator makes it.
         """
         self._trainer.check_fitted()
         snapshot = self._trainer.snapshot_with_state() if set_weights else Snapshot(seed=self.seed)
@@ -369,5 +434,8 @@ def _class_weights(value: Any) -> dict[int, float] | None:
         isinstance(number, Real) and float(number).is_integer() and isinstance(weight, Real)
         for number, weight in value.items()
     ):
-        raise ArgumentError(f"class_weight maps class numbers to weights, and is {value!r}.")
+        raise ArgumentError(
+            f"class_weight must be a dict from class numbers to weights, not {value!r}. A "
+            "preprocessor numbers text labels from 0, in sorted order."
+        )
     return {int(number): float(weight) for number, weight in value.items()}
