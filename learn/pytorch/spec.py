@@ -50,7 +50,7 @@ class TorchSpec:
             count_arguments(self.model, "model=", "config")
         if self.scheduler_creator is not None:
             if self.optimizer is None:
-                raise ArgumentError("scheduler_creator= needs optimizer= too.")
+                raise ArgumentError("scheduler_creator= needs an optimizer. Pass optimizer= too.")
             count_arguments(self.scheduler_creator, "scheduler_creator=", "optimizer", "config")
 
     def _check_optimizer_object(self) -> None:
@@ -93,7 +93,10 @@ class TorchSpec:
         created = create(self.scheduler_creator, optimizer=_one_or_all(optimizers), config=config)
         schedulers = list(created) if isinstance(created, list | tuple) else [created]
         if not all(hasattr(scheduler, "step") for scheduler in schedulers):
-            raise ArgumentError(f"scheduler_creator= returned {created!r}, which is no scheduler.")
+            raise ArgumentError(
+                f"scheduler_creator= returned {created!r}, which is not a scheduler. Return one "
+                "from torch.optim.lr_scheduler, or another object with a step method."
+            )
         return schedulers
 
     def build_loss(self) -> Any:

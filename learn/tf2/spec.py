@@ -78,7 +78,10 @@ class KerasSpec:
                 f"model_creator= must return a Keras model, and returned {model!r}."
             )
         if (backend := keras.backend.backend()) != "tensorflow":
-            raise ArgumentError(f"Keras runs on {backend} here. Set KERAS_BACKEND=tensorflow.")
+            raise ArgumentError(
+                f"Keras is using its {backend} backend, and orca needs TensorFlow. Set the "
+                "environment variable KERAS_BACKEND=tensorflow before Keras is imported."
+            )
         if not is_compiled(model) and self.compile_args_creator is not None:
             arguments = create(self.compile_args_creator, config=config)
             if not isinstance(arguments, Mapping):

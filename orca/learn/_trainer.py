@@ -333,6 +333,8 @@ class Trainer:
         if isinstance(data, TableInput | CreatorInput):  # The driver has checked a trial's data.
             return data
         metadata = self.store.snapshot.metadata
+        # A call on another thread may have fitted the preprocessor while this one waited its turn.
+        columns = replace(columns, preprocessor=self.spec.current_preprocessor)
         data = as_input(data, last_fit.with_last_columns(columns, metadata, labelled=True))
         if isinstance(data, TableInput):
             self.spec.framework.check_loader_settings(self.spec.config, data.selection)

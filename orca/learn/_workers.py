@@ -138,7 +138,7 @@ class WorkerManager:
         attempt: Callable[[WorkerShape], T],
         on_restart: Callable[[], None] = lambda: None,
         *,
-        what_remains: str = "The estimator keeps its last snapshot.",
+        what_remains: str = "The estimator keeps what it has trained so far.",
     ) -> T:
         """Calls `attempt`, and calls it again after each lost worker or node, up to `max_failures`.
 
@@ -149,7 +149,7 @@ class WorkerManager:
         """
         max_failures, causes = self.settings.max_failures, list[str]()
         if self.drop_lost():
-            _LOG.warning("A worker was lost while idle. New workers start from the last snapshot.")
+            _LOG.warning("A worker was lost while idle. New workers start with the same weights.")
             on_restart()
         # The shape is computed only once, because the cluster shrinks with each node that it loses.
         shape = self.shape()
@@ -162,7 +162,8 @@ class WorkerManager:
                 if len(causes) > max_failures:
                     raise WorkerLostError(
                         f"Gave up after {len(causes)} failure(s), since max_failures is "
-                        f"{max_failures}. {what_remains}\n{_numbered_lines(causes)}",
+                        f"{max_failures}. {what_remains} Fix the causes below, or pass a larger "
+                        f"max_failures=.\n{_numbered_lines(causes)}",
                         getattr(loss, "rank", None),
                     ) from loss
                 _LOG.warning("Restart %d of at most %d. %s", len(causes), max_failures, loss)
@@ -171,8 +172,8 @@ class WorkerManager:
                 if not causes or isinstance(shortage, StoreFullError):
                     raise
                 raise ResourceError(
-                    f"The workers cannot be restarted. {shortage} With min_workers=, a call goes "
-                    f"on with fewer. {what_remains}\n{_numbered_lines(causes)}"
+                    f"The workers cannot be restarted. {shortage} To let a call continue with "
+                    f"fewer workers, pass min_workers=. {what_remains}\n{_numbered_lines(causes)}"
                 ) from None
 
 
@@ -190,7 +191,11 @@ def unwrapping_own_errors() -> Iterator[None]:
 def warn_if_short(group: WorkerGroup, shape: WorkerShape) -> None:
     """Logs a warning if the group has fewer workers than were asked for."""
     if (workers := len(group.slots)) < shape.workers:
-        _LOG.warning("Going on with %d of %d workers.", workers, shape.workers)
+        _LOG.warning(
+            "Continuing with %d of %d workers, because the cluster has no cores for the others.",
+            workers,
+            shape.workers,
+        )
 
 
 def seconds_to_wait_for_cores(context: RayContext) -> float:

@@ -140,7 +140,7 @@ def test_wrong_arguments_are_named_at_once(keras):
         "model_creator= takes a function": lambda: Estimator.from_keras(model_creator=mlp(keras)),
         "Did you mean 'tf2'": lambda: estimator(mlp, keras, backend="tf"),
         "has no model": lambda: Estimator.from_keras().fit((X, Y)),
-        "class_weight maps": lambda: trainee.fit((X, Y), class_weight=[1, 2]),
+        "class_weight must be a dict": lambda: trainee.fit((X, Y), class_weight=[1, 2]),
         "steps_per_epoch must": lambda: trainee.fit((X, Y), steps_per_epoch=0),
         "list of Keras callbacks": lambda: trainee.fit((X, Y), callbacks=[print]),
         "BackupAndRestore would": lambda: trainee.fit((X, Y), callbacks=[backup]),

@@ -116,7 +116,7 @@ def test_an_operator_from_creators_with_a_hook_and_a_state(tmp_path):
     fresh.load(estimator.save(tmp_path / "model"))
     predicted = fresh.predict(XShards.partition({"x": X}, 2))["prediction"].collect()
     assert_close([np.concatenate(predicted)], [4 * (X @ expected[0] + expected[1])[:, 0]])
-    with pytest.raises(ArgumentError, match="model= was given to from_creators too"):
+    with pytest.raises(ArgumentError, match="model= was given to both from_torch and"):
         Estimator.from_torch(model=nn.Identity, **arguments)
 
 

@@ -179,7 +179,7 @@ def test_training_goes_on_with_fewer_workers_and_the_next_call_takes_all(
         for holder in holders:
             ray.util.remove_placement_group(holder)
     fault.assert_fired()
-    assert "Going on with 1 of 2 workers" in caplog.text
+    assert "Continuing with 1 of 2 workers" in caplog.text
     assert eventually(lambda: ray.available_resources().get("CPU") == 2)
 
     stats += kit.fit(estimator, (X, Y), **IN_ORDER)

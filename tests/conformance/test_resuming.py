@@ -76,7 +76,7 @@ def test_epochs_count_from_where_the_call_began_and_more_can_be_asked_for(kit, t
 def test_the_same_rows_in_another_order_start_the_epoch_again(kit, tmp_path):
     estimator = kit.linear(WEIGHTS, "mse", model_dir=tmp_path / "model")
     interrupt(kit, estimator, tmp_path, 2)
-    with pytest.warns(UserWarning, match="another fingerprint.*Epoch 2 starts again"):
+    with pytest.warns(UserWarning, match="order have changed.*Epoch 2 starts again"):
         kit.fit(estimator, (X[::-1], Y[::-1]), epochs=2, resume=True, **IN_ORDER)
     batches = [*in_order(22, 4), *(21 - rows for rows in in_order(22, 4))]
     assert_close(kit.weights(estimator), descend(WEIGHTS, X, Y, "mse", batches))

@@ -104,7 +104,7 @@ def test_rows_that_differ_after_a_lost_node_start_the_epoch_again(spark, hosts, 
     flip = partial(spark.sparkContext.setLocalProperty, "flip", "yes")
     df = frame(spark, X, Y, [5, 6, 5, 6]).withColumn("y", labels("y"))
     estimator = kit.linear(WEIGHTS, "mse", workers=1)
-    with pytest.warns(UserWarning, match="another fingerprint.*Epoch 2 starts again"):
+    with pytest.warns(UserWarning, match="order have changed.*Epoch 2 starts again"):
         kit.fit(
             estimator,
             df,

@@ -201,7 +201,10 @@ def read(content: bytes, path: str, *, trusted: bool) -> Any:
             verify_checksums(content)
         return torch.load(io.BytesIO(content), map_location="cpu", weights_only=not trusted)
     except (ImportError, AttributeError) as error:
-        raise CheckpointError(f"{path} needs code that cannot be imported: {error}") from None
+        raise CheckpointError(
+            f"{path} refers to code that cannot be imported here ({error}). Install the package "
+            "that has it, or put its module on the Python path."
+        ) from None
     except Exception as error:
         is_refusal = isinstance(error, pickle.UnpicklingError) and not trusted
         if is_refusal and content.startswith((b"PK", pickle.PROTO)):

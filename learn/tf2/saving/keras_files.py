@@ -49,7 +49,8 @@ def model_files(model: Any, suffix: str, *, include_optimizer: bool, **saved_mod
             model.save(str(path), **arguments)
         except Exception as error:
             raise CheckpointError(
-                f"Keras cannot save this model: {error}\nsave_checkpoint() works with any model."
+                f"Keras cannot save this model: {error}\nCall save_checkpoint instead, which works "
+                "with any model."
             ) from error
         return _read_files(path)
 
@@ -67,7 +68,10 @@ def weight_files(model: Any, name: str, **options: Any) -> Files:
         try:
             model.save_weights(str(path), **{k: v for k, v in options.items() if v is not None})
         except ValueError as error:
-            raise CheckpointError(f"Keras cannot save this model's weights: {error}") from None
+            raise CheckpointError(
+                f"Keras cannot save this model's weights: {error}\nCall save_checkpoint instead, "
+                "which works with any model."
+            ) from None
         return _read_files(path)
 
 
@@ -200,7 +204,8 @@ def reading(source: str) -> Iterator[None]:
     except Exception as error:
         raise CheckpointError(
             f"{source} is damaged, is another kind of file, or does not fit this model: "
-            f"{type(error).__name__}: {error}"
+            f"{type(error).__name__}: {error}\nCheck the path, and that the estimator has the "
+            "model that was saved."
         ) from None
 
 

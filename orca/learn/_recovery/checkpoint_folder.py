@@ -120,7 +120,7 @@ class CheckpointFolder:
                 files = self._write(run, point)
             except Exception as error:
                 if str(error) != self.failure:
-                    _LOG.warning("A checkpoint was not written, and is tried again. %s", error)
+                    _LOG.warning("A checkpoint was not written, and will be tried again. %s", error)
                 self._failed_write, self.failure = (run, point), str(error)
             else:
                 self._failed_write = self.failure = None
@@ -163,7 +163,7 @@ class CheckpointFolder:
                 self._has_removed_temporary_files = True
                 storage.remove_temporary_files(self.location)
         except Exception as error:  # Nothing is lost, and the next write prunes again.
-            _LOG.warning("Old checkpoints were not removed. %s", error)
+            _LOG.warning("Old checkpoints were not removed, and will be tried again. %s", error)
 
 
 def newest_by_run(files: list[CheckpointFile]) -> dict[str, CheckpointFile]:

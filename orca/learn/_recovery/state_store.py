@@ -88,9 +88,9 @@ class StateStore(FitListener):
         point = self._point
         if point.order != order and point.midway is not None:
             warnings.warn(
-                "The data has another fingerprint than before, as it may after a shuffle in "
-                f"Spark. Epoch {point.epoch_start.epoch + 1} starts again, so that it trains on "
-                "each row once.",
+                "The rows or their order have changed since the interruption, as they may after a "
+                f"shuffle in Spark. Epoch {point.epoch_start.epoch + 1} starts again, so that it "
+                "trains on each row once.",
                 stacklevel=1,
             )
             point = replace(point, midway=None)

@@ -23,7 +23,10 @@ def merge_creators(operator: Any, **given: Any) -> dict[str, Any]:
         )
     operators = {role: x for role in given if (x := creators_of(operator).get(role)) is not None}
     if twice := [role for role in operators if given[role] not in (None, operators[role])]:
-        raise ArgumentError(f"{twice[0]}= was given to from_creators too. Leave one of them out.")
+        raise ArgumentError(
+            f"{twice[0]}= was given to both from_torch and TrainingOperator.from_creators. Leave "
+            "one of them out."
+        )
     return given | operators
 
 
@@ -41,7 +44,10 @@ def resolve_data(spec: TorchSpec, data: Any) -> Any:
     if data is None and spec.operator is not None:
         data = creators_of(spec.operator).get("data")
     if data is None:
-        raise ArgumentError("Pass data=, or give TrainingOperator.from_creators a data_creator.")
+        raise ArgumentError(
+            "This call has no data. Pass data=, or give TrainingOperator.from_creators a "
+            "data_creator."
+        )
     return data
 
 
@@ -83,8 +89,9 @@ def check_fit(spec: TorchSpec, callbacks: CallbackList) -> bool:
     has_own_backward = has_own_step or callbacks.overrides("on_iter_backward")
     if spec.step_options.accumulate_steps > 1 and has_own_backward:
         raise ArgumentError(
-            "accumulate_steps needs the stock backward pass, which on_iter_backward, train_batch "
-            "and train_epoch replace. Accumulate there, or clip with clip_grad_norm= instead."
+            "accumulate_steps needs the stock backward pass, and your on_iter_backward, "
+            "train_batch or train_epoch replaces that. Accumulate the gradients in your own "
+            "method. If it only clips them, remove it and pass clip_grad_norm= instead."
         )
     return not has_own_loss
 

@@ -57,8 +57,8 @@ class TorchFramework(Framework):
             )
         if collate is not None and selection.weight is not None:
             raise ArgumentError(
-                "Rows' weights cannot follow them through config['collate_fn'], which may reorder "
-                "them. Use transform= in its place."
+                "weight_col= cannot be used with config['collate_fn'], which may reorder the rows "
+                "and so give them the wrong weights. Use transform= in place of the collate_fn."
             )
         sampler_keys = [key for key in ("sampler", "batch_sampler") if config.get(key) is not None]
         if len(sampler_keys) > 1:

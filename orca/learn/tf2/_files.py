@@ -60,7 +60,10 @@ def write(path: Location, files: Files, *, overwrite: bool, as_latest: bool = Fa
     """Writes all the files or none. `as_latest` also marks them as the folder's newest."""
     contents = {_with_ending(path, ending): content for ending, content in files.items()}
     if not overwrite and any(map(storage.entry, contents)):
-        raise CheckpointError(f"{path.redacted} exists, and overwrite is False. Give another path.")
+        raise CheckpointError(
+            f"{path.redacted} exists, and overwrite is False. Give another path, or pass "
+            "overwrite=True."
+        )
     if as_latest:
         contents[path.parent / _INDEX_NAME] = (
             f"model_checkpoint_path: {json.dumps(path.name, ensure_ascii=False)}\n".encode()

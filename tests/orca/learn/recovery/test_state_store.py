@@ -34,7 +34,7 @@ def test_a_restart_continues_from_the_newest_snapshot(store):
 def test_another_order_takes_the_fit_back_to_the_start_of_the_epoch(store):
     store.on_snapshot(snapshot(1))
     store.on_snapshot(snapshot(1, 3))
-    with pytest.warns(UserWarning, match="another fingerprint.*Epoch 2 starts again"):
+    with pytest.warns(UserWarning, match="order have changed.*Epoch 2 starts again"):
         point = store.next_attempt("other rows")
     assert (point.start.epoch, point.midway) == (1, None)
     assert (store.latest.position.step, store.latest.metadata) == (0, {"a": 1})
