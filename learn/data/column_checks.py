@@ -14,7 +14,7 @@ import pyarrow as pa
 from learn.data import arrow_types as types
 from learn.data.columns import Selection
 from learn.data.decode import Value, decode
-from learn.data.preprocessor import Preprocessor
+from learn.data.preprocessor import FittedPreprocessor, Preprocessor
 from learn.data.table_stats import ColumnStats, TableStats
 from learn.errors import DataError
 
@@ -34,18 +34,22 @@ def check_types(
         columns: For each, the first three arguments of `check_type`.
     """
     preprocessor, checked = selection.preprocessor, set(selection.checked_names)
-    features = set(selection.feature_names)
-    if isinstance(preprocessor, Preprocessor):
-        numbered_labels = selection.label_names
-    else:
-        numbered_labels = [] if preprocessor is None else list(preprocessor.class_names)
+    features, labels = set(selection.feature_names), set(selection.label_names)
     for name, kind, type_name in columns:
         if isinstance(preprocessor, Preprocessor) and name in features:
             preprocessor.check_type(name, kind, type_name)
+        if name not in checked:
+            continue
         value_type = kind.value_type if pa.types.is_dictionary(kind) else kind
-        is_numbered = name in numbered_labels and value_type in (pa.string(), pa.large_string())
-        if name in checked and not is_numbered:
+        is_text_label = name in labels and value_type in (pa.string(), pa.large_string())
+        if preprocessor is None or not is_text_label:
             check_type(name, kind, type_name, takes_text=takes_text)
+        elif isinstance(preprocessor, FittedPreprocessor) and name not in preprocessor.class_names:
+            raise DataError(
+                f"The label column {name!r} holds text, but the preprocessor was fitted without "
+                "text labels of that name, so it cannot number them. Use the labels of the first "
+                "fit, or fit a new estimator."
+            )
 
 
 def check_type(name: str, kind: pa.DataType, type_name: str, *, takes_text: bool) -> None:

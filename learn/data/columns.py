@@ -67,8 +67,9 @@ class Selection:
     @property
     def batch_functions(self) -> dict[str, Transform]:
         """The functions that run on each batch in order, by the arguments that gave them."""
-        fitted = self.preprocessor if isinstance(self.preprocessor, FittedPreprocessor) else None
-        functions = {"preprocessor=": fitted and fitted.function, "transform=": self.transform}
+        given = self.preprocessor
+        own = given.function if isinstance(given, FittedPreprocessor) else None
+        functions = {"preprocessor=": own, "transform=": self.transform}
         return {name: function for name, function in functions.items() if function is not None}
 
     @property

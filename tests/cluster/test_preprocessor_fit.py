@@ -118,4 +118,6 @@ def test_a_large_vocabulary_is_not_pickled_into_the_feed(spark):
     fitted = fit(frame, TabularPreprocessor(ids="user"), feature_cols="user")
     _, feed, _ = convert(frame, fitted)
     assert len(ray.cloudpickle.dumps(feed.selection)) < 10_000
-    assert feed.selection.open().preprocessor.vocabularies["user"].to_pylist() == list(frame.user)
+    first, second = (feed.selection.open().preprocessor.vocabularies["user"] for _ in range(2))
+    assert first.to_pylist() == list(frame.user)
+    assert first.buffers()[1].address == second.buffers()[1].address

@@ -79,6 +79,8 @@ def test_later_calls_need_the_same_columns():
         checked(FRAME.drop(columns="job"), preprocessor=fitted)
     with pytest.raises(ArgumentError, match="differ from them in 'w'"):
         checked(preprocessor=fitted, feature_cols=[*FEATURES, "w"])
+    with pytest.raises(DataError, match=r"label column 'job' holds text.*cannot number them"):
+        checked(preprocessor=fitted, label_cols="job", takes_text=True)
 
 
 def test_transform_gets_what_the_preprocessor_has_made():
