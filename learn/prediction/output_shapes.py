@@ -18,8 +18,7 @@ from learn.data.decoded_rows import DecodedRows
 from learn.data.table_stats import TableStats
 from learn.prediction import outputs
 from learn.prediction.outputs import Output, RowShape
-from learn.prediction.tables import check_table, predict_batch
-from learn.runner import Runner
+from learn.prediction.tables import Model, check_table, predict_batch
 
 # Both lengths exceed 1, because a model may squeeze out an axis of length 1. A length of 9 changes
 # the shape even if the model pads to multiples of 8.
@@ -28,9 +27,11 @@ _MAX_SEQUENCES = 16
 
 
 def find_row_shapes(
-    runner: Runner, row: pa.Table, selection: Selection, batch_size: int, options: Any
+    runner: Model, row: pa.Table, selection: Selection, batch_size: int, options: Any
 ) -> tuple[RowShape, ...]:
     """Returns the row shape of each output, or () if the model accepts no other input lengths."""
+    if selection.encodes_features:  # A preprocessor gives every row the same shapes.
+        return ()
     batches = []
     for table in _resized_tables(row, with_short_row=batch_size > 1):
         # A failure on a resized row only means that this column has a fixed length.
@@ -38,11 +39,11 @@ def find_row_shapes(
             check_table(
                 pa.concat_tables([row, table]), selection, runner.input_signature, TableStats()
             )
-            batches.append((_batch(runner, table, selection), len(table)))
+            batches.append((whole_batch(runner, table, selection), len(table)))
     if not batches:
         return ()
     with suppress(Exception):
-        batches.append((_batch(runner, row, selection), 1))
+        batches.append((whole_batch(runner, row, selection), 1))
     results: list[Output] = []
     with runner.predicting(options) as predict:
         for batch, rows in batches:
@@ -53,7 +54,8 @@ def find_row_shapes(
     return ()
 
 
-def _batch(runner: Runner, table: pa.Table, selection: Selection) -> Batch:
+def whole_batch(runner: Model, table: pa.Table, selection: Selection) -> Batch:
+    """Returns all of the table's rows as one batch."""
     return DecodedRows([table], len(table), selection, runner.input_signature).batch(
         np.arange(len(table))
     )

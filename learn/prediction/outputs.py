@@ -92,10 +92,28 @@ def to_numpy(output: Output) -> Any:
     return map_arrays(convert, output)
 
 
+def without_unit_axes(array: np.ndarray, rows: int) -> np.ndarray:
+    """Removes the axes of size 1 after the batch axis, as `predict` does for a torch model."""
+    if rows == 1:  # The model's own squeeze() may have removed the batch axis too.
+        return array.squeeze()[None]
+    return array.squeeze(tuple(axis for axis in range(1, array.ndim) if array.shape[axis] == 1))
+
+
 def empty_array(shape: RowShape, dtype: np.dtype) -> Array:
     """Returns an array of zero rows with the given row shape."""
     sizes: Any = (0, *shape)
     return Ragged.of([], shape, dtype) if None in shape else np.empty(sizes, dtype)
+
+
+def flatten_rows(array: Array) -> tuple[np.ndarray, Array]:
+    """Returns the length of each row, and the items of all rows concatenated."""
+    if isinstance(array, np.ndarray):
+        rows, length, *rest = array.shape
+        return np.full(rows, length), array.reshape(rows * length, *rest)
+    lengths = np.fromiter(map(len, array.rows), int)
+    if None in (inner := array.row_shape[1:]):
+        return lengths, Ragged.of((x for row in array.rows for x in row), inner, array.dtype)
+    return lengths, np.concatenate([empty_array(inner, array.dtype), *array.rows])
 
 
 def concatenate(outputs: Sequence[Output]) -> Output:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from learn.data import arrow_types as types
 from learn.data.columns import ColumnGroup, Selection
 from learn.data.table_stats import ColumnStats, TableStats
 from learn.prediction.outputs import RowShape
@@ -31,9 +32,9 @@ class InputSchema:
     @staticmethod
     def of(selection: Selection, schema: pa.Schema, stats: TableStats) -> InputSchema:
         """Describes the selected columns of rows that have this Arrow schema and statistics."""
-        names = dict.fromkeys(name for group in selection.features for name in group.names)
-        labels = [name for group in selection.labels for name in group.names]
-        has_plain_label = len(labels) == 1 and selection.transform is None
+        names = dict.fromkeys(selection.feature_names)
+        labels = selection.label_names
+        has_plain_label = len(labels) == 1 and not selection.batch_functions
         return InputSchema(
             columns=pa.schema([(name, _plain_type(schema.field(name).type)) for name in names]),
             shapes={name: shape for name in names if (shape := _shape(stats.columns[name]))},
@@ -69,9 +70,20 @@ class InputSchema:
         )
 
 
+def row_shape(table: pa.Table, name: str) -> RowShape:
+    """Returns the shape of the rows of one of the table's columns."""
+    return _shape(TableStats.of(table.select([name]), digest=False).columns[name])
+
+
 def _plain_type(kind: pa.DataType) -> pa.DataType:
-    """Returns the type of the values of a column that may be dictionary-encoded."""
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
+    """Returns one type for all of Arrow's forms of text, and likewise for lists and vectors."""
+    if pa.types.is_dictionary(kind):
+        return _plain_type(kind.value_type)
+    if types.is_vector(kind):
+        return pa.list_(pa.float64())
+    if types.is_list(kind):
+        return pa.list_(_plain_type(kind.value_type))
+    return {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}.get(kind, kind)
 
 
 def _shape(stats: ColumnStats) -> RowShape:

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +15,21 @@ from learn.data.table_stats import TableStats
 from learn.errors import DataError
 from learn.prediction import outputs
 from learn.prediction.outputs import Array, Output, Ragged, RowShape
-from learn.runner import Runner
 
 Predict = Callable[[Batch, int], Output]
 
 
+class Model(Protocol):
+    """The part of a `Runner` that predicting needs. An exported model has only this part."""
+
+    @property
+    def input_signature(self) -> InputSignature: ...
+
+    def predicting(self, options: Any) -> AbstractContextManager[Predict]: ...
+
+
 def predict_tables(
-    runner: Runner,
+    runner: Model,
     tables: Iterable[pa.Table],
     selection: Selection,
     batch_size: int,

@@ -3,16 +3,26 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
 from learn.data.columns import Batch
 from learn.distributed.channel import Progress
-from learn.prediction.outputs import Output
+from learn.errors import DataError
+from learn.prediction.outputs import Output, map_arrays, without_unit_axes
+from learn.prediction.scores import ScoreRule, unknown_loss_error
+from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.data import devices, rows, tensors
 from learn.pytorch.distributed.forward_updates import preserving_embeddings
 from learn.pytorch.losses.step_info import StepInfo
+from learn.pytorch.losses.wrapper import LossWrapper
+from learn.pytorch.options import Options
+from learn.pytorch.runner_view import RunnerView
 from learn.pytorch.state import TrainState
+
+DEFAULT_OPTIONS = Options(callbacks=CallbackList(None))
 
 
 @contextmanager
@@ -57,4 +67,33 @@ def _predict_batch(
     state.batch_idx += 1
     if state.pace.is_due():
         state.channel.send(Progress(step=state.batch_idx))
-    return tensors.to_output(state.output, num_rows)
+    return map_arrays(lambda leaf: without_unit_axes(_to_array(leaf), num_rows), state.output)
+
+
+def _to_array(leaf: Any) -> np.ndarray:
+    if not isinstance(leaf, torch.Tensor | np.ndarray):
+        raise DataError(
+            f"The model's output holds a {type(leaf).__name__}, and predict takes only tensors, "
+            "alone or in tuples and dicts. Pick the tensors in MainCallback.on_pred_forward."
+        )
+    return tensors.to_numpy(leaf)
+
+
+def score_rules(runner: RunnerView) -> list[ScoreRule]:
+    """Describes the model's one output by its loss. Raises unless that is a classifier's loss."""
+    criterion = runner.criterion
+    loss = criterion.wrapped_loss if isinstance(criterion, LossWrapper) else criterion
+    scores = criterion.scores if isinstance(criterion, LossWrapper) else None
+    if scores in (None, "values"):
+        raise unknown_loss_error(
+            None if loss is None else getattr(loss, "__name__", type(loss).__name__),
+            "nn.CrossEntropyLoss, nn.NLLLoss, nn.BCEWithLogitsLoss, nn.BCELoss or a subclass",
+        )
+    # torch's losses have the classes on axis 1. A subclass's own forward may move them there.
+    is_stock = type(loss).forward.__module__.startswith("torch.")
+    rule = ScoreRule(
+        scores="probabilities" if scores == "probabilities" else "logits",
+        exclusive=scores == "class logits",
+        axis=1 if is_stock else None,
+    )
+    return [rule]

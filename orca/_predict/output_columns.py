@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from learn.data.whole_numbers import first_rounded
 from learn.errors import ArgumentError, DataError
-from learn.prediction.outputs import Output, map_arrays, to_numpy
+from learn.prediction.outputs import Output, flatten_rows, map_arrays, to_numpy
 
 DEFAULT_NAME = "prediction"
 _CLASH_REMEDY = "Drop or rename it, or name the predictions with output_cols=."
@@ -110,6 +111,18 @@ def attach_predictions(data: Any, output: Output, names: list[str] | None) -> An
     if names is not None:
         return to_numpy(as_columns(output, names))
     return tuple(to_numpy(output)) if isinstance(output, list) else to_numpy(output)
+
+
+def to_arrow(column: Output) -> pa.Array:
+    """Converts a column to Arrow, in the type of its values. Each further axis becomes a list."""
+    if isinstance(column, dict | list):
+        fields = fields_of(column)
+        return pa.StructArray.from_arrays(list(map(to_arrow, fields.values())), list(fields))
+    if isinstance(column, np.ndarray) and column.ndim == 1:
+        return pa.array(column, pa.string() if column.dtype == object and not len(column) else None)
+    lengths, items = flatten_rows(column)
+    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, to_arrow(items))
 
 
 def _pandas_cells(column: Any) -> np.ndarray:

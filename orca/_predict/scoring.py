@@ -18,6 +18,7 @@ from learn.data.columns import Selection
 from learn.distributed.worker_info import WorkerInfo
 from learn.prediction.output_shapes import find_row_shapes
 from learn.prediction.outputs import Output, RowShape, row_shapes
+from learn.prediction.scores import Conversion
 from learn.prediction.tables import predict_tables
 from learn.runner import Runner, RunnerFactory
 from learn.serialization import Serialized
@@ -37,20 +38,24 @@ class ScoringSpec:
     batch_size: int
     use_gpu: bool = False
     shapes: tuple[RowShape, ...] = ()  # The row shape of each output, once it is known.
+    conversion: Conversion = field(default_factory=Conversion)  # The call's `output=`.
 
     def outputs(self, runner: Runner, tables: Iterator[pa.Table]) -> Iterator[Output]:
         selection, options = self.selection.open(), self.options.open()
-        return predict_tables(runner, tables, selection, self.batch_size, options, self.shapes)
+        outputs = predict_tables(runner, tables, selection, self.batch_size, options, self.shapes)
+        return map(self.conversion, outputs)
 
     def probe(self, row: pa.Table) -> Output:
         """Runs the model on one row in this process, so that errors are raised on the driver.
 
-        An output whose length depends on the input's length is returned as a Ragged.
+        The output is the model's own, before `conversion`. If its length depends on the input's
+        length, it is a Ragged.
         """
         runner = self.factory.build_single_process(self.snapshot, predict_only=True)
         selection, options = self.selection.open(), self.options.open()
         shapes = find_row_shapes(runner, row, selection, self.batch_size, options)
-        [output] = replace(self, shapes=shapes).outputs(runner, iter([row]))
+        unconverted = replace(self, shapes=shapes, conversion=Conversion())
+        [output] = unconverted.outputs(runner, iter([row]))
         return output
 
     def with_shapes_of(self, sample: Output | None) -> Self:

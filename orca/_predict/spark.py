@@ -25,6 +25,12 @@ from ray_context.spark.session import retry_after_dead_workers
 from ray_context.tracebacks import short_tracebacks
 
 
+def check_frame(df: DataFrame) -> None:
+    """Raises unless the session is running, and every column can pass through Arrow."""
+    spark_columns.check_session(df)
+    spark_columns.arrow_types(df.schema)
+
+
 def broadcast_scorer(sc: SparkContext, scoring: ScoringSpec) -> Scorer:
     """Broadcasts the spec, and returns a Scorer that Spark tasks can run."""
     return Scorer(partial(getattr, broadcasts.share(sc, scoring), "value"), worker_info_of_task)
@@ -63,6 +69,11 @@ class ProbeCache:
 
 def probe(df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | None:
     """Returns the model's output for the first row, or None if the DataFrame is empty."""
+    return None if (row := first_row(df, names)) is None else scoring.probe(row)
+
+
+def first_row(df: DataFrame, names: list[str]) -> pa.Table | None:
+    """Returns these columns of the first row, or None if the DataFrame is empty."""
     # Spark stops reading partitions early only if the limit is the last step of the plan. So the
     # row is first collected inside the JVM, which preserves its types, and then converted to Arrow.
     # toDF is needed because the Dataset behind spark.range holds Longs instead of Rows.
@@ -72,7 +83,7 @@ def probe(df: DataFrame, names: list[str], scoring: ScoringSpec) -> Output | Non
     row = DataFrame(first.sparkSession().createDataFrame(rows, first.schema()), df.sparkSession)
     job = row.mapInArrow(_to_ipc_stream, "stream binary").collect
     [result] = retry_after_dead_workers(df.sparkSession.sparkContext, job)
-    return scoring.probe(pa.ipc.open_stream(bytes(result.stream)).read_all().rename_columns(names))
+    return pa.ipc.open_stream(bytes(result.stream)).read_all().rename_columns(names)
 
 
 def _to_ipc_stream(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -8,7 +8,7 @@ from pyspark.ml.linalg import VectorUDT
 from pyspark.sql import types as sql
 
 from learn.errors import DataError
-from learn.prediction.outputs import Array, Output, Ragged, empty_array
+from learn.prediction.outputs import Output, Ragged, flatten_rows
 from orca._predict import output_columns
 
 
@@ -39,7 +39,7 @@ def to_arrow(array: Output, arrow_type: pa.DataType) -> pa.Array:
         members += [to_arrow(array, arrow_type.field("values").type)]
         return pa.StructArray.from_arrays(members, fields=list(arrow_type))
     if pa.types.is_list(arrow_type):
-        lengths, inner = _flatten_rows(array)
+        lengths, inner = flatten_rows(array)
         offsets = pa.array(np.cumsum(np.r_[0, lengths]), pa.int32())
         return pa.ListArray.from_arrays(offsets, to_arrow(inner, arrow_type.value_type), arrow_type)
     assert isinstance(array, np.ndarray)
@@ -52,14 +52,3 @@ def to_arrow(array: Output, arrow_type: pa.DataType) -> pa.Array:
             "hold exactly. Ids need not pass through the model: predict keeps every column."
         )
     return pa.array(doubles)
-
-
-def _flatten_rows(array: Array) -> tuple[np.ndarray, Array]:
-    """Returns the length of each row, and the items of all rows concatenated."""
-    if isinstance(array, np.ndarray):
-        rows, length, *rest = array.shape
-        return np.full(rows, length), array.reshape(rows * length, *rest)
-    lengths = np.fromiter(map(len, array.rows), int)
-    if None in (inner := array.row_shape[1:]):
-        return lengths, Ragged.of((x for row in array.rows for x in row), inner, array.dtype)
-    return lengths, np.concatenate([empty_array(inner, array.dtype), *array.rows])

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from importlib.util import find_spec
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
-from learn.errors import ArgumentError
+from learn.data.preprocessor import Transform
 from learn.state.snapshot import Snapshot
+from orca._predict.export import writing
+from orca.learn import _arguments
 from orca.learn._fit_request import FitContext, FitRequest
 from orca.learn._predictor import EstimatorPredictor
+from orca.learn._recovery.last_fit import OMITTED, Omitted
 from orca.learn._reporting import history as _history
 from orca.learn._reporting.summary import summary_table
 from orca.learn._spec import EstimatorSpec
 from orca.learn._trainer import Trainer
+from ray_context.environment import extras
 from ray_context.summary_table import SummaryTable
 from ray_context.tracebacks import short_tracebacks
 
@@ -75,18 +79,62 @@ class BaseEstimator:
                 of both training and validation. By default, every loss and metric is drawn.
         """
         panels = _history.panels(table := self.history, metrics)
-        if find_spec("matplotlib") is None:
-            raise ArgumentError(
-                "plot_history needs matplotlib. Run: pip install 'orca-estimator[notebook]'"
-            )
+        extras.require("plot_history", "matplotlib")
         from orca.learn._reporting.plots import draw  # matplotlib is optional
 
         return draw(table, panels)
 
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        include_code: bool = False,
+        sample: Any = None,
+        feature_cols: Any = None,
+        transform: Transform | Omitted | None = OMITTED,
+    ) -> str | os.PathLike[str]:
+        """Writes the model and its preprocessing for `orca.load_predictor`, and returns the path.
+
+        A torch model is stored as ONNX, and a Keras model as a `.keras` file, so that loading runs
+        no code. The result is compared with the live model before anything is written. A failure
+        leaves an earlier export at the path intact. It needs no context and no data.
+
+        Args:
+            path: A folder, on this machine or on any remote store. Other files in it are kept.
+            include_code: Stores the creator functions, the config and the weights instead, which
+                works for any model. Loading then needs `trusted=True`, and torch or TensorFlow.
+            sample: A few rows of the features, as a pandas DataFrame, an Arrow table or arrays.
+                They give the predictor's columns and types in place of the last fit's, and the
+                check runs on them in place of made-up rows. They are not stored. You need them
+                after a fit on a data creator.
+            feature_cols: The columns of `sample` that the model reads, by default the last fit's.
+            transform: The function that the model was fitted with. It needs `include_code=True`.
+                Pass None if the predictor's rows will already be transformed.
+        """
+        with self._trainer.lock:
+            snapshot, spec = self._trainer.snapshot_with_state(), self._trainer.spec
+        writing.export(
+            path,
+            spec,
+            snapshot,
+            include_code=_arguments.flag("include_code", include_code),
+            sample=sample,
+            feature_cols=feature_cols,
+            transform=transform,
+        )
+        return path
+
     def as_trainable(self, data: Any, **arguments: Any) -> Any:
         """Returns a trainable for `ray.tune.Tuner` whose trials call `fit` with these arguments.
 
-        docs/tuning.md describes it.
+        Each trial builds an estimator like this one, with the trial's values added to `config`.
+
+        Args:
+            data: The training data, of any kind that `fit` takes. It is converted once, and all
+                trials share it.
+            **arguments: The other arguments of `fit`, such as `epochs` and `validation_data`.
+                `workers_per_trial` and `resources_per_trial` size a trial, which by default has as
+                many workers and cores as this estimator.
         """
         from orca.automl._trials.experiment import as_trainable  # Ray Tune is optional
 

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from learn.errors import ArgumentError
 from learn.prediction.outputs import Output
+from learn.prediction.scores import OUTPUT_KINDS, Conversion, ScoreRule
 from learn.serialization import Serialized
-from orca._predict import output_columns, spark
+from orca._predict import output_columns
+from orca._predict.score_rules import score_rules
 from orca._predict.scoring import ScoringSpec
 from orca.data._blocks.blocks import Blocks
-from orca.data._convert import inputs, spark_columns
+from orca.data._convert import inputs
 from orca.data._convert.selection import ColumnArguments
 from orca.learn import _arguments as arguments
 from orca.learn._recovery import last_fit
 from orca.learn._reporting.listener import ListenerGroup
 from orca.learn._trainer import Trainer
 from ray_context.sizing import WorkerShape
+
+if TYPE_CHECKING:
+    from orca._predict.spark import ProbeCache
 
 
 class EstimatorPredictor:
@@ -28,9 +33,11 @@ class EstimatorPredictor:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._probes = spark.ProbeCache()
+        self._probes: ProbeCache | None = None
         # The last output, without its rows. It gives the types of the predictions for empty data.
         self._last_output: Output | None = None
+        # The rules for `output=`, and what they were found for. Finding them builds the model.
+        self._rules: tuple[object, list[ScoreRule]] = (None, [])
 
     def predict(
         self,
@@ -45,21 +52,31 @@ class EstimatorPredictor:
     ) -> Any:
         batch_size = arguments.count("batch_size", batch_size)
         if output is not None:
-            arguments.choice("output", output, ("probability", "class"))
+            arguments.choice("output", output, OUTPUT_KINDS)
         options = Serialized.of(options)
         names = output_columns.output_names(output_cols)
         if isinstance(data, Blocks):
-            raise ArgumentError("predict takes the DataFrame itself, to add its columns to it.")
+            raise ArgumentError(
+                "predict cannot take Blocks, because it returns its input with a column added. "
+                "Pass the DataFrame from which you made them."
+            )
         metadata = self._trainer.store.snapshot.metadata
         columns = last_fit.with_last_columns(columns, metadata, labelled=False)
         table = inputs.TableInput(data, columns, labelled=False)
+        conversion = Conversion() if output is None else Conversion(output, self._score_rules())
 
-        if table.distributed is not None:
-            return self._predict_distributed(table, options, batch_size, names)
-        if inputs.is_spark_frame(data):
-            return self._predict_in_spark(table, options, batch_size, names)
+        if table.distributed is not None or inputs.is_spark_frame(data):
+            predict = self._predict_distributed if table.distributed else self._predict_in_spark
+            return predict(table, self._scoring_spec(table, options, batch_size, conversion), names)
         result = self._predict_on_workers(table, options, batch_size, bar)
-        return output_columns.attach_predictions(data, self._output_or_empty(result, names), names)
+        result = conversion(self._output_or_empty(result, names))
+        return output_columns.attach_predictions(data, result, names)
+
+    def _score_rules(self) -> list[ScoreRule]:
+        snapshot, spec = self._trainer.snapshot_with_state(), self._trainer.spec
+        if (key := (spec.factory, spec.fitted, snapshot.metadata)) != self._rules[0]:
+            self._rules = key, score_rules(spec, spec.framework.weights_of(snapshot))
+        return self._rules[1]
 
     def _predict_on_workers(
         self, table: inputs.TableInput, options: Serialized[Any], batch_size: int, bar: bool | None
@@ -80,40 +97,35 @@ class EstimatorPredictor:
             return trainer.workers.run_with_retries(attempt, listeners.on_restart)
 
     def _predict_in_spark(
-        self,
-        table: inputs.TableInput,
-        options: Serialized[Any],
-        batch_size: int,
-        names: list[str] | None,
+        self, table: inputs.TableInput, scoring: ScoringSpec, names: list[str] | None
     ) -> Any:
+        from orca._predict import spark  # pyspark is optional
+
         frame, used = table.data, table.selection.names
-        spark_columns.check_session(frame)
-        # Raises for a column that cannot pass through Arrow, also if the model does not use it.
-        spark_columns.arrow_types(frame.schema)
-        scoring = self._scoring_spec(table, options, batch_size)
+        spark.check_frame(frame)
+        self._probes = self._probes or spark.ProbeCache()
         probe = self._probes.probe(frame, used, scoring)
-        sample = self._output_or_empty(probe, names)
+        sample = scoring.conversion(self._output_or_empty(probe, names))
         return spark.with_predictions(frame, used, scoring.with_shapes_of(probe), sample, names)
 
     def _predict_distributed(
-        self,
-        table: inputs.TableInput,
-        options: Serialized[Any],
-        batch_size: int,
-        names: list[str] | None,
+        self, table: inputs.TableInput, scoring: ScoringSpec, names: list[str] | None
     ) -> Any:
         """Predicts XShards or a Ray Dataset, whose types are known only once a row is read."""
         assert table.distributed is not None
-        scoring = self._scoring_spec(table, options, batch_size)
         probe = None
         if (row := table.distributed.first_row()) is not None:
             table.check_types_of(row)
             probe = scoring.probe(row)
-        sample = self._output_or_empty(probe, names)
+        sample = scoring.conversion(self._output_or_empty(probe, names))
         return table.distributed.with_predictions(scoring.with_shapes_of(probe), sample, names)
 
     def _scoring_spec(
-        self, table: inputs.TableInput, options: Serialized[Any], batch_size: int
+        self,
+        table: inputs.TableInput,
+        options: Serialized[Any],
+        batch_size: int,
+        conversion: Conversion,
     ) -> ScoringSpec:
         spec = self._trainer.spec
         return ScoringSpec(
@@ -123,6 +135,7 @@ class EstimatorPredictor:
             options=options,
             batch_size=batch_size,
             use_gpu=spec.worker_settings.use_gpu,
+            conversion=conversion,
         )
 
     def _output_or_empty(self, output: Output | None, names: list[str] | None) -> Output:

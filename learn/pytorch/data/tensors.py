@@ -12,7 +12,6 @@ import torch
 
 from learn.data.columns import Batch
 from learn.errors import DataError
-from learn.prediction.outputs import Output, map_arrays
 
 
 def map_tensors(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -113,24 +112,6 @@ def to_numpy(leaf: Any) -> np.ndarray:
     if not isinstance(leaf, torch.Tensor):
         return np.asarray(leaf)
     return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
-
-
-def to_output(output: Any, rows: int) -> Output:
-    """Converts a model's output to NumPy, without the axes of size 1 after the batch axis."""
-
-    def squeeze(leaf: Any) -> np.ndarray:
-        if not isinstance(leaf, torch.Tensor | np.ndarray):
-            raise DataError(
-                f"The model's output holds a {type(leaf).__name__}. predict can return only "
-                "tensors, alone or in tuples and dicts. Pick the tensors that you need in "
-                "MainCallback.on_pred_forward."
-            )
-        array = to_numpy(leaf)
-        if rows == 1:  # The model's own squeeze() may have removed the batch axis too.
-            return array.squeeze()[None]
-        return array.squeeze(tuple(a for a in range(1, array.ndim) if array.shape[a] == 1))
-
-    return map_arrays(squeeze, output)
 
 
 def describe(nest: Any) -> str:

@@ -38,8 +38,8 @@ class InputAdapter:
         self._model, self._steps = model, steps
         self._is_sequential = isinstance(model, keras_of(model).Sequential)
         self._has_stock_steps = not overrides(model, *_STEP_METHODS)
-        self._inputs = _declared_tensors(model, "input")
-        self._outputs = _declared_tensors(model, "output")
+        self._inputs = declared_tensors(model, "input")
+        self._outputs = declared_tensors(model, "output")
         floats = [_dtype(w) for w in weights_of(model) if _dtype(w).is_floating]
         is_double = tf.float64 in (floats[:1] or [tf.as_dtype(model.dtype or "float32")])
         inputs = [] if self._inputs is None else tf.nest.flatten(self._inputs)
@@ -136,7 +136,7 @@ class InputAdapter:
         if outputs is None:
             return _unmatched_labels(values, groups)
         outputs_by_name = matching.by_name(outputs, getattr(self._model, "output_names", None))
-        losses = _losses_by_name(self._model, list(outputs_by_name))
+        losses = losses_by_name(self._model, list(outputs_by_name))
         with_loss = {name: out for name, out in outputs_by_name.items() if losses[name] is not None}
         labels_all = len(values) == len(outputs_by_name) or not with_loss
         targets = outputs_by_name if labels_all else with_loss
@@ -200,7 +200,7 @@ class InputAdapter:
         return tf.convert_to_tensor(label)
 
 
-def _declared_tensors(model: Any, side: str) -> Any:
+def declared_tensors(model: Any, side: str) -> Any:
     """Returns the nested inputs or outputs of a functional or Sequential model, and else None."""
     flat = getattr(model, f"{side}s", None)
     if not flat:
@@ -320,7 +320,7 @@ def _reshape(array: np.ndarray, shape: tuple[int | None, ...]) -> np.ndarray | N
     return array if fits else None
 
 
-def _losses_by_name(model: Any, output_names: list[str]) -> dict[str, Any]:
+def losses_by_name(model: Any, output_names: list[str]) -> dict[str, Any]:
     """Returns the compiled loss of each output, with None for an output that has no loss."""
     loss = getattr(model, "loss", None)
     if isinstance(loss, Mapping):

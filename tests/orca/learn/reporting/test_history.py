@@ -77,5 +77,5 @@ def test_what_cannot_be_plotted_says_why(trained, monkeypatch):
         new.plot_history()
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "matplotlib", None)
-        with pytest.raises(ArgumentError, match=r"orca-estimator\[notebook\]"):
+        with pytest.raises(ModuleNotFoundError, match=r"orca-estimator\[notebook\]"):
             trained.plot_history()
