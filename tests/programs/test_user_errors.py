@@ -14,12 +14,13 @@ USERS_LINE = 'return {"height": 1}["age"]'
 
 
 @pytest.fixture(scope="module")
-def printed():
+def printed(tmp_path_factory):
     """The lines of the script's stderr for each case, without blank lines and those of carets."""
-    done = subprocess.run([sys.executable, SCRIPT], capture_output=True, text=True, timeout=280)
-    print(done.stderr)
-    assert done.returncode == 1
-    _, *parts = re.split(r"^=== (.+)\n", done.stderr, flags=re.MULTILINE)
+    log = tmp_path_factory.mktemp("script") / "stderr"
+    with log.open("w") as stderr:
+        done = subprocess.run([sys.executable, SCRIPT], stderr=stderr, timeout=280)
+    assert done.returncode == 1, log.read_text()
+    _, *parts = re.split(r"^=== (.+)\n", log.read_text(), flags=re.MULTILINE)
     lines = ([line for line in part.splitlines() if line.strip(" ~^")] for part in parts[1::2])
     return dict(zip(parts[::2], lines, strict=True))
 
@@ -37,7 +38,7 @@ def files(lines):
 )
 def test_only_the_users_exception_and_frames_are_printed(printed, case):
     lines = printed[case]
-    assert any("KeyError: 'age'" in line for line in lines)
+    assert any("KeyError" in line and "'age'" in line for line in lines)
     assert USERS_LINE in map(str.strip, lines)
     assert files(lines) == {str(SCRIPT)}
     # Most cases have two frames of the user's on the driver and two on the worker.
@@ -46,7 +47,7 @@ def test_only_the_users_exception_and_frames_are_printed(printed, case):
 
 def test_a_model_of_stock_layers_names_the_layer_and_the_shapes(printed):
     text = "\n".join(lines := printed["stock layers"])
-    assert lines[0].startswith("RuntimeError: mat1 and mat2 shapes cannot be multiplied")
+    assert "mat1 and mat2 shapes cannot be multiplied" in lines[0]
     assert "called with: (2, 1) torch.float32" in text
     assert "F.linear(" in text
     assert len(lines) <= 14

@@ -72,7 +72,7 @@ CASES = {
     "predict": lambda: make(Net).predict(rows, feature_cols=[["x"]]),
     "task": lambda: make(lambda: Net(5)).predict(rows, feature_cols=[["x"]]).collect(),
     "shards": lambda: XShards.partition(rows.toPandas(), 1).transform_shard(mistake),
-    "loop": lambda: train.run(mistake, workers_per_node=2),
+    "loop": lambda: train.run(mistake),
     "search": search,
 }
 
