@@ -35,6 +35,8 @@ def test_raw_columns_train_as_encoded_ones_do_in_one_process(kit, spark, workers
     assert stats[-1]["val_loss"] == pytest.approx(loss, rel=1e-5)
     assert kit.evaluate(estimator, NEW)["loss"] == pytest.approx(loss, rel=1e-5)
     assert_predicts(estimator, new.drop("kind"), logits)
+    classes = estimator.predict(NEW, output="class")["prediction"]
+    assert list(classes) == [sorted(set(TRAIN["kind"]))[best] for best in logits.argmax(1)]
 
 
 @pytest.mark.slow

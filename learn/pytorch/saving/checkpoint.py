@@ -150,6 +150,7 @@ def module_file(
     module: nn.Module, metadata: Mapping[str, Any], preprocessor: FittedPreprocessor | None = None
 ) -> bytes:
     """Returns the content of a file that holds a whole pickled module."""
+    without_header(module)  # The user may have opened an earlier file, and passed it as the model.
     if preprocessor is None:
         setattr(module, _METADATA_ATTRIBUTE, dict(metadata))
     else:

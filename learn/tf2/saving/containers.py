@@ -45,6 +45,20 @@ def record_of(content: bytes) -> bytes | None:
         return file[RECORD_NAME][()].tobytes()
 
 
+def tied_to(record: bytes, weights: bytes) -> bytes:
+    """Returns a record that is a file of its own, with a checksum of the weights beside it."""
+    buffer = io.BytesIO(record)
+    with zipfile.ZipFile(buffer, "a") as archive:
+        archive.comment = b"%08x" % zlib.crc32(weights)
+    return buffer.getvalue()
+
+
+def is_tied_to_other(record: bytes, weights: bytes) -> bool:
+    """Returns whether the record has the checksum of other weights than these."""
+    with zipfile.ZipFile(io.BytesIO(record)) as archive:
+        return archive.comment not in (b"", b"%08x" % zlib.crc32(weights))
+
+
 def version_and_config(content: bytes) -> tuple[str, Any]:
     """Returns the version of Keras that saved this whole model, and the model's configuration."""
     if is_zip(content):

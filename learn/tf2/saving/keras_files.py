@@ -26,6 +26,8 @@ Files = dict[str, bytes]
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 _SAVED_MODEL = "/saved_model.pb"
+# Of a model that has several files, the one that holds its weights or their checksums.
+_WEIGHTS_FILES = ("/variables/variables.index", ".index", "/model.weights.h5")
 
 
 def model_files(model: Any, suffix: str, *, include_optimizer: bool, **saved_model: Any) -> Files:
@@ -95,28 +97,46 @@ def load_weights(model: Any, files: Files, **options: Any) -> None:
             status.expect_partial().assert_nontrivial_match()
 
 
-def with_record(files: Files, record: bytes) -> Files:
-    """Adds orca's record: inside a single file, and otherwise as one more file."""
+def with_record(files: Files, record: bytes, *, has_preprocessor: bool) -> Files:
+    """Adds orca's record: inside a single file, and otherwise as one more file.
+
+    Keras would leave that file in place if it saved another model over this one. So a record with
+    a preprocessor names the weights that it belongs to.
+    """
     if "" in files:
         return {"": containers.with_record(files[""], record)}
+    if has_preprocessor:
+        record = containers.tied_to(record, _weights_file(files))
     return files | {_record_name(files): record}
 
 
 def with_records(files: Mapping[str, bytes], record: Callable[[], bytes]) -> dict[str, bytes]:
-    """Adds orca's record to each model among the files of a callback, which are keyed by path."""
+    """Adds a record with a preprocessor to each model among a callback's files, keyed by path."""
     complete = dict(files)
     for path, content in files.items():
-        if path.endswith((".keras", *HDF5_SUFFIXES)):
-            complete[path] = containers.with_record(content, record())
-        elif path.endswith(_SAVED_MODEL):
-            complete[f"{path.removesuffix(_SAVED_MODEL)}/{containers.RECORD_NAME}"] = record()
-        elif path.endswith(".index") and not path.endswith("/variables/variables.index"):
-            complete[f"{path.removesuffix('.index')}.{containers.RECORD_NAME}"] = record()
+        is_one_file = path.endswith((".keras", *HDF5_SUFFIXES))
+        ending = "" if is_one_file else next(filter(path.endswith, _WEIGHTS_FILES), None)
+        if ending is not None:
+            model = with_record({ending: content}, record(), has_preprocessor=True)
+            complete |= {path.removesuffix(ending) + key: value for key, value in model.items()}
     return complete
 
 
-def record_of(files: Files) -> bytes | None:
-    return containers.record_of(files[""]) if "" in files else files.get(_record_name(files))
+def record_of(files: Files, source: str) -> bytes | None:
+    """Returns orca's record, or None for the files of plain Keras."""
+    if "" in files:
+        return containers.record_of(files[""])
+    record = files.get(name := _record_name(files))
+    if record is not None and containers.is_tied_to_other(record, _weights_file(files)):
+        raise CheckpointError(
+            f"The weights in {source} have changed since their preprocessor was saved in "
+            f"{source}{name}. If another model was saved over them, delete that file."
+        )
+    return record
+
+
+def _weights_file(files: Files) -> bytes:
+    return next((files[ending] for ending in _WEIGHTS_FILES if ending in files), b"")
 
 
 def _record_name(files: Files) -> str:

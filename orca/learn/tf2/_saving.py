@@ -276,15 +276,16 @@ class SavingEstimator(BaseEstimator):
         return cast(TFRunner, (spec or self._trainer.spec).factory.build_single_process(snapshot))
 
     def _with_record(self, files: keras_files.Files, snapshot: Snapshot) -> keras_files.Files:
-        record = checkpoints.to_record(snapshot, self._trainer.spec.fitted)
-        return keras_files.with_record(files, record)
+        fitted = self._trainer.spec.fitted
+        record = checkpoints.to_record(snapshot, fitted)
+        return keras_files.with_record(files, record, has_preprocessor=fitted is not None)
 
     def _read_record(
         self, files: keras_files.Files, source: str, trusted: bool
     ) -> tuple[Snapshot | None, FittedPreprocessor | None]:
         """Returns the progress and the preprocessor that orca added to Keras's files, if any."""
         with keras_files.reading(source):
-            content = keras_files.record_of(files)
+            content = keras_files.record_of(files, source)
         if content is None:
             return None, None
         record = checkpoints.from_file(content, source, self.seed, trusted=False)

@@ -184,6 +184,11 @@ def test_every_torch_file_has_it(tmp_path):
     assert_trained_on(bare, TRAIN)
     assert not [name for name in vars(bare.get_model()) if "orca" in name]
 
+    opened = torch.load(tmp_path / "entire.ckpt", weights_only=False)
+    path = Estimator.from_torch(model=opened).save(tmp_path / "plain", entire=True)
+    (bare := Estimator.from_torch()).load(path, trusted=True)
+    assert bare.preprocessor is None
+
 
 def test_every_keras_file_has_it(keras_kit, tmp_path):
     kit, checkpoint = (
@@ -215,6 +220,16 @@ def test_every_keras_file_has_it(keras_kit, tmp_path):
         assert_trained_on(loaded, TRAIN, NEW)
     (loaded := kit.tabular("ce")).load_checkpoint(tmp_path / "last.ckpt")
     assert_trained_on(loaded, TRAIN)
+
+
+def test_a_keras_model_that_is_saved_over_another_does_not_get_its_preprocessor(
+    keras_kit, tmp_path
+):
+    fitted(keras_kit).save(path := tmp_path / "folder")
+    other = fitted(keras_kit, TRAIN.assign(age=TRAIN["age"] ** 2)).get_model()
+    other.save(str(path), **{"zipped": False} if keras_kit.library == "keras" else {})
+    with pytest.raises(CheckpointError, match=r"have changed since .*folder/orca\.ckpt"):
+        keras_kit.tabular("ce").load(path, trusted=True)
 
 
 def test_a_partial_load_takes_the_preprocessor_unless_that_would_mix_two(kit, tmp_path):
