@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from orca import OrcaContext
 from orca.errors import ArgumentError, DataError, WorkerError, WorkerLostError
 from orca.learn.tf2 import Estimator
 from tests.learn.tf2.libraries import creator, only_on, quick_on
@@ -182,3 +183,26 @@ def test_a_stuck_worker_is_ended_at_the_timeout(keras, tmp_path):
             (X, Y), verbose=0, callbacks=[hanging]
         )
     assert (tmp_path / "fired").exists()
+
+
+@pytest.mark.slow
+def test_a_program_for_keras_2_is_told_the_variable_which_then_reaches_the_workers(monkeypatch):
+    def model_creator(config):
+        import tensorflow as tf
+
+        model = tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Dense(1, "sigmoid")])
+        model.compile(tf.keras.optimizers.experimental.SGD(), "mse", metrics=["AUC"])
+        return model
+
+    data = X, (Y > 0).astype("float32")
+    with pytest.raises(WorkerError, match="set TF_USE_LEGACY_KERAS=1"):
+        Estimator.from_keras(model_creator=model_creator).fit(data, verbose=0)
+
+    OrcaContext.get_ray_context().cluster.pool.drop_idle()  # They have imported Keras 3.
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    with Estimator.from_keras(model_creator=model_creator) as ported:
+        history = ported.fit(data, validation_data=data, verbose=0)
+        scores = ported.evaluate(data, verbose=0)
+    assert list(ported.history)[:4] == ["loss", "auc", "val_loss", "val_auc"]
+    assert dict(scores) == {"loss": history["val_loss"][0], "auc": history["val_auc"][0]}
+    assert scores["validation_auc"] == scores["auc"]
