@@ -27,7 +27,7 @@ def wrapped(model, config):
     return optimizer
 
 
-def estimator(weights, workers=2, **config):
+def estimator(weights, workers=2, model_dir=None, **config):
     return Estimator.from_torch(
         model=linear,
         optimizer=wrapped,
@@ -35,6 +35,7 @@ def estimator(weights, workers=2, **config):
         config={"weights": weights, **config},
         backend="horovod",
         workers_per_node=workers,
+        model_dir=model_dir,
         seed=0,
     )
 

@@ -180,3 +180,10 @@ def test_a_loaded_file_keeps_its_rate_on_another_number_of_workers(ported, tmp_p
     one.load(two.save(tmp_path / "model.pt"))
     one.fit((X, Y), **IN_ORDER)
     assert_close(ported.weights_of(one), one_process(linear(), torch.optim.SGD, epochs=2))
+
+
+def test_a_finished_run_is_not_reused_where_the_creator_gives_another_rate(ported, tmp_path):
+    for workers in (1, 2):
+        estimator = ported.estimator(WEIGHTS, workers=workers, model_dir=tmp_path)
+        estimator.fit((X, Y), resume=True, **IN_ORDER)
+    assert_close(ported.weights_of(estimator), one_process(linear(), torch.optim.SGD))
