@@ -4,16 +4,15 @@ Users see each under one name, in lower case, such as `loss` or `auc`. In the re
 `val_` in front of a name means the validation data. `evaluate` uses the names without a prefix.
 
 Workers and saved files keep the keys that each framework reports, such as `train_loss` or
-`val_AUC`. Those are the "old keys" here. `Results` renames them wherever users get to see them.
+`val_AUC`. Those are the "old keys" here. Users get a `Results`, which has both.
 """
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from learn.errors import ArgumentError
 
@@ -48,61 +47,44 @@ class MetricNameError(ArgumentError):
 
 
 class Results(dict[str, Any]):
-    """A dict that lists each result under its one name, and also finds it by its old key."""
+    """A dict that has each result under its name and its old key, but prints only the names."""
 
-    def __init__(self, values: Any = (), old_keys: Mapping[str, str] | None = None) -> None:
-        super().__init__(values)
+    def __init__(self, named: Any = (), old_keys: Mapping[str, str] | None = None) -> None:
+        super().__init__(named)
         self.old_keys = dict(old_keys or {})  # the name that each old key stands for
+        self._added = {name: self[name] for name in self.old_keys.values()}
+        self.update({key: self[name] for key, name in self.old_keys.items()})
 
-    def __missing__(self, key: str) -> Any:
-        if key not in self:
-            raise KeyError(key)
-        return self[self._name(key)]
+    def by_name(self) -> dict[str, Any]:
+        """Returns a plain dict without the old keys."""
+        return {key: value for key, value in self.items() if key not in self.old_keys}
 
-    def __contains__(self, key: object) -> bool:
-        return super().__contains__(self._name(key))
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(self._name(key), value)
-
-    def __delitem__(self, key: str) -> None:
-        super().__delitem__(self._name(key))
-
-    def pop(self, key: str, *default: Any) -> Any:
-        return super().pop(self._name(key), *default)
-
-    # dict's own versions of these would not call the methods above.
-    get: Any = Mapping.get
-    setdefault: Any = MutableMapping.setdefault
-    update: Any = MutableMapping.update
-
-    def copy(self) -> Self:
-        return type(self)(self, self.old_keys)
-
-    __copy__ = copy
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(copy.deepcopy(dict(self), memo), self.old_keys)
-
-    def __or__(self, other: Any) -> Self:  # type: ignore[override]
-        return self.copy().__ior__(other)
-
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override]
-        self.update(other)
-        return self
+    def __repr__(self) -> str:
+        return repr(self.by_name())
 
     def __eq__(self, other: object) -> bool:
-        return any(form == other for form in (dict(self), as_reported(self), with_old_keys(self)))
+        """Also equals a dict that has only the names, or only the old keys."""
+        by_old_key = {key: value for key, value in self.items() if key not in self._added}
+        return any(form == other for form in (dict(self), self.by_name(), by_old_key))
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
+    def __copy__(self) -> Results:
+        same = Results(self)
+        vars(same).update(vars(self))
+        return same
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as an OrderedDict, which loads without orca, and also in torch's safe mode."""
-        return OrderedDict, (), None, None, iter(with_old_keys(self).items())
+        return OrderedDict, (), None, None, iter(self.items())
 
-    def _name(self, key: Any) -> Any:
-        return self.old_keys.get(key, key)
+    def as_reported(self) -> dict[str, Any]:
+        """Returns a plain dict without the added names, unless a callback has assigned to one."""
+        old_key_of = {name: key for key, name in self.old_keys.items()}
+        keys = dict.fromkeys([*(old_key_of.get(key, key) for key in self), *self])  # in order
+        unchanged = {name for name, value in self._added.items() if self.get(name) is value}
+        return {key: self[key] for key in keys if key in self and key not in unchanged}
 
 
 def of_fit(reported: Mapping[str, Any]) -> Results:
@@ -118,39 +100,26 @@ def of_torch_evaluation(reported: Mapping[str, Any]) -> Results:
 def of_keras_evaluation(logs: Mapping[str, Any]) -> Results:
     """Returns the results of Keras's `evaluate`, whose old keys start with `validation_`."""
     results = _renamed({f"validation_{key}": value for key, value in logs.items()}, "validation_")
-    if list(logs) == ["loss"]:  # BigDL Orca's key for the loss of a model without metrics.
-        results.old_keys["results"] = "loss"
-    return results
+    # BigDL Orca also has this key for the loss of a model without metrics.
+    extra = {"results": "loss"} if list(logs) == ["loss"] else {}
+    return Results(results.by_name(), results.old_keys | extra)
 
 
 def _renamed(reported: Mapping[str, Any], prefix: str) -> Results:
     """Renames the keys. One keeps its spelling if another result already has its name."""
-    values, old_keys = {}, {}
+    named, old_keys = {}, {}
     for key, value in reported.items():
-        name = _RENAMED.get(key, key.lower()).removeprefix(prefix) if isinstance(key, str) else key
-        if name in reported or name in values:
+        name = _name_of(key).removeprefix(prefix) if isinstance(key, str) else key
+        if name in reported or name in named:
             name = key
         else:
             old_keys[key] = name
-        values[name] = value
-    return Results(values, old_keys)
+        named[name] = value
+    return Results(named, old_keys)
 
 
-def as_reported(results: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a plain dict with the keys that the framework reported, for workers and files."""
-    if not isinstance(results, Results):
-        return dict(results)
-    reported = {}
-    for name, value in results.items():
-        for key in [key for key, its in results.old_keys.items() if its == name] or [name]:
-            reported[key] = value
-    return reported
-
-
-def with_old_keys(stats: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a plain dict with both spellings, for a store such as MLflow that has no aliases."""
-    results = stats if isinstance(stats, Results) else of_fit(stats)
-    return dict(results) | as_reported(results)
+def _name_of(key: str) -> str:
+    return _RENAMED.get(key, key.lower())
 
 
 def scores_among(names: Iterable[str]) -> list[str]:
@@ -200,7 +169,7 @@ def require(wanted: str, keys: Collection[str], argument: str) -> str:
     """
     if (key := find(wanted, keys)) is not None:
         return key
-    names = ", ".join(map(repr, scores_among(of_fit(dict.fromkeys(keys)))))
+    names = ", ".join(map(repr, scores_among(dict.fromkeys(map(_name_of, keys)))))
     has_validation = any(split(key)[0] == "val" for key in keys)
     if split(wanted)[0] == "val" and not has_validation:
         problem = "which needs validation data, and there is none. Pass validation_data= to fit"

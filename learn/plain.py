@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from learn.metric_names import Results, with_old_keys
+from learn.metric_names import Results
 
 _PLAIN_TYPES = (
     *(collections.OrderedDict, collections.Counter, collections.defaultdict, collections.deque),
@@ -37,7 +37,6 @@ class Codec:
 
     def dumps_entries(self, entries: dict[Any, Any]) -> bytes:
         """Encodes a dict without those of its entries that are not plain."""
-        entries = with_old_keys(entries) if isinstance(entries, Results) else entries
         if (whole := self.dumps(entries)) is not None:
             return whole
         return self.dumps_entries({k: v for k, v in entries.items() if self.dumps((k, v))})

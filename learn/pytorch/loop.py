@@ -126,7 +126,7 @@ def _run_epoch(
     state.epoch_stats = epoch_stats = metric_names.of_fit(stats.overall)
     with state.model_mode(training=True):
         callbacks.call("after_train_epoch")
-    stats = Stats(metric_names.as_reported(epoch_stats), stats.own)  # with what the hooks added
+    stats = Stats(epoch_stats.as_reported(), stats.own)  # with what the hooks added
     reporting.add_to_history(state, stats)
     recovery.snapshot_epoch(stats)
     return stats

@@ -63,7 +63,7 @@ def validate(state: TrainState, batches: BatchSource[Any], max_steps: int | None
             state.callbacks.call("after_val_epoch")
     finally:
         state.current_validation = None
-    return Stats(metric_names.as_reported(named), current.meter.validation_stats() | own_results)
+    return Stats(named.as_reported(), current.meter.validation_stats() | own_results)
 
 
 def _batches(state: TrainState, current: ValidationState, shares: Iterator[Share[Any]]) -> Batches:

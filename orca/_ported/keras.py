@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from learn.metric_names import as_reported
 from orca._ported.keywords import accepts_old_keywords, read_batch_size
 from orca.learn.tf2.estimator import Estimator
 
@@ -72,8 +71,7 @@ class TensorFlow2Estimator(Estimator):
             label_cols=label_cols,
             **kwargs,
         )
-        by_epoch = {key: v for key, v in as_reported(history).items() if isinstance(v, list)}
-        return history | {f"train_{key}": values[-1] for key, values in by_epoch.items()}
+        return history | {f"train_{n}": v[-1] for n, v in history.items() if isinstance(v, list)}
 
     @accepts_old_keywords(data_creator="data", steps="num_steps")
     def evaluate(  # type: ignore[override]

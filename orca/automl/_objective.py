@@ -15,6 +15,11 @@ from orca.learn import _arguments as arguments
 
 # A failed trial's last result has a summary of the error under this key.
 ERROR_KEY = "error"
+# An epoch's statistics or the table of results already use these names.
+_RESERVED_NAMES = (
+    *("loss", "val_loss", "num_samples", "trial_id", "status", "best_epoch", "epochs"),
+    *("restarts", "seconds", ERROR_KEY),
+)
 
 # The metrics of `orca.learn.metrics` that a search of torch models can name. They are used before
 # a formula of the same name, because they infer from the loss whether the outputs are logits.
@@ -34,7 +39,7 @@ class Objective:
     """The validated `metric`, `metric_mode`, `metric_threshold` and `epochs` of a search."""
 
     name: str  # The metric's name among the results of an epoch, such as "val_mae".
-    old_key: str  # The table of results also finds the metric's column by this key.
+    column: str  # Its column in the table of results, such as "mae".
     mode: str  # Either "min" or "max".
     epochs: int
     threshold: float | None
@@ -49,25 +54,28 @@ class Objective:
         """Validates the arguments. With `has_compiled_metrics`, any metric name may be valid."""
         scorer: MetricScorer | None
         if callable(metric):
-            old_key = _function_name(metric)
-            name, scorer, default_mode = f"val_{old_key.lower()}", MetricScorer(metric), None
+            column = _function_name(metric)
+            name, scorer, default_mode = f"val_{column.lower()}", MetricScorer(metric), None
         else:
             metric = "loss" if metric is None else metric
-            name, old_key = _name_of(metric, has_compiled_metrics), metric.removeprefix("val_")
+            name = _name_of(metric, has_compiled_metrics)
+            column = name if name == "val_loss" else name.removeprefix("val_")
+            if has_compiled_metrics and name != "val_loss" and metric.lower() not in FORMULAS:
+                column = metric.removeprefix("val_")  # as the user has spelt it
             scorer, default_mode = None, metric_names.mode_of(name)
             if name.startswith("val_") and (formula := name.removeprefix("val_")) in FORMULAS:
                 scorer = MetricScorer(formula)
                 default_mode = "max" if formula in HIGHER_IS_BETTER else "min"
         if mode is None and default_mode is None:
             raise ArgumentError(
-                f"orca cannot tell whether a lower or a higher {old_key!r} is better. Pass "
+                f"orca cannot tell whether a lower or a higher {column!r} is better. Pass "
                 "metric_mode='min' or metric_mode='max'."
             )
         if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
             raise ArgumentError(f"metric_threshold must be a number, not {threshold!r}.")
         return Objective(
             name=name,
-            old_key=old_key,
+            column=column,
             mode=arguments.choice("metric_mode", mode or default_mode, ("min", "max")),
             epochs=arguments.count("epochs", epochs),
             threshold=None if threshold is None else float(threshold),
@@ -112,9 +120,9 @@ def _name_of(metric: Any, has_compiled_metrics: bool) -> str:
 
 
 def _function_name(function: Any) -> str:
-    """Returns the function's name, or "score" if it has none or an epoch already uses it."""
+    """Returns the function's name, or "score" if it has none or that name is in use."""
     if count_arguments(function, "metric=", "y_true", "y_pred") < 2:
         raise ArgumentError(f"metric= takes a function of (y_true, y_pred), not {function}.")
     name = getattr(unwrap_partial(function), "__name__", "")
-    is_taken = name.lower() in ("loss", "val_loss", "num_samples")
+    is_taken = name.lower() in _RESERVED_NAMES
     return name if name.isidentifier() and not is_taken else "score"

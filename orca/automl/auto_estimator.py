@@ -248,7 +248,7 @@ class AutoEstimator:
         """Returns a table with a row for each trial, the best first.
 
         The columns are `trial_id`; `status`, which is "completed", "failed", or "stopped" by the
-        scheduler; the trial's best score, under the metric's name, such as `val_mae`; `best_epoch`,
+        scheduler; the trial's best score, under the metric's name, such as `mae`; `best_epoch`,
         `epochs`, `restarts`, `seconds` and `error`; and `config/<key>` for each config value.
         """
         return self._require_results().table()

@@ -129,7 +129,7 @@ def test_bad_input_is_named_and_the_workers_stay(keras):
         estimator(lambda keras: keras.Sequential(), keras).fit((X, Y), verbose=0)
     with pytest.raises(ArgumentError, match="must return a Keras model, and returned None"):
         estimator(lambda keras: None, keras).fit((X, Y), verbose=0)
-    assert trainee.evaluate((X, Y), verbose=0).keys() == {"loss"}
+    assert trainee.evaluate((X, Y), verbose=0).keys() == {"loss", "validation_loss", "results"}
     assert actors(trainee) == before
 
 
@@ -204,5 +204,5 @@ def test_a_program_for_keras_2_is_told_the_variable_which_then_reaches_the_worke
         history = ported.fit(data, validation_data=data, verbose=0)
         scores = ported.evaluate(data, verbose=0)
     assert list(ported.history)[:4] == ["loss", "auc", "val_loss", "val_auc"]
-    assert dict(scores) == {"loss": history["val_loss"][0], "auc": history["val_auc"][0]}
+    assert scores == {"loss": history["val_loss"][0], "auc": history["val_auc"][0]}
     assert scores["validation_auc"] == scores["auc"]

@@ -80,7 +80,7 @@ def test_results_have_orcas_keys():
 
     estimator = make(metrics=[MAE(), bias])
     before = estimator.evaluate((X, Y), profile=True)
-    assert set(before) == {"num_samples", "loss", "mae", "bias", "profile"}
+    assert set(before.by_name()) == {"num_samples", "loss", "mae", "bias", "profile"}
     assert set(before["profile"]) == {"mean_validation_s", "mean_eval_fwd_s"}
     assert before["bias"].data.item() == pytest.approx(np.mean(estimator.predict(X) - Y), 1e-5)
     assert estimator.evaluate((X, Y), 4, 2)["num_samples"] == 8
@@ -88,7 +88,7 @@ def test_results_have_orcas_keys():
     estimator.fit((X, Y))
     [stats] = estimator.fit((X, Y), validation_data=(X, Y), profile=True)
     assert stats["epoch"] == 2
-    assert set(stats) == {
+    assert set(stats.by_name()) == {
         *("epoch", "batch_count", "num_samples", "loss", "last_loss", "profile"),
         *("val_loss", "val_num_samples", "val_mae", "val_bias"),
         *("seconds", "rows_per_second", "data_wait_seconds", "restarts"),

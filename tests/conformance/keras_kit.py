@@ -147,7 +147,7 @@ class KerasKit(Kit):
         ]
 
     def evaluate(self, estimator, data, **arguments):
-        return dict(estimator.evaluate(data, verbose=0, **arguments))
+        return estimator.evaluate(data, verbose=0, **arguments).by_name()
 
     def failing(self, rank, step, action):
         own = self.rank

@@ -147,7 +147,7 @@ class TorchKit(Kit):
         ]
 
     def evaluate(self, estimator, data, **arguments):
-        results = estimator.evaluate(data, **arguments)
+        results = estimator.evaluate(data, **arguments).by_name()
         del results["num_samples"]
         return {name: float(value) for name, value in results.items()}
 

@@ -3,8 +3,10 @@
 import copy
 import json
 import pickle
+from pprint import pformat
 
 import pytest
+from IPython.lib.pretty import pretty
 
 from learn import metric_names
 from learn.errors import ArgumentError
@@ -18,34 +20,32 @@ def test_both_frameworks_evaluate_to_the_same_names():
     torch = metric_names.of_torch_evaluation({"val_loss": 0.6, "AUC": 0.7})
     keras = metric_names.of_keras_evaluation({"loss": 0.6, "AUC": 0.7})
     assert {repr(torch), repr(keras)} == {"{'loss': 0.6, 'auc': 0.7}"}
-    assert json.dumps(torch) == '{"loss": 0.6, "auc": 0.7}'
-    assert torch == keras
+    assert json.dumps(torch) == '{"loss": 0.6, "auc": 0.7, "val_loss": 0.6, "AUC": 0.7}'
+    assert pretty([torch]) == pformat([torch]) == "[{'loss': 0.6, 'auc': 0.7}]"
     assert (torch["AUC"], torch.get("val_loss"), keras["validation_AUC"]) == (0.7, 0.6, 0.7)
     assert "results" not in keras
     assert metric_names.of_keras_evaluation({"loss": 0.6})["results"] == 0.6
 
 
-def test_an_old_key_works_in_every_method_of_a_dict():
+def test_results_equal_a_dict_of_either_spelling():
+    results = copy.copy(metric_names.of_fit(TORCH))
+    assert list(results.by_name()) == ["epoch", "loss", "last_loss", "val_loss", "val_f1score"]
+    for same in (TORCH, pytest.approx(TORCH), results.by_name(), dict(results)):
+        assert results == same
+    assert results != TORCH | {"train_loss": 9}
+
+
+def test_what_a_callback_assigns_is_reported_under_the_key_that_it_used():
     results = metric_names.of_fit(TORCH)
-    assert list(results) == ["epoch", "loss", "last_loss", "val_loss", "val_f1score"]
-    for same in (results.copy(), copy.copy(results), copy.deepcopy(results), results | {}):
-        same.update(train_loss=2)
-        assert same.setdefault("train_loss", 3) == same["loss"] == 2
-        assert same != results
-        assert same.pop("train_loss") == 2
-        del same["last_train_loss"]
-        assert list(same) == ["epoch", "val_loss", "val_f1score"]
-        assert "train_loss" not in same
-        with pytest.raises(KeyError, match="train_loss"):
-            same["train_loss"]
-    assert results == TORCH == metric_names.as_reported(results)
-    assert results == pytest.approx(TORCH)
+    assert list(results.as_reported().items()) == list(TORCH.items())
+    results.update(last_train_loss=2.0, loss=3.0)
+    assert results.as_reported() == TORCH | {"last_train_loss": 2.0, "loss": 3.0}
 
 
 def test_a_result_is_not_hidden_by_another_that_has_its_name():
     reported = {"train_loss": 1, "loss": 2, "IoU": 3, "IOU": 4}
     results = metric_names.of_fit(reported)
-    assert len(results) == 4
+    assert len(results.by_name()) == 4
     assert {key: results[key] for key in reported} == reported
 
 
@@ -54,7 +54,6 @@ def test_stored_results_have_both_spellings_and_load_without_orca():
     assert b"learn" not in pickle.dumps(results)
     [restored] = Codec().loads(Codec().dumps([results]))
     assert restored["loss"] == restored["train_loss"] == 0.5
-    assert Codec().loads(Codec().dumps_entries(results | {"file": object()})) == restored
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from learn import metric_names
 from learn.distributed.channel import Progress
 from learn.errors import DataError
+from learn.metric_names import Results
 from learn.pytorch.data import devices
 from learn.pytorch.metrics.meters import Meter, Stats
 from learn.pytorch.metrics.operator_stats import OperatorStats
@@ -34,7 +34,8 @@ def send_progress(state: TrainState, current: PassState, loss_name: str, epoch: 
 
 def add_step_stats(state: TrainState, meter: Meter) -> None:
     """Adds the numbers that callbacks or the operator have put in `metrics_stats` to the meter."""
-    for name, value in metric_names.as_reported(state.metrics_stats).items():
+    stats = state.metrics_stats  # A callback may have replaced it with a dict of its own.
+    for name, value in (stats.as_reported() if isinstance(stats, Results) else stats).items():
         if name not in ("train_loss", "num_samples"):
             meter.add(name, value, state.step_info.rows)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import pandas as pd
 
-from learn import metric_names
 from learn.errors import DataError
 from learn.state.snapshot import Snapshot
 from orca.automl._objective import Objective
@@ -122,10 +121,7 @@ class TrialResults:
 
     def table(self) -> pd.DataFrame:
         """Returns a row for each trial, sorted from the best score to the worst."""
-        # A Keras model may report the metric under another spelling than the user gave.
-        last_epochs = self.best.snapshot.history[-1:] if self.best else ()
-        names = [name for stats in last_epochs for name in metric_names.of_fit(stats)]
-        metric = metric_names.find(self.objective.name, names) or self.objective.name
+        metric = self.objective.column
         rows = [
             {"trial_id": trial_id, "status": record.status, metric: record.score}
             | {name: getattr(record, name) for name in _COLUMNS}
@@ -137,8 +133,7 @@ class TrialResults:
         table = pd.DataFrame(rows).astype({"best_epoch": "Int64"})
         ascending = self.objective.mode == "min"
         table = table.sort_values(metric, ascending=ascending, kind="stable", ignore_index=True)
-        old_keys = self.objective.old_key, self.objective.name.removeprefix("val_")
-        return ResultsFrame.of(table, dict.fromkeys([self.objective.name, *old_keys], metric))
+        return ResultsFrame.of(table, {self.objective.name: metric})
 
     def _is_new_best(self, score: float, number: int) -> bool:
         if self.best is not None and score == self.best.score:

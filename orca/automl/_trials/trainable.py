@@ -104,7 +104,7 @@ class EstimatorTrainable(tune.Trainable):
             if stats is None:
                 return {RESULT_DUPLICATE: True}  # A function trainable reports this on returning.
             if objective is None:  # The user's Tuner may ask for a name or for an old key.
-                return metric_names.with_old_keys(stats)
+                return dict(metric_names.of_fit(stats))
             return objective.to_tune_result(stats)
         except (TrialStuckError, RowsLostError):
             raise  # Tune restarts the trial from its checkpoint.
@@ -116,7 +116,7 @@ class EstimatorTrainable(tune.Trainable):
                 raise
             # Tune ranks a failed trial by its last result. So report NaN now, and fail next time.
             self._divergence = error
-            keys = metric_names.with_old_keys(latest.history[-1])
+            keys = metric_names.of_fit(latest.history[-1])
             return dict.fromkeys(keys, math.nan) | {"epoch": latest.epoch + 1}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

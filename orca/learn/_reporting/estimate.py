@@ -66,7 +66,7 @@ class ProgressEstimate:
         self._last_training_report = replace(report, epoch=self._last_ended_epoch)
         if self._last_ended_epoch == report.epochs:
             self._seconds_left = None
-        named = metric_names.of_fit(stats)
+        named = metric_names.of_fit(stats).by_name()
         self._scores = {name: named[name] for name in metric_names.scores_among(named)}
         self._last_epoch_steps = int(stats.get("batch_count", 0)) or None
         self._is_between_epochs = True

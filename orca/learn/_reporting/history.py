@@ -21,7 +21,7 @@ def frame(history: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     if not history:
         return pd.DataFrame(index=pd.Index([], dtype="int64", name="epoch"))
     epochs = list(map(metric_names.of_fit, history))
-    table = pd.DataFrame(list(map(dict, epochs)))
+    table = pd.DataFrame([epoch.by_name() for epoch in epochs])
     # Keras stores its counts as floats.
     counts = [n for n in metric_names.COUNTS if n in table and (table[n] % 1 == 0).all()]
     table = table.astype(dict.fromkeys(counts, "int64")).set_index("epoch")

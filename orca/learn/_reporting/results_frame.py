@@ -1,4 +1,4 @@
-"""A pandas frame whose columns of losses and metrics are also found by their old keys."""
+"""A pandas frame whose columns of losses and metrics are also found by other spellings."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ def summary_table(
         "trained": f"{epochs}, {steps}",
     }
     if in_full:
-        last = of_fit(snapshot.history[-1] if snapshot.history else {})
+        last = of_fit(snapshot.history[-1] if snapshot.history else {}).by_name()
         count = None if snapshot.state is None else spec.framework.count_parameters(snapshot)
         rows |= {
             "last epoch": ", ".join(f"{name}={last[name]:.4g}" for name in scores_among(last)),

@@ -133,7 +133,7 @@ def test_a_search_takes_a_stock_metric_by_any_spelling():
     auto = search(loss="BCEWithLogitsLoss")
     auto.fit(train, 1, validation, "AUC", search_space={"lr": 0.1, "batch_size": FULL_BATCH})
     expected = roc_auc_score(validation[1], validation[0] @ weights_of(auto.get_best_model())[:2])
-    assert auto.results()["val_auc"].tolist() == pytest.approx([expected])
+    assert auto.results()["auc"].tolist() == pytest.approx([expected])
     assert auto.get_best_estimator().history["val_auc"].tolist() == pytest.approx([expected])
 
 

@@ -72,7 +72,6 @@ def test_one_outputs_accuracy_is_found_under_its_short_name(spark):
     auto = AutoEstimator.from_keras(model_creator=two_outputs)
     auto.fit((x, (y, y)), metric="output_acc", metric_mode="max", search_space={"batch_size": 4})
     assert auto.results().output_acc.tolist() == [0.75]
-    assert "val_output_accuracy" in list(auto.results())
 
 
 @slow

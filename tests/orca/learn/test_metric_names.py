@@ -48,9 +48,9 @@ def build(context):
 def test_fit_evaluate_and_the_history_agree_on_the_names(build):
     estimator = build()
     [epoch], scores = estimator.fit(data, validation_data=data), estimator.evaluate(data)
-    assert list(scores) == ["num_samples", "loss", "mae"]
+    assert list(scores) == ["num_samples", "loss", "mae", "val_loss", "MAE"]
     assert list(estimator.history)[:3] == ["loss", "val_loss", "val_mae"]
-    assert set(epoch) == {"epoch", *estimator.history}
+    assert set(epoch.by_name()) == {"epoch", *estimator.history}
     error = (estimator.get_model()(X) - 2 * X).abs().mean().item()
     assert [scores["MAE"], scores["mae"], epoch["val_mae"]] == pytest.approx([error] * 3)
     assert (scores["val_loss"], epoch["train_loss"]) == (epoch["val_loss"], epoch["loss"])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from learn.metric_names import with_old_keys
+from learn import metric_names
 from learn.pytorch.metrics.reporting import gather_step_stats
 from learn.pytorch.runner_view import RunnerView
 from orca.data import storage
@@ -50,11 +50,11 @@ class TensorBoardCallback(DriverCallback):
 
     def after_train_iter(self, runner: RunnerView) -> None:
         if self.every_n_iter(runner, self._every):
-            values = with_old_keys(gather_step_stats(runner.train_state))
+            values = dict(metric_names.of_fit(gather_step_stats(runner.train_state)))
             self._send_to_driver(runner, ("step", runner.global_step, values))
 
     def after_train_epoch(self, runner: RunnerView) -> None:
-        values = _on_driver.scalars(with_old_keys(runner.epoch_stats))
+        values = _on_driver.scalars(runner.epoch_stats)
         if self._every:  # An epoch's mean must not go into the chart of the steps' values.
             values = {name: value for name, value in values.items() if name.startswith("val_")}
         self._send_to_driver(

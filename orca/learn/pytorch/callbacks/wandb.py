@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from learn.metric_names import with_old_keys
 from learn.pytorch.runner_view import RunnerView
 from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitContext
@@ -40,7 +39,7 @@ class WandbLoggerCallback(DriverCallback):
         self.watch_model = arguments.flag("watch_model", watch_model)
 
     def after_train_epoch(self, runner: RunnerView) -> None:
-        values: dict[str, Any] = _on_driver.scalars(with_old_keys(runner.epoch_stats))
+        values: dict[str, Any] = _on_driver.scalars(runner.epoch_stats)
         models = runner.train_state.bare_models if self.watch_model and runner.rank == 0 else []
         for number, model in enumerate(models):
             for name, parameter in model.named_parameters(str(number) if len(models) > 1 else ""):

@@ -39,7 +39,7 @@ def test_a_score_whose_weights_were_not_saved_does_not_count():
     assert results.table().accuracy.tolist() == [results.best.score] == [0.5]
 
 
-def test_the_score_is_listed_under_its_name_and_found_by_its_old_key():
+def test_the_score_is_also_found_by_its_name_in_the_history():
     table = results_of((0, 0.5)).table()
-    assert list(table)[:3] == ["trial_id", "status", "val_accuracy"]
-    assert table.set_index("trial_id")["accuracy"].tolist() == [0.5]
+    assert list(table)[:3] == ["trial_id", "status", "accuracy"]
+    assert table.set_index("trial_id")["val_accuracy"].tolist() == [0.5]
