@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import tempfile
 from collections.abc import Mapping
@@ -17,6 +18,9 @@ from learn.prediction.tables import Predict
 MODEL_FILE = "model.onnx"
 # An ONNX file cannot exceed 2 GB, so a large model's weights are in this second file.
 WEIGHTS_FILE = "model.onnx.data"
+# This entry of the model's metadata lists [input, axis, shortest, longest] for each dynamic length.
+# A model whose code branches on a length was traced for only one branch, which ONNX does not check.
+LENGTHS_KEY = "orca.lengths"
 _ONLY_FATAL_LOGS = 4  # onnxruntime would also print each error that it raises.
 
 
@@ -55,12 +59,22 @@ class OnnxModel:
                 path = os.path.join(folder, MODEL_FILE)
                 self._session = onnxruntime.InferenceSession(path, options, providers)
         self._input_names = [each.name for each in self._session.get_inputs()]
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        self._lengths = json.loads(metadata.get(LENGTHS_KEY, "[]"))
 
     def predicting(self, options: Any) -> AbstractContextManager[Predict]:
         return nullcontext(self._predict)
 
     def _predict(self, batch: Batch, rows: int) -> Output:
-        inputs = dict(zip(self._input_names, arrays_of(batch.features), strict=True))
+        features = arrays_of(batch.features)
+        for number, axis, shortest, longest in self._lengths:
+            if not shortest <= (length := features[number].shape[axis]) <= (longest or length):
+                limit = f"at least {shortest}" if length < shortest else f"at most {longest}"
+                raise DataError(
+                    f"The exported model takes arrays whose length is {limit}, and these rows have "
+                    f"the length {length}. Pad or cut them, or export with include_code=True."
+                )
+        inputs = dict(zip(self._input_names, features, strict=True))
         try:
             arrays = self._session.run(None, inputs)
         except Exception as error:  # onnxruntime's errors have no base class of their own.

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import io
+import json
 import logging
 import tempfile
 import threading
@@ -89,6 +90,8 @@ def model_files(runner: Any, batch: Batch, other_batch: Batch) -> dict[str, byte
         # The exporter's notes hold paths and lines of the user's source files.
         for part in (program.model.graph, *program.model.graph.all_nodes()):
             part.metadata_props.clear()
+        lengths = json.dumps(_traced_lengths(program.exported_program))
+        program.model.metadata_props[onnx_model.LENGTHS_KEY] = lengths
         size = sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
         path = Path(folder, onnx_model.MODEL_FILE)
         program.save(path, external_data=size > _LARGEST_INLINE_WEIGHTS)
@@ -132,6 +135,23 @@ class _FlatModel(nn.Module):
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
         return arrays_of(self.model(*with_arrays(self._structure, inputs)))
+
+
+def _traced_lengths(program: Any) -> list[tuple[int, int, int, int | None]]:
+    """Returns the range of lengths for which the trace is valid, on each input's dynamic axes."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    ranges = {str(symbol): bounds for symbol, bounds in program.range_constraints.items()}
+    return [
+        # torch assumes a length of at least 2 only to simplify the trace.
+        (number, axis, int(bounds.lower) if bounds.lower > 2 else 0, _finite(bounds.upper))
+        for number, name in enumerate(program.graph_signature.user_inputs)
+        for axis, size in enumerate(values[name].shape)
+        if axis and (bounds := ranges.get(str(size))) is not None
+    ]
+
+
+def _finite(bound: Any) -> int | None:
+    return int(bound) if bound.is_Integer else None
 
 
 def _embedding(weight: Any, indices: Any, *training_options: Any, **more_options: Any) -> Any:

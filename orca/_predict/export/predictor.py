@@ -26,7 +26,7 @@ from orca._predict.export.contents import ExportedModel
 from orca._predict.scoring import ScoringSpec
 from orca.data import storage
 from orca.data._convert import inputs, local
-from orca.data._convert.selection import ColumnArguments, matching_columns
+from orca.data._convert.selection import matching_columns
 from orca.learn import _arguments as arguments
 from ray_context.tracebacks import short_tracebacks
 
@@ -157,15 +157,16 @@ class Predictor:
             if not data:
                 return pa.table({})
             keys = set().union(*data)
-            data = {key: [row.get(key) for row in data] for key in keys}
+            data = {key: [row.get(key) for row in data] for key in keys if str(key) in names}
         if not isinstance(data, Mapping) or not all(map(_is_column, data.values())):
             raise ArgumentError(
                 "predict takes a pandas or Spark DataFrame, an Arrow table, a list of dicts or a "
                 f"dict of arrays, and this {type(data).__name__} is none of them. For one row, "
                 "pass a list with one dict."
             )
-        self._check_columns(list(map(str, data)))
-        return local.arrays_table(data, ColumnArguments(feature_cols=names), labelled=False)[0]
+        arrays = {str(key): values for key, values in data.items()}
+        self._check_columns(list(arrays))
+        return local.table_of_arrays({name: arrays[name] for name in names})
 
     def _check_columns(self, available: Sequence[str]) -> None:
         if len(unique := set(available)) == len(available) and unique.issuperset(self._names):

@@ -85,6 +85,11 @@ def export(
         rules = score_rules(spec, snapshot)
     except ArgumentError as error:  # The export still gives the model's own output.
         why_no_scores = str(error)
+    except Exception as error:
+        why_no_scores = (
+            f"output= needs the model's loss, and creating it failed during export: {error!r}. "
+            "Leave out output=, or export the model where its creators can run."
+        )
     description = Description(
         framework=spec.framework.name,
         model_format="code" if include_code else framework.MODEL_FORMAT,

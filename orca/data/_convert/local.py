@@ -67,8 +67,10 @@ def to_table(data: Any, columns: ColumnArguments, *, labelled: bool) -> tuple[pa
 
 def frame_table(frame: pd.DataFrame, names: list[str]) -> pa.Table:
     """Converts the frame's columns whose labels, as strings, are these names."""
-    positions = {str(label): position for position, label in enumerate(frame.columns)}
-    return pa.table({name: _to_arrow(name, frame.iloc[:, positions[name]]) for name in names})
+    if not frame.columns.is_unique:
+        frame = frame.loc[:, ~frame.columns.duplicated(keep="last")]
+    labels = {str(label): label for label in frame.columns.tolist()}
+    return pa.table({name: _to_arrow(name, frame[labels[name]]) for name in names})
 
 
 def arrays_table(
@@ -78,7 +80,7 @@ def arrays_table(
     if isinstance(data, Mapping) and columns.treats_keys_as_columns(data):
         arrays = {str(name): array for name, array in data.items()}
         selection = columns.resolve(list(arrays))
-        return _table_of_arrays({name: arrays[name] for name in selection.names}), selection
+        return table_of_arrays({name: arrays[name] for name in selection.names}), selection
     for argument in ("feature_cols", "label_cols", "weight_col"):
         if getattr(columns, argument) is not None and not isinstance(data, Mapping):
             raise ArgumentError(
@@ -94,13 +96,14 @@ def arrays_table(
             f"In the data, {'y' if features else 'x'} is missing. Give arrays as {_ARRAY_FORMS}."
         )
     selection = columns.select(features, labels, None if weights is None else "weight")
-    return _table_of_arrays(arrays), selection
+    return table_of_arrays(arrays), selection
 
 
 def to_basic_types(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Replaces extension types, such as tensors, and lists of fixed size with ordinary lists."""
     if not isinstance(column.type, pa.BaseExtensionType):
-        return column.cast(_with_variable_size_lists(column.type))
+        basic_type = _with_variable_size_lists(column.type)
+        return column if basic_type == column.type else column.cast(basic_type)
     arrays = []
     for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
         if not len(chunk):
@@ -154,7 +157,8 @@ def _add_columns(arrays: dict[str, Any], role: str, value: Any) -> tuple[ColumnG
     return (ColumnGroup((role,)),)
 
 
-def _table_of_arrays(arrays: dict[str, Any]) -> pa.Table:
+def table_of_arrays(arrays: dict[str, Any]) -> pa.Table:
+    """Converts arrays or lists of one length, each of which is a column."""
     columns = {name: _to_arrow(name, array) for name, array in arrays.items()}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
@@ -168,7 +172,7 @@ def _to_arrow(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
     """Converts one column. Each axis after the first becomes a level of nested lists."""
     try:
         if isinstance(values, pd.Series) and not isinstance(values.dtype, np.dtype):
-            return to_basic_types(name, pa.array(values))
+            return to_basic_types(name, pa.array(values.array))
         if isinstance(values, list | tuple):
             return _objects_to_arrow(values)
         array = np.asarray(values)

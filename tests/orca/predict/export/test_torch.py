@@ -157,6 +157,15 @@ def test_lengths_stay_fixed_if_onnx_cannot_follow_them(tmp_path):
 
 
 @slow
+def test_a_length_that_takes_another_branch_is_refused(tmp_path):
+    estimator = fitted(Calling(lambda x: x.sum(1) if x.shape[1] <= 6 else -x.sum(1)), TOKENS)
+    predictor = orca.load_predictor(estimator.export(tmp_path))
+    assert predictor.predict(np.ones((1, 6), int)).tolist() == [6]
+    with pytest.raises(DataError, match="at most 6"):
+        predictor.predict(np.ones((1, 7), int))
+
+
+@slow
 def test_half_precision_is_exported_as_float32(tmp_path):
     estimator = fitted(lambda config: nn.Linear(2, 2), precision="bf16")
     predictor = orca.load_predictor(estimator.export(tmp_path))
