@@ -176,7 +176,8 @@ def _insert_unit_axes(short: RowShape, full: RowShape) -> RowShape:
         if len(matches) == 1:
             return matches.pop()
     raise DataError(
-        f"The model's output changes shape between batches: a row has {short} in one and {full} "
-        "in another, without its axes of length 1. Have the model return the same axes for every "
-        "batch. If two of them vary in length, pad each to at least 2."
+        f"The model's output changes shape between batches: a row has the shape {short} in one "
+        f"and {full} in another. Axes of length 1 are dropped, and it is unclear which those were. "
+        "Have the model return the same axes for every batch, and if two of them vary in length, "
+        "pad each to at least 2."
     )

@@ -58,8 +58,9 @@ def to_array(output: Any) -> Array:
         return Ragged.of(rows, (None, *values.shape[1:]), values.dtype)
     if not isinstance(output, tf.Tensor):
         raise DataError(
-            f"The model returned a {type(output).__name__} among its outputs. predict takes dense "
-            "tensors and tensors with one ragged axis, alone or in lists and dicts."
+            f"The model returned a {type(output).__name__} among its outputs. predict takes only "
+            "dense tensors and tensors with one ragged axis, alone or in lists and dicts. Convert "
+            "that output to a dense tensor inside the model."
         )
     is_half_precision = output.dtype in (tf.float16, tf.bfloat16)
     return np.asarray((tf.cast(output, tf.float32) if is_half_precision else output).numpy())

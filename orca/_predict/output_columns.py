@@ -32,8 +32,8 @@ def as_columns(output: Output, names: list[str] | None) -> dict[str, Any]:
     if names is not None:
         if len(names) != len(arrays):
             raise ArgumentError(
-                f"output_cols= has {len(names)} name(s), and the model {len(arrays)} output(s). "
-                "Give one name for each."
+                f"output_cols= has {len(names)} name(s), but the model returns {len(arrays)} "
+                "output(s). Give one name for each output."
             )
         if isinstance(output, dict) and set(names) == set(output):
             return {name: output[name] for name in names}

@@ -48,7 +48,8 @@ def to_arrow(array: Output, arrow_type: pa.DataType) -> pa.Array:
     doubles = array.astype(np.float64)
     if array.dtype.kind in "iu" and (np.abs(doubles) >= 2**53).any():
         raise DataError(
-            "The model returned integers of 2^53 or more, which a prediction's doubles cannot "
-            "hold exactly. Ids need not pass through the model: predict keeps every column."
+            "The model returned integers of 2^53 or more, which Spark's prediction column would "
+            "round, because it holds doubles. If they are ids, remove them from the model's "
+            "output. predict keeps every input column anyway."
         )
     return pa.array(doubles)
