@@ -62,7 +62,7 @@ def test_outputs_become_columns():
     assert list(output_columns.as_columns([a, wide], None)) == ["prediction_0", "prediction_1"]
     assert output_columns.as_columns({"p": a, "q": b}, ["q", "p"])["q"] is b
     assert output_columns.as_columns({"p": a, "q": b}, ["r", "s"])["s"] is b
-    with pytest.raises(ArgumentError, match=r"1 name\(s\), and the model 2 output"):
+    with pytest.raises(ArgumentError, match=r"1 name\(s\), but the model returns 2 output"):
         output_columns.as_columns([a, b], ["p"])
     with pytest.raises(ArgumentError, match="column 'salary' already"):
         output_columns.attach_predictions(pd.DataFrame({"Salary": [0.5, 1.5]}), a, ["salary"])
