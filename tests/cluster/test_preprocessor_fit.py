@@ -51,16 +51,17 @@ def slow(*values):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda spark: FRAME,
+        slow(lambda spark: FRAME),
         lambda spark: in_spark(spark).repartition(5),
-        slow(lambda spark: in_spark(spark).repartition(70)),
         slow(lambda spark: to_blocks(in_spark(spark))),
         slow(lambda spark: XShards.partition(FRAME, 3)),
         slow(lambda spark: spark_df_to_ray_dataset(in_spark(spark))),
     ],
-    ids=["pandas", "spark", "many partitions", "blocks", "xshards", "ray dataset"],
+    ids=["pandas", "spark", "blocks", "xshards", "ray dataset"],
 )
-def test_every_kind_of_input_gives_the_preprocessor_of_one_process(spark, make):
+def test_every_kind_of_input_gives_the_preprocessor_of_one_process(spark, make, monkeypatch):
+    monkeypatch.setattr("orca.data._blocks.summaries._BLOCKS_PER_PART", 1)
+    monkeypatch.setattr("orca.data._convert.preprocessing._SUMMARIES_MERGED_AT_ONCE", 2)
     data = make(spark)
     fitted = fit(data)
     expected = PREPROCESSOR.fit(pa.table(FRAME), COLUMNS["feature_cols"], ["y"])
