@@ -30,6 +30,7 @@ from orca.data._convert.rows import BlockRows, ColumnType, DistributedRows, Rows
 from orca.data._convert.selection import ColumnArguments, ToBlocksColumns, with_preprocessor
 from orca.data.shard import SparkXShards
 from orca.data.tf.data import Dataset as TFDataset
+from ray_context.tracebacks import short_tracebacks
 
 if TYPE_CHECKING:
     from ray.data import Dataset as RayDataset
@@ -179,6 +180,7 @@ def as_input(data: Any, columns: ColumnArguments) -> TableInput | CreatorInput:
     return CreatorInput(data, columns) if callable(data) else TableInput(data, columns)
 
 
+@short_tracebacks
 def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
     """Copies a table's columns (by default all) into Ray's object store, once.
 
@@ -205,6 +207,7 @@ def to_blocks(data: Any, columns: Sequence[str] | None = None) -> Blocks:
     return rows.to_blocks(context)
 
 
+@short_tracebacks
 def spark_df_to_ray_dataset(df: Any) -> RayDataset:
     """Converts a Spark DataFrame to a Ray Dataset, which lasts until the context stops.
 
