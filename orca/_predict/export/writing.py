@@ -17,6 +17,7 @@ from learn.prediction import examples, outputs
 from learn.prediction.output_shapes import find_row_shapes, whole_batch
 from learn.prediction.outputs import Output, RowShape
 from learn.prediction.schema import METADATA_KEY, InputSchema
+from learn.prediction.scores import ScoreRule
 from learn.prediction.tables import predict_tables
 from learn.preprocessing import saving
 from learn.state.snapshot import Snapshot
@@ -65,6 +66,7 @@ def export(
     selection, schema, rows = _inputs(spec, snapshot, sample, feature_cols, transform, include_code)
     framework = contents.framework_module(spec.framework.name)
     snapshot = spec.framework.weights_of(snapshot)
+    rules, why_no_scores = _rules_or_reason(spec, snapshot)
     if include_code:
         runner = spec.factory.build_single_process(snapshot, predict_only=True)
     else:
@@ -80,16 +82,6 @@ def export(
             rows = examples.example_rows(schema, selection.preprocessor, _ROWS)  # type: ignore[arg-type]
         live = live.with_shapes_for(rows)
         output = live.predict(rows)
-    rules, why_no_scores = [], ""
-    try:
-        rules = score_rules(spec, snapshot)
-    except ArgumentError as error:  # The export still gives the model's own output.
-        why_no_scores = str(error)
-    except Exception as error:
-        why_no_scores = (
-            f"output= needs the model's loss, and creating it failed during export: {error!r}. "
-            "Leave out output=, or export the model where its creators can run."
-        )
     description = Description(
         framework=spec.framework.name,
         model_format="code" if include_code else framework.MODEL_FORMAT,
@@ -120,6 +112,19 @@ def export(
         # ONNX may still hold the model for the lengths that it was fitted on.
         files = _checked_files(files, description, live, rows, {}, tolerance)
     folder.write(location, files)
+
+
+def _rules_or_reason(spec: EstimatorSpec, snapshot: Snapshot) -> tuple[list[ScoreRule], str]:
+    """Returns the rules for `output=`, or else the error that a predictor gives when it is used."""
+    try:
+        return score_rules(spec, snapshot), ""
+    except ArgumentError as error:
+        return [], str(error)
+    except Exception as error:
+        return [], (
+            f"output= needs the model's loss, and creating it failed during export: {error!r}. "
+            "Leave out output=, or export the model where its creators can run."
+        )
 
 
 def _inputs(
