@@ -26,3 +26,10 @@ def check_losses(losses: Mapping[str, Sequence[float]], untrained: float) -> Non
                     f"{contender} ended at a loss of {loss:.4f}. Untrained it is {untrained:.4f}, "
                     f"and the best contender reached {best:.4f}."
                 )
+
+
+def check_equal_losses(losses: Mapping[str, Sequence[float]], tolerance: float) -> None:
+    """Checks that contenders that train one model on the same rows end at about the same loss."""
+    values = [loss for own in losses.values() for loss in own]
+    if not max(values) <= min(values) * (1 + tolerance):
+        raise WorkError(f"The final losses differ by more than {tolerance:.0%}: {dict(losses)}.")

@@ -20,6 +20,7 @@ SECTIONS = {
     "training": "benchmarks.sections.training",
     "conversion": "benchmarks.sections.conversion",
     "predict": "benchmarks.sections.predict",
+    "preprocessing": "benchmarks.sections.preprocessing",
     "models": "benchmarks.sections.other_models",
     "global-batch": "benchmarks.sections.global_batch",
     "growth": "benchmarks.sections.growth",
@@ -33,7 +34,7 @@ SECTIONS = {
 }
 GROUPS = {
     "all": [name for name in SECTIONS if name != "keras-hosts"],  # which needs root
-    "targets": ["training", "conversion", "predict", "models", "global-batch"],
+    "targets": ["training", "conversion", "predict", "preprocessing", "models", "global-batch"],
 }
 _LIBRARIES = ("torch", "tensorflow", "horovod", "ray", "raydp", "pyspark", "pyarrow")
 

@@ -15,12 +15,21 @@ COUNTING = "mapInArrow that counts"
 RAYDP = "raydp"
 BATCH_UDF = "predict_batch_udf"
 WHOLE_FIT = "orca, all epochs"
+ENCODED = "rows encoded beforehand"
+SPARK_ML = "Spark ML stages"
+SPARK_ML_CACHED = "Spark ML stages on cached rows"
+ONNXRUNTIME = "onnxruntime alone"
+ONE_DICT = "predictor, a list of one dict"
+ONE_ROW_FRAME = "predictor, a one-row pandas frame"
 
 END_TO_END = Measure("DataFrame to trained model", "s", ORCA)
 SECOND_FIT = Measure("A second fit of 2,048 cached rows", "s", ORCA)
 WAITING = Measure("Waiting for data", "% of the epochs' time")
 CONVERSION = Measure("DataFrame to blocks, warm", "s", COUNTING)
 PREDICTION = Measure("predict to a no-op sink, warm", "s", ORCA)
+RAW_EPOCH = Measure("Epoch throughput, raw table", "rows/s", ENCODED)
+RAW_TO_MODEL = Measure("Raw DataFrame to trained model, warm", "s", ORCA)
+ONE_ROW = Measure("Predicting one row", "ms")
 
 
 def throughput(workload: str, peer: str = DDP) -> Measure:
@@ -38,12 +47,14 @@ class Verdict(NamedTuple):
 class Target:
     measure: Measure
     peers: tuple[str, ...]
-    kind: Literal["rate", "faster", "time", "share"]
+    kind: Literal["rate", "faster", "time", "extra", "share"]
     bound: float
     contender: str = ORCA
 
     def judge(self, figures: Figures) -> Verdict:
         name = self.measure.name
+        if self.kind == "extra":
+            name += f" ({self.contender})"
         if self.peers:
             name += f", against {' and '.join(self.peers)}"
         wanted = _WANTED[self.kind].format(self.bound)
@@ -57,6 +68,8 @@ class Target:
                 met = (value := min(theirs) / ours) >= self.bound
             case "time":
                 met = (value := ours / min(theirs)) <= self.bound
+            case "extra":
+                met = (value := ours - min(theirs)) < self.bound
             case "share":
                 met = (value := ours) < self.bound
         return Verdict(name, wanted, value, "met" if met else "missed")
@@ -66,6 +79,7 @@ _WANTED = {
     "rate": "at least {} times",
     "faster": "at least {} times faster",
     "time": "at most {} times its time",
+    "extra": "under {} ms more",
     "share": "under {}%",
 }
 TARGETS = (
@@ -79,6 +93,10 @@ TARGETS = (
     Target(throughput("images"), (DDP,), "rate", 1.0),
     Target(throughput("loss function"), (DDP,), "rate", 1.4),
     Target(throughput("BatchNorm"), (DDP,), "rate", 1.0),
+    Target(RAW_EPOCH, (ENCODED,), "rate", 0.9),
+    Target(RAW_TO_MODEL, (SPARK_ML, SPARK_ML_CACHED), "faster", 1.5),
+    Target(ONE_ROW, (ONNXRUNTIME,), "extra", 2, ONE_DICT),
+    Target(ONE_ROW, (ONNXRUNTIME,), "extra", 2, ONE_ROW_FRAME),
 )
 
 

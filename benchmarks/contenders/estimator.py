@@ -17,12 +17,9 @@ from orca.learn.pytorch import Estimator
 
 
 def make(workload: Workload, **settings: Any) -> Any:
+    settings.setdefault("model", lambda config: make_model(workload))
     return Estimator.from_torch(
-        model=lambda config: make_model(workload),
-        optimizer=OPTIMIZER,
-        loss=make_loss(workload),
-        workers_per_node=WORKERS,
-        **settings,
+        optimizer=OPTIMIZER, loss=make_loss(workload), workers_per_node=WORKERS, **settings
     )
 
 

@@ -18,7 +18,7 @@ def test_every_target_is_measured(tmp_path):
 
     record = json.loads(path.read_text())
     assert list(record["sections"]) == GROUPS["targets"]
-    assert [t["outcome"] in ("met", "missed") for t in record["targets"]] == [True] * 10
+    assert [t["outcome"] in ("met", "missed") for t in record["targets"]] == [True] * 14
     assert all(target["target"] in output for target in record["targets"])
     samples = {
         (figure["measure"], figure["contender"]): len(figure["samples"])

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import command, targets
-from benchmarks.checks import WorkError, check_losses, check_rows
+from benchmarks.checks import WorkError, check_equal_losses, check_losses, check_rows
 from benchmarks.figures import Figures, Measure
 from benchmarks.options import Options
 from benchmarks.turns import alternate
@@ -56,6 +56,8 @@ def test_a_figure_has_its_median_its_spread_and_its_ratio_to_the_peer():
         (5, 3, [], 3, "missed"),
         (6, 100, [100], 1, "met"),
         (7, 99, [100], 0.99, "missed"),
+        (12, 2.1, [0.2], 1.9, "met"),
+        (13, 2.5, [0.5], 2, "missed"),
     ],
 )
 def test_a_target_is_judged_in_its_own_direction(row, ours, peers, value, outcome):
@@ -82,6 +84,12 @@ def test_contenders_that_all_learnt_nothing_or_skipped_rows_are_refused():
     for counted in (98, 101):
         with pytest.raises(WorkError, match=f"peer went through {counted} rows"):
             check_rows("peer", counted, 100, spare=1)
+
+
+def test_contenders_that_should_train_the_same_model_and_do_not_are_refused():
+    check_equal_losses({"peer": [0.2], "ours": [0.2, 0.21]}, tolerance=0.1)
+    with pytest.raises(WorkError, match="differ by more than 10%"):
+        check_equal_losses({"peer": [0.2], "ours": [0.2, 0.23]}, tolerance=0.1)
 
 
 def test_options_override_or_scale_a_sections_size():
