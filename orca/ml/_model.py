@@ -23,7 +23,7 @@ from orca.ml._predictor import StagePredictor
 from ray_context.tracebacks import short_tracebacks
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class FitResult:
     """What `fit` has produced, apart from the Params. Copies of a model share one instance."""
 
@@ -54,6 +54,11 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         """The statistics of the fit, with a row for each epoch, indexed from 1."""
         return _history.frame(self._result.history)
 
+    def getPreprocessor(self) -> Any:
+        """Returns the preprocessor with what it has learnt, or None if the stage had none."""
+        fitted = self._predictor.preprocessor
+        return fitted and (fitted.function or fitted)
+
     def write(self) -> MLWriter:
         """Returns Spark's writer, which has `overwrite()` and `save(path)`."""
         predictor, result = self._predictor, self._result
@@ -70,7 +75,7 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
                 "history": result.history,
             },
         )
-        return StageWriter(self, self._kind, contents, pickled_params=["config"])
+        return StageWriter(self, self._kind, contents, own_params=["config"])
 
     @classmethod
     def read(cls) -> MLReader[Self]:
@@ -79,9 +84,11 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
 
     @classmethod
     def _from_contents(cls, contents: StageContents, path: str) -> Self:
-        predictor, metadata = cls._predictor_class(contents.code, path), contents.metadata
+        kind, metadata = cls._predictor_class, contents.metadata
+        snapshot, preprocessor = kind.weights_from_file(contents.files[kind.weights_file], path)
+        predictor = kind(contents.code, preprocessor, path)
         result = FitResult(
-            snapshot=predictor.weights_from_file(contents.files[predictor.weights_file], path),
+            snapshot=snapshot,
             empty_outputs={
                 output["suffix"]: empty_array(
                     tuple(output["shape"]), np.dtype(str if output["text"] else float)
@@ -102,7 +109,8 @@ class BaseModel(Model, StageParams, MLReadable[Any], MLWritable):
         features, scoring = self._predictor.scoring(self, dataset, result.snapshot)
         # This raises for any column that cannot pass through Arrow, whether or not it is a feature.
         spark_columns.arrow_types(dataset.schema)
-        columns = PredictionColumns.of(self, result.inferred_output_type)
+        class_names = self._predictor.class_names(self)
+        columns = PredictionColumns.of(self, result.inferred_output_type, class_names)
         if not (sample := columns.compute_for(dataset, result.empty_outputs)):
             return dataset
         scoring = StageScoringSpec(**vars(scoring), columns=columns)

@@ -12,9 +12,12 @@ from pyspark.ml.param import Param, Params, shared
 from pyspark.sql import DataFrame
 
 from learn.errors import ArgumentError
+from learn.prediction.scores import OUTPUT_KINDS
+from learn.preprocessing.function import as_preprocessor
 from orca.data._convert import spark_columns
 from orca.data._convert.selection import check_column_name
 from orca.learn import _arguments as arguments
+from ray_context.tracebacks import short_tracebacks
 
 OUTPUT_TYPES = (
     "auto",
@@ -74,8 +77,13 @@ def as_dict(name: str, value: Any) -> dict[str, Any]:
 
 def _as_config(name: str, value: Any) -> dict[str, Any]:
     if "batch_size" in (config := as_dict(name, value)):
-        raise ArgumentError("batch_size does not belong in config. Set batchSize.")
+        raise ArgumentError("batch_size does not belong in config. Set the Param batchSize.")
     return config
+
+
+def checked_preprocessor(name: str, value: Any) -> Any:
+    as_preprocessor(value)
+    return value
 
 
 def as_callable(name: str, value: Any) -> Any:
@@ -98,38 +106,64 @@ class StageParams(
     # Spark's shared Params are redeclared, because their converter fails on Spark 3.5 with NumPy 2.
     featuresCol = param("featuresCol", "the column that is the model's input", as_string)
     featuresCols = param(
-        "featuresCols", "several columns, in place of featuresCol", _as_column_names
+        "featuresCols", "a list of feature columns, instead of featuresCol", _as_column_names
     )
     labelCol = param("labelCol", "the column of labels", as_string)
-    labelCols = param("labelCols", "several columns, in place of labelCol", _as_column_names)
-    weightCol = param("weightCol", "makes the loss sum(weight * row's loss) / rows", as_string)
+    labelCols = param("labelCols", "a list of label columns, instead of labelCol", _as_column_names)
+    weightCol = param(
+        "weightCol", "the column of weights, each of which multiplies its row's loss", as_string
+    )
     validationIndicatorCol = param(
         "validationIndicatorCol",
-        "rows where it is true are validated on, not trained on",
+        "a boolean column that is true for validation rows, and false for training rows",
         as_string,
     )
-    predictionCol = param("predictionCol", "the predicted value or class; '' for none", as_string)
-    rawPredictionCol = param("rawPredictionCol", "a classifier's margins; '' for none", as_string)
-    probabilityCol = param("probabilityCol", "a classifier's probabilities; '' for none", as_string)
+    predictionCol = param(
+        "predictionCol",
+        "the column for the predicted value or class, or '' to leave it out",
+        as_string,
+    )
+    rawPredictionCol = param(
+        "rawPredictionCol",
+        "the column for a classifier's raw scores, or '' to leave it out",
+        as_string,
+    )
+    probabilityCol = param(
+        "probabilityCol",
+        "the column for a classifier's probabilities, or '' to leave it out",
+        as_string,
+    )
     outputType = param(
         "outputType",
         f"what the model returns, one of {list(OUTPUT_TYPES)}",
         partial(arguments.choice, known=OUTPUT_TYPES),
     )
-    threshold = param(
-        "threshold", "of two classes, 1 is predicted above this probability", _as_probability
+    output = param(
+        "output",
+        "what a classifier's predictionCol holds: 'probability', or 'class', which gives text "
+        "labels back as text; unset, it holds the number of the class",
+        partial(arguments.choice, known=OUTPUT_KINDS),
     )
-    epochs = param("epochs", "passes over the rows", arguments.count)
-    batchSize = param("batchSize", "the rows of one step, on all workers together", arguments.count)
+    threshold = param(
+        "threshold",
+        "the probability above which a binary classifier predicts class 1",
+        _as_probability,
+    )
+    epochs = param("epochs", "the number of passes over the training rows", arguments.count)
+    batchSize = param(
+        "batchSize", "the number of rows in one step, on all workers together", arguments.count
+    )
     seed = param(
         "seed",
-        "decides the first weights and the order of the rows",
+        "the seed of the initial weights and of the order of the rows",
         lambda _, value: arguments.seed(value),
     )
-    shuffle = param("shuffle", "whether each epoch has a new order; unset, it has", arguments.flag)
+    shuffle = param(
+        "shuffle", "whether each epoch shuffles the rows, as it does by default", arguments.flag
+    )
     config = param("config", "a dict that is given to every creator", _as_config)
-    allowNan = param("allowNan", "lets NaN and infinity through to the model", arguments.flag)
-    useGpu = param("useGpu", "uses a GPU in each worker, and in each Spark task", arguments.flag)
+    allowNan = param("allowNan", "whether NaN and infinity may reach the model", arguments.flag)
+    useGpu = param("useGpu", "whether each worker and each Spark task uses a GPU", arguments.flag)
 
     # These Params get no setter, and `setParams` refuses them.
     _read_only_params: ClassVar[tuple[str, ...]] = ()
@@ -150,12 +184,16 @@ class StageParams(
 
         def __getattr__(self, accessor: str) -> Any: ...
 
+    @short_tracebacks
     def setParams(self, **params: Any) -> Self:
         """Sets Params by name. A value of None clears the Param."""
         known = [each.name for each in self.params]
         for name in params:
             if name in self._read_only_params:
-                raise ArgumentError(f"{name} was settled by fit. Set it on the estimator.")
+                raise ArgumentError(
+                    f"{name} was settled by fit, so a fitted model cannot change it. Set it on the "
+                    "estimator, and fit again."
+                )
             if name not in known:
                 nearest = difflib.get_close_matches(name, known, 1)
                 hint = f"Did you mean {nearest[0]!r}?" if nearest else "See explainParams()."

@@ -17,12 +17,17 @@ from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, 
 from pyspark.sql import SparkSession
 
 from learn.errors import CheckpointError
+from learn.preprocessing import saving
+from learn.preprocessing.encoding import FittedTabularPreprocessor
+from learn.preprocessing.tabular import TabularPreprocessor
 from learn.state.archive import FileFormat
 from learn.state.stored_code import PickledCode
 from orca.common import OrcaContext
+from ray_context.tracebacks import short_tracebacks
 
-_FORMAT = FileFormat(version=1, remedy="Load another copy.")
-_CODE_FILE = "code.pkl"
+# Version 2 adds the preprocessor and the Param output.
+_FORMAT = FileFormat(version=2, remedy="Load another copy.")
+_CODE_FILE, _PREPROCESSOR_FILE = "code.pkl", "preprocessor.zip"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,16 +39,38 @@ class StageContents:
     metadata: Mapping[str, Any] = field(default_factory=dict)  # It holds only JSON's types.
 
 
+def contents_of(params: Mapping[str, Any]) -> StageContents:
+    """Stores the Params of a stage that trains. It pickles all but a TabularPreprocessor."""
+    given, files, metadata = params.get("preprocessor"), {}, {}
+    if isinstance(given, FittedTabularPreprocessor):
+        files[_PREPROCESSOR_FILE] = saving.to_bytes(given)
+    elif type(given) is TabularPreprocessor:
+        metadata["preprocessor"] = vars(given)
+    pickled = {**params, "preprocessor": None} if files or metadata else dict(params)
+    return StageContents(code=PickledCode.of(pickled), files=files, metadata=metadata)
+
+
+def params_in(contents: StageContents, path: str) -> dict[str, Any]:
+    """Returns the Params that `contents_of` was given."""
+    params = contents.code.load(path)
+    if content := contents.files.get(_PREPROCESSOR_FILE):
+        params["preprocessor"] = saving.from_bytes(content, path)
+    elif arguments := contents.metadata.get("preprocessor"):
+        params["preprocessor"] = TabularPreprocessor(**arguments)
+    return params
+
+
+@short_tracebacks
 class StageWriter(MLWriter):
     """Writes a stage's files, and then Spark's metadata with orca's own under the key "orca"."""
 
     def __init__(
-        self, stage: Params, kind: str, contents: StageContents, pickled_params: Collection[str]
+        self, stage: Params, kind: str, contents: StageContents, own_params: Collection[str]
     ) -> None:
-        """`pickled_params` are the Params that `contents.code` holds, and the JSON leaves out."""
+        """`own_params` are the Params that `contents` holds, and that Spark's JSON leaves out."""
         super().__init__()
         self._stage, self._kind, self._contents = stage, kind, contents
-        self._pickled_params = pickled_params
+        self._own_params = own_params
 
     def save(self, path: str | os.PathLike[str]) -> None:
         super().save(os.fspath(path))
@@ -52,7 +79,9 @@ class StageWriter(MLWriter):
         stage, contents = self._stage, self._contents
         folder = _HadoopFolder(self.sparkSession, path)
         if folder.exists():
-            raise CheckpointError(f"{path} exists. To replace it, use write().overwrite().save().")
+            raise CheckpointError(
+                f"{path} already exists. To replace it, use write().overwrite().save()."
+            )
         files = {_CODE_FILE: contents.code.content, **contents.files}
         for name, content in files.items():
             folder.write(name, content)
@@ -66,12 +95,13 @@ class StageWriter(MLWriter):
         json_params = {
             param.name: stage.getOrDefault(param)
             for param in stage.params
-            if stage.isSet(param) and param.name not in self._pickled_params
+            if stage.isSet(param) and param.name not in self._own_params
         }
         # The metadata is written last, so that an interrupted save cannot be loaded as a stage.
         DefaultParamsWriter.saveMetadata(stage, path, self.sc, {"orca": index}, json_params)
 
 
+@short_tracebacks
 class StageReader(MLReader[Any]):
     """Verifies a saved stage, and has `build(contents, path)` create the stage from it."""
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from pyspark.sql import DataFrame
 
+from learn.data.preprocessor import FittedPreprocessor
 from learn.errors import ArgumentError
 from learn.runner import RunnerFactory
 from learn.serialization import Serialized
@@ -30,8 +31,14 @@ class StagePredictor:
     column_options: dict[str, Any]  # The kinds of column that it takes, for ColumnArguments.
     row_by_row = False  # Whether every batch must have one row.
 
-    def __init__(self, code: PickledCode, source: str = "The model") -> None:
+    def __init__(
+        self,
+        code: PickledCode,
+        preprocessor: FittedPreprocessor | None,
+        source: str = "The model",
+    ) -> None:
         """Unpickles the code. `source` names its origin in error messages."""
+        self.preprocessor = preprocessor
         parts = code.load(source)
         self.code, self.config, self._transform = code, parts["config"], parts["transform"]
         # A model that was trained on Horovod can predict without it, unless its code uses `hvd`.
@@ -42,10 +49,21 @@ class StagePredictor:
         raise NotImplementedError
 
     def weights_to_file(self, snapshot: Snapshot) -> bytes:
+        """Returns the estimator's own kind of file, with the weights and the preprocessor."""
         raise NotImplementedError
 
-    def weights_from_file(self, content: bytes, source: str) -> Snapshot:
+    @staticmethod
+    def weights_from_file(
+        content: bytes, source: str
+    ) -> tuple[Snapshot, FittedPreprocessor | None]:
+        """Reads such a file. It is trusted, because the user has already trusted the stage."""
         raise NotImplementedError
+
+    def class_names(self, params: StageParams) -> list[list[str]]:
+        """Returns the names of the classes of each label column, if all of them are text."""
+        labels = params.getLabelCols() or [params.getLabelCol()]
+        known = self.preprocessor.class_names if self.preprocessor else {}
+        return [names.to_pylist() for names in known.values()] if len(known) >= len(labels) else []
 
     def scoring(
         self, params: StageParams, dataset: DataFrame, snapshot: Snapshot
@@ -55,6 +73,7 @@ class StagePredictor:
         columns = ColumnArguments(
             feature_cols=resolve_columns(params, "featuresCol", dataset),
             transform=self._transform,
+            preprocessor=self.preprocessor,
             allow_nan=params.getAllowNan(),
             **self.column_options,
         )
@@ -74,5 +93,8 @@ class StagePredictor:
 def check_data_frame(dataset: Any) -> None:
     """Raises unless the data is a DataFrame of a live, classic Spark session."""
     if not inputs.is_spark_frame(dataset):
-        raise ArgumentError(f"A stage takes a Spark DataFrame, not a {type(dataset).__name__}.")
+        raise ArgumentError(
+            f"A stage takes a Spark DataFrame, not a {type(dataset).__name__}. Convert it with "
+            "spark.createDataFrame."
+        )
     spark_columns.check_session(dataset)

@@ -9,6 +9,7 @@ from orca.learn.pytorch import Estimator, _calls  # isort: skip (its ImportError
 
 from torch import nn
 
+from learn.data.preprocessor import FittedPreprocessor
 from learn.distributed.worker_info import WorkerInfo
 from learn.pytorch.callbacks import Callback, CallbackList
 from learn.pytorch.losses.wrapper import LossWrapper
@@ -25,6 +26,7 @@ from orca.ml._estimator import BaseStage
 from orca.ml._model import BaseModel
 from orca.ml._params import as_callable, param
 from orca.ml._predictor import StagePredictor
+from ray_context.tracebacks import short_tracebacks
 
 __all__ = ["TorchEstimator", "TorchModel"]
 
@@ -62,12 +64,15 @@ class _TorchPredictor(StagePredictor):
         self.row_by_row = is_collated  # A collate function may reorder the rows of a batch.
 
     def weights_to_file(self, snapshot: Snapshot) -> bytes:
-        return checkpoint.to_file(snapshot)
+        return checkpoint.to_file(snapshot, self.preprocessor)
 
-    def weights_from_file(self, content: bytes, source: str) -> Snapshot:
-        # A module's extra state may hold pickled objects. The user has already chosen to trust the
-        # stage's code, so this file is trusted too.
-        return checkpoint.from_state_dict(checkpoint.read(content, source, trusted=True), source, 0)
+    @staticmethod
+    def weights_from_file(
+        content: bytes, source: str
+    ) -> tuple[Snapshot, FittedPreprocessor | None]:
+        saved = checkpoint.read(content, source, trusted=True)
+        snapshot = checkpoint.from_state_dict(saved, source, 0)
+        return snapshot, checkpoint.preprocessor_in(saved, source, trusted=True)
 
 
 class TorchModel(BaseModel):
@@ -79,6 +84,7 @@ class TorchModel(BaseModel):
 
     _kind, _predictor_class = "TorchModel", _TorchPredictor
 
+    @short_tracebacks
     def getModel(self) -> nn.Module:
         """Returns a new module with the trained weights, in eval mode."""
         return module_of(self._predictor.factory, self._result.snapshot)
@@ -96,8 +102,11 @@ class TorchEstimator(BaseStage[TorchModel]):
             for classes makes the stage a classifier; for any other, set `outputType`.
         metrics: As for `Estimator.from_torch`. They reach the model's `history`.
         schedulerCreator: `f(optimizer, config)`.
-        **params: `featuresCol`, `labelCol`, `weightCol`, `predictionCol`, `epochs`, `batchSize`,
-            `seed`, `config`, `workersPerNode` and the others that `explainParams()` lists.
+        **params: Any other Param, such as `featuresCol` or `featuresCols`, `labelCol`, `weightCol`,
+            `predictionCol`, `epochs`, `batchSize`, `seed`, `config` and `workersPerNode`. With
+            `preprocessor=TabularPreprocessor()`, `featuresCols` names raw columns, and each fit
+            learns its own preprocessor. `output="probability"` or `output="class"` chooses what a
+            classifier's `predictionCol` holds.
     """
 
     model = param("model", "a function of the config that makes a module, or a module", as_callable)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, cast
 
 from orca.learn.tf2 import Estimator  # isort: skip (its ImportError names the extra)
 
+from learn.data.preprocessor import FittedPreprocessor
 from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
@@ -21,6 +22,7 @@ from orca.ml._estimator import BaseStage
 from orca.ml._model import BaseModel
 from orca.ml._params import as_callable, param
 from orca.ml._predictor import StagePredictor
+from ray_context.tracebacks import short_tracebacks
 
 __all__ = ["KerasEstimator", "KerasModel"]
 
@@ -40,10 +42,14 @@ class _KerasPredictor(StagePredictor):
         self.column_options = {"takes_text": True, "takes_names": True}
 
     def weights_to_file(self, snapshot: Snapshot) -> bytes:
-        return checkpoint.to_file(snapshot)
+        return checkpoint.to_file(snapshot, self.preprocessor)
 
-    def weights_from_file(self, content: bytes, source: str) -> Snapshot:
-        return checkpoint.from_file(content, source, 0, trusted=False)
+    @staticmethod
+    def weights_from_file(
+        content: bytes, source: str
+    ) -> tuple[Snapshot, FittedPreprocessor | None]:
+        snapshot = checkpoint.from_file(content, source, 0, trusted=False)
+        return snapshot, checkpoint.preprocessor_in(content, source, trusted=True)
 
 
 class KerasModel(BaseModel):
@@ -55,6 +61,7 @@ class KerasModel(BaseModel):
 
     _kind, _predictor_class = "KerasModel", _KerasPredictor
 
+    @short_tracebacks
     def getModel(self) -> Any:
         """Returns a new, plain Keras model with the trained weights."""
         runner = self._predictor.factory.build_single_process(
@@ -73,8 +80,11 @@ class KerasEstimator(BaseStage[KerasModel]):
             as its loss makes the stage a classifier; for any other, set `outputType`.
         compileArgsCreator: `f(config)`, which returns the arguments of `compile` if the model is
             not compiled.
-        **params: `featuresCol`, `labelCol`, `weightCol`, `predictionCol`, `epochs`, `batchSize`,
-            `seed`, `config`, `workersPerNode` and the others that `explainParams()` lists.
+        **params: Any other Param, such as `featuresCol` or `featuresCols`, `labelCol`, `weightCol`,
+            `predictionCol`, `epochs`, `batchSize`, `seed`, `config` and `workersPerNode`. With
+            `preprocessor=TabularPreprocessor()`, `featuresCols` names raw columns, and each fit
+            learns its own preprocessor. `output="probability"` or `output="class"` chooses what a
+            classifier's `predictionCol` holds.
     """
 
     modelCreator = param("modelCreator", "a function of the config that makes a model", as_callable)

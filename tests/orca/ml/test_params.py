@@ -34,7 +34,7 @@ def test_params_behave_as_sparks(kind):
         ({"featuresCols": "a"}, "featuresCols takes a list of column names"),
         ({"outputType": "logit"}, "Did you mean 'logits'"),
         ({"threshold": 2}, "from 0 to 1"),
-        ({"config": {"batch_size": 1}}, "Set batchSize"),
+        ({"config": {"batch_size": 1}}, "Set the Param batchSize"),
         ({"model": "resnet"}, "model takes a function"),
         ({"seed": -1}, "seed must be a whole number"),
     ],

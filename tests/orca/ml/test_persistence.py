@@ -120,7 +120,7 @@ def with_metadata(**values):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (with_metadata(format=2), "saved by a newer orca"),
+        (with_metadata(format=3), "saved by a newer orca"),
         (with_metadata(python="3.4"), r"Load it with 3\.4"),
         (with_metadata(kind="KerasModel"), "not a TorchModel"),
         (lambda folder: (folder / "weights.pt").write_bytes(b"PK"), r"weights\.pt in .* damaged"),

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from orca.errors import ArgumentError
+from orca.errors import ArgumentError, DataError
 from orca.ml._prediction_columns import PredictionColumns, flatten_outputs
 
 Z = np.array([[2.0, -1.0, 0.5], [-800.0, 900.0, 0.0], [0.1, 0.3, 0.4]])
 
 
-def columns_of(output_type, output, **given):
+def columns_of(output_type, scores, **given):
     names = {"prediction": "p", "raw": "raw", "probability": "prob", "threshold": 0.5, **given}
-    return PredictionColumns(output_type=output_type, **names).compute(flatten_outputs(output))
+    return PredictionColumns(output_type=output_type, **names).compute(flatten_outputs(scores))
 
 
 def test_one_logit_is_two_classes():
@@ -60,3 +60,21 @@ def test_columns_are_named_and_left_out():
         columns_of("logits", [Z, Z])
     with pytest.raises(ArgumentError, match="must differ"):
         columns_of("logits", Z, raw="P")
+
+
+def test_output_chooses_what_the_prediction_holds():
+    def predicted(output_type, scores, output, *class_names, **given):
+        return columns_of(output_type, scores, output=output, class_names=class_names, **given)["p"]
+
+    np.testing.assert_allclose(predicted("logits", Z, "probability"), softmax(Z, axis=1))
+    np.testing.assert_allclose(predicted("logits", Z[:, :1], "probability"), expit(Z[:, 0]))
+    assert predicted("logits", Z, "class").tolist() == [0, 1, 2]
+    with_nan = np.r_[Z, [[np.nan, 0, 0]]]
+    assert predicted("logits", with_nan, "class", "abc").tolist() == ["a", "b", "c", None]
+    assert predicted("logits", Z[:, :1], "class", "ny", threshold=0.6).tolist() == ["y", "n", "n"]
+    both = predicted("multilabel logits", Z[:, :2], "class", "ny", "NY")
+    assert both.tolist() == [["y", "N"], ["n", "Y"], ["y", "Y"]]
+    with pytest.raises(DataError, match="3 classes, but the labels have 2"):
+        predicted("logits", Z, "class", "ny")
+    with pytest.raises(ArgumentError, match="is for a classifier"):
+        predicted("values", Z, "class")

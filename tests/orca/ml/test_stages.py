@@ -167,10 +167,10 @@ def test_a_batch_transform_and_a_hook_travel_with_the_model(spark, tmp_path, tru
         ({"featuresCols": None}, "featuresCol= names 'features', which is not a column"),
         ({"labelCol": "yy"}, "labelCol= names 'yy'.*Did you mean 'y'"),
         ({"weightCol": "w"}, "weightCol= names 'w'"),
-        ({"validationIndicatorCol": "id"}, "is of type bigint. Cast it to boolean"),
+        ({"validationIndicatorCol": "id"}, "has the type bigint, but it must be boolean"),
         ({"predictionCol": "A"}, "has a column 'A' already"),
-        ({"model": None}, "TorchEstimator needs model="),
-        ({"fitArgs": {"epochs": 2}}, "epochs does not belong in fitArgs. Set epochs"),
+        ({"model": None}, "TorchEstimator has no model. Set model="),
+        ({"fitArgs": {"epochs": 2}}, "epochs does not belong in fitArgs.*Set epochs"),
         ({"estimatorArgs": {"precison": "bf16"}}, "Did you mean 'precision'"),
         ({"model": torch.nn.LSTMCell(3, 2), "outputType": "logits"}, "needs one output"),
     ],
@@ -191,5 +191,5 @@ def test_data_that_cannot_be_fitted_is_refused(spark):
         net.fit(df.limit(0))
     with pytest.raises(ArgumentError, match="takes a Spark DataFrame, not a list"):
         net.fit([])
-    with pytest.raises(ArgumentError, match="fit needs a batch DataFrame"):
+    with pytest.raises(ArgumentError, match="cannot be fitted on a stream"):
         TorchEstimator(model=torch.nn.Identity).fit(spark.readStream.format("rate").load())
