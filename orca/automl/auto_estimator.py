@@ -71,24 +71,32 @@ class AutoEstimator:
         timeout: float = 1800.0,
         max_failures: int = 3,
         sync_batch_norm: bool = True,
+        preprocessor: Any = None,
     ) -> AutoEstimator:
         """Makes a search of PyTorch models in the active context.
 
         Args:
-            model_creator: `f(config)`, which gets one trial's values of the search space.
-            optimizer: `f(model, config)`, a class, or a name in torch.optim, such as "Adam",
-                which takes `config["lr"]` or else 0.001.
-            loss: A loss, `f(config)`, or a name in torch.nn, such as "BCELoss".
-            logs_dir: The trials' logs, `results.csv` and `best.ckpt` go into its subfolder `name`.
+            model_creator: A function `f(config)` that returns the model. The config has one trial's
+                values of the search space.
+            optimizer: A function `f(model, config)`, an optimizer class, or the name of one in
+                torch.optim, such as "Adam". A named one gets `config["lr"]`, or else 0.001.
+            loss: A loss, a function `f(config)`, or the name of one in torch.nn, such as "BCELoss".
+            logs_dir: A folder for the trials' logs, `results.csv` and `best.ckpt`.
             resources_per_trial: The resources of all a trial's workers together, such as
                 `{"cpu": 2}`. By default, each worker has one core.
-            remote_dir: Its subfolder `name` gets a copy of those files when the search has ended.
+            name: The name of the search's subfolder in `logs_dir` and `remote_dir`.
+            remote_dir: A second folder, on any store, that gets a copy of the files in `logs_dir`
+                when the search ends.
             workers_per_trial: How many workers train each trial together.
-            backend: As for an Estimator. Any value but "horovod" uses the native collectives.
+            backend: How a trial's workers combine their gradients. Any value but "horovod" uses
+                the framework's own collectives.
             seed: Decides the configs that are tried, and each trial's weights and row order.
-            timeout: Seconds without a finished step after which a trial counts as lost.
+            timeout: The seconds without a finished step after which a trial counts as lost.
             max_failures: How often a trial restarts after it has lost a worker or its process.
             sync_batch_norm: With False, BatchNorm uses each worker's own rows, as for an Estimator.
+            preprocessor: A `TabularPreprocessor` or a function of a batch, as for an Estimator. It
+                is fitted once for the whole search, on the training rows. Every trial's creators
+                find what it has learnt in their config, and `get_best_estimator()` keeps it.
         """
         from orca.automl._torch import TorchAdapter  # The framework is optional.
 
@@ -102,6 +110,7 @@ class AutoEstimator:
             timeout=timeout,
             max_failures=max_failures,
             sync_batch_norm=sync_batch_norm,
+            preprocessor=preprocessor,
         )
         return AutoEstimator(adapter, resources, OutputFolders(name, logs_dir, remote_dir))
 
@@ -119,6 +128,7 @@ class AutoEstimator:
         timeout: float = 1800.0,
         max_failures: int = 3,
         sync_batch_norm: bool = True,
+        preprocessor: Any = None,
     ) -> AutoEstimator:
         """Makes a search of Keras models in the active context.
 
@@ -135,6 +145,7 @@ class AutoEstimator:
             timeout=timeout,
             max_failures=max_failures,
             sync_batch_norm=sync_batch_norm,
+            preprocessor=preprocessor,
         )
         return AutoEstimator(adapter, resources, OutputFolders(name, logs_dir, remote_dir))
 
@@ -160,22 +171,33 @@ class AutoEstimator:
         transform: Transform | None = None,
         allow_nan: bool = False,
     ) -> None:
-        """Runs the search. It can be called once. The data and columns are as for an Estimator.
+        """Runs the search. It can be called only once.
 
         Args:
+            data: The training data, of any kind that an Estimator's `fit` takes.
             epochs: The largest number of epochs that a trial trains.
-            validation_data: It is scored after each epoch. Keras defaults to the training data.
+            validation_data: The data on which each epoch is scored. For Keras, the default is the
+                training data.
             metric: What the search optimises: a name such as "mae" or "auc", or a function
                 `f(y_true, y_pred)` of all rows. It is measured on the validation data, so "auc",
                 "AUC" and "val_auc" mean the same. The default is the validation loss.
             metric_mode: "min" if a lower value is better, or "max" if a higher one is. It is
                 required for a function, and for a name from which orca cannot tell.
-            metric_threshold: A trial ends when its metric is this good.
+            metric_threshold: A trial ends as soon as its metric is at least this good.
             n_sampling: How many configs to draw, for each point of any grid.
-            search_space: The config, with values from `orca.automl.hp`, and `batch_size`.
-            search_alg: One of Tune's searchers, or its name. By default, random and grid search.
+            search_space: The creators' config, as a dict of constants and of distributions from
+                `orca.automl.hp`. It may also hold `batch_size`.
+            search_alg: One of Tune's searchers, or its name. The default is random and grid search.
+            search_alg_params: A dict of arguments for the searcher that `search_alg` names.
             scheduler: One of Tune's schedulers, or its name. "asha" stops poor trials early.
-            max_concurrent_trials: By default, as many trials run at once as fit the cluster.
+            scheduler_params: A dict of arguments for the scheduler that `scheduler` names.
+            feature_cols: The columns that the model reads, as for an Estimator's `fit`.
+            label_cols: The columns that the loss gets, as for an Estimator's `fit`.
+            max_concurrent_trials: The most trials that run at once. The default is as many as fit
+                the cluster.
+            weight_col: The column that weights each row's loss.
+            transform: A function that is applied to each batch, as for an Estimator's `fit`.
+            allow_nan: Lets NaN and infinity reach the model.
         """
         if self._results is not None:
             raise ArgumentError(
@@ -219,6 +241,7 @@ class AutoEstimator:
             experiment = Experiment(
                 spec, self._initial, data, fit_arguments, self._resources, objective
             )
+            self._spec = self._spec.with_fitted(experiment.spec.fitted)
             display.follow(partial(_status, results, search.num_trials))
             with closing(experiment), self._folders.tune_folder() as folder:
                 try:
@@ -231,11 +254,14 @@ class AutoEstimator:
             results.raise_if_unsuccessful()
 
     def get_best_model(self) -> Any:
-        """Returns a new torch module or Keras model with the best epoch's weights."""
+        """Returns a new torch module or Keras model with the best epoch's weights.
+
+        The model alone takes encoded rows. To keep the preprocessor, use `get_best_estimator`.
+        """
         return self.get_best_estimator().get_model()
 
     def get_best_estimator(self) -> Any:
-        """Returns a new Estimator at the best epoch, to predict, save or train further."""
+        """Returns a new Estimator at the best epoch, to predict, save, export or train further."""
         best = self._best_epoch()
         spec = self._spec.with_config(with_batch_size(best.config, _DEFAULT_BATCH_SIZE))
         return spec.build(replace(best.snapshot, position=None))

@@ -6,6 +6,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from learn.errors import CheckpointError
+from learn.preprocessing import saving
 from learn.state.resume_point import ResumePoint
 from learn.state.snapshot import Snapshot
 from orca.learn._recovery import checkpoint_file
@@ -22,7 +24,10 @@ def write(folder: str, snapshot: Snapshot, spec: EstimatorSpec, config: dict[str
     # `order` normally identifies the batches of a snapshot within an epoch. A trial saves no such
     # snapshot, so the field is free to hold the hash.
     point = ResumePoint(start=snapshot, order=_config_hash(config))
-    Path(folder, _RESUME_FILE).write_bytes(checkpoint_file.pack(point, spec.framework.state_format))
+    content = checkpoint_file.pack(
+        point, spec.framework.state_format, None, _preprocessor_hash(spec)
+    )
+    Path(folder, _RESUME_FILE).write_bytes(content)
 
 
 def read(folder: str, spec: EstimatorSpec) -> Snapshot:
@@ -46,7 +51,18 @@ def read_for_config(folder: str, spec: EstimatorSpec, config: dict[str, Any]) ->
 
 def _read_point(folder: str, spec: EstimatorSpec) -> Any:
     file = Path(folder, _RESUME_FILE)
-    return checkpoint_file.unpack(file.read_bytes(), str(file), spec.framework.state_format).point
+    saved = checkpoint_file.unpack(file.read_bytes(), str(file), spec.framework.state_format)
+    if saved.preprocessor_hash != _preprocessor_hash(spec):
+        raise CheckpointError(
+            f"The trial in {folder} was trained with a preprocessor that had learnt other values. "
+            "Restore the search with the same training rows and preprocessor, or start a new one."
+        )
+    return saved.point
+
+
+def _preprocessor_hash(spec: EstimatorSpec) -> str | None:
+    """Returns a hash of what the preprocessor has learnt. A function learns nothing."""
+    return saving.digest(spec.fitted) if spec.fitted and spec.fitted.columns else None
 
 
 def _config_hash(config: dict[str, Any]) -> str:

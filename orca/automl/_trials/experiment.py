@@ -82,6 +82,12 @@ class Experiment:
         estimator_class: Any = spec.estimator_class
         default_size = inspect.signature(estimator_class.fit).parameters["batch_size"].default
         arguments = {"batch_size": default_size} | arguments | {"validation_data": None}
+        Serialized.of(arguments)  # This raises before any rows are converted.
+
+        self._context = RayContext.get()
+        self.max_concurrent_trials = resources.free_and_check(self._context)
+        # The preprocessor is fitted here, once, so that all trials share what it has learnt.
+        self.spec = self.spec.fitted_on(*self._data.values())
         trial_spec = Serialized.of(
             TrialSpec(
                 estimator=Serialized.of(self.spec),
@@ -90,9 +96,6 @@ class Experiment:
                 objective=objective,
             )
         )
-
-        self._context = RayContext.get()
-        self.max_concurrent_trials = resources.free_and_check(self._context)
         self.store = TrialStore.start()
         try:
             self.share_data()

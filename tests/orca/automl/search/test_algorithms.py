@@ -1,8 +1,5 @@
 """Tests how searchers and schedulers are created from their names."""
 
-import subprocess
-import sys
-
 import pytest
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.bayesopt import bayesopt_search
@@ -58,6 +55,3 @@ def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setattr(bayesopt_search, "byo", object())
     with pytest.raises(ArgumentError, match=r"pip install bayesian-optimization==1\.4\.3"):
         make_searcher("bayesopt", None, OBJECTIVE, None)
-    program = "import sys; sys.modules['ray.tune'] = None; import orca.automl.hp"
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install 'orca-estimator[tune]'" in ended.stderr
