@@ -34,6 +34,7 @@ EXTRAS["dev"] = [
     "accelerate",
     "alembic",  # with sqlalchemy, for MLflow's local store
     "bayesian-optimization==1.4.3",  # the last that Tune works with
+    "flask-cors",  # for MLflow's tracking server
     "hyperopt",
     "hypothesis",
     "import-linter>=2.18,<3",

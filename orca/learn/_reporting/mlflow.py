@@ -7,19 +7,25 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import logging
 import re
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from learn.errors import ArgumentError
+from learn.metric_names import of_fit
+from orca._predict.export.writing import export
 from orca.learn import _arguments as arguments
 from orca.learn._fit_request import FitContext
 from orca.learn._reporting.listener import ContextListener
 from orca.learn._reporting.redaction import redacted
+from orca.mlflow import log_export
 from ray_context.environment import extras
 
 if TYPE_CHECKING:
@@ -29,11 +35,15 @@ _NOT_METRICS = ("epoch", "batch_count", "num_samples")
 # MLflow's limits. The one for names leaves room for a number after the name.
 _MAX_NAME_LENGTH, _MAX_VALUE_LENGTH = 240, 6000
 
+_LOG = logging.getLogger("orca")
+
 
 class MLflowLogger:
     """The base of both frameworks' `MLflowCallback`. Each adds how its model is logged."""
 
     _flavors: ClassVar[tuple[str, ...]]  # the modules whose `log_model` may get `model_args`
+    # A callback in a stage that an earlier release saved has no such attribute of its own.
+    log_predictor: bool | None = None
 
     def __init__(
         self,
@@ -41,6 +51,7 @@ class MLflowLogger:
         *,
         log_config: bool = True,
         log_model: bool = True,
+        log_predictor: bool | None = None,
         model_args: Mapping[str, Any] | None = None,
         **run_kw: Any,
     ) -> None:
@@ -49,14 +60,19 @@ class MLflowLogger:
         if not isinstance(experiment, str | None) or experiment == "":
             raise ArgumentError(f"experiment= takes an experiment's name, not {experiment!r}.")
         if experiment and "experiment_id" in run_kw:
-            raise ArgumentError("Pass experiment or experiment_id, not both.")
+            raise ArgumentError(
+                "MLflowCallback got both experiment and experiment_id. Pass only one of them."
+            )
         if not isinstance(model_args, Mapping | None):
             raise ArgumentError(f"model_args must be a dict, not {model_args!r}.")
         self.experiment, self.model_args, self.run_kw = experiment, dict(model_args or {}), run_kw
         self.log_config = arguments.flag("log_config", log_config)
         self.log_model = arguments.flag("log_model", log_model)
+        if log_predictor is not None:
+            self.log_predictor = arguments.flag("log_predictor", log_predictor)
         self.run_id: str | None = None
         self.model_uri: str | None = None
+        self.predictor_uri: str | None = None
 
     def _log_model(self, estimator: Any, keywords: dict[str, Any]) -> Any:
         """Logs the trained model, and returns MLflow's `ModelInfo`."""
@@ -68,7 +84,7 @@ class MLflowLogger:
         import mlflow
 
         self._check_keywords()
-        self.model_uri = None
+        self.model_uri = self.predictor_uri = None
         with self._open_run() as run_id:
             self.run_id = run_id
             writer = RunWriter(mlflow.MlflowClient(), run_id, resume=fit.request.resume)
@@ -78,6 +94,9 @@ class MLflowLogger:
             yield lambda stats: writer.log_epoch(stats, {"seed": fit.estimator.seed})
             try:
                 writer.flush()
+                # It comes first, so that the framework's model is still MLflow's last logged one.
+                if self.log_model if self.log_predictor is None else self.log_predictor:
+                    self.predictor_uri = _log_predictor(fit)
                 if self.log_model:
                     info = self._log_model(fit.estimator, {"name": "model", **self.model_args})
                     self.model_uri = info.model_uri
@@ -105,8 +124,8 @@ class MLflowLogger:
         if active and not keywords.get("nested"):
             if wanted not in (None, active.info.run_id):
                 raise ArgumentError(
-                    f"MLflowCallback is for the run {wanted}, and {active.info.run_id} is active. "
-                    "Call mlflow.end_run() first, or leave out run_id=."
+                    f"MLflowCallback is for the run {wanted}, but the run {active.info.run_id} is "
+                    "active. Call mlflow.end_run() first, or leave out run_id=."
                 )
             yield active.info.run_id
             return
@@ -163,7 +182,7 @@ class RunWriter:
 
         self._queue_params(params)
         step, now = int(stats["epoch"]), int(time.time() * 1000)
-        for key, value in stats.items():
+        for key, value in of_fit(stats).items():
             name = _valid_name(key)
             if key not in _NOT_METRICS and (name, step) not in self._logged_metrics:
                 self._logged_metrics.add((name, step))
@@ -172,7 +191,8 @@ class RunWriter:
             self.flush()
         except Exception as error:
             warnings.warn(
-                f"MLflow did not take epoch {step}, which is sent again later: {error}",
+                f"MLflow could not store the results of epoch {step}, so they will be sent again "
+                f"later. The cause was: {error}",
                 stacklevel=1,
             )
 
@@ -191,6 +211,21 @@ class RunWriter:
             if name not in self._params:
                 self._params[name] = value
                 self._unsent["params"].append(Param(name, value))
+
+
+def _log_predictor(fit: FitContext) -> str | None:
+    """Exports and logs the trained model, and returns its URI. A failure is only a warning."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="orca-") as temporary:
+            export(folder := Path(temporary, "export"), fit.spec, fit.store.snapshot)
+            return log_export(folder)
+    except Exception as error:
+        _LOG.warning(
+            "The fit has finished, but MLflowCallback could not log its predictor. To stop it from "
+            "trying, pass log_predictor=False. The cause was: %s",
+            error,
+        )
+        return None
 
 
 def _params_of(fit: FitContext) -> dict[str, Any]:

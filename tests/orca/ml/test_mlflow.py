@@ -24,6 +24,7 @@ FULL_BATCH = {"data": (X, Y), "batch_size": 64}
 CONFIG = {"outputs": 1, "lr": 0.1, "loss": "mse"}
 # Without this, MLflow infers the requirements by loading the model in a new process.
 MODEL_ARGS = {"pip_requirements": ["numpy"]}
+ONLY_MODEL = {"model_args": MODEL_ARGS, "log_predictor": False}  # tests/serving has the predictor.
 # An epoch is one step, so its loss is that of the weights from before the epoch.
 LOSSES = [np.mean((outputs(X, Y, "mse", epochs=done)[:, 0] - Y) ** 2) for done in range(5)]
 
@@ -51,7 +52,7 @@ def assert_curve(store, run_id, name, epochs):
 
 
 def test_torch_logs_each_epoch_once_across_a_restart(spark, store, tmp_path):
-    callback = MLflowCallback("own", run_name="first", tags={"a": "b"}, model_args=MODEL_ARGS)
+    callback = MLflowCallback("own", run_name="first", tags={"a": "b"}, **ONLY_MODEL)
     # The worker dies at the end of epoch 2, before that epoch's snapshot.
     fault = Fault(tmp_path / "fault", times=(2,))
     torch_estimator().fit(epochs=3, callbacks=[callback, AfterEpoch(fault)], **FULL_BATCH)
@@ -79,20 +80,23 @@ def test_an_active_run_takes_several_calls_and_stays_open(spark, store):
         assert mlflow.active_run().info.run_id == callback.run_id == run.info.run_id
         found = store.get_run(callback.run_id)
         assert found.info.status == "RUNNING"
-        with pytest.raises(ArgumentError, match="is for the run other"):
+        with pytest.raises(ArgumentError, match="is for the run other, but"):
             estimator.fit(callbacks=[MLflowCallback(run_id="other")], **FULL_BATCH)
     assert (found.data.params["epochs"], found.data.params["epochs_2"]) == ("1", "2")
     assert "batch_size_2" not in found.data.params
     assert_curve(store, callback.run_id, "train_loss", 3)
     served = mlflow.pyfunc.load_model(callback.model_uri)
     assert_close([served.predict(example)], [outputs(X, Y, "mse")])
+    assert mlflow.last_logged_model().model_uri == callback.model_uri
+    predictor = mlflow.pyfunc.load_model(callback.predictor_uri)
+    assert_close([predictor.predict(X)], [outputs(X, Y, "mse")[:, 0]])
 
 
 def test_a_failed_call_is_marked_and_is_resumed_in_its_run(spark, store, tmp_path):
     def fail():
         raise ValueError("scripted")
 
-    fault, callback = Fault(tmp_path / "fault", (2,), fail), MLflowCallback(model_args=MODEL_ARGS)
+    fault, callback = Fault(tmp_path / "fault", (2,), fail), MLflowCallback(**ONLY_MODEL)
     call = {"epochs": 3, "resume": True, **FULL_BATCH}
     with pytest.raises(WorkerError, match="scripted"):
         torch_estimator(model_dir=tmp_path).fit(callbacks=[callback, AfterEpoch(fault)], **call)
@@ -127,7 +131,7 @@ def test_keras_logs_each_epoch_once_and_its_model(spark, store, tmp_path, librar
     killer = importlib.import_module(library).callbacks.LambdaCallback(
         on_epoch_end=lambda epoch, logs: fault()
     )
-    callback = KerasMLflowCallback(model_args=MODEL_ARGS)
+    callback = KerasMLflowCallback(**ONLY_MODEL)
     with mlflow.start_run():
         estimator.fit(
             epochs=2, callbacks=[KerasMLflowCallback(log_model=False), killer], **FULL_BATCH

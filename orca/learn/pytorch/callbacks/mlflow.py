@@ -9,18 +9,29 @@ __all__ = ["MLflowCallback"]
 
 
 class MLflowCallback(MLflowLogger, Callback):
-    """Logs a call of `fit` from the driver: its parameters, each epoch once, and the module.
+    """Logs the parameters, the metrics of each epoch and the model of a `fit` to MLflow.
 
-    It logs to the active run and leaves it open, or else starts a run and ends it. Afterwards
-    `run_id` and `model_uri` are set. It needs the extra `mlflow`.
+    It runs on the driver, and logs each epoch once, even after a restart. If a run is active, it
+    logs to that run and leaves it open. Otherwise it starts a run and ends it. It needs the extra
+    `mlflow`.
 
     Args:
-        experiment: The name of a new run's experiment, which is made if need be.
+        experiment: The name of the experiment for a new run. It is created if it does not exist.
         log_config: Adds the estimator's config to the parameters.
-        log_model: Logs the trained module with `mlflow.pytorch`, when the call has succeeded.
-        model_args: For `mlflow.pytorch.log_model`. With an `input_example` the module is stored
-            in MLflow's default format, and without one as a pickle.
-        **run_kw: For `mlflow.start_run`, such as `run_name`, `tags`, `run_id` or `nested`.
+        log_model: Logs the trained module with `mlflow.pytorch` if the fit succeeds.
+        log_predictor: Logs the estimator's export as a pyfunc model, which takes the raw columns
+            and needs neither Spark nor Ray. Its param `output` is "raw" (the default),
+            "probability" or "class". If the model cannot be exported without its code, the callback
+            only warns. The default is the value of `log_model`.
+        model_args: Keyword arguments for `mlflow.pytorch.log_model`. With an `input_example`, the
+            module is stored in MLflow's default format, and without one as a pickle.
+        **run_kw: Keyword arguments for `mlflow.start_run`, such as `run_name`, `tags`, `run_id` or
+            `nested`.
+
+    Attributes:
+        run_id: The run of the last fit.
+        model_uri: The URI of the model that the last fit logged, or None.
+        predictor_uri: The URI of the predictor that the last fit logged, or None.
     """
 
     _flavors = ("mlflow.pytorch",)
