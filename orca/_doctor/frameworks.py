@@ -60,7 +60,7 @@ def _framework(name: str, companions: dict[str, Status]) -> Iterator[Finding]:
     install = f"pip install '{DISTRIBUTION}[{name}]'"
     version = installed_frameworks().get(name)
     if version is None:
-        yield not_installed("Its estimator", name)
+        yield not_installed("Training with it", name)
         return
     versions = {other: number for other in companions if (number := installed_version(other))}
     yield Finding(Status.OK, ", ".join([version, *map(" ".join, versions.items())]))

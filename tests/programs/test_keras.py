@@ -67,7 +67,7 @@ except ModuleNotFoundError as error:
     )
     assert done.stderr == ""
     [line] = done.stdout.splitlines()
-    assert line.endswith("Install orca-estimator[torch].")
+    assert line.endswith("Run `pip install 'orca-estimator[torch]'`.")
 
 
 @pytest.mark.slow
@@ -80,7 +80,7 @@ except ModuleNotFoundError as error:
 """
     environment = without(tmp_path, "tensorflow", "keras", "tf_keras")
     output = run(sys.executable, "-c", START + TORCH + missing, env=environment)
-    assert "Install orca-estimator[tensorflow]" in output
+    assert "pip install 'orca-estimator[tensorflow]'" in output
 
 
 @pytest.mark.slow

@@ -101,3 +101,13 @@ def test_the_python_of_sparks_tasks(doctor, program, monkeypatch):
     ]:
         monkeypatch.setenv("PYSPARK_PYTHON", str(python))
         assert message in doctor("Python")[1]
+
+
+def test_a_server_without_spark_ray_and_java_has_no_error(doctor, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "pyspark", None)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    status, out = doctor("Java", "Spark", "Ray", "ONNX")
+    assert (status, out.count("absent")) == (0, 3)
+    assert "orca-estimator[spark]" in out
+    assert "can be used here to predict" in out
