@@ -16,7 +16,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from types import TracebackType
@@ -154,14 +154,17 @@ def _shorten(error: Exception) -> None:
         if is_first_time:
             legacy_keras.add_hint(error)
             describe(error).attach_to(error)
-        if _wants_full_traceback() or (frames := _frames_to_show(error)) is None:
+            vars(error)["_orca_frames"] = _frames_to_show(error)
+        # Public functions call each other. Only the innermost sees all frames, so its choice holds.
+        frames = vars(error).get("_orca_frames", [])
+        if frames is None or _wants_full_traceback():
             return
         for earlier in _earlier_errors(error):
-            if any(map(_is_own, own_frames := _python_frames(earlier))):
-                _keep_only(filter(_is_users, own_frames), earlier)
+            if any(map(_is_own, _python_frames(earlier))):
+                _keep_users_frames(earlier)
         hides_frames = frames != _all_frames(error)
         quoted = [frame for frame in frames if frame not in _python_frames(error)]
-        _keep_only(frames, error)
+        _keep_users_frames(error, also=frames)
         if is_first_time and hides_frames and not is_deliberate(error):
             shorten_message(error)
             error.add_note(_with_source("\n".join([*_format(quoted), _HINT])))
@@ -212,12 +215,12 @@ def _all_frames(error: BaseException) -> list[_Frame]:
     return [frame for frame in frames if "__autograph_generated_" not in frame.file]
 
 
-def _keep_only(frames: Iterable[_Frame], error: BaseException) -> None:
-    """Rebuilds the error's traceback with only these frames."""
-    wanted, entries, entry = set(frames), [], error.__traceback__
+def _keep_users_frames(error: BaseException, also: Collection[_Frame] = ()) -> None:
+    """Rebuilds the error's traceback with only the user's frames, and those in `also`."""
+    entries, entry = [], error.__traceback__
     for frame in _python_frames(error):
         assert entry is not None
-        if frame in wanted:
+        if _is_users(frame) or frame in also:
             entries.append(entry)
         entry = entry.tb_next
     rebuilt = None

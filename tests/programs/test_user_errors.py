@@ -56,7 +56,7 @@ def test_a_model_of_stock_layers_names_the_layer_and_the_shapes(printed):
 def test_a_wrong_column_is_the_users_call_and_the_message(printed):
     *call, message = printed["column"]
     assert files(call) == {str(SCRIPT)}
-    assert "DataError" in message
+    assert "ArgumentError" in message
     assert "'z'" in message
 
 

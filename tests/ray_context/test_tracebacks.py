@@ -1,11 +1,13 @@
 """Which frames an error shows. This file plays the user, and `learn.creators` plays orca."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import subprocess
 import sys
 import traceback
+from concurrent.futures import Future
 
 import pytest
 
@@ -129,6 +131,16 @@ def test_frames_that_are_quoted_in_a_message_are_shortened_too():
     assert str(error.__cause__).splitlines()[0] == "Caught an error in process 0."
     assert len(str(error.__cause__).splitlines()) == 2
     assert "raw_decode" in error.full_traceback
+
+
+def test_a_public_function_that_calls_another_hides_its_frames_too():
+    # The user's frame is only in the message, as it is in the errors of Spark's tasks.
+    failed = Future()
+    failed.set_exception(RuntimeError("".join(traceback.format_exception(raised(parse, "{")))))
+    error = raised(public_create, functools.partial(public_create, failed.result))
+    assert functions(error) == []
+    [note] = error.__notes__
+    assert "return json.loads(config)" in note
 
 
 def test_endless_recursion_is_one_frame():
