@@ -1,4 +1,8 @@
-"""Classifies MNIST digits (LeCun and Cortes) from a CSV of 784 pixels and a label, in any order."""
+"""Reads handwritten MNIST digits (LeCun and Cortes) with a small convolutional network.
+
+Each line of the CSV file has 784 pixels and then the digit. The lines may be sorted by digit,
+because orca shuffles the rows across all workers in every epoch.
+"""
 
 import argparse
 from pathlib import Path
@@ -32,10 +36,11 @@ arguments = parser.parse_args()
 init_orca_context(cluster_mode="local", cores=2)
 lines = OrcaContext.get_spark_session().read.text(str(arguments.path.resolve()))
 numbers = F.split("value", ",").cast("array<int>")
+# Every fifth row is kept for the test. Unlike randomSplit, this keeps the file's order.
 rows = lines.select(
     F.slice(numbers, 1, 784).alias("pixels"),
     numbers[784].alias("digit"),
-    (F.monotonically_increasing_id() % 5 == 0).alias("held_out"),  # keeps the file's order
+    (F.monotonically_increasing_id() % 5 == 0).alias("held_out"),
 )
 
 estimator = Estimator.from_torch(
@@ -47,8 +52,8 @@ estimator = Estimator.from_torch(
     workers_per_node=2,
     seed=0,
 )
-columns = {"feature_cols": ["pixels"], "label_cols": ["digit"], "batch_size": 64}
-estimator.fit(rows.where("not held_out"), epochs=5, **columns)
-result = estimator.evaluate(rows.where("held_out"), **columns)
-print(f"test rows: {result['num_samples']}")
-print(f"test accuracy: {result['Accuracy']:.2%}")
+train, test = rows.where("not held_out"), rows.where("held_out")
+estimator.fit(train, epochs=5, batch_size=64, feature_cols=["pixels"], label_cols=["digit"])
+scores = estimator.evaluate(test, batch_size=64)
+print(f"test rows: {scores['num_samples']}")
+print(f"test accuracy: {scores['accuracy']:.2%}")

@@ -1,4 +1,8 @@
-"""A Horovod loop in PyTorch on two workers, fed from a Spark DataFrame."""
+"""Runs a PyTorch loop with Horovod on two workers, on the rows of a Spark DataFrame.
+
+train.run calls `loop` on every worker. If a worker is lost, it calls `loop` again on new workers,
+and train.get_checkpoint then returns the last checkpoint that was reported.
+"""
 
 import horovod.torch as hvd
 import torch
@@ -18,7 +22,7 @@ def loop(config):
         model.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
 
-    # After a restart, these begin at the epoch that follows the checkpoint.
+    # After a restart, iter_epochs begins with the first epoch after the checkpoint.
     for shard in train.get_dataset_shard("train").iter_epochs(config["epochs"]):
         losses = []
         for x, y in shard.to_torch(32, feature_cols=["a", "b"], label_cols=["inside"]):
@@ -35,6 +39,7 @@ def loop(config):
 
 
 init_orca_context(cores=2)
+# The model learns to tell whether a random point lies inside a circle.
 points = OrcaContext.get_spark_session().range(2000)
 points = points.select(F.randn(1).alias("a"), F.randn(2).alias("b"))
 points = points.withColumn("inside", (F.hypot("a", "b") < 1.2).cast("long"))
@@ -47,4 +52,5 @@ result = train.run(
     workers_per_node=2,
     seed=0,
 )
+# The history has one entry for each call of train.report.
 print(*result.history, sep="\n")

@@ -1,4 +1,8 @@
-"""A Hugging Face Trainer on two workers, fine-tuning a small BERT on a Spark text column."""
+"""Fine-tunes a small BERT on a Spark text column, with Hugging Face's Trainer on two workers.
+
+train.run calls `loop` on every worker. If a worker is lost, it calls `loop` again on new workers,
+and train.get_checkpoint then returns the last checkpoint that was reported.
+"""
 
 import itertools
 import tempfile
@@ -13,15 +17,20 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 class ShardTrainer(transformers.Trainer):
     def get_train_dataloader(self):
-        return self.train_dataset  # this worker's batches already, not to be shared out again
+        # These are already this worker's own batches, so the Trainer must not divide them again.
+        return self.train_dataset
 
     def get_resumed_dataloader(self, dataloader, num_batches):
-        return dataloader.skip(num_batches)  # for a checkpoint from within an epoch
+        # The Trainer calls this when it resumes from a checkpoint in the middle of an epoch.
+        return dataloader.skip(num_batches)
 
 
 class Reporter(transformers.TrainerCallback):
+    """Sends each of the Trainer's checkpoints to orca, with the latest loss."""
+
     def on_save(self, args, state, control, **_):
-        logged = state.log_history[-1] if state.log_history else {}  # a save may come first
+        # The Trainer may save a checkpoint before it has logged anything.
+        logged = state.log_history[-1] if state.log_history else {}
         metrics = {"epoch": state.epoch, "loss": logged.get("loss")}
         train.report(metrics, checkpoint=f"{args.output_dir}/checkpoint-{state.global_step}")
 
@@ -29,7 +38,8 @@ class Reporter(transformers.TrainerCallback):
 def loop(config):
     tokenizer = transformers.AutoTokenizer.from_pretrained(config["model"])
     model = transformers.AutoModelForSequenceClassification.from_pretrained(config["model"])
-    model.base_model.embeddings.requires_grad_(False)  # half of the weights, left as they are
+    # The embeddings are half of all the weights, so freezing them makes training quicker.
+    model.base_model.embeddings.requires_grad_(False)
 
     def tokenize(batch):
         tokens = tokenizer(list(batch["text"]), padding=True, truncation=True, max_length=64)
@@ -57,6 +67,7 @@ def loop(config):
 
 
 init_orca_context(cores=2)
+# The model learns to tell whether a made-up review is favourable.
 things = ["film", "book", "meal", "hotel room", "concert", "new phone"]
 degrees = ["", "really ", "rather ", "quite "]
 verdicts = {"great": 1, "wonderful": 1, "excellent": 1, "awful": 0, "boring": 0, "terrible": 0}
@@ -71,4 +82,5 @@ reviews = OrcaContext.get_spark_session().createDataFrame(
 result = train.run(
     loop, {"model": MODEL, "epochs": 3}, datasets={"train": reviews}, workers_per_node=2, seed=0
 )
+# The history has one entry for each call of train.report.
 print(*result.history, sep="\n")

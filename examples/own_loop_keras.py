@@ -1,4 +1,8 @@
-"""A tf_keras model under MultiWorkerMirroredStrategy on two workers, fed from a Spark DataFrame."""
+"""Trains a tf_keras model with MultiWorkerMirroredStrategy, on the rows of a Spark DataFrame.
+
+train.run calls `loop` on every worker. If a worker is lost, it calls `loop` again on new workers,
+and train.get_checkpoint then returns the last checkpoint that was reported.
+"""
 
 from pyspark.sql import functions as F
 
@@ -7,9 +11,10 @@ from orca import OrcaContext, init_orca_context, train
 
 def loop(config):
     import tensorflow as tf
-    import tf_keras as keras  # Keras 3 cannot fit under this strategy
+    import tf_keras as keras  # Keras 3 cannot train with this strategy.
 
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()  # before any other use of TensorFlow
+    # The strategy must be created before TensorFlow does anything else.
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
     with strategy.scope():
         layers = [keras.Input((2,)), keras.layers.Dense(32, "relu"), keras.layers.Dense(1)]
         model = train.prepare_model(keras.Sequential(layers))
@@ -40,6 +45,7 @@ def loop(config):
 
 
 init_orca_context(cores=2)
+# The model learns to tell whether a random point lies inside a circle.
 points = OrcaContext.get_spark_session().range(2000)
 points = points.select(F.randn(1).alias("a"), F.randn(2).alias("b"))
 points = points.withColumn("inside", (F.hypot("a", "b") < 1.2).cast("double"))
@@ -52,4 +58,5 @@ result = train.run(
     workers_per_node=2,
     seed=0,
 )
+# The history has one entry for each call of train.report.
 print(*result.history, sep="\n")

@@ -1,4 +1,8 @@
-"""A PyTorch Lightning Trainer on two workers, fed from a Spark DataFrame."""
+"""Runs PyTorch Lightning's Trainer on two workers, on the rows of a Spark DataFrame.
+
+train.run calls `loop` on every worker. If a worker is lost, it calls `loop` again on new workers,
+and train.get_checkpoint then returns the last checkpoint that was reported.
+"""
 
 import os
 import tempfile
@@ -29,9 +33,12 @@ class Classifier(lightning.LightningModule):
 
 
 class Reporter(lightning.Callback):
+    """Sends the metrics and a checkpoint to orca after each epoch."""
+
     def on_train_epoch_end(self, trainer, module):
         with tempfile.TemporaryDirectory() as folder:
-            trainer.save_checkpoint(f"{folder}/last.ckpt")  # all must call it, and rank 0 writes
+            # Every worker must make this call, although only the first one writes the file.
+            trainer.save_checkpoint(f"{folder}/last.ckpt")
             metrics = {"epoch": trainer.current_epoch, **trainer.callback_metrics}
             train.report(metrics, checkpoint=folder)
 
@@ -60,6 +67,7 @@ def loop(config):
 
 
 init_orca_context(cores=2)
+# The model learns to tell whether a random point lies inside a circle.
 points = OrcaContext.get_spark_session().range(2000)
 points = points.select(F.randn(1).alias("a"), F.randn(2).alias("b"))
 points = points.withColumn("inside", (F.hypot("a", "b") < 1.2).cast("long"))
@@ -67,4 +75,5 @@ points = points.withColumn("inside", (F.hypot("a", "b") < 1.2).cast("long"))
 result = train.run(
     loop, {"epochs": 3, "rate": 0.02}, datasets={"train": points}, workers_per_node=2, seed=0
 )
+# The history has one entry for each call of train.report.
 print(*result.history, sep="\n")

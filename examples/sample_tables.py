@@ -1,7 +1,7 @@
-"""Writes train.parquet and test.parquet, for batch_job.py and yarn/pipeline.py.
+"""Writes train.parquet and test.parquet, on which you can try batch_job.py and yarn/pipeline.py.
 
-The rows are the Wisconsin breast cancer data (Wolberg, Street and Mangasarian, 1995) that
-scikit-learn ships: 30 measurements of a tumour, and whether it is malignant.
+The rows are the Wisconsin breast cancer data (Wolberg, Street and Mangasarian, 1995) that comes
+with scikit-learn. Each has 30 measurements of a tumour, and says whether it is malignant.
 """
 
 import argparse

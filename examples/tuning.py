@@ -1,7 +1,8 @@
-"""Searches for a network that reads scikit-learn's handwritten digits, and predicts with it."""
+"""Searches for the best settings of a network that reads scikit-learn's handwritten digits.
 
-from pyspark.ml.functions import vector_to_array
-from pyspark.sql import functions as F
+It tries eight combinations of width, learning rate and batch size, and tests the best of them.
+"""
+
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -20,6 +21,7 @@ images, digits = load_digits(return_X_y=True)
 rows = OrcaContext.get_spark_session().createDataFrame(
     zip((images / 16).tolist(), digits.tolist(), strict=True), "pixels array<double>, digit long"
 )
+# The search chooses by the validation rows, so a fair score needs test rows that it never sees.
 train, validation, test = rows.randomSplit([0.6, 0.2, 0.2], seed=0)
 
 search = AutoEstimator.from_torch(
@@ -38,11 +40,10 @@ search.fit(
         "batch_size": hp.choice([32, 64]),
     },
     n_sampling=8,
-    scheduler="asha",
+    scheduler="asha",  # This stops the trials that fall behind the others.
 )
 print(search.results().drop(columns="error").to_string())
 
-predicted = search.get_best_estimator().predict(test, feature_cols=["pixels"])
-predicted = predicted.withColumn("scores", vector_to_array("prediction"))
-is_right = F.expr("int(array_position(scores, array_max(scores)) - 1 = digit)")
-print(f"test accuracy: {predicted.agg(F.mean(is_right)).first()[0]:.2%}")
+predicted = search.get_best_estimator().predict(test, output="class")
+accuracy = predicted.selectExpr("mean(int(prediction = digit))").first()[0]
+print(f"test accuracy: {accuracy:.2%}")

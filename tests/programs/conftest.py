@@ -22,8 +22,12 @@ def figures(output):
     return {name: float(n) for name, n in re.findall(r"^test (.+): ([\d.]+)", output, re.MULTILINE)}
 
 
+def data_set(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"the data set {name} is not in ../shared/data")
+    return DATA / name
+
+
 def example(script, data=None, *arguments):
-    if data is not None and not (DATA / data).exists():
-        pytest.skip(f"the data set {data} is not in ../shared/data")
-    given = [] if data is None else [DATA / data]
+    given = [] if data is None else [data_set(data)]
     return figures(run(sys.executable, ROOT / "examples" / script, *given, *arguments))

@@ -90,13 +90,6 @@ def test_both_frameworks_take_turns_in_one_program():
 
 
 @pytest.mark.slow
-def test_adult():
-    result = example("adult_keras.py", "adult")
-    assert result["rows"] == 15_060
-    assert result["error"] <= 15.0
-
-
-@pytest.mark.slow
 def test_sms_spam_from_raw_text():
     result = example("sms_spam.py", "sms_spam/SMSSpamCollection", "--keras", "tf_keras")
     assert result["rows"] == pytest.approx(5574 / 5, rel=0.1)

@@ -53,7 +53,7 @@ def test_the_submit_script_runs_the_pipeline(run, yarn, tmp_path):
     program.ended(0)
 
     out = f"{FOLDER}/out"
-    assert hdfs.listing(out).keys() == {"features", "model.pt", "predictions", "training"}
+    assert hdfs.listing(out).keys() == {"model.pt", "predictions", "training"}
     assert [*hdfs.listing(f"{out}/training")] == [program.applications[0]["id"]]
     parts = [name for name in hdfs.listing(f"{out}/predictions") if name.endswith(".parquet")]
     files = (io.BytesIO(hdfs.read(f"{out}/predictions/{name}")) for name in parts)
@@ -61,7 +61,7 @@ def test_the_submit_script_runs_the_pipeline(run, yarn, tmp_path):
     assert len(predicted) == len(pd.read_parquet(tmp_path / "test.parquet"))
 
     train = pd.read_parquet(tmp_path / "train.parquet").drop(columns=LABEL)
-    scaled = ((predicted[train.columns] - train.mean()) / train.std()).to_numpy()
+    scaled = ((predicted[train.columns] - train.mean()) / train.std(ddof=0)).to_numpy()
     [state] = torch.load(io.BytesIO(hdfs.read(f"{out}/model.pt")))["models"]
     first, first_bias, last, last_bias = (value.double().numpy() for value in state.values())
     logits = (np.maximum(scaled @ first.T + first_bias, 0) @ last.T + last_bias).ravel()
