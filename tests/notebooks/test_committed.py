@@ -24,7 +24,7 @@ def test_it_has_the_clean_outputs_of_one_run_from_top_to_bottom(path):
 
 
 def test_each_has_a_test_that_runs_it_and_a_line_in_the_manual():
-    manual = (outputs.FOLDER.parent / "docs" / "notebooks.md").read_text()
+    manual = (outputs.FOLDER.parent / "docs" / "index.md").read_text()
     assert PATHS
     for path in PATHS:
         assert hasattr(test_runs, f"test_{path.stem.replace('-', '_')}")
