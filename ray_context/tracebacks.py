@@ -114,7 +114,11 @@ def short_tracebacks(target: _T) -> _T:
 def describe(error: BaseException) -> ErrorText:
     """Returns the text of an error, which it leaves unchanged."""
     if known := vars(error).get("_orca_text"):
-        return known
+        # It has left a public function of orca's, and then perhaps the user's code that called it.
+        seen = vars(error).get("_orca_frames") or ()
+        callers = _format(f for f in _python_frames(error) if _is_users(f) and f not in seen)
+        texts = ("\n".join([*callers, text]).rstrip() for text in (known.frames, known.full))
+        return ErrorText(known.summary, *map(_with_source, texts))
     full = "".join(traceback.format_exception(error)).rstrip()
     if remote := getattr(error.__cause__, "full_traceback", None):
         full = f"{remote}\n\n{full}"

@@ -156,7 +156,6 @@ def test_an_error_shows_the_cell_and_the_line_that_raised_it(kernel):
     kernel.run("class Bad(Callback):\n    def after_train_iter(self, runner):\n        {}['age']")
     cell = kernel.run("estimator.fit(rows, callbacks=[Bad()], **COLUMNS)", fails=True)
     text = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(cell.error["traceback"]))
-    print(text)
     assert re.search(r"Cell In\[\d+\], line 3, in after_train_iter\n    {}\['age'\]", text)
     assert "File " not in text
     assert len([line for line in text.splitlines() if line.strip("- ")]) <= 12

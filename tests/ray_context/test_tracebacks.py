@@ -143,6 +143,14 @@ def test_a_public_function_that_calls_another_hides_its_frames_too():
     assert "return json.loads(config)" in note
 
 
+def test_a_workers_code_that_misuses_a_public_function_is_shown():
+    def creator(config):
+        public_create(lambda missing: None)
+
+    [note] = from_worker(creator).__cause__.__notes__
+    assert note.splitlines()[-1] == "    public_create(lambda missing: None)"
+
+
 def test_endless_recursion_is_one_frame():
     def creator(config):
         return creator(config)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_equal
+from py4j.protocol import Py4JJavaError
 from pyspark.ml.linalg import Vectors
 
 from learn.errors import ArgumentError, DataError
@@ -159,3 +160,11 @@ def test_the_ported_conversion_gives_shards_of_pandas_frames(spark):
     assert [frame.to_dict("list") for frame in shards.collect()] == [{"id": [0, 1]}, {"id": [2, 3]}]
     lists = shards.transform_shard(lambda frame: frame["id"].tolist())
     assert lists.repartition(1).collect() == [[0, 1, 2, 3]]
+
+
+def test_an_error_in_a_function_shows_its_line_without_javas_stack(spark):
+    with pytest.raises(Py4JJavaError) as caught:
+        XShards.partition(np.arange(4), 1).transform_shard(lambda shard: {}["age"])
+    assert str(caught.value) == "KeyError: 'age'"
+    assert '{}["age"]' in caught.value.__notes__[0]
+    assert [entry.path.name for entry in caught.traceback] == ["test_on_spark.py"]
