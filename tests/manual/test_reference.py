@@ -5,6 +5,7 @@ from collections import Counter
 from functools import cache
 
 import griffe
+import pytest
 
 from tests.manual.pages import PAGES, ROOT, prose
 
@@ -50,3 +51,12 @@ def test_each_public_name_is_shown_once():
 def test_each_public_class_and_function_has_a_docstring():
     bare = [each.path for each in shown_objects() if not (each.docstring or each.is_attribute)]
     assert bare == []
+
+
+@pytest.mark.parametrize(("page", "package"), [("pytorch.md", "pytorch"), ("keras.md", "tf2")])
+def test_an_estimators_page_lists_all_its_members(page, package):
+    """These pages list the members by hand, to put the most used first."""
+    listed = re.search(r" members: \[(.+?)\]", prose(ROOT / "docs/reference" / page), re.DOTALL)
+    members = orca()[f"learn.{package}.Estimator"].all_members
+    documented = {name for name, each in members.items() if name[0] != "_" and each.docstring}
+    assert set(re.findall(r"\w+", listed[1])) == documented

@@ -33,5 +33,6 @@ def test_the_page_quotes_messages():
 
 @pytest.mark.parametrize("quote", QUOTES)
 def test_the_message_is_in_the_source(quote):
-    pattern = re.compile(".+".join(map(re.escape, quote.split("…"))))
-    assert any(map(pattern.search, messages()))
+    parts = [part.strip() for part in quote.strip("… ").split("…")]
+    pattern = re.compile(".+".join(map(re.escape, parts)))
+    assert any(map(pattern.search, messages())), "Reword the quote in docs/troubleshooting.md."
