@@ -63,13 +63,14 @@ def missing_lines(shown, printed):
 
 
 @pytest.mark.parametrize("page", RUNNABLE)
-def test_the_page_runs_and_prints_what_it_shows(page, folder, monkeypatch, capfd):
+def test_the_page_runs_and_prints_what_it_shows(page, folder, monkeypatch, capfd, request):
     monkeypatch.setattr(OrcaContext, "trust_saved_code", False)  # a page may set it
     monkeypatch.setattr(sys, "argv", ["job.py"])
     outputs = {
         block: after.code for block, after in pairwise(blocks(page)) if after.language == "text"
     }
     names, transcript, missing = {}, [], []
+    request.addfinalizer(lambda: print(*transcript, sep="\n"))  # shown on a failure, and with -rP
     for block in runnable(page):
         if not (names and is_guide(page)):
             names = {"__name__": "__main__"}  # so that what it defines is pickled by value
@@ -78,7 +79,6 @@ def test_the_page_runs_and_prints_what_it_shows(page, folder, monkeypatch, capfd
         transcript.append(f"{block} printed:\n{printed}")
         if is_guide(page):
             missing += missing_lines(outputs.get(block, ""), printed)
-    print(*transcript, sep="\n")  # pytest shows it on a failure, and with -rP
     assert not missing
 
 
