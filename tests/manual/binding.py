@@ -60,5 +60,6 @@ def _bind(function, call):
         source = Path(settings.__file__).read_text()
         if unknown := [name for name in given.get("kwargs", ()) if f'"{name}"' not in source]:
             raise TypeError(f"init_orca_context knows no {unknown}")
-        mode, runtime = (getattr(given.get(n), "value", None) for n in ("cluster_mode", "runtime"))
+        literals = {name: v.value for name, v in given.items() if isinstance(v, ast.Constant)}
+        mode, runtime = literals.get("cluster_mode"), literals.get("runtime")
         settings.parse_mode(mode, runtime or "spark")
