@@ -140,7 +140,8 @@ class Trainer:
             self.store.begin(first_point, self._metadata(job), listeners.on_resume_point)
         resume_point = self.store.next_attempt(job.order_fingerprint(self.store.snapshot))
         earlier_epochs = self._finished_epochs()
-        train, validation = job.train.last_feed, job.validation and job.validation.last_feed
+        train = job.train.last_feed
+        validation = job.validation.last_feed if job.validation else None
         by_rank = self.runners(shape).fit(train, validation, options, resume_point, listeners)
         return [*earlier_epochs, *zip(*by_rank, strict=True)]
 

@@ -121,7 +121,8 @@ class Checkpoint(Mapping[str, Any]):
             return
         values = {key: EncodedValue(**value) for key, value in state["values"].items()}
         positions = {name: SavedPosition(**each) for name, each in state["positions"].items()}
-        self._data = CheckpointData(**state | {"values": values, "positions": positions})
+        fields: dict[str, Any] = {**state, "values": values, "positions": positions}
+        self._data = CheckpointData(**fields)
 
     def __repr__(self) -> str:
         files = list(self._data.files)
