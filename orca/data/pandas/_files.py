@@ -13,8 +13,9 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import IO, Any
 from urllib.parse import unquote
 
@@ -24,17 +25,18 @@ from orca.data import storage
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _FOLDER_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")  # not "007", which is a code
 _BLOCK_CHARACTERS = 1 << 20
+# In these encodings, the byte of "\n" is always a line end, and decoding can begin after it.
+_SPLITTABLE_ENCODINGS = ("utf-8", "ascii", "iso8859", "cp125")
+_IF_NOT_TEXT = (
+    "If it is an Excel workbook, save it as CSV. If it is a zip or zstd archive, unpack it. If it "
+    "is Parquet, use read_parquet."
+)
 
-# These three tables are keyed by a file's first bytes.
+# These two tables are keyed by a file's first bytes.
 _DECOMPRESSORS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
-}
-_BINARY_FORMATS = {
-    rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
-    rb"PAR1\x15": "a Parquet file. Use read_parquet",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
 }
 _BYTE_ORDER_MARKS = {
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
@@ -49,6 +51,8 @@ class DataFile:
     size: int
     # The columns that the key=value folders above the file give to each of its rows.
     folder_columns: dict[str, Any] = field(default_factory=dict, compare=False)
+    # If this stands for a split of the file, these are its bytes. They are whole lines.
+    byte_range: range | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return self.location.redacted
@@ -141,9 +145,11 @@ class Encoding:
     def open(self, file: DataFile) -> Iterator[LineReader]:
         """Opens a file as text. A byte-order mark takes precedence over this encoding."""
         with open_binary(file) as stream:
-            if binary_format := _by_first_bytes(_BINARY_FORMATS, stream):
-                raise DataError(f"{file} is {binary_format}.")
             name = _by_first_bytes(_BYTE_ORDER_MARKS, stream) or self.name
+            if file.byte_range:
+                with open(file.location.path, "rb") as whole:
+                    whole.seek(file.byte_range.start)
+                    stream = io.BytesIO(whole.read(len(file.byte_range)))
             try:
                 yield LineReader(io.TextIOWrapper(stream, name, self.errors, newline=""), file)
             except UnicodeError as error:
@@ -153,8 +159,26 @@ class Encoding:
                 raise DataError(
                     f"{file} is not {name} text: {cause}. Pass the encoding that it was saved in, "
                     "such as encoding='cp1252' for Western Windows, or encoding_errors='replace' "
-                    "to replace such characters with a placeholder."
+                    f"to replace such characters with a placeholder. {_IF_NOT_TEXT}"
                 ) from None
+
+    def split(self, file: DataFile, size: float) -> list[DataFile]:
+        """Cuts a file at line ends into even splits of about `size` bytes at most, if it can."""
+        count = math.ceil(file.size / size)
+        is_splittable = codecs.lookup(self.name).name.startswith(_SPLITTABLE_ENCODINGS)
+        if count == 1 or not (is_splittable and file.location.is_local):
+            return [file]
+        with open(file.location.path, "rb") as stream:
+            mark = _by_first_bytes(_BYTE_ORDER_MARKS, stream)
+            if mark not in (None, "utf-8") or _by_first_bytes(_DECOMPRESSORS, stream):
+                return [file]
+            bounds = {0, file.size}
+            for number in range(1, count):
+                stream.seek(file.size * number // count)
+                if not stream.readline(_BLOCK_CHARACTERS).endswith(b"\n"):
+                    return [file]
+                bounds.add(stream.tell())
+        return [replace(file, byte_range=range(*ends)) for ends in pairwise(sorted(bounds))]
 
 
 class LineReader:
@@ -174,6 +198,7 @@ class LineReader:
                 raise DataError(
                     f"Line {self.line_number} of {self.file} holds a zero byte. If the file is "
                     "text, pass its encoding, such as encoding='utf-16-le' or encoding='utf-16-be'."
+                    f" {_IF_NOT_TEXT}"
                 )
             yield line.lstrip("\ufeff")  # Files that were joined have a mark at each seam.
 

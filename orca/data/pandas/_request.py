@@ -46,6 +46,13 @@ class Format(ABC):
         `dtypes` overrides the inferred types, when a first read has shown that they do not agree.
         """
 
+    def split(self, file: DataFile, size: float) -> list[DataFile]:
+        """Returns the splits of a file that separate tasks can read, or only the file itself.
+
+        If a split ends within a row, `read` must raise an InputError for it.
+        """
+        return [file]
+
     def check_files(self, first_frames: dict[DataFile, pd.DataFrame]) -> None:  # noqa: B027
         """Compares the files on the driver. It gets each one's first frame, without the rows."""
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from learn.errors import ArgumentError, DataError
 from orca.common import OrcaContext
 from orca.data import storage
-from orca.data._shards.shard_rdd import ShardRDD
 from orca.data.pandas import _job
 from orca.data.pandas._columns import ColumnOptions, finish, format_names
 from orca.data.pandas._request import ReadRequest
@@ -87,13 +86,13 @@ def _text_rows(request: ReadRequest) -> Iterator[Any]:
             "no columns. Leave those options out, or pass recursiveFileLookup=True to read the "
             "files without those columns."
         )
-    unparsed_rows = request.format.unparsed_rows
-    rdd = _job.map_files(
-        request.files, lambda file, limit: limit.batches((r, len(r)) for r in unparsed_rows(file))
+    unparsed_rows, limit = request.format.unparsed_rows, _job.chunk_limit(request.files)
+    batches = _job.map_files(
+        request.files, lambda file: limit.batches((row, len(row)) for row in unparsed_rows(file))
     )
-    chunks = ShardRDD(rdd).cache()
+    chunks, lengths = _job.cache_and_summarize(batches, len)
     try:
-        counts = list(map(len, _job.collect_by_partition(rdd, len)))
+        rdd, counts = chunks.rdd, list(map(len, lengths))
         yield (_job.one_per_partition(rdd, counts) if max(counts) > 1 else rdd).flatMap(iter)
     finally:
         chunks.uncache()

@@ -147,6 +147,11 @@ def is_blank(fields: list[str]) -> bool:
     return fields != [""] and not "".join(fields).strip()
 
 
+def num_filled(fields: list[str]) -> int:
+    """Returns the number of fields up to the last one that holds anything."""
+    return max((count for count, field in enumerate(fields, 1) if field.strip()), default=0)
+
+
 def _is_regex(sep: str) -> bool:
     try:
         return len(sep) > 1 and bool(set(sep) & set(r"\[|+*?(")) and not re.match(sep, "")

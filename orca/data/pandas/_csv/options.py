@@ -14,7 +14,7 @@ from pandas.api.types import is_integer, is_list_like, pandas_dtype
 
 from learn.errors import ArgumentError, DataError
 from orca.data.pandas._columns import ColumnOptions, resolve_names
-from orca.data.pandas._csv.dialect import Dialect
+from orca.data.pandas._csv.dialect import Dialect, num_filled
 from orca.data.pandas._csv.header import typed_positions
 from orca.data.pandas._csv.reader import CsvFormat, join_fields
 from orca.data.pandas._csv.sample import Sample
@@ -171,10 +171,8 @@ def _check_not_mixed(
 def _field_names(sample: Sample, given: list[Any] | None, usecols: Any, backend: str) -> list[Any]:
     """Returns a name for each field of a row."""
     rows, width = sample.rows, len(sample.rows[0])
-    while (
-        sample.has_header and width > 1 and not any("".join(r[width - 1 :]).strip() for r in rows)
-    ):
-        width -= 1  # Every line ends in a separator.
+    if sample.has_header:  # Every line may end in a separator.
+        width = min(width, max(1, *map(num_filled, rows)))
     if given is None and sample.has_header:
         # pandas renames the empty and the repeated names.
         header = io.StringIO(join_fields(rows[0][:width], ","))

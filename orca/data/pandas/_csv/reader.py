@@ -11,7 +11,7 @@ import io
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -22,9 +22,9 @@ import pyarrow.compute as pc
 from learn.errors import DataError
 from orca.data._shards.frames.schema import MAX_EXACT_INTEGER
 from orca.data.pandas._columns import format_names
-from orca.data.pandas._csv.dialect import Dialect, Record, is_blank
+from orca.data.pandas._csv.dialect import Dialect, Record, is_blank, num_filled
 from orca.data.pandas._csv.header import is_word
-from orca.data.pandas._files import DataFile, Encoding
+from orca.data.pandas._files import DataFile, Encoding, LineReader
 from orca.data.pandas._request import ChunkLimit, Format
 from orca.data.pandas._schema import exact_integers, rounding_error
 
@@ -56,6 +56,12 @@ class CsvFormat(Format):
     skipfooter: int
     nrows: int | None
 
+    def split(self, file: DataFile, size: float) -> list[DataFile]:
+        # A split may begin within a quoted field. The user's converters must not see its cells.
+        if self._counts_rows or "converters" in self.pandas_options:
+            return [file]
+        return self.encoding.split(file, size)
+
     def read(
         self, file: DataFile, limit: ChunkLimit, dtypes: dict[Any, Any]
     ) -> Iterator[pd.DataFrame]:
@@ -66,8 +72,8 @@ class CsvFormat(Format):
     def unparsed_rows(self, file: DataFile) -> Iterator[str]:
         """Yields each checked row as comma-separated text, for Spark's parser."""
         with self.encoding.open(file) as lines:
-            records = self.dialect.records(lines)
-            for fields in self._rows(records, self._read_header(records), file):
+            header = self._read_header(lines)
+            for fields in self._rows(lines, header):
                 yield join_fields(fields, ",")
 
     @property
@@ -75,14 +81,19 @@ class CsvFormat(Format):
         """The separator of plain rows. It is the file's own if that is one of the usual ones."""
         return self.dialect.sep if self.dialect.sep in (";", "\t", "|") else ","
 
+    @property
+    def _counts_rows(self) -> bool:
+        """Whether a row's position decides if it is kept, other than at the start of the file."""
+        skips_chosen_rows = not isinstance(self.dialect.skiprows, int)
+        return self.nrows is not None or self.skipfooter > 0 or skips_chosen_rows
+
     def _plain_text(self, file: DataFile, *, counts_rows: bool) -> Iterator[str]:
         """Yields the file's data as single rows or as blocks of rows, in the plain dialect."""
         sep = self._sep
         with self.encoding.open(file) as lines:
-            records = self.dialect.records(lines)
-            header = self._read_header(records)
+            header = self._read_header(lines)
             is_plain = None if counts_rows else self._plain_block_test(header, file)
-            for fields in self._rows(records, header, file):
+            for fields in self._rows(lines, header):
                 yield join_fields(fields, sep) + "\n"
                 if is_plain:  # The tokenizer is now between two rows, so blocks can bypass it.
                     yield from lines.blocks_while(is_plain)
@@ -93,9 +104,10 @@ class CsvFormat(Format):
         It returns None if the options make every row go through the tokenizer.
         """
         dialect, width = self.dialect, len(self.names)
-        counts_rows = self.nrows is not None or self.skipfooter or type(dialect.skiprows) is not int
         edits_fields = dialect.strip_left or dialect.strip_right or self._field_order(header, file)
-        if counts_rows or edits_fields or dialect.sep != self._sep or width > _MAX_PATTERN_COLUMNS:
+        if self._counts_rows or edits_fields:
+            return None
+        if dialect.sep != self._sep or width > _MAX_PATTERN_COLUMNS:
             return None
         special = ["\0", "\ufeff", dialect.comment, dialect.escape]
         if dialect.quote != '"' or not dialect.doublequote:
@@ -116,16 +128,21 @@ class CsvFormat(Format):
 
         return is_plain
 
-    def _read_header(self, records: Iterator[Record]) -> list[str]:
+    def _read_header(self, lines: LineReader) -> list[str]:
+        """Returns the file's header, and leaves `lines` before the rows of data."""
+        if lines.file.byte_range and lines.file.byte_range.start:
+            # The lines to skip and the header are in the first split, and not in this one.
+            lines.line_number = self.dialect.skiprows + 1
+            with self.encoding.open(replace(lines.file, byte_range=None)) as first_lines:
+                return self._read_header(first_lines)
         if self.header_row is None:
             return []
-        rows = (fields for _, fields in records if not is_blank(fields))
+        rows = (fields for _, fields in self.dialect.records(lines) if not is_blank(fields))
         return next(islice(rows, self.header_row, None), [])
 
-    def _rows(
-        self, records: Iterable[Record], header: list[str], file: DataFile
-    ) -> Iterator[list[str]]:
+    def _rows(self, lines: LineReader, header: list[str]) -> Iterator[list[str]]:
         """Returns the rows of data, each with one field for each name."""
+        file, records = lines.file, self.dialect.records(lines)
         order = self._field_order(header, file)
         if self.skip_blank_lines:
             records = (record for record in records if not is_blank(record[1]))
@@ -274,10 +291,7 @@ def join_fields(fields: list[str], sep: str) -> str:
 
 
 def _strip_names(header: list[str]) -> list[str]:
-    names = [name.strip() for name in header]
-    while names and not names[-1]:
-        names.pop()
-    return names
+    return [name.strip() for name in header[: num_filled(header)]]
 
 
 def _drop_last(records: Iterable[Record], count: int) -> Iterator[Record]:

@@ -11,7 +11,14 @@ from functools import cached_property
 from itertools import chain, dropwhile, islice
 
 from learn.errors import DataError
-from orca.data.pandas._csv.dialect import EXCEL_SEP_LINE, Dialect, QuoteError, Record, is_blank
+from orca.data.pandas._csv.dialect import (
+    EXCEL_SEP_LINE,
+    Dialect,
+    QuoteError,
+    Record,
+    is_blank,
+    num_filled,
+)
 from orca.data.pandas._csv.header import NUMBER, has_word_above_numbers, looks_like_data
 from orca.data.pandas._files import DataFile, Encoding, LineReader
 
@@ -137,14 +144,14 @@ class Sample:
         first, *rest = self.rows
         if not rest:
             return
-        filled, usual = _num_filled(first), _most_common(list(map(_num_filled, rest)))
+        filled, usual = num_filled(first), _most_common(list(map(num_filled, rest)))
         if len(first) >= usual:  # A spreadsheet pads its title with separators.
             is_label = not NUMBER.fullmatch(first[0]) and NUMBER.fullmatch(rest[-1][0])
             if is_start_given or not (self.has_header or (is_label and filled == 1)):
                 return
         if filled >= usual or (not self.has_header and filled > 1):
             return
-        line, fields = next(record for record in self.records if _num_filled(record[1]) >= usual)
+        line, fields = next(record for record in self.records if num_filled(record[1]) >= usual)
         if self.has_header and filled > 1 and any(map(NUMBER.fullmatch, fields)):
             return  # No header follows, so it is the rows that are too long.
         as_it_is = "header=0" if self.has_header else "skiprows=0"
@@ -200,11 +207,6 @@ class Sample:
         if len(self.rows[0]) == 1 and self.dialect.sep != ",":
             return " If the file has one column, pass sep=','."
         return ""
-
-
-def _num_filled(fields: list[str]) -> int:
-    """Returns the number of fields up to the last one that holds anything."""
-    return max((count for count, field in enumerate(fields, 1) if field.strip()), default=0)
 
 
 def _most_common(widths: list[int]) -> int:

@@ -79,7 +79,8 @@ AMBIGUOUS = {
     "JSON": ('{"a": 1, "b": 2}\n', "read_json", None),
     "unclosed quote": (CLEAN + '5,"x,1\n6,y,2\n', "line 7 .*never closed", None),
     "cut gzip": (gzip.compress(CLEAN.encode())[:-9], "cut short", None),
-    "workbook": (b"PK\x03\x04abc", "Excel", None),
+    "workbook": (b"PK\x03\x04\x14\0\0\0", "Excel", None),
+    "Parquet": (by_pandas().to_parquet(), "read_parquet", None),
     "blank": ("\n\n", "no data", None),
 }
 

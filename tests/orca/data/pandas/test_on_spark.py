@@ -33,6 +33,14 @@ def test_a_large_file_is_cut_between_rows(save):
     assert_frame_equal(concat_shards(shards.collect()), frame)
 
 
+def test_a_large_file_is_read_in_splits_without_a_shuffle(save):
+    frame = FRAME.assign(text="x" * 200_000, x=1.5)  # 8 MB
+    shards = read_csv(save(frame.to_csv(index=False)))
+    assert b"Shuffled" not in shards.rdd.toDebugString()
+    assert shards.num_partitions() == 2
+    assert_frame_equal(concat_shards(shards.collect()), frame)
+
+
 def test_json(save):
     shards = read_json(save(FRAME.to_json(orient="records", lines=True)))
     assert_frame_equal(concat_shards(shards.collect()), FRAME)

@@ -6,6 +6,7 @@ PySpark's own, on top of the few that are replaced here.
 """
 
 import pickle
+import weakref
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,8 @@ from pyspark import RDD, cloudpickle
 from pyspark.serializers import CPickleSerializer
 
 from orca import OrcaContext
+
+_ACCUMULATORS = weakref.WeakValueDictionary()
 
 
 def install(monkeypatch):
@@ -35,8 +38,29 @@ class FakeContext:
         ]
         return FakeRDD(self, parts, lambda: map(pickle.loads, pickles))
 
+    def accumulator(self, value, param):
+        return FakeAccumulator(value)
+
     def pickleFile(self, address, min_partitions):
         return self.parallelize(pickle.loads(_path(address).read_bytes()), 1)
+
+
+class FakeAccumulator:
+    """Holds a list. A task's unpickled copy is the same object, so its additions arrive."""
+
+    def __init__(self, value):
+        self.value = value
+        _ACCUMULATORS[id(self)] = self
+
+    def __reduce__(self):
+        return _find_accumulator, (id(self),)
+
+    def add(self, items):
+        self.value = pickle.loads(pickle.dumps(items)) + self.value  # in no useful order
+
+
+def _find_accumulator(key):
+    return _ACCUMULATORS[key]
 
 
 class FakeRDD(RDD):
@@ -48,6 +72,10 @@ class FakeRDD(RDD):
 
     def __repr__(self):
         return "FakeRDD"
+
+    @property
+    def _jrdd(self):
+        return SimpleNamespace(count=lambda: len(self.collect()))
 
     def _memory_limit(self):
         return 1 << 20  # in MB, so that nothing spills
