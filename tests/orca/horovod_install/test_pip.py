@@ -18,7 +18,7 @@ def test_a_wheel_is_installed_into_an_environment_without_pip(tmp_path, monkeypa
     environment = tmp_path / "my env"
     venv.create(environment, with_pip=False, symlinks=True)
     monkeypatch.setattr(sys, "executable", str(environment / "bin" / "python"))
-    monkeypatch.setattr(pip, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "pip", None)  # as if it were not installed
 
     pip.install_wheel(wheel, tmp_path / "log")
 

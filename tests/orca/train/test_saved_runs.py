@@ -4,19 +4,19 @@ The loop runs in this process, in place of the workers. All of the driver's side
 """
 
 import errno
+import os
 import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from pyspark import SparkContext
 
 from learn.errors import DamagedFileError
 from orca import train
 from orca.data import storage
-from orca.data._storage import atomic_write
 from orca.errors import CheckpointError, DataError, InputError, WorkerLostError
-from orca.learn import _output_folder
 from orca.train import Checkpoint, _checkpoint_writer
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
@@ -33,15 +33,15 @@ def path(tmp_path):
 @pytest.fixture
 def disk(monkeypatch):
     """A disk that refuses writes while its `is_full` is set, and counts them in `refused`."""
-    state, write_all = mock.Mock(is_full=False, refused=0), atomic_write.write_all
+    state, fsync = mock.Mock(is_full=False, refused=0), os.fsync
 
-    def write(*arguments):
+    def fsync_unless_full(descriptor):
         if state.is_full:
             state.refused += 1
             raise OSError(errno.ENOSPC, "No space left on device")
-        write_all(*arguments)
+        fsync(descriptor)
 
-    monkeypatch.setattr(atomic_write, "write_all", write)
+    monkeypatch.setattr(os, "fsync", fsync_unless_full)
     return state
 
 
@@ -274,7 +274,8 @@ def test_a_restart_continues_only_on_the_same_rows(made_again):
 
 
 def test_a_path_on_the_drivers_container_is_refused_before_training(path, monkeypatch):
-    monkeypatch.setattr(_output_folder, "_driver_is_on_the_cluster", lambda: True)
+    context = mock.Mock(getConf=lambda: {"spark.submit.deployMode": "cluster"})
+    monkeypatch.setattr(SparkContext, "_active_spark_context", context)
     with pytest.raises(InputError, match="driver's container"):
         run(checkpoint_path=path, callbacks=[crash])
 

@@ -18,7 +18,7 @@ def configured(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HADOOP_CONF_DIR", str(tmp_path))
     monkeypatch.delenv("YARN_CONF_DIR", raising=False)
-    monkeypatch.setattr(session.spark, "jvm", lambda: None)  # an earlier test may have left one
+    monkeypatch.setattr("pyspark.SparkContext._jvm", None)  # an earlier test may have left one
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("It started a process."))
     for name in ("yarn-site.xml", "env.rar", "two words.zip"):
         (tmp_path / name).touch()
