@@ -1,4 +1,7 @@
-"""Times orca's `read_csv` beside `pandas.read_csv`, on one large file and on a folder of files."""
+"""Times orca's `read_csv` beside `pandas.read_csv`, on one large file and on a folder of files.
+
+The session is warm: each contender has read the files once before the clock starts.
+"""
 
 import time
 from collections.abc import Callable
@@ -24,7 +27,7 @@ _FOLDER_FILES = 4
 
 
 def run(options: Options, folder: Path) -> Figures:
-    size = options.size(1_000_000)
+    size = options.size(1_000_000, rounds=5)
     table = _table(size.rows // _FOLDER_FILES).to_csv(index=False)
     header, rows = table.split("\n", 1)
     layouts = {"one file": [rows * _FOLDER_FILES], "four files": [rows] * _FOLDER_FILES}
@@ -49,9 +52,9 @@ def _compare(folders: list[Path], rounds: int) -> Figures:
     figures = Figures()
     with sessions.with_orca():
         for folder in folders:
-            read_csv(folder).uncache()  # This starts the Python workers and warms the JVM.
             readers = {"orca": read_csv, PEER: _read_with_pandas, "pandas in Spark": _read_in_tasks}
             turns = {name: partial(_turn, name, read, folder) for name, read in readers.items()}
+            alternate(turns, 1)  # This starts the Python workers and warms the JVM.
             figures.update(alternate(turns, rounds))
     return figures
 
@@ -69,9 +72,12 @@ def _read_in_tasks(folder: Path) -> SparkXShards:
 
 def _turn(name: str, read: Callable[[Path], Any], folder: Path) -> Figures:
     clock_before, cpu_before = time.perf_counter(), _cpu_seconds()
-    read(folder)
+    result = read(folder)
     clock, cpu = time.perf_counter() - clock_before, _cpu_seconds() - cpu_before
-    figures = Figures().add(Measure(f"Reading {folder.name}: clock time", "s", PEER), name, clock)
+    if isinstance(result, SparkXShards):
+        result.uncache()  # Otherwise the next contender would pay for freeing it.
+    figures = Figures()
+    figures.add(Measure(f"Reading {folder.name}: wall-clock time", "s", PEER), name, clock)
     return figures.add(Measure(f"Reading {folder.name}: CPU time", "s", PEER), name, cpu)
 
 
