@@ -66,7 +66,7 @@ def chunk_limit(files: list[DataFile]) -> ChunkLimit:
     size: float = _PANDAS_BACKEND_CHUNK_BYTES
     if OrcaContext.pandas_read_backend == "spark":
         cores = OrcaContext.get_spark_context().defaultParallelism
-        bytes_per_core = sum(file.size for file in files) / cores
+        bytes_per_core = math.ceil(sum(file.size for file in files) / cores)
         size = min(max(bytes_per_core, _MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
     return ChunkLimit(size, OrcaContext._shard_size)
 
