@@ -16,6 +16,8 @@ from learn.prediction.outputs import RowShape
 
 # The key of `InputSchema.to_json()` in a snapshot's metadata.
 METADATA_KEY = "input_schema"
+# Under this key, a torch fit names the user's hook that called the model, or has None for no hook.
+FORWARD_HOOK_KEY = "forward_hook"
 
 
 @dataclass(frozen=True, kw_only=True)

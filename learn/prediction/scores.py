@@ -16,6 +16,7 @@ from learn.errors import ArgumentError, DataError
 from learn.prediction.outputs import Array, Output, Ragged, RowShape, map_arrays
 
 OUTPUT_KINDS = ("probability", "class")
+_ROUNDING = 1e-3  # how far outside [0, 1] a probability may be
 _REMEDY = "Leave out output= to get the model's own output, and convert that yourself."
 
 
@@ -55,7 +56,8 @@ class Conversion:
                 return output
             raise ArgumentError(
                 f"output={self.kind!r} cannot tell what each of the model's {len(arrays)} outputs "
-                f"means, because its loss describes {len(self.rules)}. {_REMEDY}"
+                f"means, because its loss describes {len(self.rules)}. {_REMEDY} For a torch "
+                "model, you can also pick the scores in MainCallback.on_pred_forward."
             )
         rules = {id(array): rule for array, rule in zip(arrays, self.rules, strict=True)}
         return map_arrays(lambda array: self._convert(array, rules[id(array)]), output)
@@ -109,6 +111,11 @@ def _probabilities(scores: np.ndarray, rule: ScoreRule, axis: int | None) -> np.
     if axis is None:
         scores = _without_last_unit_axis(scores)
     if rule.scores == "probabilities":
+        if (outside := scores[(scores < -_ROUNDING) | (scores > 1 + _ROUNDING)]).size:
+            raise DataError(
+                f"The model's loss takes probabilities, but the model returned {outside[0]:.3g}. "
+                "End the model with a sigmoid or a softmax, or use a loss that takes logits."
+            )
         return scores
     return sigmoid(scores) if axis is None else softmax(scores, axis)
 
@@ -201,7 +208,7 @@ def with_class_names(
 
 def _in_key_order(output: Output) -> Iterator[Array]:
     if isinstance(output, dict | list):
-        for member in map(output.get, sorted(output)) if isinstance(output, dict) else output:
+        for member in [output[k] for k in sorted(output)] if isinstance(output, dict) else output:
             yield from _in_key_order(member)
     else:
         yield output

@@ -12,7 +12,9 @@ from learn.data.columns import Batch
 from learn.distributed.channel import Progress
 from learn.errors import DataError
 from learn.prediction.outputs import Output, map_arrays, without_unit_axes
+from learn.prediction.schema import FORWARD_HOOK_KEY
 from learn.prediction.scores import ScoreRule, unknown_loss_error
+from learn.pytorch.adapters import operator
 from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.data import devices, rows, tensors
 from learn.pytorch.distributed.forward_updates import preserving_embeddings
@@ -23,6 +25,14 @@ from learn.pytorch.runner_view import RunnerView
 from learn.pytorch.state import TrainState
 
 DEFAULT_OPTIONS = Options(callbacks=CallbackList(None))
+# The hooks with which a callback can change what the model gets or what is predicted.
+BATCH_HOOKS = (
+    "on_pred_forward",
+    "before_pred_iter",
+    "after_pred_iter",
+    "before_iter",
+    "after_iter",
+)
 
 
 @contextmanager
@@ -79,7 +89,29 @@ def _to_array(leaf: Any) -> np.ndarray:
     return tensors.to_numpy(leaf)
 
 
-def score_rules(runner: RunnerView) -> list[ScoreRule]:
+def forward_hook(
+    callbacks: CallbackList, operator_class: type[operator.TrainingOperator] | None
+) -> str | None:
+    """Names a hook of the user's that may make a fit's model more than a call of the module."""
+    hooks = "on_iter_forward", "on_train_forward", "on_pred_forward"
+    names = [
+        f"{type(callback).__name__}.{hook}"
+        for callback in callbacks
+        for hook in (*hooks, "before_pred_iter", "after_pred_iter")
+        if CallbackList(callback).overrides(hook)
+    ] + [
+        f"{operator_class.__name__}.{method}"
+        for method in ("train_batch", "train_epoch")
+        if operator_class is not None and operator.overrides(operator_class, method)
+    ]
+    return next(iter(names), None)
+
+
+def has_own_predict_batch(state: TrainState) -> bool:
+    return state.operator is not None and operator.overrides(type(state.operator), "predict_batch")
+
+
+def score_rules(runner: RunnerView, options: Options) -> list[ScoreRule]:
     """Describes the model's one output by its loss. Raises unless that is a classifier's loss."""
     criterion = runner.criterion
     loss = criterion.wrapped_loss if isinstance(criterion, LossWrapper) else criterion
@@ -89,11 +121,17 @@ def score_rules(runner: RunnerView) -> list[ScoreRule]:
             None if loss is None else getattr(loss, "__name__", type(loss).__name__),
             "nn.CrossEntropyLoss, nn.NLLLoss, nn.BCEWithLogitsLoss, nn.BCELoss or a subclass",
         )
-    # torch's losses have the classes on axis 1. A subclass's own forward may move them there.
-    is_stock = type(loss).forward.__module__.startswith("torch.")
+    # torch's losses have the classes on axis 1. That shows the axis of the predictions only if no
+    # code of the user's can have moved it, in the loss, in the fit or in this call.
+    state = runner.train_state
+    is_direct = (
+        type(loss).forward.__module__.startswith("torch.")
+        and state.metadata.get(FORWARD_HOOK_KEY, "unknown") is None
+        and not (options.callbacks.overrides(*BATCH_HOOKS) or has_own_predict_batch(state))
+    )
     rule = ScoreRule(
         scores="probabilities" if scores == "probabilities" else "logits",
         exclusive=scores == "class logits",
-        axis=1 if is_stock else None,
+        axis=1 if is_direct else None,
     )
     return [rule]

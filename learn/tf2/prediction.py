@@ -66,7 +66,7 @@ def to_array(output: Any) -> Array:
     return np.asarray((tf.cast(output, tf.float32) if is_half_precision else output).numpy())
 
 
-def score_rules(runner: Any) -> list[ScoreRule]:
+def score_rules(runner: Any, options: Options) -> list[ScoreRule]:
     """Describes each output by its loss. Raises unless at least one has a classifier's loss."""
     model, activated = runner.model, _activated_outputs(runner.state)
     losses = losses_by_name(model, list(activated))

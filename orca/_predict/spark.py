@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from functools import partial
 
 import pyarrow as pa
 from pyspark import SparkContext, TaskContext
+from pyspark.errors import PythonException
 from pyspark.sql import DataFrame
 from pyspark.sql import types as sql
 from pyspark.sql.pandas.types import to_arrow_type
@@ -20,6 +22,7 @@ from orca._predict import broadcasts, output_columns
 from orca._predict.scoring import Scorer, ScoringSpec
 from orca._predict.spark_types import spark_type_of, to_arrow
 from orca.data._convert import spark_columns
+from ray_context.environment.extras import MissingPackageError
 from ray_context.spark.probe import clear_zip_importers
 from ray_context.spark.session import retry_after_dead_workers
 from ray_context.tracebacks import short_tracebacks
@@ -82,7 +85,16 @@ def first_row(df: DataFrame, names: list[str]) -> pa.Table | None:
         return None
     row = DataFrame(first.sparkSession().createDataFrame(rows, first.schema()), df.sparkSession)
     job = row.mapInArrow(_to_ipc_stream, "stream binary").collect
-    [result] = retry_after_dead_workers(df.sparkSession.sparkContext, job)
+    try:
+        [result] = retry_after_dead_workers(df.sparkSession.sparkContext, job)
+    except PythonException as error:
+        if not (missing := re.search(r"No module named '([\w.]+)'", str(error))):
+            raise
+        raise MissingPackageError(
+            f"Spark's executors cannot import {missing[1]}, which predict needs there. Install "
+            "orca and the model's extra for the Python that PYSPARK_PYTHON names, on every node.",
+            name=missing[1],
+        ) from error
     return pa.ipc.open_stream(bytes(result.stream)).read_all().rename_columns(names)
 
 

@@ -92,6 +92,7 @@ class BaseEstimator:
         sample: Any = None,
         feature_cols: Any = None,
         transform: Transform | Omitted | None = OMITTED,
+        callbacks: Sequence[Any] | None = None,
     ) -> str | os.PathLike[str]:
         """Writes the model and its preprocessing for `orca.load_predictor`, and returns the path.
 
@@ -110,6 +111,9 @@ class BaseEstimator:
             feature_cols: The columns of `sample` that the model reads, by default the last fit's.
             transform: The function that the model was fitted with. It needs `include_code=True`.
                 Pass None if the predictor's rows will already be transformed.
+            callbacks: Torch callbacks that the predictor runs as `predict` does. They need
+                `include_code=True`. After a fit whose callback or operator replaced the forward
+                pass, you must pass them, or else `[]` if a plain call of the model is right.
         """
         with self._trainer.lock:
             snapshot, spec = self._trainer.snapshot_with_state(), self._trainer.spec
@@ -121,6 +125,7 @@ class BaseEstimator:
             sample=sample,
             feature_cols=feature_cols,
             transform=transform,
+            callbacks=callbacks,
         )
         return path
 

@@ -63,7 +63,7 @@ class EstimatorPredictor:
         metadata = self._trainer.store.snapshot.metadata
         columns = last_fit.with_last_columns(columns, metadata, labelled=False)
         table = inputs.TableInput(data, columns, labelled=False)
-        conversion = Conversion() if output is None else Conversion(output, self._score_rules())
+        conversion = Conversion(output, () if output is None else self._score_rules(options))
 
         if table.distributed is not None or inputs.is_spark_frame(data):
             predict = self._predict_distributed if table.distributed else self._predict_in_spark
@@ -72,10 +72,13 @@ class EstimatorPredictor:
         result = conversion(self._output_or_empty(result, names))
         return output_columns.attach_predictions(data, result, names)
 
-    def _score_rules(self) -> list[ScoreRule]:
+    def _score_rules(self, options: Serialized[Any]) -> list[ScoreRule]:
         snapshot, spec = self._trainer.snapshot_with_state(), self._trainer.spec
-        if (key := (spec.factory, spec.fitted, snapshot.metadata)) != self._rules[0]:
-            self._rules = key, score_rules(spec, spec.framework.weights_of(snapshot))
+        if (key := (spec.factory, spec.fitted, snapshot.metadata, options)) != self._rules[0]:
+            self._rules = (
+                key,
+                score_rules(spec, spec.framework.weights_of(snapshot), options.open()),
+            )
         return self._rules[1]
 
     def _predict_on_workers(

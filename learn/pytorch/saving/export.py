@@ -1,6 +1,6 @@
 """Stores a torch model for a predictor: as ONNX, or else as the user's code and the weights.
 
-`learn.tf2.saving.export` has the same functions for Keras.
+`learn.tf2.saving.export` has the same functions for Keras, whose fits have no forward hook.
 """
 
 from __future__ import annotations
@@ -24,12 +24,15 @@ from torch import nn
 from learn.data.columns import Batch
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
-from learn.errors import CheckpointError
+from learn.errors import ArgumentError, CheckpointError
 from learn.prediction import onnx_model
 from learn.prediction.outputs import arrays_of, with_arrays
 from learn.pytorch import prediction
 from learn.pytorch.adapters import compiled
+from learn.pytorch.adapters.operator import overrides
+from learn.pytorch.callbacks import CallbackList
 from learn.pytorch.data import tensors
+from learn.pytorch.options import Options
 from learn.pytorch.runner import TorchRunner
 from learn.pytorch.saving import checkpoint
 from learn.pytorch.spec import TorchSpec
@@ -40,11 +43,26 @@ from learn.state.snapshot import Snapshot
 from learn.step_options import StepOptions
 
 MODEL_FORMAT = "onnx"
-OPTIONS = prediction.DEFAULT_OPTIONS
 
 # Weights above this size go into a file of their own, well before ONNX's limit of 2 GB.
 _LARGEST_INLINE_WEIGHTS = 1 << 30
 _EXPORT_LOCK = threading.Lock()  # torch's exporter patches global state.
+
+
+def options_with(callbacks: Any) -> Options:
+    """Returns the options with which an export predicts, given the `callbacks=` of `export`."""
+    given = CallbackList(callbacks)
+    if callbacks and not given.overrides(*prediction.BATCH_HOOKS):
+        raise ArgumentError(
+            "These callbacks override no hook that runs for a batch of predictions, so they would "
+            "change nothing. Put the steps that predictions need in MainCallback.on_pred_forward."
+        )
+    return Options(callbacks=given)
+
+
+def needs_callbacks(factory: RunnerFactory) -> bool:
+    """Returns whether only callbacks can give predictions the steps of a fit's forward hook."""
+    return not overrides(factory.spec.open().operator, "predict_batch")
 
 
 def runner_to_export(factory: RunnerFactory, snapshot: Snapshot) -> Any:
@@ -52,6 +70,8 @@ def runner_to_export(factory: RunnerFactory, snapshot: Snapshot) -> Any:
     spec = factory.spec.open()
     if spec.config.get("collate_fn") is not None:
         raise CheckpointError("The model's inputs come from config['collate_fn'], which is code")
+    if overrides(spec.operator, "predict_batch"):
+        raise CheckpointError("The predictions come from the operator's predict_batch")
     spec = replace(spec, step_options=StepOptions())
     runner: Any = replace(factory, spec=Serialized.of(spec)).build_single_process(
         snapshot, predict_only=True
@@ -88,7 +108,8 @@ def model_files(runner: Any, batch: Batch, other_batch: Batch) -> dict[str, byte
         )
         assert program is not None
         # The exporter's notes hold paths and lines of the user's source files.
-        for part in (program.model.graph, *program.model.graph.all_nodes()):
+        graph: Any = program.model.graph
+        for part in (graph, *graph.all_nodes()):
             part.metadata_props.clear()
         lengths = json.dumps(_traced_lengths(program.exported_program))
         program.model.metadata_props[onnx_model.LENGTHS_KEY] = lengths
@@ -134,7 +155,8 @@ class _FlatModel(nn.Module):
         self._structure = with_arrays(features, [None] * len(arrays_of(features)))  # type: ignore[list-item]
 
     def forward(self, inputs: Sequence[Any]) -> list[Any]:
-        return arrays_of(self.model(*with_arrays(self._structure, inputs)))
+        arguments: Any = with_arrays(self._structure, inputs)
+        return arrays_of(self.model(*arguments))
 
 
 def _traced_lengths(program: Any) -> list[tuple[int, int, int, int | None]]:
@@ -156,8 +178,9 @@ def _finite(bound: Any) -> int | None:
 
 def _embedding(weight: Any, indices: Any, *training_options: Any, **more_options: Any) -> Any:
     """Makes a negative id an error, as in torch. ONNX would count it from the table's end."""
-    from onnxscript import opset18 as op
+    from onnxscript import opset18
 
+    op: Any = opset18
     out_of_range = op.CastLike(op.Constant(value_int=2**31 - 1), indices)
     is_negative = op.Less(indices, op.CastLike(op.Constant(value_int=0), indices))
     return op.Gather(weight, op.Where(is_negative, out_of_range, indices))

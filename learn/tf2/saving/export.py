@@ -18,7 +18,7 @@ import tensorflow as tf
 from learn.data.columns import Batch, InputSignature
 from learn.distributed.channel import LocalChannel
 from learn.distributed.worker_info import WorkerInfo
-from learn.errors import CheckpointError
+from learn.errors import ArgumentError, CheckpointError
 from learn.prediction.outputs import Output, map_arrays
 from learn.prediction.tables import Predict
 from learn.runner import RunnerFactory
@@ -29,13 +29,13 @@ from learn.tf2 import prediction
 from learn.tf2.adapters.isolation import device_scope
 from learn.tf2.adapters.library import is_compiled, is_stock, keras_of, layers_of
 from learn.tf2.data.model_inputs import InputAdapter
+from learn.tf2.options import Options
 from learn.tf2.runner import TFRunner
 from learn.tf2.saving import checkpoint, containers, keras_files
 from learn.tf2.spec import KerasSpec
 from learn.tf2.strategy import Strategy
 
 MODEL_FORMAT = "keras"
-OPTIONS = prediction.DEFAULT_OPTIONS
 
 _MODEL_FILE = "model.keras"
 # These stock layers call whatever their configuration names. tf_keras's safe mode allows them.
@@ -51,6 +51,14 @@ _TENSOR_FUNCTIONS = re.compile(
     r"|ones_like|pad|range|repeat|reshape|reverse|shape|slice|split|squeeze|stack|stop_gradient"
     r"|strided_slice|tensordot|tile|transpose|unstack|where|zeros|zeros_like)"
 )
+
+
+def options_with(callbacks: Any) -> Options:
+    if callbacks:
+        raise ArgumentError(
+            "Keras's callbacks do not change predictions, so export takes none. Leave them out."
+        )
+    return prediction.DEFAULT_OPTIONS
 
 
 def runner_to_export(factory: RunnerFactory, snapshot: Snapshot) -> Any:

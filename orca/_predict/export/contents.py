@@ -125,7 +125,7 @@ class ExportedModel:
             code = PickledCode(files[CODE_FILE], description.python).load(source)
             with self._lock:
                 self._model = module.runner_from_code(code, files[WEIGHTS_FILE], source, threads)
-            self._options, transform = module.OPTIONS, code["transform"]
+            self._options, transform = module.options_with(code.get("callbacks")), code["transform"]
         else:
             self._model = _open_without_code(description, files, source, threads)
         features = description.schema.features

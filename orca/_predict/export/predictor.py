@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,7 @@ from orca.data import storage
 from orca.data._convert import inputs, local
 from orca.data._convert.selection import matching_columns
 from orca.learn import _arguments as arguments
+from ray_context.environment.extras import MissingPackageError
 from ray_context.tracebacks import short_tracebacks
 
 _BATCH_SIZE = 256
@@ -223,7 +225,14 @@ class _ExportScoringSpec(ScoringSpec):
 
 def _open_in_task(export: tuple[Any, ...], threads: int | None, *_: Any, **__: Any) -> Any:
     files, source, trusted = export
-    return ExportedModel(files, source, trusted=trusted, threads=threads)
+    try:
+        return ExportedModel(files, source, trusted=trusted, threads=threads)
+    except MissingPackageError as error:
+        raise MissingPackageError(
+            f"A Spark executor cannot run the predictor. {error} Do that for the Python of every "
+            f"executor, which here is {sys.executable}.",
+            name=error.name,
+        ) from None
 
 
 def _threads_of(worker_info: WorkerInfo) -> int | None:

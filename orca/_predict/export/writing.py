@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from learn.data.columns import Batch, Selection
@@ -16,10 +17,11 @@ from learn.errors import ArgumentError, CheckpointError
 from learn.prediction import examples, outputs
 from learn.prediction.output_shapes import find_row_shapes, whole_batch
 from learn.prediction.outputs import Output, RowShape
-from learn.prediction.schema import METADATA_KEY, InputSchema
+from learn.prediction.schema import FORWARD_HOOK_KEY, METADATA_KEY, InputSchema
 from learn.prediction.scores import ScoreRule
 from learn.prediction.tables import predict_tables
 from learn.preprocessing import saving
+from learn.serialization import Serialized
 from learn.state.snapshot import Snapshot
 from learn.state.stored_code import PickledCode
 from orca._predict import output_columns
@@ -59,14 +61,26 @@ def export(
     sample: Any = None,
     feature_cols: Any = None,
     transform: Any = last_fit.OMITTED,
+    callbacks: Any = None,
 ) -> None:
     """Exports a snapshot's model. `BaseEstimator.export` describes the arguments."""
     location = storage.resolve(path)
     folder.check_target(location)
     selection, schema, rows = _inputs(spec, snapshot, sample, feature_cols, transform, include_code)
     framework = contents.framework_module(spec.framework.name)
+    options = framework.options_with(Serialized.of(callbacks).open())  # The checks use copies.
+    hook = snapshot.metadata.get(FORWARD_HOOK_KEY)
+    if callbacks is None and hook and framework.needs_callbacks(spec.factory):
+        raise ArgumentError(
+            f"This model was fitted with {hook}, which may change what the model gets or returns, "
+            "and which an export does not run. If predictions need such steps, put them in a "
+            "MainCallback's on_pred_forward, and call export(path, include_code=True, "
+            "callbacks=[that]). If a plain call of the model is right, pass callbacks=[]."
+        )
+    if callbacks and not include_code:
+        raise _needs_code("The objects given as callbacks= are code")
     snapshot = spec.framework.weights_of(snapshot)
-    rules, why_no_scores = _rules_or_reason(spec, snapshot)
+    rules, why_no_scores = _rules_or_reason(spec, snapshot, options)
     if include_code:
         runner = spec.factory.build_single_process(snapshot, predict_only=True)
     else:
@@ -76,7 +90,7 @@ def export(
             runner = framework.runner_to_export(spec.factory, snapshot)
         except CheckpointError as error:
             raise _needs_code(error) from error
-    live = _LiveModel(runner, selection, framework.OPTIONS)
+    live = _LiveModel(runner, selection, options)
     with _explaining_made_up_rows(is_made_up=rows is None):
         if rows is None:
             rows = examples.example_rows(schema, selection.preprocessor, _ROWS)  # type: ignore[arg-type]
@@ -97,7 +111,7 @@ def export(
         files[contents.PREPROCESSOR_FILE] = saving.to_bytes(selection.preprocessor)  # type: ignore[arg-type]
     if include_code:
         code, files[contents.WEIGHTS_FILE] = framework.code_and_weights(spec.factory, snapshot)
-        pickled = PickledCode.of(code | {"transform": selection.transform})
+        pickled = PickledCode.of(code | {"transform": selection.transform, "callbacks": callbacks})
         files[contents.CODE_FILE] = pickled.content
         description = replace(description, python=pickled.python)
     is_half = spec.step_options.precision != "fp32" and description.model_format != "onnx"
@@ -114,10 +128,12 @@ def export(
     folder.write(location, files)
 
 
-def _rules_or_reason(spec: EstimatorSpec, snapshot: Snapshot) -> tuple[list[ScoreRule], str]:
+def _rules_or_reason(
+    spec: EstimatorSpec, snapshot: Snapshot, options: Any
+) -> tuple[list[ScoreRule], str]:
     """Returns the rules for `output=`, or else the error that a predictor gives when it is used."""
     try:
-        return score_rules(spec, snapshot), ""
+        return score_rules(spec, snapshot, options), ""
     except ArgumentError as error:
         return [], str(error)
     except Exception as error:
@@ -173,8 +189,11 @@ def _inputs(
 
 
 def _sample_rows(sample: Any, columns: ColumnArguments) -> tuple[pa.Table, Selection]:
-    if isinstance(sample, pa.Table):
-        sample = sample.slice(0, _ROWS).to_pydict()
+    if isinstance(sample, pa.Table):  # Series of Arrow's types keep the types of the columns.
+        sample = {
+            name: pd.Series(sample[name][:_ROWS], dtype=pd.ArrowDtype(sample[name].type))
+            for name in sample.column_names
+        }
     if not local.is_local(sample):
         raise ArgumentError(
             f"sample= takes a pandas DataFrame, an Arrow table or arrays, not {type(sample)}. For "

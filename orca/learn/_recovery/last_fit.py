@@ -46,8 +46,11 @@ def metadata_of(selection: Selection | None, blocks: Blocks | None) -> dict[str,
 
 
 def inputs_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the entries of a snapshot's metadata that `metadata_of` made."""
-    return {key: metadata[key] for key in _KEYS if key in metadata}
+    """Returns the entries of a snapshot's metadata that say how the model got its inputs."""
+    inputs = {key: metadata[key] for key in _KEYS if key in metadata}
+    if (key := schema.FORWARD_HOOK_KEY) in metadata and (inputs or metadata[key]):
+        inputs[key] = metadata[key]
+    return inputs
 
 
 def resolve_transform(transform: Any, data: Any, metadata: Mapping[str, Any]) -> Any:

@@ -11,9 +11,11 @@ from learn.data.columns import Selection
 from learn.data.preprocessor import FittedPreprocessor
 from learn.distributed.channel import File
 from learn.errors import ArgumentError
+from learn.prediction.schema import FORWARD_HOOK_KEY
 from learn.pytorch.callbacks import MainCallback
 from learn.pytorch.metrics.meters import Stats
 from learn.pytorch.options import Options
+from learn.pytorch.prediction import forward_hook
 from learn.pytorch.saving import checkpoint, description
 from learn.pytorch.saving.state_dicts import parts_of
 from learn.pytorch.saving.worker_state import decode_stats
@@ -84,11 +86,13 @@ class TorchFramework(Framework):
     def fit_metadata(
         self, model_spec: TorchSpec, options: Options, model: ModelDescription
     ) -> dict[str, Any]:
-        """Adds the optimizer's settings if the user's code may save a file from a worker.
+        """Records how the model is called, and sometimes the optimizer's settings.
 
-        Finding them runs the creators on the driver, so any other fit leaves that to `to_file`.
+        Those are needed if the user's code may save a file from a worker. Finding them runs the
+        creators on the driver, so any other fit leaves that to `to_file`.
         """
+        metadata = {FORWARD_HOOK_KEY: forward_hook(options.callbacks, model_spec.operator)}
         has_callbacks = any(type(callback) is not MainCallback for callback in options.callbacks)
         if has_callbacks or model_spec.operator is not None:
-            return {OPTIMIZER_SETTINGS: model.optimizer_settings}
-        return {}
+            return {**metadata, OPTIMIZER_SETTINGS: model.optimizer_settings}
+        return metadata

@@ -88,6 +88,8 @@ def test_what_has_no_class_is_refused():
         convert("class", np.array([[0.0, np.nan]]), CLASSES)
     with pytest.raises(DataError, match="3 classes, and the labels had 2"):
         convert("class", SCORES[:, 0], *with_class_names([CLASSES], ["y"], {"y": ["a", "b"]}))
+    with pytest.raises(DataError, match=r"takes probabilities.*returned 2\.5"):
+        convert("probability", np.array([0.5, 2.5]), ScoreRule(scores="probabilities"))
     with pytest.raises(ArgumentError, match="2 outputs"):
         convert("class", [SCORES, SCORES], CLASSES)
     with pytest.raises(ArgumentError, match="returns int64"):

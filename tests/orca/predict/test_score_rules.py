@@ -3,6 +3,7 @@
 import importlib
 
 import numpy as np
+import pandas as pd
 import pytest
 from torch import nn
 from torch.nn import functional
@@ -12,6 +13,8 @@ from orca._predict.score_rules import score_rules
 from orca.errors import ArgumentError
 from orca.learn import pytorch
 from orca.learn._estimator import trainer_of
+from orca.learn.pytorch.callbacks import MainCallback
+from tests.orca.predict.export.estimators import as_if_fitted
 
 
 def rules_of(estimator):
@@ -52,6 +55,27 @@ def test_log_probabilities_become_probabilities():
 def test_any_other_loss_is_refused_before_a_worker_starts(loss, cause):
     with pytest.raises(ArgumentError, match=f"{cause}.*leave out output="):
         torch_estimator(loss).predict(np.zeros((1, 2)), output="class")
+
+
+def test_the_axis_of_the_classes_is_not_guessed_after_a_forward_hook():
+    class Transposes(MainCallback):
+        def on_iter_forward(self, runner):
+            tokens, tags = runner.batch
+            runner.loss = runner.criterion(runner.model(tokens).transpose(1, 2), tags)
+
+    frame = pd.DataFrame({"tokens": [[0, 1, 2, 3, 4]], "tags": [[0, 1, 2, 1, 0]]})
+    unfitted = pytorch.Estimator.from_torch(model=nn.Embedding(5, 3), loss=nn.CrossEntropyLoss())
+    scores = np.random.default_rng(0).normal(size=(2, 5, 3))
+
+    def classes(**fit):
+        estimator = as_if_fitted(unfitted, frame, ["tokens"], ["tags"], **fit) if fit else unfitted
+        return Conversion("class", rules_of(estimator))(scores)
+
+    np.testing.assert_array_equal(classes(callbacks=[Transposes()]), scores.argmax(2))
+    np.testing.assert_array_equal(classes(transform=dict), scores.argmax(1))
+    for fit in ({}, {"transform": dict, "callbacks": [Transposes()]}):
+        with pytest.raises(ArgumentError, match="which axis"):
+            classes(**fit)
 
 
 def test_an_unknown_output_is_refused():

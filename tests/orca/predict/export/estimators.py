@@ -42,7 +42,7 @@ def encoded_people():
     return floats.astype(np.float32), np.array([1, 2, 3, 1, 4])
 
 
-def as_if_fitted(estimator, frame, feature_cols, label_cols=None, transform=None):
+def as_if_fitted(estimator, frame, feature_cols, label_cols=None, transform=None, callbacks=None):
     """Returns a copy of the estimator that has the metadata of a fit on the frame."""
     trainer = trainer_of(estimator)
     columns = ColumnArguments(
@@ -55,6 +55,12 @@ def as_if_fitted(estimator, frame, feature_cols, label_cols=None, transform=None
         "transform": transform and transform.__name__,
         METADATA_KEY: InputSchema.of(selection, table.schema, TableStats.of(table)).to_json(),
     }
+    if (spec := trainer.spec).framework.name == "torch":
+        from learn.pytorch.callbacks import CallbackList
+        from learn.pytorch.options import Options
+
+        options = Options(callbacks=CallbackList(callbacks))
+        metadata |= spec.framework.fit_metadata(spec.model_spec, options, trainer.model)
     return trainer.spec.build(replace(trainer.snapshot_with_state(), metadata=metadata))
 
 

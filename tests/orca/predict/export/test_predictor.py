@@ -12,7 +12,9 @@ import pytest
 from scipy import special
 
 import orca
+from orca._predict.export import predictor as predictor_module
 from orca.errors import ArgumentError, CheckpointError, DataError
+from ray_context.environment import extras
 from tests.orca.predict.export.estimators import CLASSES, FEATURES, people, predictions
 
 EXPORTS = Path(__file__).parents[3] / "fixtures" / "exports" / "v1"
@@ -93,6 +95,12 @@ def test_it_describes_itself(predictor):
     assert predictor.example(3).schema == predictor.input_schema
     copy = pickle.loads(pickle.dumps(predictor))
     assert copy.predict(people(), output="class")["prediction"].tolist() == LABELS
+
+
+def test_an_executor_without_the_runtime_says_where_to_install_it(predictor, monkeypatch):
+    monkeypatch.setattr(extras, "is_installed", lambda module: False)
+    with pytest.raises(ModuleNotFoundError, match=r"Spark executor.*\[onnx\].*every executor"):
+        predictor_module._open_in_task(predictor.__reduce__()[1], 1)
 
 
 def test_threads_get_their_own_rows(predictor):

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from torch import nn
@@ -13,7 +14,8 @@ from torch import nn
 import orca
 from learn.pytorch.saving import export
 from orca.errors import ArgumentError, CheckpointError, DataError
-from orca.learn.pytorch import Estimator
+from orca.learn.pytorch import Estimator, TrainingOperator
+from orca.learn.pytorch.callbacks import MainCallback
 from tests.orca.predict.export import estimators
 from tests.orca.predict.export.estimators import as_if_fitted, predictions
 
@@ -217,6 +219,52 @@ def test_a_function_is_never_left_out_silently(tmp_path, argument):
     assert_close(predictions(result), call(estimator, STACKED * torch.tensor([2, 1])))
 
 
+class HalvesInFit(MainCallback):
+    def on_iter_forward(self, runner):
+        runner.batch = runner.batch[0] / 2, runner.batch[1]
+        super().on_iter_forward(runner)
+
+
+class Halves(HalvesInFit):
+    def on_pred_forward(self, runner):
+        runner.output = runner.model(runner.batch[0] / 2)
+
+
+@pytest.mark.parametrize("load", ["load", "load_weights"])
+def test_a_forward_hook_is_never_left_out_silently(tmp_path, load):
+    estimator, folder = Estimator.from_torch(model=lambda config: nn.Linear(2, 2)), tmp_path / "out"
+    as_if_fitted(estimator, NUMBERS, ["a", "b"], callbacks=[Halves()]).save(tmp_path / "model.pt")
+    getattr(estimator, load)(tmp_path / "model.pt")
+    with pytest.raises(ArgumentError, match=r"Halves\.on_iter_forward.*callbacks=\[\]"):
+        estimator.export(folder, include_code=True)
+    with pytest.raises(ArgumentError, match="would change nothing"):
+        estimator.export(folder, include_code=True, callbacks=[HalvesInFit()])
+    with pytest.raises(CheckpointError, match=r"callbacks=.*include_code=True"):
+        estimator.export(folder, callbacks=[Halves()])
+    for callbacks, inputs in (([Halves()], STACKED / 2), ([], STACKED)):
+        estimator.export(folder, include_code=True, callbacks=callbacks)
+        result = orca.load_predictor(folder, trusted=True).predict(NUMBERS)
+        assert_close(predictions(result), call(estimator, inputs))
+
+
+def test_an_operators_steps_are_never_left_out_silently(tmp_path):
+    class Trains(TrainingOperator):
+        def train_batch(self, batch, batch_info):
+            return super().train_batch((batch[0].clamp(max=1), batch[1]), batch_info)
+
+    class Predicts(Trains):
+        def predict_batch(self, batch):  # No made-up row is large enough to show this step.
+            return self.model(batch[0].clamp(max=1))
+
+    with pytest.raises(ArgumentError, match=r"Trains\.train_batch"):
+        fitted(nn.Linear(2, 2), training_operator_cls=Trains).export(tmp_path)
+    estimator = fitted(nn.Linear(2, 2), training_operator_cls=Predicts)
+    with pytest.raises(CheckpointError, match=r"predict_batch.*include_code=True"):
+        estimator.export(tmp_path)
+    predictor = orca.load_predictor(estimator.export(tmp_path, include_code=True), trusted=True)
+    assert_close(predictions(predictor.predict(NUMBERS)), call(estimator, STACKED.clamp(max=1)))
+
+
 def test_a_sample_stands_in_for_unknown_columns_and_is_not_stored(tmp_path):
     estimator = Estimator.from_torch(model=lambda config: nn.Linear(2, 2))
     with pytest.raises(ArgumentError, match=r"data creator.*sample="):
@@ -228,6 +276,20 @@ def test_a_sample_stands_in_for_unknown_columns_and_is_not_stored(tmp_path):
     assert b"1234.5" not in stored
     predictor = orca.load_predictor(tmp_path, trusted=True)
     assert_close(predictor.predict(STACKED.numpy()), call(estimator, STACKED))
+
+
+def test_an_arrow_sample_keeps_its_types(tmp_path):
+    def add_tag(batch):
+        return {"a": batch["a"], "tags": np.float32([len(tags) for tags in batch["tags"]])}
+
+    tags = pa.array([[("x", 1)], []], pa.map_(pa.string(), pa.int32()))
+    sample = pa.table({"a": pa.array([1, 2], pa.float32()), "tags": tags})
+    Estimator.from_torch(model=Calling(lambda x: x.sum(1))).export(
+        tmp_path, include_code=True, sample=sample, feature_cols=["a", "tags"], transform=add_tag
+    )
+    predictor = orca.load_predictor(tmp_path, trusted=True)
+    assert predictor.input_schema == sample.schema
+    assert predictor.predict(sample)["prediction"].to_pylist() == [2, 2]
 
 
 def test_a_model_that_refuses_made_up_rows_asks_for_a_sample(tmp_path):
