@@ -18,6 +18,7 @@ import pandas as pd
 import pyarrow as pa
 
 from learn.data import arrow_types
+from learn.errors import InputError
 from orca._predict.export.predictor import Predictor, load_predictor
 from ray_context.environment.extras import DISTRIBUTION
 
@@ -47,6 +48,7 @@ def log_export(folder: Path) -> str:
             loader_module=__name__,
             data_path=str(folder),
             signature=_signature_of(predictor),
+            metadata={"column_types": {f.name: str(f.type) for f in predictor.input_schema}},
             code_paths=[str(wheel)] if wheel else None,
             pip_requirements=[f"{orca}[{extra}]", f"{runtime}=={metadata.version(runtime)}"],
         )
@@ -67,7 +69,13 @@ class _PyfuncModel:
     def predict(self, rows: pd.DataFrame, params: Mapping[str, Any] | None = None) -> Any:
         """Returns an array for a model with one output column, and otherwise a frame."""
         output = (params or {}).get("output", _RAW)
-        frame = _predictions(self._predictor, rows, None if output == _RAW else output)
+        try:
+            frame = _predictions(self._predictor, rows, None if output == _RAW else output)
+        except InputError as error:
+            from mlflow.exceptions import MlflowException
+
+            # MLflow's server sends a client the message of no other kind of exception.
+            raise MlflowException.invalid_parameter_value(str(error)) from error
         if frame.shape[1] > 1:
             return frame
         cells = frame.iloc[:, 0].to_numpy()
@@ -106,15 +114,14 @@ def _signature_of(predictor: Predictor) -> Any:
 def _column_type(arrow_type: pa.DataType) -> Any:
     """Returns a raw column's type in the signature.
 
-    MLflow's other types refuse or alter values that the predictor takes. For example, `long`
-    refuses a lone null and whole numbers that pandas has made floats, and `datetime` refuses a time
-    zone. Such columns get the type `any`, and the predictor checks them itself.
+    Text is `string`, so that a CSV request keeps an id such as 007 as text. MLflow's other types
+    refuse values that the predictor takes: `long` a lone null and whole numbers that pandas has
+    made floats, `double` integers, and `datetime` a time zone. All other columns therefore get the
+    type `any`, and the predictor checks them itself.
     """
     from mlflow.types.schema import AnyType
 
-    if arrow_types.is_text(arrow_type):
-        return "string"
-    return "double" if pa.types.is_floating(arrow_type) else AnyType()
+    return "string" if arrow_types.is_text(arrow_type) else AnyType()
 
 
 def _write_wheel(folder: Path) -> Path | None:

@@ -33,7 +33,8 @@ def test_the_model_has_a_signature_on_the_raw_columns_and_needs_no_cluster(logge
     _, callback = logged
     info = mlflow.models.get_model_info(callback.predictor_uri)
     types = {column["name"]: column["type"] for column in info.signature.inputs.to_dict()}
-    assert types == {"age": "any", "hours": "double", "job": "string", "user": "any"}
+    assert types == {"age": "any", "hours": "any", "job": "string", "user": "any"}
+    assert info.metadata["column_types"]["hours"] == "double"
     folder = mlflow.artifacts.download_artifacts(callback.predictor_uri)
     with open(f"{folder}/requirements.txt") as file:
         names = sorted(line.partition("==")[0].partition("-")[0] for line in file)
@@ -70,11 +71,12 @@ def test_the_served_model_agrees_and_names_bad_input(logged, tmp_path):
         )
         for request, message in [
             ({"dataframe_records": [{"age": 1}]}, "missing inputs ['hours', 'job', 'user']"),
-            ({"dataframe_records": [row | {"age": "old"}]}, "'age'"),
+            ({"dataframe_records": [row | {"age": "old"}]}, "Column 'age'"),
             ({"dataframe_records": [row], "params": {"output": "clas"}}, "Did you mean 'class'"),
         ]:
             response = endpoint.post(json=request)
-            assert (response.status_code, message in response.json()["message"]) == (400, True)
+            assert response.status_code == 400
+            assert message in response.json()["message"]
 
 
 def test_a_spark_udf_agrees(logged, spark):

@@ -58,6 +58,7 @@ def test_every_kind_of_column_passes_the_signature_and_one_score_is_a_number():
     assert_close([model.predict(rows), model.predict(rows.iloc[[1]])], [logits, logits[[1]]])
     assert_close([model.predict(rows, {"output": "probability"})], [1 / (1 + np.exp(-logits))])
     assert model.predict(rows, {"output": "class"}).tolist() == (logits > 0).tolist()
+    assert_close([model.predict(rows.astype({"x": int}))], [logits])
     assert len(model.predict(rows[:0])) == 0
 
 
