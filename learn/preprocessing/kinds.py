@@ -85,10 +85,11 @@ def to_numbers(name: str, column: pa.ChunkedArray, kind: str, time_zone: str) ->
 
 
 def standard_zone(time_zone: str) -> str:
-    """Spells one of Java's time zones as Arrow does, so that GMT+08:00 becomes +08:00."""
+    """Spells one of Java's time zones as Arrow does, so that GMT+8 becomes +08:00."""
     if re.fullmatch(r"(Etc/)?(UTC|GMT)|Z", time_zone):
         return "UTC"
-    return re.sub(r"^(UTC|GMT)(?=[+-]\d\d:\d\d$)", "", time_zone)
+    offset = re.fullmatch(r"(?:UTC?|GMT)?([+-])(\d\d?)(?::?(\d\d))?", time_zone)
+    return f"{offset[1]}{offset[2]:0>2}:{offset[3] or '00'}" if offset else time_zone
 
 
 def to_categories(name: str, column: pa.ChunkedArray, kind: str) -> pa.Array:
@@ -105,7 +106,7 @@ def to_categories(name: str, column: pa.ChunkedArray, kind: str) -> pa.Array:
     if kind == "number" and found in NUMBERS:
         values = types.to_numpy(to_numbers(name, array, kind, "UTC"))
         check_finite(name, values)
-        return pa.array(values + 0.0, from_pandas=True)  # The addition turns -0.0 into 0.0.
+        return pa.array(_as_written(values), from_pandas=True)
     if kind in NUMBERS and found in NUMBERS:
         return _to_integers(name, array)
     if kind == "null" or _is_all_null(array):
@@ -126,6 +127,17 @@ def wrong_type_error(name: str, found: pa.DataType, kind: str) -> DataError:
         f"Column {name!r} has the type {found}, but it held {_WORDS[kind]} when the preprocessor "
         f"was fitted. Convert it to {_WORDS[kind]} first."
     )
+
+
+def _as_written(values: np.ndarray) -> np.ndarray:
+    """Returns doubles in which 0.1 is one value, whether or not it has been through float32."""
+    values = values + 0.0  # This makes a copy, and turns -0.0 into 0.0.
+    with np.errstate(over="ignore"):
+        was_narrow = (values.astype(np.float32) == values) & (values != np.floor(values))
+    distinct, positions = np.unique(values[was_narrow].astype(np.float32), return_inverse=True)
+    shortest = pa.array(distinct).cast(pa.string()).cast(pa.float64())
+    values[was_narrow] = types.to_numpy(shortest)[positions]
+    return values
 
 
 def _is_all_null(array: pa.Array) -> bool:

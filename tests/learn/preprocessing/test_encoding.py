@@ -57,6 +57,19 @@ def test_unseen_values_are_the_unknown_category():
     assert inputs_with(job=["pilot"], user=[8]) == [2, 1, 0, 0, -1, 0]
 
 
+def test_a_fractional_category_is_the_same_in_every_float_type():
+    values = [0.1, 4.3, 2.0**40]
+    narrow = np.array(values, np.float32)
+    forms = [values, narrow, narrow.astype(np.float64), [Decimal(str(x)) for x in values]]
+    for trained in forms:
+        fitted = fit({"size": trained}, one_hot="size")
+        assert fitted.vocabularies["size"].to_pylist() == values
+        for later in forms:
+            assert encode(fitted, {"size": later})["features"].argmax(1).tolist() == [1, 2, 3]
+    close = [0.1, 0.1 + 1e-12]
+    assert fit({"size": close}, one_hot="size").vocabularies["size"].to_pylist() == close
+
+
 def test_a_column_that_did_not_vary_in_training_never_reaches_the_model():
     empty = {name: pa.nulls(2) for name in ("x", "job", "id")}
     fitted = fit({"year": [2024, 2024], **empty}, one_hot="job", ids="id")
@@ -88,7 +101,7 @@ def test_a_missing_column_is_named():
         encode(FITTED, {name: ROW[name] for name in ROW if name != "job"})
 
 
-@pytest.mark.parametrize("zone", ["Asia/Tokyo", "GMT+09:00"])
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "GMT+09:00", "GMT+9", "UTC+0900"])
 @pytest.mark.parametrize("is_fitted_with_zone", [True, False])
 def test_a_time_without_a_zone_is_read_in_the_zone_of_the_fit(zone, is_fitted_with_zone):
     local = pd.Series(pd.to_datetime(["2024-01-01 09:00", "2024-01-01 11:00"]))
