@@ -52,6 +52,25 @@ def check_types(
             )
 
 
+def check_labels_as_quantities(selection: Selection, loss: str, class_loss: str) -> None:
+    """Raises if a loss that reads labels as quantities would get the numbers of text classes.
+
+    Two classes are 0 and 1, which suits any such loss. `class_loss` names the one to use instead.
+    """
+    fitted = selection.preprocessor
+    if not isinstance(fitted, FittedPreprocessor) or selection.batch_functions:
+        return
+    for name in selection.label_names:
+        if len(classes := fitted.class_names.get(name, pa.nulls(0))) > 2:
+            raise DataError(
+                f"The label column {name!r} holds text with {len(classes):,} different values, "
+                f"such as {classes[:4].to_pylist()}. The preprocessor numbers them in sorted "
+                f"order, and the loss {loss} would read those numbers as quantities. If the values "
+                f"are classes, use {class_loss} with an output for each class. Otherwise clean the "
+                "column, or cast it to a number."
+            )
+
+
 def check_type(name: str, kind: pa.DataType, type_name: str, *, takes_text: bool) -> None:
     """Checks a column's type. `type_name` is that type as the user's own library spells it."""
     if pa.types.is_map(kind) and types.is_text(kind.key_type) and types.is_list(kind.item_type):

@@ -50,8 +50,8 @@ class BaseEstimator:
     def preprocessor(self) -> Any:
         """The preprocessor in use, with the statistics and vocabularies that it has learnt.
 
-        It is None if the estimator has no preprocessor, or until the first `fit` or `load`. A
-        function that was given as `preprocessor=` is returned as it is.
+        It is None if the estimator has no preprocessor, or until the first `fit` or `load`. If
+        `preprocessor=` was a function, it is the estimator's copy of that function.
         """
         fitted = self._trainer.spec.fitted
         return fitted if fitted is None or fitted.function is None else fitted.function

@@ -11,7 +11,7 @@ from learn.data.columns import Selection
 from learn.data.preprocessor import FittedPreprocessor, Preprocessor
 from learn.distributed.channel import File
 from learn.errors import ArgumentError
-from learn.preprocessing.function import as_preprocessor
+from learn.preprocessing.function import FunctionPreprocessor, as_preprocessor
 from learn.runner import RunnerFactory
 from learn.serialization import Serialized
 from learn.state.resume_point import ResumePoint
@@ -158,8 +158,11 @@ class EstimatorSpec:
         spec = replace(self, preprocessor=as_preprocessor(given))
         if not isinstance(spec.preprocessor, FittedPreprocessor):
             return spec
-        Serialized.of(spec.preprocessor.function)  # This raises if the workers could not get it.
-        return spec.with_fitted(spec.preprocessor)
+        fitted = spec.preprocessor
+        if fitted.function is not None:
+            # As for the creators, a variable that the user changes later must not reach it.
+            fitted = FunctionPreprocessor(Serialized.of(fitted.function).open())
+        return replace(spec, preprocessor=fitted).with_fitted(fitted)
 
     def with_fitted(self, fitted: FittedPreprocessor | None) -> EstimatorSpec:
         """Returns a spec that uses this preprocessor, and has what it has learnt in its config."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from learn.data import column_checks
 from learn.data.batches import BatchSource, CreatorFeed, Feed, TableFeed, TableSource
 from learn.data.plan import derive_seed
 from learn.data.user_batches import BatchFormat, IterableSource
@@ -17,6 +18,7 @@ from learn.pytorch.data.datasets import DatasetSource, can_split
 from learn.pytorch.data.devices import GpuSource
 from learn.pytorch.data.loader import Loader
 from learn.pytorch.data.rows import TensorSource
+from learn.pytorch.losses.wrapper import LossWrapper
 from learn.pytorch.metrics.kept_rows import map_leaves
 from learn.pytorch.seeding import seeded_items
 from learn.pytorch.state import TrainState
@@ -55,6 +57,9 @@ def _loader(state: TrainState, source: BatchSource[Any] | None) -> Loader | None
 def _from_table(state: TrainState, feed: TableFeed, *, training: bool) -> BatchSource[Any]:
     config, worker_info, selection = state.config, state.strategy.worker_info, feed.selection.open()
     may_pad = bool(selection.batch_functions) or config.get("collate_fn") is not None
+    if training and not may_pad and _reads_labels_as_quantities(state):
+        loss = type(state.wrapped_loss).__name__
+        column_checks.check_labels_as_quantities(selection, loss, "nn.CrossEntropyLoss")
     # Rows that affect each other must be padded together, so every worker reads the whole batch.
     whole_batches = may_pad and state.needs_global_batch(training=training)
     table = TableSource(
@@ -86,6 +91,13 @@ def _from_table(state: TrainState, feed: TableFeed, *, training: bool) -> BatchS
         training=training,
         whole_batches=whole_batches,
     )
+
+
+def _reads_labels_as_quantities(state: TrainState) -> bool:
+    """Returns whether the labels go straight to a stock loss such as MSELoss or BCELoss."""
+    hooks = "before_train_iter", "on_iter_forward", "on_train_forward"
+    is_direct = state.operator is None and not state.callbacks.overrides(*hooks)
+    return is_direct and isinstance(state.criterion, LossWrapper) and state.criterion.is_elementwise
 
 
 def _from_creator(state: TrainState, creator: DataCreator, *, training: bool) -> BatchSource[Any]:

@@ -110,6 +110,11 @@ class LossWrapper:
         return "probabilities" if isinstance(self.wrapped_loss, nn.BCELoss) else None
 
     @property
+    def is_elementwise(self) -> bool:
+        """Whether it is a stock loss that compares each output with one label."""
+        return self._is_elementwise
+
+    @property
     def ignored_label(self) -> int | None:
         return getattr(self.wrapped_loss, "ignore_index", None)
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from learn.data import whole_numbers
-from learn.data.columns import Batch, ColumnGroup, InputSignature
+from learn.data import column_checks, whole_numbers
+from learn.data.columns import Batch, ColumnGroup, InputSignature, Selection
 from learn.data.decoded_rows import stacked
 from learn.errors import ArgumentError, DataError
 from learn.tf2.adapters.library import (
@@ -55,6 +55,17 @@ class InputAdapter:
 
     def _is_one_tensor(self, declared: Any) -> bool:
         return self._is_sequential if declared is None else len(tf.nest.flatten(declared)) == 1
+
+    def check_text_labels(self, selection: Selection) -> None:
+        """Raises if a preprocessor has numbered text labels, and no loss takes class numbers."""
+        if not (self._has_stock_steps and _has_stock_loss(self._model)):
+            return
+        losses = [loss for loss in tf.nest.flatten(self._model.loss) if loss is not None]
+        names = " ".join(map(loss_name, losses)).lower()
+        if all(map(is_stock_loss, losses)) and not any(w in names for w in _CLASS_NUMBER_LOSSES):
+            column_checks.check_labels_as_quantities(
+                selection, loss_name(losses[0]), "SparseCategoricalCrossentropy"
+            )
 
     def features(self, batch: Batch) -> Any:
         """Returns the `x` of a batch."""

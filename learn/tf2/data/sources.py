@@ -101,6 +101,8 @@ class BlockSource:
             state.seed,
             self._reads_global_batches,
         )
+        if repeats:
+            state.input_adapter.check_text_labels(table.selection)
         self.steps = table.steps if steps is None else steps if repeats else min(steps, table.steps)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Iterator[Share[Any]]:

@@ -79,6 +79,7 @@ class TableInput:
     def use_preprocessor(self, fitted: FittedPreprocessor) -> None:
         """Replaces a preprocessor that was not yet fitted. Feeds that exist keep the old one."""
         self.selection = with_preprocessor(self.selection, fitted)
+        self._check_types(self.rows.column_types())  # Only now is it known which labels are text.
         self.serialized_selection = Serialized.of(self.selection)
 
     def selection_for_workers(self) -> Serialized[Selection]:

@@ -150,6 +150,31 @@ def test_a_config_may_not_contradict_the_preprocessor():
     assert logits(fitted(TORCH, numbered, config={"num_classes": 5})).shape == (9, 5)
 
 
+@pytest.mark.parametrize("loss", ["mse", "bce"])
+def test_text_classes_are_not_trained_as_quantities(kit, loss):
+    estimator = kit.tabular(loss)
+    with pytest.raises(DataError, match=r"'kind' holds text with 3 .* as quantities"):
+        kit.fit(estimator, TRAIN, **RAW_COLUMNS)
+    assert estimator.preprocessor is None
+
+
+def test_text_labels_in_the_validation_data_alone_are_refused_before_training():
+    estimator, numbered = TORCH.tabular("ce"), TRAIN.assign(kind=np.arange(22) % 3)
+    with pytest.raises(DataError, match="fitted without text labels"):
+        estimator.fit(numbered, validation_data=NEW, **RAW_COLUMNS)
+    assert estimator.history.empty
+
+
+def test_a_function_keeps_the_variables_that_it_was_given_with(tmp_path):
+    x, y, weights = reference.problem(8)
+    table, scale = pd.DataFrame(x, columns=reference.FEATURES).assign(y=y), 2
+    estimator = TORCH.linear(weights, "mse", preprocessor=lambda b: b | {"a": b["a"] / scale})
+    estimator.fit(table, feature_cols=reference.FEATURES, label_cols=["y"])
+    expected, scale = logits(estimator, table), 100
+    (loaded := TORCH.linear(weights, "mse")).load(estimator.save(tmp_path / "m"), trusted=True)
+    assert_close([logits(estimator, table), logits(loaded, table)], [expected, expected])
+
+
 def test_a_fitted_preprocessor_serves_another_estimator():
     first = fitted(TORCH, fit={"epochs": 0})
     second = TORCH.tabular("ce", preprocessor=first.preprocessor)
