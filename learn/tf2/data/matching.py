@@ -77,11 +77,17 @@ def match_columns(
     names = [name for name, _ in pairs]
     if sorted(names) != sorted(targets):
         has_order = not (has_keys or (isinstance(targets, _Unordered) and len(targets) > 1))
-        if len(names) != len(targets) or not has_order:
+        # By position, a column must not pass by the target that has its name and go to another.
+        is_misplaced = any(
+            source.columns == (name,) and name in targets and name != target
+            for (name, source), target in zip(pairs, targets, strict=False)
+        )
+        if len(names) != len(targets) or not has_order or is_misplaced:
             raise DataError(
                 f"The model has the {side} {list(targets)}, but was given {names}. Give a column "
                 f"for each of them by name, as in {argument}={{{next(iter(targets))!r}: column, "
-                "...}. A list in place of a column stacks its columns."
+                "...}, where a list in place of a column stacks its columns. Or rename the "
+                f"model's {side} to match."
             )
         names = list(targets)
     return {name: source for name, (_, source) in zip(names, pairs, strict=True)}
