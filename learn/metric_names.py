@@ -9,6 +9,7 @@ Workers and saved files keep the keys that each framework reports, such as `trai
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
@@ -60,7 +61,9 @@ class Results(dict[str, Any]):
         return {key: value for key, value in self.items() if key not in self.old_keys}
 
     def __repr__(self) -> str:
-        return repr(self.by_name())
+        """Shows a tensor of no dimensions, which torch's metrics are, as a plain number."""
+        named = self.by_name()
+        return repr({k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in named.items()})
 
     def __eq__(self, other: object) -> bool:
         """Also equals a dict that has only the names, or only the old keys."""
@@ -154,6 +157,12 @@ def find(wanted: str, keys: Collection[str]) -> str | None:
                 if spelling(other) == spelling(metric):
                     return key
     return None
+
+
+def resembles(wanted: str, keys: Collection[str]) -> bool:
+    """Returns whether `wanted` is nearly the name of one of these metrics, on any data."""
+    metrics = [split(key)[1] for key in keys]
+    return bool(difflib.get_close_matches(split(wanted)[1], metrics, cutoff=0.8))
 
 
 def _long_spelling(metric: str) -> str:

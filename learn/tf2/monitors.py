@@ -30,8 +30,10 @@ class Monitor:
         self._uses_monitor = not is_checkpoint or callback.save_best_only
         self._runs_each_epoch = not is_checkpoint or callback.save_freq == "epoch"
         self._fields = _fields_in(str(callback.filepath)) if is_checkpoint else []
-        # The user's code may add a value in some epochs only, so no name is certain to be wrong.
+        # If the user's code may add a value, no name is certain to be wrong before it has run.
         self._is_strict = not any(map(_may_add_logs, [*earlier, callback]))
+        self._expected: set[str] = set()  # the keys that Keras logs in an epoch with validation
+        self._may_be_misspelt = not (self._is_strict or _may_add_logs(callback))
         logs_rate = any(is_a(each, *_LOGGING_THE_RATE) for each in [*earlier, callback])
         self._added = ["learning_rate"] if logs_rate else []
         if self._fields:  # Keras has no public hook for this.
@@ -47,6 +49,7 @@ class Monitor:
         """Raises if a name matches none of the keys that the callback is going to get."""
         keys = [*train_keys, *(validation_keys if self._runs_each_epoch else ()), *self._added]
         self._point_at(keys)
+        self._expected = {*train_keys, *validation_keys}
         if not self._is_strict:
             return
         kind = type(self._callback).__name__
@@ -58,7 +61,20 @@ class Monitor:
     def hook(self) -> Any:
         """Returns a callback to run just before this one, which sees the logs as it will."""
         callbacks = keras_of(self._callback).callbacks
-        return callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: self._point_at(logs))
+        return callbacks.LambdaCallback(on_epoch_end=self._before_epoch_end)
+
+    def _before_epoch_end(self, epoch: int, logs: Collection[str]) -> None:
+        """Refuses a name that looks misspelt, once the user's callbacks have failed to add it.
+
+        Any other name is left to Keras's warning, because a callback may add it in later epochs.
+        """
+        self._point_at(logs)
+        keys = [*logs, *self._added]
+        if metric_names.find(self._wanted, keys) or not self._uses_monitor:
+            self._may_be_misspelt = False
+        is_full_epoch = self._expected and self._expected.issubset(logs)
+        if self._may_be_misspelt and is_full_epoch and metric_names.resembles(self._wanted, keys):
+            metric_names.require(self._wanted, keys, f"{type(self._callback).__name__}'s monitor=")
 
     def _point_at(self, keys: Collection[str]) -> None:
         self._callback.monitor = metric_names.find(self._wanted, keys) or self._callback.monitor

@@ -59,6 +59,20 @@ def test_a_name_that_matches_nothing_is_refused_before_the_first_step(keras):
     assert runner.state.progress.global_step == 0
 
 
+@quick_on("keras")
+def test_a_misspelt_name_is_refused_once_the_users_callback_has_not_added_it(keras):
+    runner, callbacks = runner_of(keras), keras.callbacks
+    printing = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: print(logs))
+    with pytest.raises(ArgumentError, match=r"'val_acuracy', but .*'val_accuracy'"):
+        fit(runner, printing, callbacks.EarlyStopping("val_acuracy", mode="max"))
+    assert runner.state.progress.global_step == 1
+    with pytest.raises(ArgumentError, match="needs validation data"):
+        fit(runner, printing, callbacks.EarlyStopping(), validation=None)
+
+    adding = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(val_loss2=1.0))
+    assert len(fit(runner, adding, callbacks.EarlyStopping("val_loss2", 0, 1, mode="min"))) == 2
+
+
 @pytest.mark.slow
 def test_a_model_that_runs_eagerly_is_checked_after_its_first_epoch(keras):
     runner = runner_of(keras, run_eagerly=True)
@@ -78,6 +92,6 @@ def test_names_that_appear_later_or_are_unused_are_not_refused(keras, tmp_path):
     stopping = callbacks.EarlyStopping("val_gini", mode="max", patience=1)
     adding = callbacks.LambdaCallback(on_epoch_end=add_score)
     assert len(fit(runner, unused, adding, stopping, validation=None)) == 3
-    assert len(fit(runner, callbacks.EarlyStopping(patience=9), validation_freq=4)) == 9
+    assert len(fit(runner, adding, callbacks.EarlyStopping(patience=9), validation_freq=4)) == 9
     rate = callbacks.LearningRateScheduler(lambda epoch: 0.1)
     assert len(fit(runner, rate, callbacks.EarlyStopping("lr", mode="min", patience=1))) == 2

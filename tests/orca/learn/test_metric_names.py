@@ -53,6 +53,8 @@ def test_fit_evaluate_and_the_history_agree_on_the_names(build):
     assert set(epoch.by_name()) == {"epoch", *estimator.history}
     error = (estimator.get_model()(X) - 2 * X).abs().mean().item()
     assert [scores["MAE"], scores["mae"], epoch["val_mae"]] == pytest.approx([error] * 3)
+    assert torch.is_tensor(scores["mae"])
+    assert repr(scores) == repr(scores.by_name() | {"mae": float(scores["mae"])})
     assert (scores["val_loss"], epoch["train_loss"]) == (epoch["val_loss"], epoch["loss"])
 
     torch.save([epoch], file := io.BytesIO())

@@ -18,7 +18,7 @@ def test_params_behave_as_sparks(kind):
     assert isinstance(stage, Estimator)
     assert (stage.getEpochs(), stage.getBatchSize(), stage.getWeightCol()) == (3, 8, "w")
     assert (stage.getFeaturesCol(), stage.getSeed()) == ("features", None)
-    assert "epochs: passes over the rows (default: 1, current: 3)" in stage.explainParams()
+    assert "passes over the training rows (default: 1, current: 3)" in stage.explainParams()
     [grid] = ParamGridBuilder().addGrid(stage.config, [{"lr": 2}]).build()
     assert (stage.copy(grid).getConfig(), stage.getConfig()) == ({"lr": 2}, None)
     assert stage.setEpochs(None).getEpochs() == 1

@@ -55,7 +55,7 @@ def test_workers_that_saw_other_classes_are_merged_without_the_ignored_label():
 def test_a_negative_class_number_is_refused():
     metric = pytorch_metrics.F1Score()
     metric(torch.tensor([0, 2]), torch.tensor([-1, 2]))
-    with pytest.raises(DataError, match="from 0 up, and one is -1"):
+    with pytest.raises(DataError, match="from 0 up, but one is -1"):
         metric.compute()
 
 

@@ -48,7 +48,7 @@ def test_columns_find_their_inputs(keras, nest, features, expected):
 
 
 def test_inputs_in_a_dict_are_never_matched_by_place(keras):
-    with pytest.raises(DataError, match=r"inputs \['a', 'b'\], and was given \['c', 'a'\]"):
+    with pytest.raises(DataError, match=r"inputs \['a', 'b'\], but was given \['c', 'a'\]"):
         predict(lambda k: difference(k, dict), keras, ["c", "a"])
 
 
@@ -123,7 +123,7 @@ def narrow_integers(keras):
     ("make", "features", "labels", "message"),
     [
         (mlp, ["a", "b"], ["c"], r"takes the shape \(rows, 3\).* \(rows, 2\) from 'a', 'b'"),
-        (wide, ["text"], ["a", "b"], "'x' takes float32, and was given text from 'text'"),
+        (wide, ["text"], ["a", "b"], "'x' takes float32, but was given text from 'text'"),
         (wide, ["a"], ["c"], r"'c' has the shape \(rows\).*\(rows, 2\).*sparse"),
         (wide, ["a"], ["text"], "label 'text' holds text"),
         (narrow_integers, ["n"], ["c"], "int32, which cannot hold the values of 'n'"),

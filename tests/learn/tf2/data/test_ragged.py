@@ -86,10 +86,10 @@ def test_a_transform_may_return_ragged_rows(keras, split):
 @pytest.mark.parametrize(
     ("make", "rows", "transform", "message"),
     [
-        (taking((None,)), [1.0, 2.0], None, r"\(rows, None\), and was given \(rows\) from 'x'"),
+        (taking((None,)), [1.0, 2.0], None, r"\(rows, None\), but was given \(rows\) from 'x'"),
         (taking((None, 2)), [[[1], [2, 3]], [[4]]], None, r"given \(rows, None, None\) from"),
         (taking((2, None)), [[[1], [2]], [[4]]], None, r"takes the shape \(rows, 2, None\)"),
-        (taking((None,)), [["a"], ["b", "c"]], None, "takes float32, and was given text"),
+        (taking((None,)), [["a"], ["b", "c"]], None, "takes float32, but was given text"),
         (taking((None,)), [[2**24 + 1], [1, 2]], None, "'x'.*takes float32"),
         (taking((None,)), [1, 2], lambda _: {"x": [[np.nan], [1.0, 2.0]]}, "'x' has 1 NaN"),
         (taking((None,)), [1, 2], lambda _: {"x": [[None], [1.0, 2.0]]}, "'x' has 1 null"),
