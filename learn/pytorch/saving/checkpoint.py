@@ -135,7 +135,7 @@ def state_to_file(snapshot: Snapshot) -> bytes | None:
     if objects:
         raise CheckpointError(
             f"A state_dict() holds {', '.join(sorted(objects))}, which could not be read back "
-            "without running code. Have it give only tensors, arrays and plain values."
+            "without running code. Make it return only tensors, arrays and plain values."
         )
     return content
 

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from learn.errors import ArgumentError
 from learn.pytorch.state import TrainState
 
+_IN_STAGES = "Or use a new estimator for each stage, and pass the weights on with load_weights."
 _CONSEQUENCE = "which recovery, resume and load could not restore"
 
 
@@ -36,17 +37,14 @@ class StructureCheck:
         for name, objects in self._find_parts().items():
             if list(map(id, objects)) != list(map(id, self._parts[name])):
                 raise ArgumentError(
-                    f"Training changed runner.{name}, {_CONSEQUENCE}. Have the creators make "
-                    "every one that the fit needs, and change their settings in place. Or train "
-                    "in stages, with an estimator for each, and pass the weights on by "
-                    "load_weights."
+                    f"Training changed runner.{name}, {_CONSEQUENCE}. Create all of them in "
+                    f"the creators, and change only their settings during training. {_IN_STAGES}"
                 )
         if (layer := next(self._changed_layers(), None)) is not None:
             raise ArgumentError(
-                f"Training replaced, added or removed {layer}, {_CONSEQUENCE}. Have the model's "
-                "creator make it, and change only its values, or a plain attribute that selects "
-                "it. Or train in stages, with an estimator for each, and pass the weights on by "
-                "load_weights."
+                f"Training replaced, added or removed {layer}, {_CONSEQUENCE}. Create it together "
+                "with the model, and during training change only its values, or a flag that "
+                f"turns it on and off. {_IN_STAGES}"
             )
         if not self._parameters.issuperset(self._state.parameters()):
             raise ArgumentError(

@@ -240,7 +240,7 @@ def _input_tensor(
         if not ragged.is_ragged(source.value):
             array = _reshape(source.value, (None, *declared.shape[len(lengths) + 1 :]))
     if array is None:
-        actual = "a map's" if isinstance(value, dict) else _format_shape(ragged.shape_of(value))
+        actual = "a map" if isinstance(value, dict) else _format_shape(ragged.shape_of(value))
         raise DataError(
             f"The model's input {name!r} takes the shape {_format_shape(declared.shape)}, but was "
             f"given {actual} from {source.quoted_names}. Change the columns or the input's shape."
