@@ -24,6 +24,7 @@ class ColumnGroup:
     form: Literal["single", "stacked", "dict"] = "single"
     keys: tuple[str, ...] = ()  # for a "dict" group, the key of each column
     key: str | None = None  # the model's name for the argument, if the user gave one
+    is_encoded: bool = False  # whether a preprocessor made it, and so chose its position
 
 
 @dataclass(frozen=True, kw_only=True)

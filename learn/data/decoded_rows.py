@@ -54,7 +54,8 @@ class DecodedRows:
         self._labels = _as_one_group(labels) if input_signature.one_label else labels
         weight = () if selection.weight is None else (ColumnGroup((selection.weight,)),)
         self._groups = self._features + self._labels + weight
-        self._inputs = tuple(ColumnGroup((name,)) for name in self._encoded) + self._features
+        encoded = tuple(ColumnGroup((name,), is_encoded=True) for name in self._encoded)
+        self._inputs = encoded + self._features
 
         stacks: dict[ColumnGroup, _Stack] = {}
         chunks: dict[str, list[pa.Array]] = {}  # of the columns that are not stacked here

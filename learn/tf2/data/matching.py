@@ -77,17 +77,20 @@ def match_columns(
     names = [name for name, _ in pairs]
     if sorted(names) != sorted(targets):
         has_order = not (has_keys or (isinstance(targets, _Unordered) and len(targets) > 1))
-        # By position, a column must not pass by the target that has its name and go to another.
-        is_misplaced = any(
-            source.columns == (name,) and name in targets and name != target
-            for (name, source), target in zip(pairs, targets, strict=False)
+        # An id from a preprocessor must not pass by the input of its name and go to another.
+        is_misplaced = groups[0].is_encoded and any(
+            name in targets and name != target for name, target in zip(names, targets, strict=False)
         )
         if len(names) != len(targets) or not has_order or is_misplaced:
+            remedy = (
+                "The preprocessor makes those, so give the model's inputs these names."
+                if groups[0].is_encoded
+                else f"Give a column for each of them by name, as in {argument}="
+                f"{{{next(iter(targets))!r}: column, ...}}. A list in place of a column stacks "
+                "its columns."
+            )
             raise DataError(
-                f"The model has the {side} {list(targets)}, but was given {names}. Give a column "
-                f"for each of them by name, as in {argument}={{{next(iter(targets))!r}: column, "
-                "...}, where a list in place of a column stacks its columns. Or rename the "
-                f"model's {side} to match."
+                f"The model has the {side} {list(targets)}, but was given {names}. {remedy}"
             )
         names = list(targets)
     return {name: source for name, (_, source) in zip(names, pairs, strict=True)}
