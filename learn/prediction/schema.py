@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -51,8 +51,8 @@ class InputSchema:
             "columns": base64.b64encode(self.columns.serialize()).decode(),
             "shapes": {name: list(shape) for name, shape in self.shapes.items()},
             "features": [
-                asdict(group) | {"names": list(group.names), "keys": list(group.keys)}
-                for group in self.features
+                {"names": list(g.names), "form": g.form, "keys": list(g.keys), "key": g.key}
+                for g in self.features
             ],
             "allow_nan": self.allow_nan,
             "label_shape": None if self.label_shape is None else list(self.label_shape),
