@@ -49,18 +49,22 @@ def text_of(shown):
 @pytest.mark.smoke
 def test_1_pytorch_quick_start(running):
     asked = {"scores": "scores", "risks": "risks", "history": "estimator.history"}
-    with running("1-pytorch-quick-start", **asked) as (shown, got):
+    with running("1-pytorch-quick-start", answers="answers", **asked) as (shown, got):
         scores, truth, risk = got["scores"], got["risks"]["malignant"], got["risks"]["risk"]
-        assert scores["AUC"] == pytest.approx(roc_auc_score(truth, risk), abs=1e-3)
-        assert scores["Accuracy"] == pytest.approx(accuracy_score(truth, np.array(risk) > 0.5))
-        assert scores["val_loss"] == pytest.approx(log_loss(truth, risk), rel=1e-4)
-        assert scores["AUC"] > 0.98
+        assert scores["auc"] == pytest.approx(roc_auc_score(truth, risk), abs=1e-3)
+        assert scores["accuracy"] == pytest.approx(accuracy_score(truth, np.array(risk) > 0.5))
+        assert scores["loss"] == pytest.approx(log_loss(truth, risk), rel=1e-4)
+        assert scores["auc"] > 0.98
         assert got["history"]["epoch"] == list(range(1, 26))
         assert {rows + len(truth) for rows in got["history"]["num_samples"]} == {569}
 
+        answers = pd.DataFrame(got["answers"])
+        expected = np.where(np.array(risk)[answers["index"]] > 0.5, "malignant", "benign")
+        assert answers["prediction"].tolist() == expected.tolist()
+
         fit, evaluate = outputs.bars(shown)
         assert fit.startswith("epoch 25/25: ")
-        assert f"val_loss={scores['val_loss']:.4g}," in fit
+        assert f"val_loss={scores['loss']:.4g}," in fit
         assert evaluate.startswith("evaluate: ")
         assert outputs.plots(shown) == 2
         for fact in (", on Ray", "Spark UI</th>", "Ray dashboard</th>", f">{31 * 32 + 33:,}<"):
@@ -72,7 +76,7 @@ def test_2_keras_table(running):
     with running("2-keras-table", **asked) as (shown, got):
         prices = pd.DataFrame(got["prices"])
         error = np.log(prices.estimate / prices.price).abs().mean()
-        assert got["scores"]["validation_mae"] == pytest.approx(error, rel=1e-3)
+        assert got["scores"]["mae"] == pytest.approx(error, rel=1e-3)
         assert error < 0.1
         assert outputs.bars(shown)[0].startswith("epoch 8/8: ")
         assert f">{got['size']:,}<" in text_of(shown)
@@ -90,7 +94,7 @@ def test_4_horovod(running):
     asked = {"differences": "differences", "guesses": "guesses", "history": "estimator.history"}
     with running("4-horovod", **asked) as (shown, got):
         assert max(got["differences"].values()) < 1e-5
-        accuracy = accuracy_score(got["guesses"]["species"], got["guesses"]["guess"])
+        accuracy = accuracy_score(got["guesses"]["species"], got["guesses"]["prediction"])
         assert accuracy == pytest.approx(got["history"]["val_accuracy"][-1])
         assert accuracy > 0.95
         greeting = "Horovod has 2 workers, whose numbers add up to 3"
@@ -106,18 +110,18 @@ def test_5_tuning(running):
         assert accuracy_score(got["guesses"]["digit"], got["guesses"]["guess"]) > 0.93
         assert got["best"]["val_accuracy"][-1] == pytest.approx(trials.accuracy.max())
         [bar] = outputs.bars(shown)
-        told = f"{trials.epochs.sum()} epochs, best accuracy={trials.accuracy.max():.4g}"
+        told = f"{trials.epochs.sum()} epochs, best val_accuracy={trials.accuracy.max():.4g}"
         assert bar.startswith(f"trial 10/10: {told}, took ")
 
 
 def test_6_killing_a_worker(running):
-    asked = {"is_same": "is_same", "calm": "calm.history", "shaken": "shaken.history"}
+    asked = {"is_same": "is_same", "first": "undisturbed.history", "second": "restarted.history"}
     with running("6-killing-a-worker", guesses="guesses", **asked) as (shown, got):
         [warning] = outputs.printed(shown, "stderr")
         assert "The worker of rank 1 was lost" in warning
-        assert got["shaken"]["restarts"] == [0, 0, 0, 1, 0, 0]
+        assert got["second"]["restarts"] == [0, 0, 0, 1, 0, 0]
         assert got["is_same"]
-        for name in ("train_loss", "val_loss", "num_samples"):
-            assert got["shaken"][name] == pytest.approx(got["calm"][name], rel=1e-9)
-        assert accuracy_score(got["guesses"]["cut"], got["guesses"]["guess"]) > 0.7
+        for name in ("loss", "val_loss", "num_samples"):
+            assert got["second"][name] == pytest.approx(got["first"][name], rel=1e-9)
+        assert accuracy_score(got["guesses"]["cut"], got["guesses"]["prediction"]) > 0.7
         assert [bar.split(":")[0] for bar in outputs.bars(shown)] == ["epoch 6/6"] * 2
