@@ -85,7 +85,7 @@ def _archive_uris(argument: str, value: str | None, max_count: int | None = None
         if not location.lower().endswith(_ARCHIVE_SUFFIXES):
             raise ContextError(
                 f"{argument} names {location}, and YARN unpacks only "
-                f"{', '.join(_ARCHIVE_SUFFIXES)} files."
+                f"{', '.join(_ARCHIVE_SUFFIXES)} files. Pack it again in one of those formats."
             )
         # YARN writes the name into a shell script, so it must have no special characters.
         if not re.fullmatch(r"[\w.+-]+", folder or os.path.basename(location)) and (
@@ -103,7 +103,7 @@ def _uri(argument: str, location: str) -> str:
         return quote(location, safe=":/@%")
     path = Path(os.path.abspath(os.path.expanduser(location)))
     if not os.path.isfile(path):
-        raise ContextError(f"{argument} names {path}, and there is no such file.")
+        raise ContextError(f"{argument} names {path}, and there is no such file. Correct its path.")
     return path.as_uri()
 
 
