@@ -54,7 +54,11 @@ estimator.fit(train, epochs=15, batch_size=64, feature_cols=["pixels"], label_co
 scores = estimator.evaluate(test)
 
 # predict returns a DataFrame with one more column, which is called "prediction".
-shown = estimator.predict(test.sample(0.1, seed=0), output="class").take(6)
+predicted = estimator.predict(test.sample(0.1, seed=0), output="class")
+one_of_each = {}
+for row in predicted.collect():
+    one_of_each.setdefault(row.digit, row)
+shown = list(one_of_each.values())[:6]
 print("\nHere are some images that the network was not trained on.\n")
 for line in zip(*(draw(row.pixels) for row in shown), strict=True):
     print(" " * 14 + "   ".join(line))

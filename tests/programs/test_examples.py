@@ -28,7 +28,7 @@ mlflow.artifacts.download_artifacts(orca.mlflow.log_export("export"), dst_path="
 """
 PREDICT = """
 import sys
-sys.modules.update(dict.fromkeys(["pyspark", "py4j", "ray", "raydp", "torch"]))
+sys.modules.update(dict.fromkeys(sys.argv[2:]))
 import numpy, orca, pandas
 rows = pandas.read_parquet("estimator.parquet").drop(columns="prediction")
 predicted = orca.load_predictor("export").predict(rows, output=sys.argv[1] or None)
@@ -44,7 +44,9 @@ def train_and_serve(tmp_path, monkeypatch):
     def check(script, data, *arguments, output="", unit=1):
         command = [ROOT / "examples" / script, data_set(data), "--export", "export", *arguments]
         print(printed := run(sys.executable, "-c", TRAIN, output, *command, cwd=tmp_path))
-        run(sys.executable, "-c", PREDICT, output, cwd=tmp_path)
+        # Keras takes any entry for torch in sys.modules to mean that torch has been imported.
+        blocked = ["pyspark", "py4j", "ray", "raydp", *([] if "keras" in script else ["torch"])]
+        run(sys.executable, "-c", PREDICT, output, *blocked, cwd=tmp_path)
         rows = pd.read_parquet(tmp_path / "estimator.parquet")
         with model_server(tmp_path / "logged", tmp_path) as endpoint:
             served = endpoint.predict(rows.drop(columns="prediction"), output=output or "raw")
