@@ -89,7 +89,7 @@ def test_an_active_run_takes_several_calls_and_stays_open(spark, store):
     assert_close([served.predict(example)], [outputs(X, Y, "mse")])
     assert mlflow.last_logged_model().model_uri == callback.model_uri
     predictor = mlflow.pyfunc.load_model(callback.predictor_uri)
-    assert_close([predictor.predict(X)], [outputs(X, Y, "mse")[:, 0]])
+    assert_close([predictor.predict([{"x": x} for x in X])], [outputs(X, Y, "mse")[:, 0]])
 
 
 def test_a_failed_call_is_marked_and_is_resumed_in_its_run(spark, store, tmp_path):
