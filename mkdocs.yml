@@ -95,6 +95,7 @@ plugins:
           paths: [.]
           options:
             docstring_style: google
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3

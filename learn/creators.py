@@ -74,6 +74,15 @@ def takes_exactly(function: Callable[..., Any], count: int) -> bool:
     return len(required) == count and not any(p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    """Returns the names of the positional parameters, or no names if there is no signature."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (ValueError, TypeError):
+        return []
+    return [p.name for p in parameters if p.kind in _POSITIONAL]
+
+
 def unwrap_partial(creator: Any) -> Any:
     """Returns the function or class inside any number of `functools.partial`s."""
     while isinstance(creator, functools.partial):

@@ -57,13 +57,12 @@ class Results(dict[str, Any]):
         self.update({key: self[name] for key, name in self.old_keys.items()})
 
     def by_name(self) -> dict[str, Any]:
-        """Returns a plain dict without the old keys."""
-        return {key: value for key, value in self.items() if key not in self.old_keys}
+        """Returns a plain dict without the old keys, with a number for each scalar tensor."""
+        named = {key: value for key, value in self.items() if key not in self.old_keys}
+        return {k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in named.items()}
 
     def __repr__(self) -> str:
-        """Shows a tensor of no dimensions, which torch's metrics are, as a plain number."""
-        named = self.by_name()
-        return repr({k: v.item() if getattr(v, "ndim", 1) == 0 else v for k, v in named.items()})
+        return repr(self.by_name())
 
     def __eq__(self, other: object) -> bool:
         """Also equals a dict that has only the names, or only the old keys."""

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from orca import _shadowing  # noqa: F401  (first, because it explains why the others would fail)
+from orca import errors as errors  # It gives the errors their public names.
 from orca._ported.paths import old_names
 from orca.common import OrcaContext, init_orca_context, stop_orca_context
 

@@ -16,3 +16,7 @@ __all__ = [
     "WorkerError",
     "WorkerLostError",
 ]
+
+# A traceback then shows each error under the name by which users import it.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

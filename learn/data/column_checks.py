@@ -42,6 +42,8 @@ def check_types(
             continue
         value_type = kind.value_type if pa.types.is_dictionary(kind) else kind
         is_text_label = name in labels and value_type in (pa.string(), pa.large_string())
+        if preprocessor is None and is_text_label and not takes_text:
+            raise text_label_error(repr(name))
         if preprocessor is None or not is_text_label:
             check_type(name, kind, type_name, takes_text=takes_text)
         elif isinstance(preprocessor, FittedPreprocessor) and name not in preprocessor.class_names:
@@ -188,6 +190,15 @@ def ragged_error(name: str, shortest: int, longest: int) -> DataError:
     return DataError(
         f"Column {name!r} has rows of different lengths, from {shortest} to {longest}. Give them "
         "one length first, or pad them in transform=."
+    )
+
+
+def text_label_error(quoted_names: str) -> DataError:
+    return DataError(
+        f"The label {quoted_names} holds text, but the loss needs numbers. Number the label "
+        "yourself, in the data or with transform=, or give the estimator "
+        "preprocessor=TabularPreprocessor(), which numbers text labels and also encodes the "
+        "features."
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -9,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from learn.data import whole_numbers
 from learn.data.decode import Column, SparseRows, decode
@@ -26,6 +29,9 @@ FLOAT_INPUT = "features"
 # Numbers are standardised this many at a time, so that they stay in the CPU's cache as doubles.
 _VALUES_AT_ONCE = 1 << 17
 _PLAIN_TYPE_IDS = {pa.float64().id, pa.int64().id}
+# A one-hot column gets a warning if it has this many values, and at most this share is known.
+_MANY_VALUES = 100
+_FEW_KNOWN = 0.01
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class FittedTabularPreprocessor(FittedPreprocessor):
         self._means = np.array([each.mean for each in self.statistics.values()])
         # The model has learnt nothing about a column that was constant, so that is always 0.
         self._scales = np.array([each.std or np.inf for each in self.statistics.values()])
+        self._warned_columns: set[str] = set()
 
     @property
     def columns(self) -> dict[str, str]:
@@ -144,8 +151,10 @@ class FittedTabularPreprocessor(FittedPreprocessor):
             if numbers.min(initial=0) < 0:
                 raise DataError(
                     f"The label column {name!r} has the value {values[numbers.argmin()].as_py()!r}"
-                    ", which is not among the classes that the preprocessor was fitted on. Filter "
-                    "such rows out, or fit a new estimator on rows that have every class."
+                    ", which is not among the classes that the preprocessor was fitted on, such as "
+                    f"{classes[:5].to_pylist()}. If it is another spelling of a class, correct it. "
+                    "Otherwise filter such rows out, or fit a new estimator on rows that have "
+                    "every class."
                 )
             table = table.set_column(position, name, pa.array(numbers))
         return table
@@ -157,8 +166,35 @@ class FittedTabularPreprocessor(FittedPreprocessor):
         ones = np.empty((len(table), len(self._one_hot)), np.int32)
         for index, feature in enumerate(self._one_hot):
             ones[:, index] = _numbers(feature, table) + self._starts[feature.name]
+        if len(table) >= _MANY_VALUES:
+            for index, feature in enumerate(self._one_hot):
+                self._warn_if_unknown(feature, table, ones[:, index] != self._starts[feature.name])
         arrays = {self._starts[f.name]: _array(f, table, floats, allow_nan) for f in self._arrays}
         return _FloatRows(self._width, numbers, self._numeric_positions, ones, arrays)
+
+    def _warn_if_unknown(self, feature: Feature, table: pa.Table, is_known: np.ndarray) -> None:
+        """Warns once for a column of which nearly all values are not in the vocabulary."""
+        name, known = feature.name, np.count_nonzero(is_known)
+        if known > _FEW_KNOWN * len(table) or name in self._warned_columns:
+            return
+        if feature.vocabulary is None or not len(feature.vocabulary):
+            return
+        values = kinds.to_categories(name, table[name], feature.kind)
+        count = len(values) - values.null_count
+        if count < _MANY_VALUES or known > _FEW_KNOWN * count:
+            return
+        self._warned_columns.add(name)
+        # Workers that have other rows mostly agree on the smallest value, so the driver warns once.
+        unknown = repr(pc.min(values.filter(pa.array(~is_known))).as_py())
+        vocabulary = list(map(repr, feature.vocabulary.to_pylist()))
+        [nearest] = difflib.get_close_matches(unknown, vocabulary, n=1, cutoff=0)
+        warnings.warn(
+            f"Nearly all values of column {name!r} in these rows are unknown to the preprocessor, "
+            f"so the model gets them as nulls. For example, the rows have {unknown}, and the "
+            f"preprocessor knows {nearest}. If they are spelt differently from the training rows, "
+            "correct them first.",
+            stacklevel=1,
+        )
 
     def _standardize(self, table: pa.Table, floats: np.dtype) -> np.ndarray:
         """Returns the numeric columns as an array of the shape (rows, columns)."""

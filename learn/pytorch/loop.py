@@ -228,6 +228,11 @@ def call_model(state: TrainState, features: list[Any]) -> Any:
     except (RuntimeError, TypeError) as error:
         compiled.explain_full_graph_error(error)
         error.add_note(f"The model was called with: {tensors.describe(features)}")
+        if "mat1" in str(error) and [leaf.ndim for leaf in tensors.leaves(features)] == [1]:
+            error.add_note(
+                "A single column has the shape (rows,), but a linear layer needs (rows, 1). To get "
+                'that, put the column in a list of its own, as in feature_cols=[["x"]].'
+            )
         raise
 
 

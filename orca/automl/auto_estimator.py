@@ -241,7 +241,9 @@ class AutoEstimator:
             experiment = Experiment(
                 spec, self._initial, data, fit_arguments, self._resources, objective
             )
-            self._spec = self._spec.with_fitted(experiment.spec.fitted)
+            # A torch estimator keeps the search's metric. A Keras model has its compiled ones.
+            kept = self._spec if adapter.has_compiled_metrics else spec
+            self._spec = kept.with_fitted(experiment.spec.fitted)
             display.follow(partial(_status, results, search.num_trials))
             with closing(experiment), self._folders.tune_folder() as folder:
                 try:

@@ -56,7 +56,7 @@ def missing_lines(shown, printed):
     """Returns the lines that a page shows and its code did not print, whatever their numbers."""
 
     def lines(text):
-        text = re.sub(r", [\d:]+ left", "", text)  # a slow machine adds this to an epoch's line
+        text = re.sub(r", [\d:]+ of training left", "", text)  # a slow machine adds this
         text = re.sub(r"-?\d([\d,.]*\d)?(e[-+]\d+)?", "0", text)
         return [re.sub(r"[\s-]+", "", line) for line in text.splitlines()]
 

@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from learn.creators import positional_names
 from learn.data import column_checks
 from learn.data.batches import BatchSource, CreatorFeed, Feed, TableFeed, TableSource
 from learn.data.plan import derive_seed
+from learn.data.preprocessor import FittedPreprocessor
 from learn.data.user_batches import BatchFormat, IterableSource
-from learn.errors import DataError
+from learn.errors import ArgumentError, DataError
+from learn.pytorch.adapters import compiled
 from learn.pytorch.data import tensors
 from learn.pytorch.data.creator import DataCreator
 from learn.pytorch.data.datasets import DatasetSource, can_split
@@ -60,6 +63,8 @@ def _from_table(state: TrainState, feed: TableFeed, *, training: bool) -> BatchS
     if training and not may_pad and _reads_labels_as_quantities(state):
         loss = type(state.wrapped_loss).__name__
         column_checks.check_labels_as_quantities(selection, loss, "nn.CrossEntropyLoss")
+    if training and isinstance(selection.preprocessor, FittedPreprocessor):
+        _check_order_of_ids(state, selection.preprocessor.config)
     # Rows that affect each other must be padded together, so every worker reads the whole batch.
     whole_batches = may_pad and state.needs_global_batch(training=training)
     table = TableSource(
@@ -93,10 +98,32 @@ def _from_table(state: TrainState, feed: TableFeed, *, training: bool) -> BatchS
     )
 
 
+def _check_order_of_ids(state: TrainState, learnt: dict[str, Any]) -> None:
+    """Raises if a parameter of `forward` has the name of an id column, but would get another."""
+    ids = list(learnt.get("vocab_sizes", ()))
+    if not ids or state.config.get("collate_fn") is not None or not _uses_batch_as_it_is(state):
+        return
+    inputs = ["features", *ids] if learnt["num_features"] else ids
+    parameters = positional_names(compiled.unwrap(state.bare_models[0]).forward)
+    for parameter, given in zip(parameters, inputs, strict=False):
+        if parameter in ids and parameter != given:
+            raise ArgumentError(
+                f"The parameter {parameter!r} of the model's forward would get the tensor for "
+                f"{given!r}, because the tensors are passed by position: the float features if "
+                "there are any, and then the ids in the order of ids=. Write forward(self, "
+                f"{', '.join(inputs)}), or change ids= to match forward."
+            )
+
+
+def _uses_batch_as_it_is(state: TrainState) -> bool:
+    """Returns whether no hook of the user's comes between a batch and the model or the loss."""
+    hooks = "before_train_iter", "on_iter_forward", "on_train_forward"
+    return state.operator is None and not state.callbacks.overrides(*hooks)
+
+
 def _reads_labels_as_quantities(state: TrainState) -> bool:
     """Returns whether the labels go straight to a stock loss such as MSELoss or BCELoss."""
-    hooks = "before_train_iter", "on_iter_forward", "on_train_forward"
-    is_direct = state.operator is None and not state.callbacks.overrides(*hooks)
+    is_direct = _uses_batch_as_it_is(state)
     return is_direct and isinstance(state.criterion, LossWrapper) and state.criterion.is_elementwise
 
 

@@ -191,11 +191,7 @@ class InputAdapter:
         _check_not_ragged(source, "output")
         if label.dtype == object:
             if is_checked:
-                raise DataError(
-                    f"The label {source.quoted_names} holds text, but the loss needs numbers. Give "
-                    "the estimator preprocessor=TabularPreprocessor(), which numbers text labels, "
-                    "or convert it with transform=."
-                )
+                raise column_checks.text_label_error(source.quoted_names)
             return tf.convert_to_tensor(label)
         name = loss_name(loss)
         if any(word in name.lower() for word in _CLASS_NUMBER_LOSSES):

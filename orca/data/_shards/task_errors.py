@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from learn import errors
 
-_INPUT_ERROR = re.compile(r"^learn\.errors\.(\w+Error): (.*)$", re.MULTILINE)
+_NAMES = "|".join(name for name in vars(errors) if name.endswith("Error"))
+_INPUT_ERROR = re.compile(rf"^(?:learn|orca)\.errors\.({_NAMES}): (.*)$", re.MULTILINE)
 _PYTHON_TRACEBACK = re.compile(r"(Traceback \(most recent call last\):\n.*?)\n\tat ", re.DOTALL)
 
 

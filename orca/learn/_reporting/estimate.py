@@ -80,7 +80,7 @@ class ProgressEstimate:
     def epoch_summary(self) -> Status:
         """Returns the log line for the epoch that has just ended."""
         status = self.status(is_over=True)
-        return replace(status, facts=(*status.facts, *self._time_left()))
+        return replace(status, facts=(*status.facts, *self._time_left("of training left")))
 
     def status(self, *, is_over: bool = False) -> Status:
         """Returns what the bar shows now.
@@ -105,9 +105,9 @@ class ProgressEstimate:
         facts += (f"{k}={v}" if isinstance(v, int) else f"{k}={v:.4g}" for k, v in scores.items())
         return Status(stage, self._fraction, tuple(facts))
 
-    def _time_left(self) -> list[str]:
+    def _time_left(self, words: str = "left") -> list[str]:
         seconds = self._seconds_left
-        return [f"{format_duration(seconds)} left"] if seconds and seconds >= 1 else []
+        return [f"{format_duration(seconds)} {words}"] if seconds and seconds >= 1 else []
 
     def _move_bar(self, progress: Progress) -> None:
         """Updates the finished fraction and the time left.

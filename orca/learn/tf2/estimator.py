@@ -180,8 +180,9 @@ class Estimator(SavingEstimator):
         Args:
             data: A Spark or pandas DataFrame, XShards, a Ray Dataset, a pair `(x, y)` of arrays, or
                 a function `f(config, batch_size)` that returns a batched `tf.data.Dataset`.
-            epochs: The epoch at which to stop. As in Keras, the call trains `epochs -
-                initial_epoch` epochs.
+            epochs: How many epochs this call trains, in addition to those of earlier calls. As in
+                Keras, `initial_epoch` is subtracted from it. With `resume`, the epochs that the
+                run has already finished count towards it.
             batch_size: The number of rows in one batch, over all workers together.
             verbose: Whether to show a progress bar on the driver. 0 hides it.
             callbacks: A list of Keras callbacks.

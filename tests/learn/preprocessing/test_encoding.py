@@ -167,7 +167,27 @@ def test_text_labels_are_numbered_in_sorted_order_and_others_are_left_alone():
     assert fitted.class_names["y"].to_pylist() == ["maybe", "no", "yes"]
     labels = fitted.encode_labels(pa.table({"z": [5, 9], "y": ["yes", "maybe"]}))
     assert labels.to_pydict() == {"z": [5, 9], "y": [2, 0]}
-    with pytest.raises(DataError, match="label column 'y' has the value 'never'"):
+    with pytest.raises(DataError, match=r"label column 'y' has the value 'never'.*'maybe', 'no'"):
         fitted.encode_labels(pa.table({"y": ["no", "never"]}))
     with pytest.raises(DataError, match="label column 'y' has null values"):
         fitted.encode_labels(pa.table({"y": ["no", None]}))
+
+
+def jobs(*values):
+    return {name: column * len(values) for name, column in ROW.items()} | {"job": list(values)}
+
+
+def test_a_column_of_unknown_values_gets_one_warning():
+    fitted = fit(TRAIN, ids="user")
+    with pytest.warns(UserWarning, match="'job'.*have ' nurse', .* knows 'nurse'") as caught:
+        for _ in range(2):
+            encode(fitted, jobs(None, *[" nurse"] * 100))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_nulls_ids_and_some_unknown_values_get_no_warning():
+    fitted = fit(TRAIN, ids="user")
+    encode(fitted, jobs(*["judge"] * 99, *[None] * 200))
+    encode(fitted, jobs(*["judge"] * 190, *["cook"] * 10) | {"user": [1] * 200})
+    encode(fitted.for_checks(), jobs(*["cook"] * 200))

@@ -135,6 +135,9 @@ def test_a_search_takes_a_stock_metric_by_any_spelling():
     expected = roc_auc_score(validation[1], validation[0] @ weights_of(auto.get_best_model())[:2])
     assert auto.results()["auc"].tolist() == pytest.approx([expected])
     assert auto.get_best_estimator().history["val_auc"].tolist() == pytest.approx([expected])
+    best = auto.get_best_estimator()
+    assert best.evaluate(validation).by_name()["auc"] == pytest.approx(expected)
+    best.shutdown()
 
 
 @slow

@@ -1,6 +1,7 @@
 """A torch estimator uses one name for each metric, in its results and in its callbacks."""
 
 import io
+import json
 
 import pytest
 import torch
@@ -55,6 +56,7 @@ def test_fit_evaluate_and_the_history_agree_on_the_names(build):
     assert [scores["MAE"], scores["mae"], epoch["val_mae"]] == pytest.approx([error] * 3)
     assert torch.is_tensor(scores["mae"])
     assert repr(scores) == repr(scores.by_name() | {"mae": float(scores["mae"])})
+    assert json.loads(json.dumps(scores.by_name()))["mae"] == pytest.approx(error)
     assert (scores["val_loss"], epoch["train_loss"]) == (epoch["val_loss"], epoch["loss"])
 
     torch.save([epoch], file := io.BytesIO())

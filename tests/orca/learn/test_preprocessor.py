@@ -158,6 +158,32 @@ def test_text_classes_are_not_trained_as_quantities(kit, loss):
     assert estimator.preprocessor is None
 
 
+def test_ids_in_another_order_than_that_of_forward_are_refused():
+    class Recommender(nn.Embedding):
+        def forward(self, job, user):
+            return super().forward(job) + super().forward(user)
+
+    preprocessor = TabularPreprocessor(ids=["user", "job"])
+    estimator = TORCH.tabular("ce", model=Recommender(9, 3), preprocessor=preprocessor)
+    with pytest.raises(ArgumentError, match=r"'job' .* for 'user'.*forward\(self, user, job\)"):
+        estimator.fit(TRAIN, feature_cols=["job", "user"], label_cols=["kind"])
+
+
+def test_a_text_label_without_a_preprocessor_has_two_remedies():
+    estimator = TORCH.linear(np.ones((1, 1), "float32"), "mse")
+    with pytest.raises(DataError, match=r"'kind' holds text.*yourself.*TabularPreprocessor"):
+        estimator.fit(TRAIN, feature_cols=["user"], label_cols=["kind"])
+
+
+def test_a_single_column_for_a_linear_layer_gets_a_remedy():
+    estimator = TORCH.linear(np.ones((1, 1), "float32"), "mse")
+    table = pd.DataFrame({"x": [1.0, 2.0], "y": [2.0, 4.0]})
+    with pytest.raises(RuntimeError) as caught:
+        estimator.fit(table, feature_cols=["x"], label_cols=["y"])
+    assert 'feature_cols=[["x"]]' in caught.value.full_traceback
+    estimator.fit(table, feature_cols=[["x"]], label_cols=["y"])
+
+
 def test_text_labels_in_the_validation_data_alone_are_refused_before_training():
     estimator, numbered = TORCH.tabular("ce"), TRAIN.assign(kind=np.arange(22) % 3)
     with pytest.raises(DataError, match="fitted without text labels"):

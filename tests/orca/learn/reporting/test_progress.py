@@ -24,7 +24,7 @@ def train(display, epochs=2):
 
 
 LINES = [
-    "epoch 1/2: 2,000 rows/s, loss=1, val_loss=0.25, 00:10 left",
+    "epoch 1/2: 2,000 rows/s, loss=1, val_loss=0.25, 00:10 of training left",
     "epoch 2/2: 2,000 rows/s, loss=0.5, val_loss=0.25",
 ]
 
