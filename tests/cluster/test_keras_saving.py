@@ -12,7 +12,7 @@ import tensorflow as tf
 from orca.data import storage
 from orca.errors import ArgumentError, CheckpointError
 from orca.learn.tf2 import Estimator, _files
-from tests.learn.tf2.libraries import LIBRARIES, creator, quick_on
+from tests.learn.tf2.libraries import creator, quick_on
 from tests.learn.tf2.models import assert_close, mlp, regression
 
 pytestmark = pytest.mark.usefixtures("spark")
@@ -21,7 +21,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 X, Y = regression(20)
 
 
-@pytest.fixture(scope="module", params=LIBRARIES)
+# Each change of the library starts new workers, so tf_keras is left to the slow tier.
+@pytest.fixture(scope="module", params=["keras", pytest.param("tf_keras", marks=pytest.mark.slow)])
 def keras(request):
     return importlib.import_module(request.param)
 

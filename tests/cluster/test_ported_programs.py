@@ -44,6 +44,7 @@ def error(weights, rows=13):
     return np.mean(((X @ weights[0] + weights[1])[:rows, 0] - Y[:rows]) ** 2)
 
 
+@pytest.mark.slow
 def test_zoos_torch_estimator(tmp_path):
     estimator = PyTorchRayEstimator(
         model_creator=model_creator,

@@ -113,6 +113,7 @@ def test_the_same_weights_are_broadcast_once(spark):
     assert predictions(results[-1]) == [2, 4]
 
 
+@pytest.mark.slow
 def test_a_broadcast_lasts_as_long_as_a_frame_needs_it(spark, monkeypatch):
     monkeypatch.setattr(broadcasts, "_COLLECT_AFTER_BYTES", 0)
     df = spark.range(1, 3, numPartitions=1)

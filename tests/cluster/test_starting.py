@@ -39,6 +39,7 @@ def creator(folder, then=lambda: None):
     return model
 
 
+@pytest.mark.slow
 def test_the_model_is_built_before_the_rows_arrive_and_only_once(spark, tmp_path):
     estimator = make(model=creator(tmp_path))
     estimator.fit(rows_after(spark, tmp_path), batch_size=4, shuffle=False, **COLUMNS)

@@ -56,6 +56,7 @@ def test_a_second_estimator_takes_the_cores_and_the_first_comes_back():
     assert_close(weights(first), weights(straight))
 
 
+@pytest.mark.slow
 def test_an_error_frees_the_peer_and_keeps_both_processes():
     class Fail(Callback):
         def before_train_iter(self, runner):
@@ -69,6 +70,7 @@ def test_an_error_frees_the_peer_and_keeps_both_processes():
     assert facts(estimator) == before
 
 
+@pytest.mark.slow
 def test_ten_fits_leave_the_store_as_it_was(spark):
     data = frame(spark, X, Y).crossJoin(spark.range(1000, numPartitions=1).toDF("copy"))
     estimator = make()

@@ -98,7 +98,7 @@ def _on_horovod(name, module, factory, *arguments, workers, leaves_out):
 
 
 def _keras(library, slow_tests, leaves_out):
-    slow_tests = ("test_recovery", "finished_once", "test_preprocessor", *slow_tests)
+    slow_tests = ("test_recovery", "test_preprocessor", *slow_tests)
     module = "tests.conformance.keras_kit"
     entry = Entry(module, "KerasKit", (library,), slow_tests=slow_tests, leaves_out=leaves_out)
     return pytest.param(entry, id=library)

@@ -50,6 +50,7 @@ def interrupt(kit, estimator, folder, epoch, **arguments):
     trainer_of(estimator).runs.flush()
 
 
+@pytest.mark.slow
 def test_an_interrupted_call_is_finished_once(kit, tmp_path):
     def new():
         return kit.linear(WEIGHTS, "mse", model_dir=tmp_path / "model", seed=None)

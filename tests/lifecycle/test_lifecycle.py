@@ -28,7 +28,7 @@ def test_a_live_session_is_joined_and_left_running(run):
 @pytest.mark.parametrize(
     ("runtime", "ending"),
     [
-        ("spark", signal.SIGKILL),
+        pytest.param("spark", signal.SIGKILL, marks=slow),
         pytest.param("spark", signal.SIGINT, marks=slow),
         pytest.param("ray", signal.SIGKILL, marks=[slow, needs_raydp]),
     ],

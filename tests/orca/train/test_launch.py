@@ -37,4 +37,4 @@ def test_workers_that_can_never_fit_are_refused_before_ray_is_started():
         get.return_value.worker_shape.side_effect = ResourceError("needs 3 cores")
         with pytest.raises(ResourceError, match="needs 3 cores"):
             train.run(lambda config: 0, workers_per_node=3, progress_bar=False)
-    get.assert_called_once_with(initialize=False)
+    get.assert_called_once_with(False)  # initialize=False

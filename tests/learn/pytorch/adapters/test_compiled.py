@@ -173,6 +173,7 @@ def test_early_stopping_keeps_plain_keys_and_restores_them():
     assert_same_weights(runner, fit(build(spec_of(plain)), (X, Y), 3, [stopping]))
 
 
+@pytest.mark.slow
 def test_a_full_graph_predicts_one_row_and_is_refused_where_it_cannot_train(processes):
     def full(model=plain):
         return lambda: torch.compile(model(), backend="eager", fullgraph=True)

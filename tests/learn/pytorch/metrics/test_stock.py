@@ -232,7 +232,7 @@ def test_torchmetrics_reads_all_rows_alike_when_the_loss_does_not_tell(processes
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        (m.AUC, r"write AUC\(\)"),
+        (m.AUC, r"Write AUC\(\)"),
         (["accuracy"], "'accuracy' is not a metric"),
         ([m.AUC(), m.AUC(9)], "Two results would be called 'AUC'"),
     ],

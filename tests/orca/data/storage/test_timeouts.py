@@ -75,6 +75,7 @@ def test_ctrl_c_ends_the_wait_for_a_stuck_store(monkeypatch):
     released, returned = threading.Event(), threading.Event()
 
     def stuck(*args, **kwargs):
+        released.wait(0.5)  # A signal that comes just before a wait begins does not end it.
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         released.wait(30)
         returned.set()
