@@ -37,7 +37,7 @@ test: install
 	@echo "Skipping the tests that need root (make test-hosts) or a download (make test-horovod,"
 	@echo "test-yarn, test-s3a, test-install, test-pretrained, test-notebooks, test-manual), and"
 	@echo "the slow ones. make test-all runs them all."
-	$(PYTEST) --numprocesses=2 --dist=loadgroup -m "not (slow or $(TIERS))"
+	$(PYTEST) -m "not (slow or $(TIERS))"
 
 test-slow: install
 	$(PYTEST) -m "slow and not ($(TIERS))"

@@ -51,7 +51,6 @@ EXTRAS["dev"] = [
     "plotnine",  # ships the table of diamonds
     "pytest",
     "pytest-timeout",
-    "pytest-xdist>=3.6",
     "ruff>=0.17,<0.18",
     "scikit-learn",
     "sqlalchemy",

@@ -20,17 +20,10 @@ settings.load_profile("repeatable")
 # folder would start one more Spark in `make test`.
 QUICK_WITHOUT_SPARK = {"automl", "readers", "pandas", "shards", "train"}
 
-# `make test` runs in two processes. All tests that may start Spark or Ray go to the same one, so
-# that they share their clusters and only one cluster runs at a time.
-ON_A_CLUSTER = {"cluster", "conformance", "lifecycle", "programs"}
 
-
-@pytest.hookimpl(tryfirst=True)  # before -m deselects, and before xdist reads the groups
+@pytest.hookimpl(tryfirst=True)  # before -m deselects
 def pytest_collection_modifyitems(items):
     for item in items:
         folders = item.nodeid.partition("::")[0].split("/")
-        uses_spark = "spark" in item.fixturenames
-        if uses_spark and QUICK_WITHOUT_SPARK.intersection(folders):
+        if QUICK_WITHOUT_SPARK.intersection(folders) and "spark" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
-        if uses_spark or ON_A_CLUSTER.intersection(folders):
-            item.add_marker(pytest.mark.xdist_group("cluster"))
