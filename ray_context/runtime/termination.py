@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from weakref import WeakSet
 
 EXIT_STATUS = 128 + signal.SIGTERM
@@ -60,6 +60,19 @@ def preserving_exit_status() -> Iterator[None]:
         if _received_at >= start and not isinstance(interrupt, Terminated):
             raise Terminated from None
         raise
+
+
+@contextmanager
+def deferring_interrupts() -> Iterator[None]:
+    """Holds Ctrl-C and SIGTERM back until the block has ended. The block must not wait."""
+    arrived: list[int] = []
+    with ExitStack() as stack:
+        stack.callback(lambda: list(map(signal.raise_signal, arrived)))
+        for number in (signal.SIGINT, signal.SIGTERM) if _in_main_thread() else ():
+            if callable(handler := signal.getsignal(number)):
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, frame: arrived.append(number))
+        yield
 
 
 def _handle(number: int, frame: object) -> None:

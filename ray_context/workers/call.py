@@ -114,12 +114,18 @@ class Call:
                 except RayError as error:
                     # The frames of its traceback would keep the rows in the object store.
                     messages = [error.with_traceback(None)]
-                rank = self._pending.pop(ref)  # only now, so that an interrupted get is retried
-                self._heartbeat.record_reply(rank)
-                if not any(isinstance(m, ReturnValue | ErrorReport | RayError) for m in messages):
-                    self._pending[self._actors[rank].poll.remote(self._is_stopping)] = rank
-                self._inbox.extend((rank, message) for message in messages)
+                self._take_reply(ref, messages)  # only now, so that an interrupted get is retried
                 self._handle_inbox()
+
+    def _take_reply(self, ref: Any, messages: list[Any]) -> None:
+        """Puts a worker's messages in the inbox, and polls the worker again unless it has ended."""
+        # An interrupt in here would leave the worker unpolled, and its last snapshot would be lost.
+        with termination.deferring_interrupts():
+            rank = self._pending.pop(ref)
+            self._heartbeat.record_reply(rank)
+            if not any(isinstance(m, ReturnValue | ErrorReport | RayError) for m in messages):
+                self._pending[self._actors[rank].poll.remote(self._is_stopping)] = rank
+            self._inbox.extend((rank, message) for message in messages)
 
     def _update_time_left(self) -> None:
         now = time.monotonic()
