@@ -22,6 +22,7 @@ from pyspark.sql import DataFrame, Row, SparkSession, functions
 from pyspark.sql import types as sql
 
 from orca._predict import spark_types
+from orca.data._blocks import packing
 from orca.data._convert import spark_columns
 from ray_context.errors import ContextError
 from ray_context.spark import connect_calls
@@ -101,10 +102,14 @@ def _by_udf(
     df: DataFrame, inputs: dict[str, int], function: TableFunction, dtype: sql.StructType
 ) -> DataFrame:
     """Adds the function's structs as the column _RESULT. `inputs` has each input's position."""
+    all_fields = df.schema.fields
+    fields = [all_fields[position] for position in inputs.values()]
+    columns = [spark_columns.quote(field.name) for field in fields]
+    expressions, unpack = packing.pack(columns, [field.dataType for field in fields])
 
     # Spark infers the kind of a UDF from its type hints.
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        return function(pa.table(batch.flatten(), list(inputs)) for batch in batches if len(batch))
+        return function(pa.table(unpack(b.flatten()), list(inputs)) for b in batches if len(b))
 
     def predict_as_pandas(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         return _bypass_pandas(predict, batches)
@@ -115,8 +120,7 @@ def _by_udf(
         udf = functions.arrow_udf(predict, dtype)
     else:
         udf = functions.pandas_udf(predict_as_pandas, dtype)  # type: ignore[call-overload]
-    names = df.columns
-    members = (f"'_{n}', {spark_columns.quote(names[i])}" for n, i in enumerate(inputs.values()))
+    members = (f"'_{number}', {expression}" for number, expression in enumerate(expressions))
     struct = udf(functions.expr(f"named_struct({', '.join(members)})"))
     # Spark would copy a plain UDF into a filter on its result, and so run it twice. Marked as
     # nondeterministic, it would stop all filters. `explode` stops only those on its own column.

@@ -32,7 +32,7 @@ def test_too_many_blocks_are_refused(spark, monkeypatch):
     owner = BlockOwner()  # It refuses them as they arrive, without waiting for the driver.
     send = stream.make_sender([owner.listen("conversion", ["id"], "127.0.0.1")], [None])
     partition = [pa.record_batch({"id": [0]})]
-    assert list(send(partition)) and list(send(partition))
+    assert send(partition) and send(partition)
     with pytest.raises(ConnectionError):
-        list(send(partition))
+        send(partition)
     assert "more than 2 blocks" in str(owner.abort("conversion"))

@@ -55,8 +55,8 @@ def _forward(df: DataFrame, endpoints: Sequence[stream.Endpoint]) -> list[tuple[
         batches = (batch for table in tables for batch in table.to_batches())
         for _, batches_of_turn in groupby(batches, turn_of):
             receiver = len(streams) % len(endpoints)
-            [answer] = stream.make_sender([endpoints[receiver]], [None])(batches_of_turn)
-            streams.append((receiver, answer["receipt"][0].as_py()))
+            if answer := stream.make_sender([endpoints[receiver]], [None])(batches_of_turn):
+                streams.append((receiver, answer[1]))
     return streams
 
 

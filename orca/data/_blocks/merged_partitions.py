@@ -7,10 +7,11 @@ row carries the number of its partition, from which the driver restores the orde
 
 from __future__ import annotations
 
+import json
 import re
-import uuid
+import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +19,7 @@ import pyarrow as pa
 import ray
 from pyspark.sql import DataFrame
 
-from orca.data._blocks import stream, transfer
+from orca.data._blocks import packing, stream, transfer
 from orca.data._blocks.blocks import BLOCK_BYTES
 from orca.data._blocks.owner import TASK_TIMEOUT_SECONDS, StoredPartition
 from orca.data._blocks.owner_pool import Node, OwnerPool
@@ -34,7 +35,6 @@ _INPUT_BYTES_PER_TASK = 4 << 20
 _UNKNOWN_BYTES = 1 << 50  # Spark's estimate is above this where it has none.
 # How much one call to a BlockOwner puts back in order.
 _BYTES_PER_CALL = 2 * BLOCK_BYTES
-_RUNS_SCHEMA = f"{stream.RECEIPT_SCHEMA}, partitions array<long>, lengths array<long>"
 _PYTHON_NODE = re.compile("Python|Pandas|Arrow")
 
 # The number of a partition, and how many consecutive rows of a stream come from it.
@@ -54,21 +54,56 @@ class _Slice(NamedTuple):
 def store(
     df: DataFrame, names: list[str], pool: OwnerPool, nodes: list[Node]
 ) -> transfer.Partitions:
-    """Evaluates the DataFrame once, and stores its columns under these names, in row order."""
-    numbered = df.selectExpr("*", f"spark_partition_id() AS partition_{uuid.uuid4().hex}")
+    """Evaluates the DataFrame once, and stores its columns under these names, in row order.
+
+    The DataFrame's own names must be identifiers.
+    """
+    columns = [f"`{name}`" for name in df.columns]
+    expressions, unpack = packing.pack(columns, [field.dataType for field in df.schema])
+    packed = [f"{expression} AS _{number}" for number, expression in enumerate(expressions)]
+    numbered = df.selectExpr(*packed, "spark_partition_id() AS _partition")
     tasks = transfer.run_spark_job(lambda: count_tasks(numbered))
     runs: list[list[Run]] = []
 
     def run_job(sender: stream.Sender) -> list[Any]:
-        if tasks is None:
-            return df.mapInArrow(sender, stream.RECEIPT_SCHEMA).collect()
-        answers = numbered.coalesce(tasks).mapInArrow(with_runs(sender), _RUNS_SCHEMA).collect()
-        runs.extend(list(zip(answer.partitions, answer.lengths, strict=True)) for answer in answers)
-        return [(answer.receiver, answer.receipt) for answer in answers]
+        merged = numbered if tasks is None else numbered.coalesce(tasks)
+        rows = merged.mapInArrow(_make_task(sender, unpack), "answer string").collect()
+        answers = [json.loads(row.answer) for row in rows]
+        runs.extend(answer["runs"] for answer in answers)
+        return [answer["stream"] for answer in answers]
 
     sc = df.sparkSession.sparkContext
     streams = transfer.store_through_sockets(sc, run_job, names, pool, nodes)
     return streams if tasks is None else _in_row_order(streams, runs, names, pool, nodes)
+
+
+def _make_task(
+    sender: stream.Sender, unpack: packing.Unpack
+) -> Callable[[stream.Batches], stream.Batches]:
+    """Returns the function for `mapInArrow`, whose last column holds the rows' partitions.
+
+    It sends the other columns, and yields the sender's answer and the runs of that column as JSON.
+    Like `sender`, it is pickled by value, and must refer to nothing else in this module.
+    """
+
+    def run_task(batches: stream.Batches) -> Iterator[pa.RecordBatch]:
+        runs: list[Run] = []
+
+        def rows_to_send(batch: pa.RecordBatch) -> pa.RecordBatch:
+            *arrays, partitions = batch.columns
+            counts = partitions.value_counts()  # in the order of their first rows
+            runs.extend(zip(*(member.to_pylist() for member in counts.flatten()), strict=True))
+            columns = unpack(arrays)
+            return pa.RecordBatch.from_arrays(columns, list(map(str, range(len(columns)))))
+
+        if answer := sender(map(rows_to_send, filter(len, batches))):
+            text = json.dumps({"stream": answer, "runs": runs}).encode()
+            # pa.array would import pandas, which takes longer than sending a small partition.
+            offsets, content = pa.py_buffer(struct.pack("2i", 0, len(text))), pa.py_buffer(text)
+            column = pa.StringArray.from_buffers(1, offsets, content)
+            yield pa.RecordBatch.from_arrays([column], ["answer"])
+
+    return run_task
 
 
 # Choosing the number of tasks
@@ -138,29 +173,6 @@ def _as_list(scala_sequence: Any) -> list[Any]:
 
 
 # Restoring the order
-
-
-def with_runs(sender: stream.Sender) -> stream.Sender:
-    """Returns a sender that leaves out the last column, and adds that column's runs to its answer.
-
-    Like `sender`, it is pickled by value, and must refer to nothing else in this module.
-    """
-
-    def send(batches: stream.Batches) -> Iterator[pa.RecordBatch]:
-        partitions: list[int] = []
-        lengths: list[int] = []
-
-        def without_last_column(batch: pa.RecordBatch) -> pa.RecordBatch:
-            counts = batch.columns[-1].value_counts()  # in the order of their first rows
-            partitions.extend(counts.field("values").to_pylist())
-            lengths.extend(counts.field("counts").to_pylist())
-            return batch.select(list(range(batch.num_columns - 1)))
-
-        for answer in sender(map(without_last_column, filter(len, batches))):
-            runs = {"partitions": [partitions], "lengths": [lengths]}
-            yield pa.RecordBatch.from_pydict(answer.to_pydict() | runs)
-
-    return send
 
 
 def _in_row_order(

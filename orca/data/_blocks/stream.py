@@ -20,7 +20,6 @@ import pyarrow as pa
 
 from ray_context.spark import probe
 
-RECEIPT_SCHEMA = "receiver long, receipt string"
 _SECRET_BYTES = 32
 _RECEIPT_CHARS = 32
 _HANDSHAKE_SECONDS = 30.0
@@ -30,7 +29,9 @@ _BUFFER_BYTES = 1 << 20
 
 _T = TypeVar("_T")
 Batches = Iterable[pa.RecordBatch]
-Sender = Callable[[Batches], Batches]
+# Sends the batches as one stream, and returns the index of its receiver and its receipt. It returns
+# None if there are no batches.
+Sender = Callable[[Batches], tuple[int, str] | None]
 
 
 class Endpoint(NamedTuple):
@@ -42,7 +43,7 @@ class Endpoint(NamedTuple):
 
 
 def make_sender(endpoints: Sequence[Endpoint], executor_ids: Sequence[str | None]) -> Sender:
-    """Returns a function for `mapInArrow` that sends its partition to the nearest receiver.
+    """Returns a function with which a task sends its partition to the nearest receiver.
 
     `executor_ids` has, for each endpoint, the Spark executor in which its Ray node runs, if any.
     The function is pickled by value, so that executors need only pyarrow. It must therefore refer
@@ -57,12 +58,12 @@ def make_sender(endpoints: Sequence[Endpoint], executor_ids: Sequence[str | None
         local = [index for index, host in enumerate(hosts) if probe.is_own_address(host)]
         return secrets.choice(local or range(len(hosts)))
 
-    def send(batches: Batches) -> Iterator[pa.RecordBatch]:
+    def send(batches: Batches) -> tuple[int, str] | None:
         probe.clear_zip_importers()
         batches = iter(batches)
         first = next(batches, None)
         if first is None:
-            return
+            return None
         receiver = nearest_receiver()
         address = hosts[receiver], ports[receiver]
         with socket.create_connection(address, _SEND_SECONDS) as connection:
@@ -79,7 +80,7 @@ def make_sender(endpoints: Sequence[Endpoint], executor_ids: Sequence[str | None
             raise ConnectionError(
                 "Ray's object store did not take this partition. The driver's error says why."
             )
-        yield pa.RecordBatch.from_pydict({"receiver": [receiver], "receipt": [receipt]})
+        return receiver, receipt
 
     return send
 

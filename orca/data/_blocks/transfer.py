@@ -83,7 +83,7 @@ def store_through_sockets(
     """Has Spark's tasks stream their rows to the BlockOwners.
 
     `run_job` runs a Spark job that applies the sender to every partition. It returns what the
-    sender yields, in row order: the index of the receiver and the receipt for each stream.
+    sender returns, in row order: the index of the receiver and the receipt for each stream.
     """
     if session.is_local(sc):
         nodes = [node for node in nodes if node.id == ray.get_runtime_context().get_node_id()]

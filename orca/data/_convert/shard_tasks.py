@@ -76,8 +76,8 @@ def send_partition(
     """
     tables = (table for table in map(to_table, shards) if table is not None)
     for _, same_schema in itertools.groupby(tables, lambda table: table.schema):
-        for receipts in sender(batch for table in same_schema for batch in table.to_batches()):
-            yield tuple(receipts.to_pylist()[0].values())
+        if answer := sender(batch for table in same_schema for batch in table.to_batches()):
+            yield answer
 
 
 def score_partition(

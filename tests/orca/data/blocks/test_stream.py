@@ -13,8 +13,8 @@ def batches(*values):
 
 
 def send(endpoint, data):
-    sender = stream.make_sender([endpoint], [None])
-    return [row["receipt"] for result in sender(data) for row in result.to_pylist()]
+    answer = stream.make_sender([endpoint], [None])(data)
+    return [answer[1]] if answer else []
 
 
 @pytest.fixture
