@@ -33,7 +33,6 @@ from ray_context.tracebacks import short_tracebacks
 # Takes one partition as tables that are not empty, and yields an array of structs for each table.
 TableFunction = Callable[[Iterator[pa.Table]], Iterator[pa.StructArray]]
 
-_RESULT = "__orca_result"
 _LOG = logging.getLogger("orca")
 _PASSED_TRIAL: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
 
@@ -47,16 +46,27 @@ def with_columns(
     """
     if (key := executors_key(df.sparkSession)) not in _PASSED_TRIAL:
         _PASSED_TRIAL[key] = _udf_is_exact(df.sparkSession)
-    add_result = _by_udf if _PASSED_TRIAL[key] else _by_map_in_arrow
+    add_columns = _by_udf if _PASSED_TRIAL[key] else _by_map_in_arrow
     sent = spark_columns.fields(df, inputs) if _PASSED_TRIAL[key] else df.schema.fields
     spark_columns.arrow_types(sent)  # This raises for a column that Spark cannot send.
-    has_safe_names = spark_columns.are_safe_names(df.columns)
-    source = df if has_safe_names else spark_columns.with_positional_names(df)
     positions = dict(zip(inputs, spark_columns.positions(df, inputs), strict=True))
-    result = add_result(source, positions, function, spark_types.udf_type(schema))
-    new_columns = spark_types.columns_from_udf(functions.col(_RESULT), schema)
-    result = result.select("*", *new_columns).drop(_RESULT)
-    return result if has_safe_names else result.toDF(*df.columns, *schema.names)
+    all_names = [*df.columns, *schema.names]
+    source, names = df, schema.names
+    if not spark_columns.are_safe_names(all_names):
+        source, names = (
+            spark_columns.with_positional_names(df),
+            [f"new_{n}" for n in range(len(names))],
+        )
+    dtype = spark_types.udf_type(schema)
+    result = add_columns(source, positions, function, dtype, names)
+    # Spark analyzes all the columns again for each further step, which is slow for a wide table.
+    if converted := {
+        name: spark_types.from_udf(functions.col(name), field.dataType)
+        for name, field in zip(names, schema.fields, strict=True)
+        if spark_types.udf_type(field.dataType) != field.dataType
+    }:
+        result = result.withColumns(converted)
+    return result if source is df else result.toDF(*all_names)
 
 
 def executors_key(session: SparkSession) -> object:
@@ -77,8 +87,9 @@ def _udf_is_exact(session: SparkSession) -> bool:
         "array(double('nan'), null) _0", f"if(id = 0, {2**53 + 1}L, null) _1"
     )
     try:
-        rows = collect(_by_udf(df, {"_0": 0, "_1": 1}, _echo, spark_types.udf_type(df.schema)))
-        if all(repr(row[:2]) == repr(tuple(row[2])) for row in rows):
+        dtype = spark_types.udf_type(df.schema)
+        rows = collect(_by_udf(df, {"_0": 0, "_1": 1}, _echo, dtype, ["_2", "_3"]))
+        if all(repr(row[:2]) == repr(row[2:]) for row in rows):
             return True
         cause = "It changed some values."
     except ContextError:
@@ -99,9 +110,13 @@ def _echo(tables: Iterator[pa.Table]) -> Iterator[pa.StructArray]:
 
 
 def _by_udf(
-    df: DataFrame, inputs: dict[str, int], function: TableFunction, dtype: sql.StructType
+    df: DataFrame,
+    inputs: dict[str, int],
+    function: TableFunction,
+    dtype: sql.StructType,
+    names: list[str],
 ) -> DataFrame:
-    """Adds the function's structs as the column _RESULT. `inputs` has each input's position."""
+    """Adds the fields of the function's structs under `names`. `inputs` has each position."""
     all_fields = df.schema.fields
     fields = [all_fields[position] for position in inputs.values()]
     columns = [spark_columns.quote(field.name) for field in fields]
@@ -123,8 +138,8 @@ def _by_udf(
     members = (f"'_{number}', {expression}" for number, expression in enumerate(expressions))
     struct = udf(functions.expr(f"named_struct({', '.join(members)})"))
     # Spark would copy a plain UDF into a filter on its result, and so run it twice. Marked as
-    # nondeterministic, it would stop all filters. `explode` stops only those on its own column.
-    return df.select("*", functions.explode_outer(functions.array(struct)).alias(_RESULT))
+    # nondeterministic, it would stop all filters. `inline` stops only those on its own columns.
+    return df.select("*", functions.inline_outer(functions.array(struct)).alias(*names))
 
 
 @short_tracebacks
@@ -140,6 +155,7 @@ def _bypass_pandas(
     from pyspark.sql.pandas.serializers import ArrowStreamPandasUDFSerializer
 
     result: pa.StructArray
+    frame = pd.DataFrame()
     with mock.patch.multiple(
         ArrowStreamPandasUDFSerializer,
         arrow_to_pandas=lambda _, column, *args, **kwargs: column.chunk(0),
@@ -148,21 +164,31 @@ def _bypass_pandas(
         for result in function(batches):
             # Spark checks this frame's length and names, and then `_create_batch` sends `result`.
             # The cells cannot be converted, so they can never be taken for predictions.
-            cells = np.full((len(result), result.type.num_fields), ..., object)
-            yield pd.DataFrame(cells, columns=[field.name for field in result.type])
+            if len(frame) != len(result):
+                cells = np.full((len(result), result.type.num_fields), ..., object)
+                frame = pd.DataFrame(cells, columns=[field.name for field in result.type])
+            yield frame
 
 
 def _by_map_in_arrow(
-    df: DataFrame, inputs: dict[str, int], function: TableFunction, dtype: sql.StructType
+    df: DataFrame,
+    inputs: dict[str, int],
+    function: TableFunction,
+    dtype: sql.StructType,
+    names: list[str],
 ) -> DataFrame:
     """Does what `_by_udf` does, by copying each whole row and appending its result."""
-    schema = sql.StructType([*df.schema.fields, sql.StructField(_RESULT, dtype)])
-    return df.mapInArrow(partial(_append_results, inputs, function), schema)
+    new_fields = map(sql.StructField, names, (field.dataType for field in dtype.fields))
+    schema = sql.StructType([*df.schema.fields, *new_fields])
+    return df.mapInArrow(partial(_append_results, inputs, function, schema.names), schema)
 
 
 @short_tracebacks
 def _append_results(
-    inputs: dict[str, int], function: TableFunction, batches: Iterable[pa.RecordBatch]
+    inputs: dict[str, int],
+    function: TableFunction,
+    names: list[str],
+    batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     pending: deque[pa.RecordBatch] = deque()
 
@@ -172,5 +198,4 @@ def _append_results(
             yield pa.table({name: batch.column(position) for name, position in inputs.items()})
 
     for result in function(tables()):
-        batch = pending.popleft()
-        yield pa.record_batch([*batch.columns, result], [*batch.schema.names, _RESULT])
+        yield pa.record_batch([*pending.popleft().columns, *result.flatten()], names)

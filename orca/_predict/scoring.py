@@ -119,11 +119,16 @@ class _RunnerCache:
     def __init__(self) -> None:
         self._entries: dict[str, tuple[ScoringSpec, Runner, str | None]] = {}
         self._imported_since = psutil.Process().create_time()
+        self._frozen_modules, self._is_runner_frozen = 0, False
 
     def get(self, scorer: Scorer) -> tuple[ScoringSpec, Runner, str | None]:
         if scorer.key not in self._entries:
             self._entries.clear()
-            gc.unfreeze()  # The next collection must find the previous model.
+            if self._is_runner_frozen:  # This frees it, and leaves only the modules frozen.
+                self._is_runner_frozen = False
+                gc.unfreeze()
+                gc.collect()
+                gc.freeze()
             if scorer.script_folder not in sys.path:  # Ray's workers import from there too.
                 sys.path.append(scorer.script_folder)
             if stale_modules.any_modified(self._imported_since):
@@ -141,9 +146,10 @@ class _RunnerCache:
                     has_gpu=worker_info.has_gpu,
                 )
             self._entries[scorer.key] = scoring, runner, gpus
-        elif "SPARK_REUSE_WORKER" in os.environ:
+        elif "SPARK_REUSE_WORKER" in os.environ and len(sys.modules) > self._frozen_modules:
             # Spark collects garbage after each task. With a framework imported, that takes far
             # longer than predicting a small partition, so what has survived once is now skipped.
+            self._frozen_modules, self._is_runner_frozen = len(sys.modules), True
             gc.freeze()
         return self._entries[scorer.key]
 

@@ -42,18 +42,15 @@ def udf_type(dtype: sql.DataType) -> Any:
     return sql.ArrayType(sql.DoubleType()) if isinstance(dtype, VectorUDT) else dtype
 
 
-def columns_from_udf(struct: Column, schema: sql.StructType) -> list[Column]:
-    """Returns the columns of `schema`, given a struct of the type `udf_type(schema)`."""
-    columns = []
-    for number, field in enumerate(schema.fields):
-        column = struct[f"_{number}"]
-        if isinstance(field.dataType, VectorUDT):
-            column = array_to_vector(column)
-        elif isinstance(field.dataType, sql.StructType):
-            members = functions.struct(*columns_from_udf(column, field.dataType))
-            column = functions.when(column.isNotNull(), members)  # Every new column is nullable.
-        columns.append(column.alias(field.name))
-    return columns
+def from_udf(column: Column, dtype: sql.DataType) -> Column:
+    """Converts a column of the type `udf_type(dtype)` to `dtype`."""
+    if isinstance(dtype, sql.StructType):
+        members = (
+            from_udf(column[f"_{number}"], field.dataType).alias(field.name)
+            for number, field in enumerate(dtype.fields)
+        )
+        return functions.when(column.isNotNull(), functions.struct(*members))  # It is nullable.
+    return array_to_vector(column) if isinstance(dtype, VectorUDT) else column
 
 
 def to_arrow(array: Output, arrow_type: pa.DataType) -> pa.Array:
