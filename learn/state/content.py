@@ -13,12 +13,14 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import numpy as np
 
 # glibc returns a block of this size to the kernel as soon as it is freed.
 CHUNK_BYTES = 32 << 20
+_COPYING_THREADS = 4
 
 _LOG = logging.getLogger("orca")
 
@@ -119,12 +121,19 @@ class _Writer(io.RawIOBase):
         if len(self.chunk) < min(self.used + len(rest), CHUNK_BYTES):
             start, self.chunk = self.chunk[: self.used], np.empty(CHUNK_BYTES, np.uint8)
             self.chunk[: self.used] = start
+        targets, sources = [], []
         while count := min(len(rest), CHUNK_BYTES - self.used):
-            self.chunk[self.used : self.used + count] = rest[:count]
+            targets.append(self.chunk[self.used : self.used + count])
+            sources.append(rest[:count])
             rest, self.used = rest[count:], self.used + count
             if self.used == CHUNK_BYTES:
                 self.full_chunks.append(self.chunk)
                 self.chunk, self.used = np.empty(CHUNK_BYTES, np.uint8), 0
+        if len(targets) == 1:
+            np.copyto(targets[0], sources[0])
+        elif targets:  # The other workers wait for a snapshot, so their cores are free to help.
+            with ThreadPoolExecutor(_COPYING_THREADS) as threads:
+                list(threads.map(np.copyto, targets, sources))
         return len(whole)
 
 

@@ -122,11 +122,14 @@ def _by_udf(
     columns = [spark_columns.quote(field.name) for field in fields]
     expressions, unpack = packing.pack(columns, [field.dataType for field in fields])
 
-    # Spark infers the kind of a UDF from its type hints.
-    def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        return function(pa.table(unpack(b.flatten()), list(inputs)) for b in batches if len(b))
+    def as_table(batch: tuple[pa.Array, ...] | pa.Array) -> pa.Table:
+        return pa.table(unpack(batch if isinstance(batch, tuple) else [batch]), list(inputs))
 
-    def predict_as_pandas(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    # Spark infers the kind of a UDF from its type hints. It passes no tuple for a single argument.
+    def predict(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
+        return function(filter(len, map(as_table, batches)))
+
+    def predict_as_pandas(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
         return _bypass_pandas(predict, batches)
 
     # With Spark Connect, the client and the server may have different versions.
@@ -135,8 +138,7 @@ def _by_udf(
         udf = functions.arrow_udf(predict, dtype)
     else:
         udf = functions.pandas_udf(predict_as_pandas, dtype)  # type: ignore[call-overload]
-    members = (f"'_{number}', {expression}" for number, expression in enumerate(expressions))
-    struct = udf(functions.expr(f"named_struct({', '.join(members)})"))
+    struct = udf(*map(functions.expr, expressions))
     # Spark would copy a plain UDF into a filter on its result, and so run it twice. Marked as
     # nondeterministic, it would stop all filters. `inline` stops only those on its own columns.
     return df.select("*", functions.inline_outer(functions.array(struct)).alias(*names))
