@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from orca.data._blocks import staging, stream, transfer
+from orca.data._blocks import packing, staging, stream, transfer
 from orca.data._blocks.blocks import BLOCK_BYTES
 from orca.data._blocks.owner_pool import Node, OwnerPool, prefer_compute_nodes
 from ray_context.errors import ResourceError
@@ -51,8 +51,13 @@ def _forward(df: DataFrame, endpoints: Sequence[stream.Endpoint]) -> list[tuple[
         return sent_bytes // _BYTES_PER_TURN
 
     streams: list[tuple[int, str]] = []
-    with closing(_arrow_tables(df)) as tables:
-        batches = (batch for table in tables for batch in table.to_batches())
+    names, (packed, unpack) = df.columns, packing.pack_all(df)
+    with closing(_arrow_tables(packed)) as tables:
+        batches = (
+            pa.record_batch(unpack(batch.columns), names)
+            for table in tables
+            for batch in filter(len, table.to_batches())
+        )
         for _, batches_of_turn in groupby(batches, turn_of):
             receiver = len(streams) % len(endpoints)
             if answer := stream.make_sender([endpoints[receiver]], [None])(batches_of_turn):

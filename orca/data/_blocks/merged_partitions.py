@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import re
 import struct
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -54,14 +55,9 @@ class _Slice(NamedTuple):
 def store(
     df: DataFrame, names: list[str], pool: OwnerPool, nodes: list[Node]
 ) -> transfer.Partitions:
-    """Evaluates the DataFrame once, and stores its columns under these names, in row order.
-
-    The DataFrame's own names must be identifiers.
-    """
-    columns = [f"`{name}`" for name in df.columns]
-    expressions, unpack = packing.pack(columns, [field.dataType for field in df.schema])
-    packed = [f"{expression} AS _{number}" for number, expression in enumerate(expressions)]
-    numbered = df.selectExpr(*packed, "spark_partition_id() AS _partition")
+    """Evaluates the DataFrame once, and stores its columns under these names, in row order."""
+    packed, unpack = packing.pack_all(df)
+    numbered = packed.selectExpr("*", f"spark_partition_id() AS partition_{uuid.uuid4().hex}")
     tasks = transfer.run_spark_job(lambda: count_tasks(numbered))
     runs: list[list[Run]] = []
 

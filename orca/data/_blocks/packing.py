@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
+from pyspark.sql import DataFrame
 from pyspark.sql import types as sql
 
 # Takes the values of the expressions from `pack`, and returns the original columns.
@@ -20,6 +21,15 @@ Unpack = Callable[[Sequence[pa.Array]], list[pa.Array]]
 _NUMBERS = sql.ByteType, sql.ShortType, sql.IntegerType, sql.LongType, sql.FloatType, sql.DoubleType
 # Fewer columns of one type gain nothing. With more, a large batch could overflow a list's offsets.
 _FEWEST_COLUMNS, _MOST_COLUMNS = 16, 256
+
+
+def pack_all(df: DataFrame) -> tuple[DataFrame, Unpack]:
+    """Packs all the columns of a DataFrame, whose names must be identifiers."""
+    fields = df.schema.fields
+    expressions, unpack = pack([f"`{f.name}`" for f in fields], [f.dataType for f in fields])
+    if len(expressions) == len(fields):
+        return df, unpack
+    return df.selectExpr(*(f"{text} AS _{n}" for n, text in enumerate(expressions))), unpack
 
 
 def pack(columns: Sequence[str], types: Sequence[sql.DataType]) -> tuple[list[str], Unpack]:
