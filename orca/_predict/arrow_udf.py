@@ -49,24 +49,21 @@ def with_columns(
     add_columns = _by_udf if _PASSED_TRIAL[key] else _by_map_in_arrow
     sent = spark_columns.fields(df, inputs) if _PASSED_TRIAL[key] else df.schema.fields
     spark_columns.arrow_types(sent)  # This raises for a column that Spark cannot send.
+    has_safe_names = spark_columns.are_safe_names(df.columns)
+    source = df if has_safe_names else spark_columns.with_positional_names(df)
     positions = dict(zip(inputs, spark_columns.positions(df, inputs), strict=True))
-    all_names = [*df.columns, *schema.names]
-    source, names = df, schema.names
-    if not spark_columns.are_safe_names(all_names):
-        source, names = (
-            spark_columns.with_positional_names(df),
-            [f"new_{n}" for n in range(len(names))],
-        )
     dtype = spark_types.udf_type(schema)
+    # Each further step is slow for a wide table, because Spark analyzes all the columns again.
+    if has_safe_names and [f.dataType for f in dtype] == [f.dataType for f in schema]:
+        return add_columns(source, positions, function, dtype, schema.names)
+    names = [f"__orca_result_{number}" for number in range(len(schema))]
+    new_columns = (
+        spark_types.from_udf(functions.col(name), field.dataType).alias(field.name)
+        for name, field in zip(names, schema, strict=True)
+    )
     result = add_columns(source, positions, function, dtype, names)
-    # Spark analyzes all the columns again for each further step, which is slow for a wide table.
-    if converted := {
-        name: spark_types.from_udf(functions.col(name), field.dataType)
-        for name, field in zip(names, schema.fields, strict=True)
-        if spark_types.udf_type(field.dataType) != field.dataType
-    }:
-        result = result.withColumns(converted)
-    return result if source is df else result.toDF(*all_names)
+    result = result.select("*", *new_columns).drop(*names)
+    return result if has_safe_names else result.toDF(*df.columns, *schema.names)
 
 
 def executors_key(session: SparkSession) -> object:
@@ -116,18 +113,16 @@ def _by_udf(
     dtype: sql.StructType,
     names: list[str],
 ) -> DataFrame:
-    """Adds the fields of the function's structs under `names`. `inputs` has each position."""
+    """Adds the fields of the function's structs as `names`. `inputs` has each input's position."""
     all_fields = df.schema.fields
     fields = [all_fields[position] for position in inputs.values()]
     columns = [spark_columns.quote(field.name) for field in fields]
     expressions, unpack = packing.pack(columns, [field.dataType for field in fields])
 
-    def as_table(batch: tuple[pa.Array, ...] | pa.Array) -> pa.Table:
-        return pa.table(unpack(batch if isinstance(batch, tuple) else [batch]), list(inputs))
-
     # Spark infers the kind of a UDF from its type hints. It passes no tuple for a single argument.
     def predict(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
-        return function(filter(len, map(as_table, batches)))
+        arguments = (batch if isinstance(batch, tuple) else (batch,) for batch in batches)
+        return function(pa.table(unpack(each), list(inputs)) for each in arguments if len(each[0]))
 
     def predict_as_pandas(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
         return _bypass_pandas(predict, batches)

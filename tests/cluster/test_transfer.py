@@ -62,6 +62,32 @@ def test_values_arrive_exactly(spark):
     assert table.schema.field("f").type == pa.float32()
 
 
+def wide_rows(spark, rows=21):
+    """Returns interleaved columns of numbers and text, with enough of some types to be packed."""
+    kinds = {
+        "float": (["float('nan')", "-0.0F", "float('-inf')", "null"], 275),
+        "long": ([f"{2**53 + 1}L", f"{-(2**63)}L"], 17),
+        "tinyint": (["null"] * rows, 16),
+        "double": (["0.1D", "null"], 3),
+        "string": (["'naïve'"], 2),
+    }
+    columns = []
+    for n in range(275):
+        for kind, (values, count) in kinds.items():
+            cases = " ".join(f"when {row} then {value}" for row, value in enumerate(values))
+            special = f"case (id + {n}) % {rows} {cases} else id * 1000 + {n} end"
+            columns += [f"cast({special if n < 17 else f'id + {n}'} AS {kind})"] * (n < count)
+    names = ["null", "select", *(f"c{n}" for n in range(2, len(columns)))]
+    return spark.range(rows, numPartitions=2).selectExpr(*columns).toDF(*names)
+
+
+def test_many_columns_of_numbers_arrive_exactly(spark):
+    df = wide_rows(spark)
+    table = store.table_of(convert(df))
+    assert table.schema.types == spark_columns.arrow_types(df.schema)
+    assert repr(table.to_pylist()) == repr([row.asDict() for row in df.collect()])
+
+
 def test_sparse_vectors_stay_sparse(spark):
     vectors = [Vectors.dense(1, 2, 3), Vectors.sparse(3, {1: 5}), Vectors.sparse(3, {})]
     blocks = convert(spark.createDataFrame([(v,) for v in vectors], ["v"]))

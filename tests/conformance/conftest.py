@@ -1,15 +1,12 @@
 import pytest
 
-from orca import OrcaContext, init_orca_context, stop_orca_context
-from tests.cluster.conftest import SPARK_CONF
+from tests.cluster.conftest import spark_session
 from tests.conformance.kits import KITS, Entry
 
 
 @pytest.fixture(scope="package")
 def spark():
-    init_orca_context(cluster_mode="local", cores=3, conf=SPARK_CONF)
-    yield OrcaContext.get_spark_session()
-    stop_orca_context()
+    yield from spark_session(cores=3)
 
 
 @pytest.fixture(scope="package", params=KITS)

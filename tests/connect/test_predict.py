@@ -12,6 +12,7 @@ from tests.cluster.test_export import test_a_saved_export_scores_a_data_frame  #
 from tests.cluster.test_predict_udf import (  # noqa: F401
     test_a_row_is_predicted_once_and_only_if_the_other_filters_keep_it,
     test_a_spark_that_fails_the_trial_gives_the_same_results,
+    test_many_columns_of_numbers_reach_the_function_exactly,
     test_nan_stays_nan_in_every_kind_of_output,
     test_the_first_row_is_exact,
     test_the_function_gets_the_arrow_that_map_in_arrow_gets,

@@ -27,6 +27,7 @@ from tests.cluster.test_transfer import (  # noqa: F401
     ids,
     test_a_lost_block_owner_is_replaced,
     test_any_column_name_is_taken_literally,
+    test_many_columns_of_numbers_arrive_exactly,
     test_no_rows_still_have_a_schema,
     test_rows_keep_their_order_whatever_the_partitions,
     test_sparse_vectors_stay_sparse,

@@ -15,7 +15,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import types as sql
 
-# Takes the values of the expressions from `pack`, and returns the original columns.
+# Takes the values of `pack`'s expressions for one or more rows, and returns the original columns.
 Unpack = Callable[[Sequence[pa.Array]], list[pa.Array]]
 
 _NUMBERS = sql.ByteType, sql.ShortType, sql.IntegerType, sql.LongType, sql.FloatType, sql.DoubleType
@@ -62,7 +62,7 @@ def pack(columns: Sequence[str], types: Sequence[sql.DataType]) -> tuple[list[st
         """Reorders values from row after row to column after column."""
         # This works on the buffers, because pyarrow's own conversions would import pandas.
         (bitmap, data), used = values.buffers(), slice(values.offset, values.offset + len(values))
-        numbers = np.frombuffer(data, f"u{values.type.byte_width}", used.stop)[used]
+        numbers = np.frombuffer(data, f"u{values.type.bit_width // 8}", used.stop)[used]
         buffers = [None, pa.py_buffer(numbers.reshape(-1, width).T.copy())]
         if values.null_count:
             is_valid = np.unpackbits(np.frombuffer(bitmap, np.uint8), bitorder="little")[used]

@@ -19,10 +19,11 @@ def own_allocator(monkeypatch):
     monkeypatch.setattr(scoring, "keep_freed_memory", lambda: None)
 
 
-def test_sparks_collections_skip_the_model_until_it_is_replaced(monkeypatch, request):
+def test_sparks_collections_skip_the_modules_and_free_a_replaced_model(monkeypatch, request):
     monkeypatch.setenv("SPARK_REUSE_WORKER", "1")
     monkeypatch.setattr(scoring.stale_modules, "any_modified", lambda since: False)
     request.addfinalizer(gc.unfreeze)
+    monkeypatch.setitem(sys.modules, "the_models_framework", os)
     built = []
 
     class Runner:
@@ -39,9 +40,12 @@ def test_sparks_collections_skip_the_model_until_it_is_replaced(monkeypatch, req
     assert [list(first.outputs(iter([task]))) for task in range(3)] == [[0], [1], [2]]
     assert len(built) == 1
     assert not any(found is built[0]() for found in gc.get_objects())
-    list(scorer().outputs(iter([0])))
-    gc.collect()
-    assert [reference() is None for reference in built] == [True, False]
+    for later in scorer(), scorer():
+        assert [list(later.outputs(iter([task]))) for task in range(2)] == [[0], [1]]
+        gc.collect()
+        assert [reference() for reference in built[:-1]] == [None] * (len(built) - 1)
+        assert not any(found is vars(scoring) for found in gc.get_objects())
+    assert len(built) == 3
 
 
 @pytest.mark.parametrize("before", ["0,1", None])
