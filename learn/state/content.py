@@ -129,9 +129,9 @@ class _Writer(io.RawIOBase):
             if self.used == CHUNK_BYTES:
                 self.full_chunks.append(self.chunk)
                 self.chunk, self.used = np.empty(CHUNK_BYTES, np.uint8), 0
-        if len(targets) == 1:
-            np.copyto(targets[0], sources[0])
-        elif targets:  # The other workers wait for a snapshot, so their cores are free to help.
+        if len(whole) <= CHUNK_BYTES:
+            list(map(np.copyto, targets, sources))
+        else:  # The other workers wait for a snapshot, so their cores are free to help.
             with ThreadPoolExecutor(_COPYING_THREADS) as threads:
                 list(threads.map(np.copyto, targets, sources))
         return len(whole)

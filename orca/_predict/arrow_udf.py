@@ -33,6 +33,7 @@ from ray_context.tracebacks import short_tracebacks
 # Takes one partition as tables that are not empty, and yields an array of structs for each table.
 TableFunction = Callable[[Iterator[pa.Table]], Iterator[pa.StructArray]]
 
+_MOST_ARGUMENTS = 16  # Spark handles a few arguments faster than one struct, and many slower.
 _LOG = logging.getLogger("orca")
 _PASSED_TRIAL: WeakKeyDictionary[object, bool] = WeakKeyDictionary()
 
@@ -53,7 +54,7 @@ def with_columns(
     source = df if has_safe_names else spark_columns.with_positional_names(df)
     positions = dict(zip(inputs, spark_columns.positions(df, inputs), strict=True))
     dtype = spark_types.udf_type(schema)
-    # Each further step is slow for a wide table, because Spark analyzes all the columns again.
+    # If nothing needs converting or renaming, this skips two steps that are slow for a wide table.
     if has_safe_names and [f.dataType for f in dtype] == [f.dataType for f in schema]:
         return add_columns(source, positions, function, dtype, schema.names)
     names = [f"__orca_result_{number}" for number in range(len(schema))]
@@ -119,10 +120,18 @@ def _by_udf(
     columns = [spark_columns.quote(field.name) for field in fields]
     expressions, unpack = packing.pack(columns, [field.dataType for field in fields])
 
+    if is_one_struct := len(expressions) > _MOST_ARGUMENTS:
+        members = (f"'_{number}', {expression}" for number, expression in enumerate(expressions))
+        arguments = [f"named_struct({', '.join(members)})"]
+    else:
+        # One argument must not be a plain column. Spark 4.2 and later would otherwise hold on to
+        # the batches of an Arrow source, which may overwrite them before the results are added.
+        arguments = [*expressions, "false"]
+
     # Spark infers the kind of a UDF from its type hints. It passes no tuple for a single argument.
     def predict(batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
-        arguments = (batch if isinstance(batch, tuple) else (batch,) for batch in batches)
-        return function(pa.table(unpack(each), list(inputs)) for each in arguments if len(each[0]))
+        values = (pa.StructArray.flatten(b) if is_one_struct else b[:-1] for b in batches)
+        return function(pa.table(unpack(each), list(inputs)) for each in values if len(each[0]))
 
     def predict_as_pandas(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
         return _bypass_pandas(predict, batches)
@@ -133,7 +142,7 @@ def _by_udf(
         udf = functions.arrow_udf(predict, dtype)
     else:
         udf = functions.pandas_udf(predict_as_pandas, dtype)  # type: ignore[call-overload]
-    struct = udf(*map(functions.expr, expressions))
+    struct = udf(*map(functions.expr, arguments))
     # Spark would copy a plain UDF into a filter on its result, and so run it twice. Marked as
     # nondeterministic, it would stop all filters. `inline` stops only those on its own columns.
     return df.select("*", functions.inline_outer(functions.array(struct)).alias(*names))

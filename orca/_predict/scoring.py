@@ -124,16 +124,17 @@ class _RunnerCache:
     def get(self, scorer: Scorer) -> tuple[ScoringSpec, Runner, str | None]:
         if scorer.key not in self._entries:
             self._entries.clear()
-            if self._is_runner_frozen:  # This frees it, and leaves only the modules frozen.
+            if scorer.script_folder not in sys.path:  # Ray's workers import from there too.
+                sys.path.append(scorer.script_folder)
+            if is_stale := stale_modules.any_modified(self._imported_since):
+                self._imported_since = time.time()
+                stale_modules.unload_user_modules()
+            if self._is_runner_frozen or (is_stale and self._frozen_modules):
+                # The previous model and the unloaded modules can be freed only when unfrozen.
                 self._is_runner_frozen = False
                 gc.unfreeze()
                 gc.collect()
                 gc.freeze()
-            if scorer.script_folder not in sys.path:  # Ray's workers import from there too.
-                sys.path.append(scorer.script_folder)
-            if stale_modules.any_modified(self._imported_since):
-                self._imported_since = time.time()
-                stale_modules.unload_user_modules()
             scoring = scorer.fetch()
             worker_info, gpus = scorer.worker_info(scoring)
             keep_freed_memory()
@@ -149,6 +150,7 @@ class _RunnerCache:
         elif "SPARK_REUSE_WORKER" in os.environ and len(sys.modules) > self._frozen_modules:
             # Spark collects garbage after each task. With a framework imported, that takes far
             # longer than predicting a small partition, so what has survived once is now skipped.
+            # That is repeated only after new imports, since freeing a frozen model is as slow.
             self._frozen_modules, self._is_runner_frozen = len(sys.modules), True
             gc.freeze()
         return self._entries[scorer.key]

@@ -49,7 +49,8 @@ def from_udf(column: Column, dtype: sql.DataType) -> Column:
             from_udf(column[f"_{number}"], field.dataType).alias(field.name)
             for number, field in enumerate(dtype.fields)
         )
-        return functions.when(column.isNotNull(), functions.struct(*members))  # It is nullable.
+        # `when` makes the struct nullable, as every new column is.
+        return functions.when(column.isNotNull(), functions.struct(*members))
     return array_to_vector(column) if isinstance(dtype, VectorUDT) else column
 
 

@@ -43,34 +43,36 @@ VALUES = {
 TEXT = sql.StructType().add("seen", "string")
 
 
-def typed_rows(spark):
-    cases = (f"case id when 0 then {a} when 1 then {b} end" for a, b in VALUES.values())
-    return spark.range(3, numPartitions=1).selectExpr(*cases).toDF(*VALUES)
+def typed_rows(spark, names=VALUES):
+    cases = (f"case id when 0 then {a} when 1 then {b} end" for a, b in map(VALUES.get, names))
+    return spark.range(3, numPartitions=1).selectExpr(*cases).toDF(*names)
 
 
-def test_the_function_gets_the_arrow_that_map_in_arrow_gets(spark):
+@pytest.mark.parametrize("left_out", [None, "raw"], ids=["17 in a struct", "16 arguments"])
+def test_the_function_gets_the_arrow_that_map_in_arrow_gets(spark, left_out):
+    names = [name for name in VALUES if name != left_out]
+
     def describe(table):
         columns = [[(str(c.type), repr(value)) for value in c.to_pylist()] for c in table.columns]
         return pa.array(map(repr, zip(*columns, strict=True)))
 
     def by_udf(tables):
         for table in tables:
-            assert table.column_names == list(VALUES)
+            assert table.column_names == names
             yield pa.StructArray.from_arrays([describe(table)], ["_0"])
 
     def by_map(batches):
         return (pa.record_batch([describe(batch)], ["seen"]) for batch in batches)
 
-    df = typed_rows(spark)
-    result = arrow_udf.with_columns(df, list(VALUES), by_udf, TEXT)
+    df = typed_rows(spark, names)
+    result = arrow_udf.with_columns(df, names, by_udf, TEXT)
     assert result.schema.fields[:-1] == df.schema.fields
-    expected = df.toDF(*(f"c{n}" for n in range(len(VALUES)))).mapInArrow(by_map, TEXT).collect()
+    expected = df.toDF(*(f"c{n}" for n in range(len(names)))).mapInArrow(by_map, TEXT).collect()
     assert result.select("seen").collect() == expected
     assert f"'{BIG}'" in expected[0].seen
     assert "'nan'" in expected[0].seen
 
 
-@pytest.mark.slow
 def test_many_columns_of_numbers_reach_the_function_exactly(spark):
     def describe(tables):
         for table in tables:
@@ -118,27 +120,32 @@ def test_nan_stays_nan_in_every_kind_of_output(spark):
 
 
 @pytest.mark.parametrize(
-    "through_pandas",
-    [lambda frames: (frame["absent"] for frame in frames), lambda frames: frames],
+    ("through_pandas", "cause"),
+    [
+        (lambda batch: batch[0]["absent"], "KeyError"),
+        (lambda batch: pd.DataFrame({"_0": batch[0], "_1": batch[1]}), "It changed some values"),
+    ],
     ids=["fails", "changes values"],
 )
 @pytest.mark.slow
 def test_a_spark_that_fails_the_trial_gives_the_same_results(
-    spark, monkeypatch, caplog, through_pandas
+    spark, monkeypatch, caplog, through_pandas, cause
 ):
     class UntriedExecutors:
         pass
 
-    def faulty(frames: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-        return through_pandas(frames)
+    def faulty(batches: Iterator[tuple[pd.Series, ...]]) -> Iterator[pd.DataFrame]:
+        return map(through_pandas, batches)
 
+    caplog.set_level("DEBUG", "orca")
     pandas_udf = F.pandas_udf
     monkeypatch.setattr(F, "pandas_udf", lambda function, dtype: pandas_udf(faulty, dtype))
     monkeypatch.delattr(F, "arrow_udf", raising=False)
     monkeypatch.setattr(arrow_udf, "executors_key", lambda session: UntriedExecutors)
-    test_the_function_gets_the_arrow_that_map_in_arrow_gets(spark)
+    test_the_function_gets_the_arrow_that_map_in_arrow_gets(spark, left_out=None)
     test_nan_stays_nan_in_every_kind_of_output(spark)
     assert caplog.text.count("cannot run predict as a scalar UDF") == 1
+    assert cause in caplog.text
 
 
 def doubled(df, log):

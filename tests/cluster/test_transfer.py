@@ -65,18 +65,19 @@ def test_values_arrive_exactly(spark):
 def wide_rows(spark, rows=21):
     """Returns interleaved columns of numbers and text, with enough of some types to be packed."""
     kinds = {
-        "float": (["float('nan')", "-0.0F", "float('-inf')", "null"], 275),
+        "float": (["float('nan')", "-0.0F", "float('-inf')", "null"], 20),
         "long": ([f"{2**53 + 1}L", f"{-(2**63)}L"], 17),
-        "tinyint": (["null"] * rows, 16),
+        "tinyint": (["null"] * 3, 16),
         "double": (["0.1D", "null"], 3),
-        "string": (["'naïve'"], 2),
+        "boolean": (["null"], 17),
+        "string": (["null"], 2),
     }
     columns = []
-    for n in range(275):
+    for n in range(20):
         for kind, (values, count) in kinds.items():
             cases = " ".join(f"when {row} then {value}" for row, value in enumerate(values))
-            special = f"case (id + {n}) % {rows} {cases} else id * 1000 + {n} end"
-            columns += [f"cast({special if n < 17 else f'id + {n}'} AS {kind})"] * (n < count)
+            value = f"case (id + {n}) % {rows} {cases} else id * 5 + {n} end"
+            columns += [f"cast({value} AS {kind})"] * (n < count)
     names = ["null", "select", *(f"c{n}" for n in range(2, len(columns)))]
     return spark.range(rows, numPartitions=2).selectExpr(*columns).toDF(*names)
 

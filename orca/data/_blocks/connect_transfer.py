@@ -60,8 +60,9 @@ def _forward(df: DataFrame, endpoints: Sequence[stream.Endpoint]) -> list[tuple[
         )
         for _, batches_of_turn in groupby(batches, turn_of):
             receiver = len(streams) % len(endpoints)
-            if answer := stream.make_sender([endpoints[receiver]], [None])(batches_of_turn):
-                streams.append((receiver, answer[1]))
+            answer = stream.make_sender([endpoints[receiver]], [None])(batches_of_turn)
+            assert answer is not None  # No turn is empty.
+            streams.append((receiver, answer[1]))
     return streams
 
 

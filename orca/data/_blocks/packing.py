@@ -1,7 +1,7 @@
 """Packs a DataFrame's numeric columns into arrays for their way from the JVM to Python.
 
-Spark generates code for each column that it converts to Arrow, and the JVM takes seconds to compile
-that code for a wide table. One array goes through one small loop instead. Python then takes the
+Spark generates code for each column that it hands on, and the JVM takes seconds to compile that
+code for dozens of columns. An array goes through one small loop instead. Python then takes the
 arrays apart again, so nothing else ever sees them.
 """
 
@@ -19,8 +19,10 @@ from pyspark.sql import types as sql
 Unpack = Callable[[Sequence[pa.Array]], list[pa.Array]]
 
 _NUMBERS = sql.ByteType, sql.ShortType, sql.IntegerType, sql.LongType, sql.FloatType, sql.DoubleType
-# Fewer columns of one type gain nothing. With more, a large batch could overflow a list's offsets.
-_FEWEST_COLUMNS, _MOST_COLUMNS = 16, 256
+_FEWEST_COLUMNS = 16  # Packing fewer columns of one type gains nothing.
+# Above this default of spark.sql.codegen.maxFields, Spark splits its code into small methods.
+# Packing would then gain little, and could merge those into one that the JVM never compiles.
+_MOST_COLUMNS = 100
 
 
 def pack_all(df: DataFrame) -> tuple[DataFrame, Unpack]:
@@ -40,13 +42,9 @@ def pack(columns: Sequence[str], types: Sequence[sql.DataType]) -> tuple[list[st
     """
     by_type = defaultdict(list)
     for position, kind in enumerate(types):
-        if isinstance(kind, _NUMBERS):
+        if isinstance(kind, _NUMBERS) and len(columns) <= _MOST_COLUMNS:
             by_type[type(kind)].append(position)
-    groups = [
-        positions[start : start + _MOST_COLUMNS]
-        for positions in by_type.values()
-        for start in range(0, len(positions) - _FEWEST_COLUMNS + 1, _MOST_COLUMNS)
-    ]
+    groups = [positions for positions in by_type.values() if len(positions) >= _FEWEST_COLUMNS]
     others = sorted(set(range(len(columns))).difference(*groups))
     expressions = [columns[position] for position in others]
     expressions += [f"array({', '.join(columns[p] for p in group)})" for group in groups]

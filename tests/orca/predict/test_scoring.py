@@ -19,17 +19,24 @@ def own_allocator(monkeypatch):
     monkeypatch.setattr(scoring, "keep_freed_memory", lambda: None)
 
 
-def test_sparks_collections_skip_the_modules_and_free_a_replaced_model(monkeypatch, request):
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_sparks_collections_skip_the_modules_and_free_what_is_replaced(
+    monkeypatch, request, is_edited
+):
     monkeypatch.setenv("SPARK_REUSE_WORKER", "1")
     monkeypatch.setattr(scoring.stale_modules, "any_modified", lambda since: False)
     request.addfinalizer(gc.unfreeze)
-    monkeypatch.setitem(sys.modules, "the_models_framework", os)
-    built = []
+    monkeypatch.setitem(sys.modules, f"the_models_framework_{is_edited}", os)
+    built, in_users_module = [], []
+    if is_edited:
+        monkeypatch.setattr(scoring.stale_modules, "any_modified", lambda since: True)
+        monkeypatch.setattr(scoring.stale_modules, "unload_user_modules", in_users_module.clear)
 
     class Runner:
         def __init__(self, *args, **kwargs):
             self.cycle = self
             built.append(weakref.ref(self))
+            in_users_module.extend([self] * is_edited)
 
     def scorer():
         factory = SimpleNamespace(initialize=lambda: None, build_single_process=Runner)

@@ -9,9 +9,9 @@ from orca.data._blocks import packing
 
 @pytest.mark.parametrize(
     ("count", "sizes"),
-    [(15, [1] * 15), (16, [16]), (258, [1, 1, 256]), (272, [256, 16])],
+    [(15, [1] * 15), (16, [16]), (100, [100]), (101, [1] * 101)],
 )
-def test_an_array_has_from_16_to_256_columns(count, sizes):
+def test_from_16_to_100_columns_are_packed(count, sizes):
     expressions, _ = packing.pack(["x"] * count, [sql.FloatType()] * count)
     assert [expression.count("x") for expression in expressions] == sizes
 
