@@ -147,7 +147,7 @@ class _RunnerCache:
                     has_gpu=worker_info.has_gpu,
                 )
             self._entries[scorer.key] = scoring, runner, gpus
-        elif "SPARK_REUSE_WORKER" in os.environ and len(sys.modules) > self._frozen_modules:
+        elif "SPARK_REUSE_WORKER" in os.environ and len(sys.modules) != self._frozen_modules:
             # Spark collects garbage after each task. With a framework imported, that takes far
             # longer than predicting a small partition, so what has survived once is now skipped.
             # That is repeated only after new imports, since freeing a frozen model is as slow.

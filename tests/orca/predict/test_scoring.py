@@ -26,7 +26,8 @@ def test_sparks_collections_skip_the_modules_and_free_what_is_replaced(
     monkeypatch.setenv("SPARK_REUSE_WORKER", "1")
     monkeypatch.setattr(scoring.stale_modules, "any_modified", lambda since: False)
     request.addfinalizer(gc.unfreeze)
-    monkeypatch.setitem(sys.modules, f"the_models_framework_{is_edited}", os)
+    for number in range(1 + is_edited):  # The two cases share a cache, which counts the modules.
+        monkeypatch.setitem(sys.modules, f"framework_{number}", os)
     built, in_users_module = [], []
     if is_edited:
         monkeypatch.setattr(scoring.stale_modules, "any_modified", lambda since: True)
