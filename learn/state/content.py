@@ -20,7 +20,7 @@ import numpy as np
 
 # glibc returns a block of this size to the kernel as soon as it is freed.
 CHUNK_BYTES = 32 << 20
-_COPYING_THREADS = 4
+_COPYING_THREADS = 4  # This many threads copy an array that is larger than a chunk.
 
 _LOG = logging.getLogger("orca")
 

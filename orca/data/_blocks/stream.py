@@ -46,7 +46,7 @@ def make_sender(endpoints: Sequence[Endpoint], executor_ids: Sequence[str | None
     """Returns a function with which a task sends its partition to the nearest receiver.
 
     `executor_ids` has, for each endpoint, the Spark executor in which its Ray node runs, if any.
-    The function is pickled by value, so that executors need only pyarrow. It must therefore refer
+    The function is pickled by value, so that executors do not need orca. It must therefore refer
     to none of this module's classes or functions.
     """
     hosts, ports, keys = zip(*endpoints, strict=True)
