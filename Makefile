@@ -95,5 +95,5 @@ test-manual: horovod pretrained
 test-all: lint docs test test-horovod test-hosts test-yarn test-install test-pretrained
 test-all: test-s3a test-connect test-notebooks test-manual test-slow
 
-bench: horovod connect
-	$(RUN) $(BIN)/python -m benchmarks $(SECTIONS)
+bench: horovod connect pretrained
+	HF_HUB_OFFLINE=1 $(RUN) $(BIN)/python -m benchmarks $(SECTIONS)
