@@ -25,6 +25,7 @@ from benchmarks.job import Epoch, Trained
 from benchmarks.options import Options
 from benchmarks.turns import alternate
 from benchmarks.workloads import WORKERS
+from learn.machine import use_huge_pages
 from orca.data import TextPreprocessor
 from orca.learn.pytorch import Estimator
 
@@ -87,6 +88,7 @@ def _orca_turn(rows: Rows, epochs: int) -> Figures:
 
 
 def _trainer_turn(rows: Rows, epochs: int) -> Figures:
+    use_huge_pages()  # The peer's processes inherit this setting, which orca's workers also have.
     with tempfile.TemporaryDirectory() as scratch:
         mp.spawn(_train, (rows, epochs, Path(scratch)), WORKERS)
         trained = ddp.load(Path(scratch, "trained.pt"))

@@ -23,6 +23,7 @@ from benchmarks.sections.recovery_callbacks import Cost
 from benchmarks.targets import DDP, LARGE_MEMORY, LARGE_SNAPSHOTS, LARGE_STEP, ORCA
 from benchmarks.turns import alternate
 from benchmarks.workloads import HIDDEN, LARGE_DENSE, LARGE_TABLE
+from learn.machine import use_huge_pages
 from orca.data import to_blocks
 from orca.learn.pytorch.callbacks import Callback
 
@@ -46,7 +47,7 @@ class StepTime(Callback):
 
 
 def run(options: Options, folder: Path) -> Figures:
-    size = options.size(LARGE_TABLE.rows, rounds=1)
+    size = options.size(LARGE_TABLE.rows)
     rows = options.scaled(LARGE_DENSE.rows, LARGE_DENSE.rows // 2)
     dense = Job(LARGE_DENSE, LARGE_DENSE.write(folder, rows), rows, epochs=1)
     tiny = replace(dense, workload=replace(LARGE_DENSE, name="tiny", hidden=HIDDEN))
@@ -62,6 +63,7 @@ def run(options: Options, folder: Path) -> Figures:
 
 
 def _by_ddp(tiny: Job, dense: Job) -> Figures:
+    use_huge_pages()  # The peer's processes inherit this setting, which orca's workers also have.
     _, baseline = _with_peak(partial(ddp.spawn, [(tiny, DDP)]))
     (trained,), peak = _with_peak(partial(ddp.spawn, [(dense, DDP)]))
     return _dense_figures(DDP, dense, trained, peak - baseline)
