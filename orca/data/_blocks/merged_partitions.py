@@ -62,8 +62,10 @@ def store(
     runs: list[list[Run]] = []
 
     def run_job(sender: stream.Sender) -> list[Any]:
-        merged = numbered if tasks is None else numbered.coalesce(tasks)
-        rows = merged.mapInArrow(_make_task(sender, unpack), "answer string").collect()
+        # Adding a column makes Spark copy every other, which takes seconds for a very wide table.
+        source = packed if tasks is None else numbered.coalesce(tasks)
+        task = _make_task(sender, unpack, is_numbered=tasks is not None)
+        rows = source.mapInArrow(task, "answer string").collect()
         answers = [json.loads(row.answer) for row in rows]
         runs.extend(answer["runs"] for answer in answers)
         return [answer["stream"] for answer in answers]
@@ -74,21 +76,23 @@ def store(
 
 
 def _make_task(
-    sender: stream.Sender, unpack: packing.Unpack
+    sender: stream.Sender, unpack: packing.Unpack, *, is_numbered: bool
 ) -> Callable[[stream.Batches], stream.Batches]:
-    """Returns the function for `mapInArrow`, whose last column holds the rows' partitions.
+    """Returns the function for `mapInArrow`, which sends the rows and yields an answer as JSON.
 
-    It sends the other columns, and yields the sender's answer and the runs of that column as JSON.
-    Like `sender`, it is pickled by value, and must refer to nothing else in this module.
+    With `is_numbered`, the last column holds the rows' partitions. That column is not sent, and the
+    answer has its runs. Like `sender`, the function is pickled by value, and must refer to nothing
+    else in this module.
     """
 
     def run_task(batches: stream.Batches) -> Iterator[pa.RecordBatch]:
         runs: list[Run] = []
 
         def rows_to_send(batch: pa.RecordBatch) -> pa.RecordBatch:
-            *arrays, partitions = batch.columns
-            counts = partitions.value_counts()  # in the order of their first rows
-            runs.extend(zip(*(member.to_pylist() for member in counts.flatten()), strict=True))
+            arrays = batch.columns
+            if is_numbered:
+                counts = arrays.pop().value_counts()  # in the order of their first rows
+                runs.extend(zip(*(member.to_pylist() for member in counts.flatten()), strict=True))
             columns = unpack(arrays)
             return pa.RecordBatch.from_arrays(columns, list(map(str, range(len(columns)))))
 
