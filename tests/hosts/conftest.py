@@ -59,7 +59,8 @@ def master(hosts, tmp_path_factory):
             host.start(*daemon("Worker", host.ip, *sizes), env=env, **streams)
 
         def have_registered():
-            return Path(log.name).read_text().count("Registering worker") == len(hosts)
+            # The master's own line proves nothing, since it turns workers away while it starts.
+            return Path(log.name).read_text().count("Successfully registered with") >= len(hosts)
 
         assert eventually(have_registered, 120), Path(log.name).read_text()
         yield url

@@ -98,7 +98,8 @@ def makers_of_blocks_stored_where_made(spark, hosts):
 
     blocks = to_blocks(spark.range(400_000, numPartitions=4).mapInArrow(sign, "maker string"))
     names = {live_nodes()[host.ip]["NodeID"]: host.name for host in hosts}
-    places = get_object_locations(list(blocks.refs))
+    # Asked about several owners' objects at once, Ray has a race that can abort the process.
+    places = {ref: get_object_locations([ref])[ref] for ref in blocks.refs}
     stores = [[names.get(node) for node in places[ref]["node_ids"]] for ref in blocks.refs]
     assert stores == [block["maker"].unique().to_pylist() for block in ray.get(list(blocks.refs))]
     return {name for (name,) in stores}
