@@ -4,6 +4,7 @@ import pyarrow as pa
 import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
+from orca import OrcaContext
 from tests.waiting import eventually
 
 
@@ -12,6 +13,7 @@ def table_of(blocks):
 
 
 def stats():
+    OrcaContext.get_ray_context()  # Otherwise Ray may start by itself, without our settings.
     state = get_state_from_address(ray.get_runtime_context().gcs_address)
     return get_memory_info_reply(state).store_stats
 
