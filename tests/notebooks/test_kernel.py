@@ -77,7 +77,8 @@ def test_one_bar_goes_from_conversion_to_the_last_epoch(kernel):
     stages = [*dict.fromkeys(frame.split(":")[0] for frame in cell.frames)]
     epochs = ["epoch 1/3", "epoch 2/3", "epoch 3/3"]
     assert stages == ["starting", "converting the training data", *epochs]
-    stored = numbers(r"([\d,]+) rows, .* \d+/20 tasks, \d\d:\d\d left", cell.frames)
+    # The 20 partitions are merged into four tasks for each core.
+    stored = numbers(r"([\d,]+) rows, .* \d+/8 tasks, \d\d:\d\d left", cell.frames)
     assert stored == sorted(stored)
     assert 0 < stored[0] < stored[-1] <= 2000
     # A step of 100 rows takes 0.05 s and a little more. One worker's rows would give half.
@@ -136,7 +137,7 @@ def test_the_stop_button_ends_a_fit_and_keeps_its_weights(kernel):
 
 def test_the_stop_button_ends_a_conversion_and_its_job(kernel):
     fit = "estimator.fit(slow_rows(600), **COLUMNS)"
-    cell = kernel.run(fit, stop_at=lambda bar: " rows, " in bar)
+    cell = kernel.run(fit, stop_at=lambda bar: " tasks" in bar)
     assert cell.error["ename"] == "KeyboardInterrupt"
     assert cell.stopped_after < 10
     assert cell.frames[-1].startswith("fit: interrupted after ")

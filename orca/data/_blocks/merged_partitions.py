@@ -58,7 +58,8 @@ def store(
     """Evaluates the DataFrame once, and stores its columns under these names, in row order."""
     packed, unpack = packing.pack_all(df)
     numbered = packed.selectExpr("*", f"spark_partition_id() AS partition_{uuid.uuid4().hex}")
-    tasks = transfer.run_spark_job(lambda: count_tasks(numbered))
+    sc = df.sparkSession.sparkContext
+    tasks = transfer.run_spark_job(sc, lambda: count_tasks(numbered))
     runs: list[list[Run]] = []
 
     def run_job(sender: stream.Sender) -> list[Any]:
@@ -70,7 +71,6 @@ def store(
         runs.extend(answer["runs"] for answer in answers)
         return [answer["stream"] for answer in answers]
 
-    sc = df.sparkSession.sparkContext
     streams = transfer.store_through_sockets(sc, run_job, names, pool, nodes)
     return streams if tasks is None else _in_row_order(streams, runs, names, pool, nodes)
 

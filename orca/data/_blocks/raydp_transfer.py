@@ -26,13 +26,14 @@ def try_store_through_raydp(
     """Stores the DataFrame's partitions, or returns None if one is too large for raydp."""
     spark = session.jvm().org.apache.spark
     writer, level = spark.sql.raydp.ObjectStoreWriter, spark.storage.StorageLevel.MEMORY_AND_DISK()
-    rdd = run_spark_job(lambda: writer.prepareRecoverableRDD(df._jdf, level))
+    sc = df.sparkSession.sparkContext
+    rdd = run_spark_job(sc, lambda: writer.prepareRecoverableRDD(df._jdf, level))
     rdd_id, schema, agent_url = rdd.rddId(), rdd.schemaJson(), rdd.driverAgentUrl()
     try:
         executor_ids = list(rdd.locations())  # the executor that has cached each partition
         if any(_cached_bytes(rdd_id, i) > _MAX_PARTITION_BYTES for i in range(len(executor_ids))):
             return None
-        live_executors = executors.list_live(df.sparkSession.sparkContext)
+        live_executors = executors.list_live(sc)
         hosts = {executor.id: executor.host for executor in live_executors}
         targets: list[Node] = []
         fetches: list[Any] = []

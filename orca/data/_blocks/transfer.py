@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,6 +30,7 @@ from ray_context import background, object_store
 from ray_context.context import RayContext
 from ray_context.errors import ContextError, NodeLostError, ResourceError
 from ray_context.spark import probe, session
+from ray_context.spark.jvm import Py4JError
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -92,7 +94,7 @@ def store_through_sockets(
     def send_rows(endpoints: Sequence[stream.Endpoint]) -> list[Any]:
         sender = stream.make_sender(endpoints, [node.executor for node in addresses])
         job = partial(session.retry_after_dead_workers, sc, partial(run_job, sender))
-        return run_spark_job(job)
+        return run_spark_job(sc, job)
 
     return receive_streams(send_rows, addresses, names, pool)
 
@@ -157,13 +159,25 @@ def store_in_turn(
     return partitions
 
 
-def run_spark_job(job: Callable[[], _T]) -> _T:
-    """Runs a Spark job on another thread, so that Ctrl-C raises KeyboardInterrupt.
+def run_spark_job(sc: SparkContext, job: Callable[[], _T]) -> _T:
+    """Runs a Spark job on another thread, so that Ctrl-C cancels it and raises KeyboardInterrupt.
 
     On Ctrl-C pyspark cancels its jobs over the main thread's connection to the JVM. If that is
     waiting for the job, the call breaks the connection and raises a py4j error instead.
     """
-    return background.submit(job, thread_type=InheritableThread).result()
+    tag = f"orca-{uuid.uuid4().hex}"
+
+    def tagged_job() -> _T:
+        sc.addJobTag(tag)  # This applies only to the jobs of this thread.
+        return job()
+
+    try:
+        return background.submit(tagged_job, thread_type=InheritableThread).result()
+    except KeyboardInterrupt:
+        # A notebook's kernel replaces pyspark's signal handler, which would cancel the job.
+        with suppress(Py4JError):
+            sc.cancelJobsWithTag(tag)
+        raise
 
 
 def _address_for_executors(sc: SparkContext, node: Node) -> str:
