@@ -51,11 +51,12 @@ def check(words):
         case ["pip", "install", "-c", constraints, *rest]:
             assert (ROOT / constraints).is_file()
             check(["pip", "install", *rest])
-        case ["pip", "install", requirement]:
-            if extras := re.fullmatch(r"(?:\.|orca-estimator)\[(.+)\]", requirement):
-                assert set(extras[1].split(",")) <= _extras()
-            else:
-                assert distribution(requirement)
+        case ["pip", "install", *requirements]:
+            for requirement in requirements:
+                if extras := re.fullmatch(r"(?:\.|orca-estimator)\[(.+)\]", requirement):
+                    assert set(extras[1].split(",")) <= _extras()
+                else:
+                    assert distribution(requirement)
         case ["orca", *rest] | ["python", "-m", "orca", *rest]:
             with mock.patch.multiple(_cli, doctor=lambda: 0, install_horovod=lambda **_: None):
                 assert _cli.main(rest) == 0
