@@ -51,7 +51,7 @@ def check(words):
         case ["pip", "install", "-c", constraints, *rest]:
             assert (ROOT / constraints).is_file()
             check(["pip", "install", *rest])
-        case ["pip", "install", *requirements]:
+        case ["pip", "install", *requirements] if requirements:
             for requirement in requirements:
                 if extras := re.fullmatch(r"(?:\.|orca-estimator)\[(.+)\]", requirement):
                     assert set(extras[1].split(",")) <= _extras()

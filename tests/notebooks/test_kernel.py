@@ -137,7 +137,7 @@ def test_the_stop_button_ends_a_fit_and_keeps_its_weights(kernel):
 
 def test_the_stop_button_ends_a_conversion_and_its_job(kernel):
     fit = "estimator.fit(slow_rows(600), **COLUMNS)"
-    cell = kernel.run(fit, stop_at=lambda bar: " tasks" in bar)
+    cell = kernel.run(fit, stop_at=lambda bar: " rows, " in bar)
     assert cell.error["ename"] == "KeyboardInterrupt"
     assert cell.stopped_after < 10
     assert cell.frames[-1].startswith("fit: interrupted after ")
